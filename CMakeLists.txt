@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.18)
+project(litcache LANGUAGES CXX)
+
+# Only on Linux does a library loaded after PyTorch share its OpenMP threads; elsewhere two runtimes would clash.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP)
+endif()
+find_package(Threads REQUIRED)
+
+function(add_kernels instruction_set)
+  set(target kernels_${instruction_set})
+  string(TOUPPER ${instruction_set} macro)
+  add_library(${target} MODULE litcache/ops/csrc/library.cpp)
+  set_target_properties(${target} PROPERTIES PREFIX "lib" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(${target} PRIVATE cxx_std_17)
+  target_compile_definitions(${target} PRIVATE LITCACHE_${macro})
+  target_compile_options(${target} PRIVATE -O2 -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_link_libraries(${target} PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  install(TARGETS ${target} DESTINATION litcache/ops)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon)
+endif()

@@ -1,0 +1,55 @@
+"""The errors that a user can cause, and the checks that raise them most often."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+class LitCacheError(Exception):
+    """Something that the caller can put right. The message names the cause and the remedy."""
+
+
+class CacheError(LitCacheError):
+    """A cache operation was refused, and nothing changed."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(word), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def check_integer(
+    name: str, value: Any, minimum: int = 1, maximum: float = math.inf, error: type[LitCacheError] = LitCacheError
+) -> None:
+    if not is_integer(value) or not minimum <= value <= maximum:
+        bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise error(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, minimum: float = 0, maximum: float = math.inf, *, above: bool = False) -> None:
+    """With `above`, the minimum itself is refused."""
+    finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not finite or not minimum <= value <= maximum or (above and value == minimum):
+        lower = f"above {minimum}" if above else f"of at least {minimum}"
+        upper = "" if maximum == math.inf else f" and at most {maximum}"
+        raise LitCacheError(f"{name} must be a number {lower}{upper}, not {value!r}.")
+
+
+def check_choice(
+    name: str, value: object, choices: Iterable[object], error: type[LitCacheError] = LitCacheError
+) -> None:
+    options = list(choices)
+    if value not in options:
+        raise error(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")

@@ -1,0 +1,171 @@
+// The recurrent layer: short convolution, decay gate and delta rule. State is float32 and updated in place.
+#pragma once
+
+#include "vec.h"
+
+namespace litcache {
+
+// Depthwise causal convolution, then SiLU, of q, k and v side by side. The state is the last (taps - 1) inputs:
+// [taps - 1][channel].
+struct Convolution {
+  Matrix out, parts[3], weight, table;
+  Int layer;
+
+  static constexpr Int kChannels = 512;
+
+  static Int blocks(const Matrix& part) { return ceil_div(part.cols, kChannels); }
+  Int blocks() const { return blocks(parts[0]) + blocks(parts[1]) + blocks(parts[2]); }
+  Plan plan() const { return {table.rows * blocks(), 2 * weight.cols * kChannels}; }
+
+  void run(Int task, float* scratch) const {
+    const Span& span = span_at(table, task / blocks());
+    const Matrix* x = parts;
+    Int block = task % blocks(), first = 0;
+    for (; block >= blocks(*x); ++x) block -= blocks(*x), first += x->cols;
+    const Int column = block * kChannels, count = std::min(kChannels, x->cols - column), taps = weight.cols;
+    first += column;
+    float *by_tap = scratch, *by_channel = scratch + taps * kChannels;
+    widen(weight, first, 0, count * taps, by_channel);
+    for (Int tap = 0; tap < taps; ++tap) {
+      for (Int c = 0; c < count; ++c) by_tap[tap * kChannels + c] = by_channel[c * taps + tap];
+    }
+    float* state = static_cast<float*>(span.layers[layer].first) + first;
+    const auto input = [&](Int t) {
+      return t < 0 ? state + (t + taps - 1) * out.cols : x->row(span.start + t) + column;
+    };
+    for (Int t = 0; t < span.count; ++t) {
+      float* y = out.row(span.start + t) + first;
+      std::fill_n(y, count, 0.f);
+      for (Int tap = 0; tap < taps; ++tap) {
+        const float *in = input(t + tap + 1 - taps), *w = by_tap + tap * kChannels;
+        for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) + load(in + i, n) * load(w + i, n), n); });
+      }
+      for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) * sigmoid(load(y + i, n)), n); });
+    }
+    for (Int t = 1 - taps; t < 0; ++t) std::copy_n(input(t + span.count), count, input(t));
+  }
+};
+
+// out = -exp(log_rate) * softplus(x + bias), with one rate for each head.
+struct LogDecay {
+  Matrix out, x, log_rate, bias;
+
+  Plan plan() const { return {RowTasks(out).count()}; }
+
+  void run(Int task, float*) const {
+    const RowTasks tasks(out);
+    const Int width = x.cols / log_rate.cols;
+    for (Int head = 0; head < log_rate.cols; ++head) {
+      const float rate = std::exp(log_rate.row(0)[head]);
+      for (Int row = tasks.begin(task); row < tasks.end(task); ++row) {
+        for (Int c = head * width; c < (head + 1) * width; ++c) {
+          const float z = x.row(row)[c] + bias.row(0)[c];
+          out.row(row)[c] = -rate * (z > 20 ? z : std::log1p(std::exp(z)));
+        }
+      }
+    }
+  }
+};
+
+// A gate with one value, or one for each channel, for each of `heads` heads.
+struct Gate {
+  Matrix values;
+  Int heads;
+
+  void expand(Int row, Int head, Int value_heads, Int count, float* out) const {
+    const Int width = values.cols / heads;
+    const float* in = values.row(row) + head / (value_heads / heads) * width;
+    width == 1 ? std::fill_n(out, count, *in) : std::copy_n(in, count, out);
+  }
+};
+
+// S <- diag(e^g) S;  u = w * v - S'(b * k);  S <- S + k u';  o = S'q.  The state is [head][key dim][value dim].
+//
+// The columns of S are independent, so a strip of them stays in the L1 cache for a whole block of tokens.
+struct DeltaRule {
+  Matrix out, q, k, v;
+  Gate log_decay, erase, write;
+  Matrix table;
+  Int layer, key_size, value_size;
+
+  static constexpr int kVectors = 4;
+  static constexpr Int kStrip = kVectors * kLanes, kTokens = 32;
+
+  Int heads() const { return v.cols / value_size; }
+  Int token_floats() const { return round_up(value_size, kStrip) + 4 * key_size; }
+  Plan plan() const { return {table.rows * heads(), key_size * kStrip + kTokens * token_floats()}; }
+
+  void run(Int task, float* scratch) const {
+    const Span& span = span_at(table, task / heads());
+    const Int head = task % heads();
+    float* state = static_cast<float*>(span.layers[layer].second) + head * key_size * value_size;
+    float *strip = scratch, *prepared = scratch + key_size * kStrip;
+    for (Int i = 0; i < key_size * value_size; i += 16) __builtin_prefetch(state + i, 1, 2);
+    for (Int row = span.start; row < span.start + span.count; row += kTokens) {
+      const Int tokens = std::min(kTokens, span.start + span.count - row);
+      for (Int t = 0; t < tokens; ++t) prepare(row + t, head, token_at(prepared, t));
+      for (Int column = 0; column < value_size; column += kStrip) {
+        const Int width = std::min(kStrip, value_size - column);
+        if (width < kStrip) std::fill_n(strip, key_size * kStrip, 0.f);
+        for (Int i = 0; i < key_size; ++i) scale(state + i * value_size + column, 1.f, width, strip + i * kStrip);
+        for (Int t = 0; t < tokens; ++t) {
+          float result[kStrip];
+          advance(strip, token_at(prepared, t), column, result);
+          scale(result, 1.f, width, out.row(row + t) + head * value_size + column);
+        }
+        for (Int i = 0; i < key_size; ++i) scale(strip + i * kStrip, 1.f, width, state + i * value_size + column);
+      }
+    }
+  }
+
+ private:
+  struct Token {
+    float *query, *key, *decay, *probe, *value;  // probe is decay * erase * key; value is already gated
+  };
+
+  Token token_at(float* prepared, Int t) const {
+    float* p = prepared + t * token_floats();
+    return {p, p + key_size, p + 2 * key_size, p + 3 * key_size, p + 4 * key_size};
+  }
+
+  void prepare(Int row, Int head, const Token& token) const {
+    const Int offset = head / (heads() / (k.cols / key_size)) * key_size;
+    const float *query = q.row(row) + offset, *key = k.row(row) + offset, *value = v.row(row) + head * value_size;
+    scale(query, 1 / std::sqrt((dot(query, query, key_size) + 1e-6f) * key_size), key_size, token.query);
+    scale(key, 1 / std::sqrt(dot(key, key, key_size) + 1e-6f), key_size, token.key);
+    log_decay.expand(row, head, heads(), key_size, token.decay);
+    erase.expand(row, head, heads(), key_size, token.probe);
+    for_vectors(key_size, [&](Int i, auto n) {
+      const Vec decay = exp(load(token.decay + i, n));
+      store(token.decay + i, decay, n);
+      store(token.probe + i, decay * load(token.probe + i, n) * load(token.key + i, n), n);
+    });
+    write.expand(row, head, heads(), value_size, token.value);
+    for (Int i = 0; i < value_size; ++i) token.value[i] *= value[i];
+    std::fill(token.value + value_size, token.value + round_up(value_size, kStrip), 0.f);
+  }
+
+  void advance(float* __restrict strip, const Token token, Int column, float* result) const {
+    const Int rows = key_size;
+    Vec update[kVectors], output[kVectors] = {};
+    LITCACHE_UNROLL
+    for (int c = 0; c < kVectors; ++c) update[c] = load(token.value + column + c * kLanes);
+    for (Int i = 0; i < rows; ++i) {
+      LITCACHE_UNROLL
+      for (int c = 0; c < kVectors; ++c) update[c] -= token.probe[i] * load(strip + i * kStrip + c * kLanes);
+    }
+    for (Int i = 0; i < rows; ++i) {
+      const float decay = token.decay[i], key = token.key[i], query = token.query[i];
+      LITCACHE_UNROLL
+      for (int c = 0; c < kVectors; ++c) {
+        const Vec cell = decay * load(strip + i * kStrip + c * kLanes) + key * update[c];
+        store(strip + i * kStrip + c * kLanes, cell);
+        output[c] += query * cell;
+      }
+    }
+    LITCACHE_UNROLL
+    for (int c = 0; c < kVectors; ++c) store(result + c * kLanes, output[c]);
+  }
+};
+
+}  // namespace litcache

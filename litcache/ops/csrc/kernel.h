@@ -1,0 +1,66 @@
+// What a kernel is: a plain struct of arguments with `plan` and `run`.
+//
+// Python packs the arguments field by field (see native.py), so every field is 8 bytes wide. It also checks
+// every shape: kernels trust what they are given.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace litcache {
+
+using Int = int64_t;
+
+enum class DType : Int { f32, bf16, f16, i64 };
+
+// Rows of adjacent elements, `stride` elements apart. An absent operand has no data.
+struct Matrix {
+  void* data;
+  Int rows, cols, stride;
+  DType dtype;
+
+  template <class T = float>
+  T* row(Int index) const {
+    return static_cast<T*>(data) + index * stride;
+  }
+  Matrix row_range(Int first, Int count) const {
+    const Int width = dtype == DType::f32 ? 4 : dtype == DType::i64 ? 8 : 2;
+    return {static_cast<char*>(data) + first * stride * width, count, cols, stride, dtype};
+  }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+// One sequence's storage in one layer: keys and values, or convolution and recurrent state.
+struct Storage {
+  void* first;
+  void* second;
+  Int slots;
+};
+
+// One sequence's share of a step: a row of the batch table.
+struct Span {
+  Int start, count, past;
+  const Storage* layers;
+};
+
+inline const Span& span_at(const Matrix& table, Int index) { return *reinterpret_cast<Span*>(table.row<Int>(index)); }
+
+// Tasks are independent, and each may use `scratch` floats of its thread's own.
+struct Plan {
+  Int tasks, scratch = 0;
+};
+
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+
+// Shares out the rows of a cheap operator, in tasks large enough to repay handing them to another thread.
+struct RowTasks {
+  Int rows, per_task;
+
+  explicit RowTasks(const Matrix& m) : rows(m.rows), per_task(ceil_div(8192, m.cols)) {}
+  Int count() const { return ceil_div(rows, per_task); }
+  Int begin(Int task) const { return task * per_task; }
+  Int end(Int task) const { return std::min(rows, begin(task + 1)); }
+};
+
+}  // namespace litcache

@@ -1,0 +1,93 @@
+// The C interface. This file is compiled once for each instruction set, into a library of its own.
+#include <iterator>
+#include <new>
+#include <string_view>
+
+#include "attention.h"
+#include "delta.h"
+#include "experts.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "scheduler.h"
+
+namespace litcache {
+namespace {
+
+struct Kernel {
+  std::string_view name;
+  Int size;
+  Plan (*plan)(const void* arguments);
+  void (*run)(const void* arguments, Int task, float* scratch);
+};
+
+template <class K>
+constexpr Kernel kernel(std::string_view name) {
+  return {name, sizeof(K), [](const void* k) { return static_cast<const K*>(k)->plan(); },
+          [](const void* k, Int task, float* scratch) { static_cast<const K*>(k)->run(task, scratch); }};
+}
+
+constexpr Kernel kKernels[] = {
+    kernel<Linear>("linear"),
+    kernel<StoreKeysAndValues>("store_keys_and_values"),
+    kernel<Attention>("attention"),
+    kernel<MergeAttention>("merge_attention"),
+    kernel<Convolution>("convolution"),
+    kernel<LogDecay>("log_decay"),
+    kernel<DeltaRule>("delta_rule"),
+    kernel<Route>("route"),
+    kernel<GroupedLinear>("grouped_linear"),
+    kernel<EachRow<MixExperts>>("mix_experts"),
+    kernel<EachRow<Lookup>>("lookup"),
+    kernel<EachRow<Add>>("add"),
+    kernel<EachRow<Activate>>("activate"),
+    kernel<EachRow<Norm, 2>>("norm"),
+    kernel<EachRow<Rope>>("rope"),
+};
+
+}  // namespace
+}  // namespace litcache
+
+#define LITCACHE_EXPORT extern "C" __attribute__((visibility("default")))
+
+using litcache::Int;
+
+// The index of the kernel with this name and this many bytes of arguments, or -1.
+LITCACHE_EXPORT Int litcache_find_kernel(const char* name, Int size) {
+  for (const auto& kernel : litcache::kKernels) {
+    if (kernel.name == name && kernel.size == size) return &kernel - litcache::kKernels;
+  }
+  return -1;
+}
+
+// Runs a program: for each call, a kernel's index and then its arguments. Returns false if memory ran out.
+LITCACHE_EXPORT bool litcache_run(const char* program, Int size, int threads) try {
+  std::vector<litcache::Call> calls;
+  for (const char* cursor = program; cursor < program + size;) {
+    const auto& kernel = litcache::kKernels[litcache::read_as<Int>(cursor)];
+    cursor += sizeof(Int);
+    calls.push_back({kernel.run, cursor, kernel.plan(cursor)});
+    cursor += kernel.size;
+  }
+  litcache::run_calls(calls, threads);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+// Whether this processor can run the library of that name. Only the portable library is asked.
+LITCACHE_EXPORT bool litcache_supports(const char* instruction_set) {
+  const std::string_view name = instruction_set;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask for.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (name == "avx2") return avx2;
+  if (name == "avx512") {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vnni");
+  }
+#elif defined(__aarch64__)
+  if (name == "neon") return true;
+#endif
+  return name == "portable";
+}

@@ -1,0 +1,137 @@
+// out = x @ weight.T + bias. Weights stay as the checkpoint has them: row-major, at their own width.
+#pragma once
+
+#include "tile.h"
+
+namespace litcache {
+
+struct Linear {
+  Matrix out, x, weight, bias;
+
+  static constexpr Int kFewRows = 16;  // up to here, repacking the weights costs more than it saves
+  static constexpr Int kPanel = tile_vectors(kTileRows) * kLanes;
+  static constexpr Int kColumns = 64, kDepth = 768;  // a packed block fits in half of a 512 KiB L2 cache
+  static constexpr Int kPrefetchBytes = 2048;
+  static constexpr Int kScratch = kColumns * kDepth + kTileRows * kColumns;
+
+  Int columns_per_task() const { return x.rows <= kFewRows ? 48 : kColumns; }
+  Plan plan() const { return {ceil_div(out.cols, columns_per_task()), kScratch}; }
+
+  void run(Int task, float* scratch) const {
+    const Int first = task * columns_per_task();
+    compute(first, std::min(columns_per_task(), out.cols - first), scratch);
+  }
+
+  // Output columns [first, first + count), at most kColumns of them.
+  void compute(Int first, Int count, float* scratch) const {
+    with_type(weight.dtype, [&](auto type) {
+      using T = decltype(type);
+      x.rows <= kFewRows ? stream<T>(first, count) : blocked<T>(first, count, scratch);
+    });
+    if (!bias) return;
+    widen(bias, 0, first, count, scratch);
+    for (Int m = 0; m < x.rows; ++m) add_scaled(scratch, 1.f, count, out.row(m) + first);
+  }
+
+ private:
+  // Dot products of `Weights` weight rows with `Inputs` input rows, widening in registers.
+  template <class T, int Weights, int Inputs>
+  LITCACHE_INLINE void dots(Int n, Int m, Prefetcher& prefetcher) const {
+    const T* w = weight.row<T>(n);
+    const float* in = x.row(m);
+    const Int w_stride = weight.stride, in_stride = x.stride;
+    Vec sums[Weights][Inputs] = {};
+    Prefetcher ahead = prefetcher;
+    for_vectors(x.cols, [&](Int k, auto lanes) __attribute__((always_inline)) {
+      ahead.advance<Weights * kLanes * sizeof(T)>();
+      Vec wide[Weights];
+      LITCACHE_UNROLL
+      for (int i = 0; i < Weights; ++i) wide[i] = load(w + i * w_stride + k, lanes);
+      LITCACHE_UNROLL
+      for (int j = 0; j < Inputs; ++j) {
+        Vec input = load(in + j * in_stride + k, lanes);
+#if defined(LITCACHE_AVX2)
+        asm("" : "+x"(input));  // or GCC loads it again for each product
+#endif
+        LITCACHE_UNROLL
+        for (int i = 0; i < Weights; ++i) sums[i][j] += wide[i] * input;
+      }
+    });
+    prefetcher = ahead;
+    LITCACHE_UNROLL
+    for (int j = 0; j < Inputs; ++j) {
+      LITCACHE_UNROLL
+      for (int i = 0; i < Weights; ++i) out.row(m + j)[n + i] = sum_lanes(sums[i][j]);
+    }
+  }
+
+  // Few rows: bound by memory, so the weights are read once, in order, with the prefetch spread over every pass.
+  template <class T>
+  void stream(Int first, Int count) const {
+    constexpr int kWeights = kRegisters == 32 ? 4 : 3, kInputs = 4;
+    const Int passes = ceil_div(x.rows, kInputs), row_bytes = weight.stride * sizeof(T);
+    const Int step = ceil_div(kWeights * kLanes * sizeof(T), passes);
+    for (Int n = first; n < first + count;) {
+      const bool whole = n + kWeights <= first + count;
+      Prefetcher ahead(weight.row<T>(n), kWeights * row_bytes + kPrefetchBytes, step);
+      for (Int m = 0; m < x.rows; m += kInputs) {
+        with_count<kInputs>(x.rows - m, [&](auto inputs) {
+          constexpr int kCount = decltype(inputs)::value;
+          whole ? dots<T, kWeights, kCount>(n, m, ahead) : dots<T, 1, kCount>(n, m, ahead);
+        });
+      }
+      n += whole ? kWeights : 1;
+    }
+  }
+
+  // Widens and transposes a block of weights into panels of [kDepth][kPanel]. Missing columns become zero.
+  template <class T>
+  void pack(Int first, Int count, Int start, Int depth, float* packed) const {
+    for (Int n = 0; n < count; n += kLanes) {
+      float* panel = packed + n / kPanel * kDepth * kPanel + n % kPanel;
+      for_vectors(depth, [&](Int k, auto lanes) {
+        Vec block[kLanes];
+        LITCACHE_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          block[i] = n + i < count ? load(weight.row<T>(first + n + i) + start + k, lanes) : Vec{};
+        transpose(block);
+        LITCACHE_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kPanel, block[i]);
+      });
+    }
+  }
+
+  // Many rows: bound by arithmetic, so each block of weights is packed once and used for all of them.
+  template <class T>
+  void blocked(Int first, Int count, float* packed) const {
+    const Int block_depth = round_up(ceil_div(x.cols, ceil_div(x.cols, kDepth)), kLanes);
+    const Int turns = ceil_div(x.rows, kTileRows) * (kColumns / kPanel);
+    Prefetcher ahead(weight.row<T>(first), count * weight.stride * sizeof(T), ceil_div(kColumns * sizeof(T), turns));
+    for (Int k = 0; k < x.cols; k += block_depth) {
+      const Int depth = std::min(block_depth, x.cols - k);
+      pack<T>(first, count, k, depth, packed);
+      multiply_packed(first, count, k, depth, packed, ahead);
+    }
+  }
+
+  __attribute__((noinline)) void multiply_packed(Int first, Int count, Int k, Int depth, float* packed,
+                                                 Prefetcher& ahead) const {
+    const auto locate = [=](Int i) -> const float* {
+      return packed + i * kLanes / kPanel * kDepth * kPanel + i * kLanes % kPanel;
+    };
+    // Tiles store whole vectors, so a ragged last block goes through a buffer.
+    const bool ragged = count % kLanes != 0;
+    float* buffer = packed + kColumns * kDepth;
+    for (Int m = 0; m < x.rows; m += kTileRows) {
+      const Int rows = std::min<Int>(kTileRows, x.rows - m);
+      const Product product{ragged ? buffer : out.row(m) + first, ragged ? kColumns : out.stride, x.row(m) + k,
+                            x.stride, kPanel, depth, k > 0 && !ragged};
+      multiply(product, rows, ceil_div(count, kLanes), locate, ahead);
+      for (Int r = 0; ragged && r < rows; ++r) {
+        (k > 0 ? add_scaled : scale)(buffer + r * kColumns, 1.f, count, out.row(m + r) + first);
+      }
+    }
+  }
+};
+
+}  // namespace litcache

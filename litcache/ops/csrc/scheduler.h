@@ -1,0 +1,108 @@
+// Runs a list of calls in order, inside one parallel region.
+//
+// There is no barrier: a call is over when its tasks are, so a thread that the system has paused holds the others
+// up only while it has a task in hand. Each thread starts on its own run of adjacent tasks, which keeps its
+// reads sequential, and then helps with the others'.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "vec.h"
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+namespace litcache {
+
+struct Call {
+  void (*run)(const void* arguments, Int task, float* scratch);
+  const void* arguments;
+  Plan plan;
+};
+
+// A decaying state drifts into subnormal numbers, which many x86 cores handle a hundred times slower.
+struct FlushSubnormals {
+#if defined(__x86_64__)
+  const unsigned saved = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved); }
+#endif
+};
+
+inline void wait_until(const std::atomic<Int>& counter, Int target) {
+  for (int spins = 0; counter.load(std::memory_order_acquire) < target;) {
+    if (spins == 2000) {
+      std::this_thread::yield();
+      continue;
+    }
+    ++spins;
+#if defined(__x86_64__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+}
+
+// Calls work(0), and work(1 ... threads - 1) as far as the system grants threads.
+template <class Work>
+void in_parallel(int threads, Work work) {
+#if defined(_OPENMP)
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+#else
+  std::vector<std::thread> helpers;
+  helpers.reserve(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) helpers.emplace_back(work, thread);
+  } catch (const std::system_error&) {
+  }
+  work(0);
+  for (auto& helper : helpers) helper.join();
+#endif
+}
+
+inline void run_calls(const std::vector<Call>& calls, int threads) {
+  struct alignas(64) Counter {
+    std::atomic<Int> value{0};
+  };
+  struct alignas(64) Line {
+    float values[16];
+  };
+  Int lines = 1;
+  for (const Call& call : calls) lines = std::max(lines, ceil_div(call.plan.scratch, 16));
+  static thread_local std::vector<Line> kept_scratch;
+  if (Int(kept_scratch.size()) < lines * threads) kept_scratch.resize(lines * threads);
+  Line* const scratch = kept_scratch.data();
+  // For each call: the tasks claimed from each thread's run, then the tasks finished.
+  std::vector<Counter> counters(calls.size() * (threads + 1));
+
+  in_parallel(threads, [&](int thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    Counter* claimed = counters.data();
+    for (const Call& call : calls) {
+      Int finished = 0;
+      for (int i = 0; i < threads; ++i) {
+        const int owner = (thread + i) % threads;
+        const Int begin = ceil_div(call.plan.tasks * owner, threads);
+        const Int count = ceil_div(call.plan.tasks * (owner + 1), threads) - begin;
+        auto& next = claimed[owner].value;
+        for (Int task; next.load(std::memory_order_relaxed) < count &&
+                       (task = next.fetch_add(1, std::memory_order_relaxed)) < count;
+             ++finished) {
+          call.run(call.arguments, begin + task, reinterpret_cast<float*>(scratch + thread * lines));
+        }
+      }
+      if (finished) claimed[threads].value.fetch_add(finished, std::memory_order_release);
+      wait_until(claimed[threads].value, call.plan.tasks);
+      claimed += threads + 1;
+    }
+  });
+}
+
+}  // namespace litcache

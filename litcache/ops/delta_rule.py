@@ -1,0 +1,114 @@
+"""The gated delta rule in PyTorch: one operator for GDN, KDA and GDN2, which differ in the shapes of their gates.
+
+For each head and token, with q and k normalised and q scaled:
+
+    S = diag(exp(log_decay)) S;   S += k (write * v - S'(erase * k))';   output = S'q
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK_SIZE = 64
+_CHANNEL_CHUNK_SIZE = 16  # a decay for each channel needs a [chunk, chunk, channels] tensor
+
+
+class Gates(NamedTuple):
+    """What a delta-rule layer needs beside q, k and v. Each gate is float32 [..., tokens, heads, 1 or channels]."""
+
+    log_decay: Tensor
+    erase: Tensor
+    write: Tensor
+    conv_weight: Tensor  # [channels of q, k and v, taps]
+
+
+def convolve(x: Tensor, weight: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Causal depthwise convolution and SiLU of [batch, tokens, channels]. The state is the last taps - 1 inputs."""
+    tokens, taps = x.size(1), weight.size(1)
+    padded = F.pad(x.float(), (0, 0, taps - 1, 0)) if state is None else torch.cat([state, x.float()], dim=1)
+    by_tap = weight.float().T.contiguous()
+    y = padded[:, :tokens] * by_tap[0]
+    for tap in range(1, taps):
+        y = torch.addcmul(y, padded[:, tap : tap + tokens], by_tap[tap])
+    return F.silu(y), padded[:, tokens:]
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    erase: Tensor,
+    write: Tensor,
+    state: Tensor | None = None,
+    chunk_size: int = CHUNK_SIZE,
+) -> tuple[Tensor, Tensor]:
+    """Inputs are [batch, tokens, heads, size]; those with fewer heads than v are shared by adjacent value heads.
+
+    Returns the float32 output and the new state, [batch, value heads, key size, value size].
+    """
+    batch, tokens, heads, value_size = v.shape
+    q, k = _unit(q.float()) * q.size(-1) ** -0.5, _unit(k.float())
+    q, k, v, log_decay, erase, write = (
+        x.float().repeat_interleave(heads // x.size(2), dim=2).transpose(1, 2)
+        for x in (q, k, v, log_decay, erase, write)
+    )
+    if state is None:
+        state = q.new_zeros(batch, heads, k.size(-1), value_size)
+    if log_decay.size(-1) > 1:
+        chunk_size = min(chunk_size, _CHANNEL_CHUNK_SIZE)
+    advance = _token if tokens == 1 else _chunk
+    outputs = []
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        for chunk in zip(*(x.split(chunk_size, dim=2) for x in (q, k, erase * k, write * v, log_decay)), strict=True):
+            output, state = advance(state, *chunk)
+            outputs.append(output)
+    return torch.cat(outputs, dim=2).transpose(1, 2), state
+
+
+def convolve_and_recur(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Gates,
+    conv_state: Tensor | None = None,
+    state: Tensor | None = None,
+    chunk_size: int = CHUNK_SIZE,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """All of a layer's token mixing. Returns the output, the convolution's state and the delta rule's."""
+    parts = [x.flatten(2) for x in (q, k, v)]
+    mixed, conv_state = convolve(torch.cat(parts, dim=-1), gates.conv_weight, conv_state)
+    parts = list(mixed.split([part.size(-1) for part in parts], dim=-1))
+    q, k, v = (part.unflatten(-1, x.shape[2:]) for part, x in zip(parts, (q, k, v), strict=True))
+    output, state = delta_rule(q, k, v, gates.log_decay, gates.erase, gates.write, state, chunk_size)
+    return output, conv_state, state
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _token(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    state = state * log_decay.exp().mT
+    state = state + k.mT * (v - probe @ state)
+    return q @ state, state
+
+
+def _chunk(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    order = torch.arange(q.size(2), device=q.device)
+    later = (order[:, None] > order).unsqueeze(-1)
+    # The log decay from token j to token i, summed over just those tokens: a difference of running sums
+    # cancels badly after a strong decay, and a quotient of their exponentials overflows.
+    between = torch.where(later, log_decay.unsqueeze(3), 0.0).cumsum(2)
+    kept = between.exp() * ~later.transpose(0, 1)
+    if log_decay.size(-1) == 1:
+        overlap, scores = (x @ k.mT * kept.squeeze(-1) for x in (probe, q))
+    else:
+        overlap, scores = ((kept * k.unsqueeze(2)) @ torch.stack([probe, q], dim=-1)).unbind(-1)
+    since_start = log_decay.cumsum(2).exp()
+    system = overlap.tril(-1) + torch.eye(len(order), device=q.device)
+    updates = torch.linalg.solve_triangular(system, v - (probe * since_start) @ state, upper=False)
+    output = (q * since_start) @ state + scores @ updates
+    return output, state * since_start[:, :, -1:].mT + (k * kept[:, :, -1]).mT @ updates

@@ -1,0 +1,166 @@
+"""The operators as calls to the CPU kernels. Every shape is checked here, since the kernels check none."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from litcache.ops.delta_rule import Gates
+from litcache.ops.program import Immediate
+from litcache.ops.reference import ACTIVATIONS, Operators
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+_SPLIT_UP_TO_TOKENS = 16  # beyond, blocks of tokens keep the threads busy
+
+
+def _require(condition: bool, operator: str, *operands: Tensor | None) -> None:
+    if not condition:
+        found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in operands if x is not None)
+        raise ValueError(f"The operands of {operator} do not fit together: {found}.")
+
+
+def _is_weight(weight: Tensor | None, *shape: int) -> bool:
+    return weight is None or (weight.shape == shape and weight.dtype in FLOAT_TYPES and weight.is_contiguous())
+
+
+def _rows(x: Tensor) -> int:
+    return math.prod(x.shape[:-1])
+
+
+class NativeOperators(Operators):
+    """The cached operators take a `Batch.table`, and the index of the layer whose storage they are to use."""
+
+    def __init__(self, target: Immediate) -> None:
+        self._target = target
+        self._new, self._activation, self._emit = target.new, target.activation, target.emit
+
+    def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        return self._target.call(function, inputs, shape)
+
+    def lookup(self, table: Tensor, indices: Tensor) -> Tensor:
+        fits = table.ndim == 2 and table.dtype in FLOAT_TYPES and indices.dtype == torch.int64
+        _require(fits, "lookup", table, indices)
+        out = self._new(*indices.shape, table.size(1))
+        self._emit("lookup", out, table, indices.view(-1))
+        return out
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        outputs = weight.size(0)
+        _require(_is_weight(weight, outputs, x.size(-1)) and _is_weight(bias, outputs), "linear", x, weight, bias)
+        out = self._new(*x.shape[:-1], outputs)
+        self._emit("linear", out, self._activation(x), weight, bias, work=x.numel() * outputs)
+        return out
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        _require(a.size(-1) == b.size(-1) and a.numel() == b.numel(), "add", a, b)
+        out = self._new(*a.shape)
+        self._emit("add", out, self._activation(a), self._activation(b))
+        return out
+
+    def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
+        if times is not None:
+            _require(_rows(x) == _rows(times) and x.size(-1) in (1, times.size(-1)), "activate", x, times)
+            times = self._activation(times)
+        out = self._new(*(x if times is None else times).shape)
+        self._emit("activate", out, self._activation(x), times, _ACTIVATION_CODES[function], float(factor))
+        return out
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
+    ) -> Tensor:
+        size = weight.size(0)
+        _require(
+            x.size(-1) % size == 0 and _is_weight(weight, size) and _is_weight(bias, size), "norm", x, weight, bias
+        )
+        out = self._new(*x.shape)
+        self._emit("norm", out, self._activation(x), weight, bias, centered, float(eps), float(offset))
+        return out
+
+    def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
+        fits = x.size(-1) % head_size == 0 and rotation.size(-1) <= head_size and rotation.size(-1) % 2 == 0
+        _require(fits and _rows(x) == _rows(rotation), "rope", x, rotation)
+        out = self._new(*x.shape)
+        self._emit("rope", out, self._activation(x), self._activation(rotation), head_size)
+        return out
+
+    def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+        fits = bias.shape == x.shape[-1:] and log_rate.ndim == 1 and x.size(-1) % log_rate.size(0) == 0
+        _require(fits, "log_decay", x, log_rate, bias)
+        out = self._new(*x.shape)
+        self._emit("log_decay", out, *map(self._activation, (x, log_rate, bias)))
+        return out
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: Sequence[Tensor], function: str, top_k: int, renormalize: bool
+    ) -> Tensor:
+        gate, up, down = weights
+        tokens, width, experts = _rows(x), x.size(-1), scores.size(-1)
+        hidden, rows = gate.size(0) // experts, tokens * top_k
+        fits = all(_is_weight(w, experts * hidden, width) for w in (gate, up)) and _is_weight(
+            down, experts * width, hidden
+        )
+        _require(fits and _rows(scores) == tokens and 0 < top_k <= experts, "experts", x, scores, *weights)
+        sources, places = self._new(rows, dtype=torch.int64), self._new(tokens, top_k, dtype=torch.int64)
+        shares, groups = self._new(tokens, top_k), self._new(min(experts, rows), 3, dtype=torch.int64)
+        self._emit("route", sources, places, shares, groups, self._activation(scores), renormalize)
+
+        def project(inputs: Tensor, weight: Tensor) -> Tensor:
+            out = self._new(rows, weight.size(0) // experts)
+            self._emit("grouped_linear", out, inputs, weight, groups, work=inputs.numel() * out.size(1))
+            return out
+
+        by_expert = self.lookup(self._activation(x).view(tokens, width), sources)
+        results = project(self.activate(project(by_expert, gate), function, project(by_expert, up)), down)
+        mixed = self._new(*x.shape)
+        self._emit("mix_experts", mixed, results, places, shares)
+        return mixed
+
+    def cached_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """Stores k and v, then attends. Inputs and output are [tokens, heads, size]."""
+        (tokens, heads, size), kv_heads = q.shape, k.size(1)
+        fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0 and dtype in FLOAT_TYPES
+        _require(fits, "attention", q, k, v)
+        q, k, v = (self._activation(x).view(tokens, -1) for x in (q, k, v))
+        self._emit("store_keys_and_values", k, v, table, layer, size, dtype)
+        threads = self._target.threads
+        splits = threads // math.gcd(threads, table.size(0) * kv_heads) if tokens <= _SPLIT_UP_TO_TOKENS else 1
+        parts, log_sums = self._new(splits * tokens, heads * size), self._new(splits * tokens, heads)
+        self._emit(
+            "attention", parts, log_sums, q, table, layer, kv_heads, size, window or 0, splits, dtype, float(scale)
+        )
+        if splits == 1:
+            return parts.view(tokens, heads, size)
+        out = self._new(tokens, heads * size)
+        self._emit("merge_attention", out, parts, log_sums)
+        return out.view(tokens, heads, size)
+
+    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, layer: int) -> Tensor:
+        """Convolves q, k and v, then runs the delta rule. Inputs and output are [tokens, heads, size]."""
+        (tokens, heads, value_size), key_size, weight = v.shape, k.size(2), gates.conv_weight
+        widths = [x[0].numel() for x in (q, k, v)]
+        fits = q.shape == k.shape and k.size(0) == tokens and heads % k.size(1) == 0
+        _require(fits and _is_weight(weight, sum(widths), weight.size(1)), "delta_rule", q, k, v, weight)
+        gate_arguments: list[Tensor | int] = []
+        for gate, channels in zip(gates, (key_size, key_size, value_size), strict=False):
+            fits = gate.size(0) == tokens and heads % gate.size(1) == 0 and gate.size(2) in (1, channels)
+            _require(fits, "delta_rule", k, v, gate)
+            gate_arguments += [self._activation(gate).view(tokens, -1), gate.size(1)]
+        inputs = [self._activation(x).view(tokens, -1) for x in (q, k, v)]
+        mixed = self._new(tokens, sum(widths))
+        self._emit("convolution", mixed, *inputs, weight, table, layer)
+        out = self._new(tokens, heads * value_size)
+        self._emit("delta_rule", out, *mixed.split(widths, dim=1), *gate_arguments, table, layer, key_size, value_size)
+        return out.view(tokens, heads, value_size)

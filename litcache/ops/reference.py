@@ -1,0 +1,85 @@
+"""The stateless operators in PyTorch. They serve training and every device, and define what the kernels compute."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# In the order of `Activate::Function` in csrc/rowwise.h.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+_WIDENED_AT_ONCE = 2**22  # weights
+
+
+class Operators:
+    """Activations are [..., features], with the heads of a token side by side."""
+
+    def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """Runs Python that cannot be recorded; its result has the given shape."""
+        return function(*inputs)
+
+    def lookup(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Rows of a table. On a CPU they become float32, which sets the type of all later activations."""
+        rows = F.embedding(indices, table)
+        return rows.float() if rows.is_cpu else rows
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.dtype == x.dtype:
+            return F.linear(x, weight, bias)
+        blocks = weight.split(max(1, _WIDENED_AT_ONCE // weight.size(1)))
+        y = torch.cat([F.linear(x, block.to(x.dtype)) for block in blocks], dim=-1)
+        return y if bias is None else y + bias.to(y.dtype)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
+        """factor * function(x) * times, where x may have a single feature."""
+        y = ACTIVATIONS[function](x)
+        y = y if factor == 1 else y * factor
+        return y if times is None else y * times
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
+    ) -> Tensor:
+        """RMSNorm, or LayerNorm if `centered`, over each group of len(weight) features, times offset + weight."""
+        y = x.float().unflatten(-1, (-1, len(weight)))
+        y = y - y.mean(-1, keepdim=True) if centered else y
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
+        return (y if bias is None else y + bias).flatten(-2).to(x.dtype)
+
+    def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
+        """Rotates the start of each head in half-split pairs. `rotation` is [tokens, cosines | sines]."""
+        cos, sin = rotation.unsqueeze(-2).chunk(2, dim=-1)
+        half = cos.size(-1)
+        a, b, rest = x.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(-2).to(x.dtype)
+
+    def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+        """The delta rule's forget gate, in float32, with one rate for each head."""
+        step = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))
+        return (-log_rate.exp().unsqueeze(-1) * step).flatten(-2)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: Sequence[Tensor], function: str, top_k: int, renormalize: bool
+    ) -> Tensor:
+        """Each token through its `top_k` gated MLPs. `weights` are gate, up and down, each stacked by rows."""
+        tokens = x.flatten(0, -2)
+        shares, chosen = scores.flatten(0, -2).float().softmax(-1).topk(top_k)
+        shares = (shares / shares.sum(-1, keepdim=True) if renormalize else shares).to(x.dtype)
+        gates, ups, downs = (weight.unflatten(0, (scores.size(-1), -1)).unbind() for weight in weights)
+        y = torch.zeros_like(tokens)
+        for expert in chosen.unique().tolist():
+            rows, rank = torch.where(chosen == expert)
+            own = tokens[rows]
+            hidden = self.activate(self.linear(own, gates[expert]), function, self.linear(own, ups[expert]))
+            y = y.index_add(0, rows, self.linear(hidden, downs[expert]) * shares[rows, rank, None])
+        return y.view_as(x)
