@@ -1,0 +1,159 @@
+"""A sequence as a safetensors file. docs/caches.md describes the format."""
+
+import json
+import zlib
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from litcache.errors import CacheError, LitCacheError, first_line
+from litcache.files import replacing
+from litcache.kvcache.pool import Pool
+from litcache.kvcache.sequence import Checkpoint, Sequence
+from litcache.kvcache.storage import Key
+
+FORMAT = "litcache.cache"
+VERSION = 1
+
+
+def save(pool: Pool, key: Hashable, path: Path, note: bytes = b"") -> None:
+    """The note is the caller's: a chat keeps its messages there."""
+    if key not in pool.sequences:
+        raise CacheError(f"There is nothing to save to {path}: the sequence is empty. Feed it some tokens first.")
+    check_replaceable(path)
+    sequence = pool.sequences[key]
+    live = sequence.storage.read(pool.layout.keys, len(sequence), sequence.floor)
+    tensors = {"tokens": torch.tensor(sequence.tokens), **{_name(key): tensor for key, tensor in live}}
+    if note:
+        tensors["note"] = torch.frombuffer(bytearray(note), dtype=torch.uint8)
+    for length, checkpoint in sequence.checkpoints.items():
+        tensors |= {_name(key, length): tensor for key, tensor in checkpoint.tensors.items()}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    by_use = sorted(sequence.checkpoints.values(), key=lambda checkpoint: checkpoint.last_used)
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "model": pool.model.fingerprint(),
+        "cache": _describe_cache(pool),
+        "sequence": json.dumps(
+            {"floor": sequence.floor, "long_rope": sequence.long_rope, "checkpoints": [c.length for c in by_use]}
+        ),
+    }
+    metadata["crc32"] = _checksum(metadata["sequence"], tensors)
+    try:
+        with replacing(path) as temporary:
+            save_file(tensors, temporary, metadata)
+    except SafetensorError as error:
+        raise CacheError(f"Cannot write {path}: {first_line(error)}. Choose another path, or make room.") from error
+    except LitCacheError as error:
+        raise CacheError(str(error)) from error
+    sequence.tentative = None
+
+
+def check_replaceable(path: Path) -> None:
+    """A mistyped path must not cost the user a document, or a model's weights."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2**20)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise CacheError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    if start and not (start[8:9] == b"{" and FORMAT.encode() in start):
+        raise CacheError(f"{path} exists and is not a saved cache, so it is left alone. Choose another path.")
+
+
+def load(pool: Pool, key: Hashable, path: Path) -> bytes:
+    """Returns the note."""
+    if not path.is_file():
+        raise CacheError(f"There is no saved cache at {path}. Check the path.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_origin(pool, metadata, path)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+        if _checksum(metadata["sequence"], tensors) != metadata["crc32"]:
+            raise ValueError("its checksum does not match")
+        sequence = _rebuild(pool, metadata["sequence"], tensors, path)
+    except (SafetensorError, OSError, KeyError, ValueError, TypeError, RecursionError) as error:
+        raise CacheError(
+            f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or choose another path."
+        ) from error
+    pool.put(key, sequence)
+    return tensors["note"].numpy().tobytes() if "note" in tensors else b""
+
+
+def _name(key: Key, checkpoint: int | None = None) -> str:
+    return ("" if checkpoint is None else f"checkpoints.{checkpoint}.") + "layers.{}.{}".format(*key)
+
+
+def _describe_cache(pool: Pool) -> str:
+    descriptions = []
+    for layer, strategy in zip(pool.layout.layers, pool.layout.strategies, strict=True):
+        options = strategy.options() | ({"kv_dtype": str(layer.dtype)[6:]} if layer.kind == "attention" else {})
+        listed = ", ".join(f"{name}={value}" for name, value in sorted(options.items()))
+        descriptions.append(f"{type(strategy).__name__}({listed})")
+    # Each run of equal layers once, under the index of its first.
+    runs = [f"{i}: {text}" for i, text in enumerate(descriptions) if i == 0 or text != descriptions[i - 1]]
+    return "; ".join(runs)
+
+
+def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(description.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def _check_origin(pool: Pool, metadata: Mapping[str, str], path: Path) -> None:
+    if metadata.get("format") != FORMAT:
+        raise CacheError(f"{path} is a safetensors file, but not a saved cache. Choose another path.")
+    if int(metadata["version"]) > VERSION:
+        raise CacheError(
+            f"{path} has format version {metadata['version']}, newer than this litcache reads ({VERSION}). Upgrade litcache."
+        )
+    if metadata["model"] != pool.model.fingerprint():
+        raise CacheError(f"{path} was saved by another model, or other weights. Use that model, or another file.")
+    theirs, ours = metadata["cache"].split("; "), _describe_cache(pool).split("; ")
+    if theirs != ours:
+        there, here = next(((a, b) for a, b in zip(theirs, ours, strict=False) if a != b), (theirs[-1], ours[-1]))
+        raise CacheError(
+            f"{path} was saved with other cache options (block {there[:100]}; here, block {here[:100]}). "
+            "Use the same kv_cache, kv_dtype and precision, or another file."
+        )
+
+
+def _rebuild(pool: Pool, description: str, tensors: Mapping[str, Tensor], path: Path) -> Sequence:
+    layout, facts, tokens = pool.layout, json.loads(description), tensors["tokens"].tolist()
+    length, floor = len(tokens), facts["floor"]
+    if length > layout.max_length:
+        raise CacheError(f"{path} holds {length} tokens, but max_seq_length is {layout.max_length}. Raise it.")
+    if not tokens or not all(type(token) is int and 0 <= token < pool.model.vocab_size for token in tokens):
+        raise ValueError("its token ids are not this model's")
+    if not layout.floor_after(length) <= floor <= length or not all(0 < n <= length for n in facts["checkpoints"]):
+        raise ValueError("its lengths disagree")
+    sequence = pool.new_sequence(length)
+
+    def checked(keys: list[Key], length: int, floor: int, checkpoint: int | None = None) -> dict[Key, Tensor]:
+        found = {}
+        for key, like in sequence.storage.read(keys, length, floor):
+            tensor = tensors[_name(key, checkpoint)]
+            # A user's cache may size a mutable tensor by its capacity.
+            exact = layout.strategies[key[0]]._has_kernels() or key in layout.append_only
+            if (tensor.dtype, tensor.ndim) != (like.dtype, like.ndim) or (exact and tensor.shape != like.shape):
+                raise ValueError(f"{_name(key, checkpoint)} has the wrong shape or type")
+            found[key] = tensor.to(like.device, copy=checkpoint is not None)  # a checkpoint outlives the file
+        return found
+
+    sequence.storage.write(checked(layout.keys, length, floor).items(), length)
+    sequence.tokens, sequence.floor, sequence.long_rope = tokens, floor, bool(facts["long_rope"])
+    for n in facts["checkpoints"]:
+        sequence.checkpoints[n] = Checkpoint(n, checked(layout.overwritten, n, n, checkpoint=n))
+        pool.touch(sequence, n)
+    return sequence

@@ -1,0 +1,1 @@
+"""The model: `Config`, `GPT` and its layers."""

@@ -1,0 +1,180 @@
+"""The shape and arithmetic of a model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from litcache.errors import LitCacheError, check_choice, check_integer, check_number, suggestion
+from litcache.files import as_path, read_yaml_mapping
+from litcache.model.rope import check_scaling
+
+ATTENTION_TYPES = ("attention", "sliding_attention")
+DELTA_TYPES = ("gdn", "kda", "gdn2")
+
+_MAX_LAYERS = 1024
+_MAX_SIZE = 2**24
+_MAX_EXPERTS = 4096
+
+_PACKAGE = Path(__file__).parents[1]
+_PRESET_FOLDERS = (_PACKAGE / "config_hub/models", _PACKAGE.parent / "config_hub/models")  # installed, or a checkout
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Names follow LitGPT's where it has them. A size left at 0 is derived from the others."""
+
+    name: str = ""
+    block_size: int = 4096
+    vocab_size: int = 32000
+    n_layer: int = 16
+    n_embd: int = 1024
+    layer_types: Sequence[str] = ("attention",)  # a pattern, repeated over the layers
+    tie_embeddings: bool = False
+    scale_embeddings: bool = False  # by the square root of n_embd
+    parallel_residual: bool = False
+
+    norm_class_name: str = "RMSNorm"
+    norm_eps: float = 1e-5
+    norm_unit_offset: bool = False  # multiply by 1 + weight
+    norm_placement: str = "pre"  # or "post", or "both", in attention blocks; delta-rule blocks are always "pre"
+
+    n_head: int = 16
+    n_query_groups: int = 0
+    head_size: int = 0
+    attn_bias: bool = False
+    attn_proj_bias: bool = False
+    attn_output_gate: bool = False
+    attention_scores_scalar: float | None = None  # scores are divided by its square root; head_size if None
+    norm_qk: str | None = None  # over each "head", or over "all" heads
+    sliding_window_size: int | None = None
+
+    rope_base: float | None = 10000.0  # None: no RoPE
+    rotary_percentage: float = 1.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_local_base: float | None = None  # if set, sliding layers use it and rope_local_scaling
+    rope_local_scaling: dict[str, Any] | None = None
+    learned_positions: bool = False
+
+    delta_key_heads: int = 0
+    delta_value_heads: int = 0
+    delta_key_size: int = 0
+    delta_value_size: int = 0
+    delta_conv_size: int = 4
+    delta_negative_eigenvalues: bool = False
+    delta_output_gate: str | None = None  # "silu" or "sigmoid"; if None, sigmoid for KDA and otherwise silu
+    delta_norm_eps: float | None = None  # norm_eps if None
+
+    intermediate_size: int = 0
+    mlp_gated: bool = True
+    mlp_activation: str = "silu"
+    mlp_bias: bool = False
+    n_expert: int = 0
+    n_expert_per_token: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_size: int = 0
+    moe_renormalize: bool = True
+    dense_mlp_layers: Sequence[int] = ()  # in a model with experts
+
+    def __post_init__(self) -> None:
+        self._check_each()
+        self.layer_types = tuple(self.layer_types[i % len(self.layer_types)] for i in range(self.n_layer))
+        self.dense_mlp_layers = tuple(self.dense_mlp_layers)
+        self.n_query_groups = self.n_query_groups or self.n_head
+        self.head_size = self.head_size or self.n_embd // self.n_head
+        self.intermediate_size = self.intermediate_size or 4 * self.n_embd
+        if set(self.layer_types) & set(DELTA_TYPES):
+            self.delta_key_heads = self.delta_key_heads or self.n_head
+            self.delta_value_heads = self.delta_value_heads or self.delta_key_heads
+            self.delta_key_size = self.delta_key_size or self.head_size
+            self.delta_value_size = self.delta_value_size or self.delta_key_size
+        self._check_together()
+
+    @classmethod
+    def from_name(cls, name: str, **overrides: Any) -> "Config":
+        """One of the models in config_hub/models."""
+        known = presets()
+        if name not in known:
+            raise LitCacheError(f"There is no config named {name!r}. The names are: {', '.join(known)}.")
+        return cls.from_file(known[name], **overrides)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
+        """A YAML file of this class's fields."""
+        return cls._from_mapping({"name": as_path(path).stem} | read_yaml_mapping(as_path(path)) | overrides, str(path))
+
+    @classmethod
+    def _from_mapping(cls, values: dict[str, Any], source: str) -> "Config":
+        names = [field.name for field in fields(cls)]
+        for key in values:
+            if key not in names:
+                raise LitCacheError(f"{source} has the unknown setting {key!r}.{suggestion(key, names)}")
+        try:
+            return cls(**values)
+        except LitCacheError as error:
+            raise LitCacheError(f"{source}: {error}") from error
+
+    @property
+    def rope_n_elem(self) -> int:
+        """How many dimensions of each head are rotated."""
+        return 0 if self.rope_base is None else int(self.head_size * self.rotary_percentage)
+
+    def _check_each(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int:
+                check_integer(field.name, value, minimum=1 if field.default else 0, maximum=_MAX_SIZE)
+            elif field.type is bool and not isinstance(value, bool):
+                raise LitCacheError(f"{field.name} must be true or false, not {value!r}.")
+            elif field.type is float or (field.type == float | None and value is not None):
+                check_number(field.name, value)
+        check_integer("n_layer", self.n_layer, maximum=_MAX_LAYERS)
+        check_integer("n_expert", self.n_expert, minimum=0, maximum=_MAX_EXPERTS)
+        check_number("rotary_percentage", self.rotary_percentage, maximum=1)
+        for name in ("rope_base", "rope_local_base", "attention_scores_scalar"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), above=True)
+        if isinstance(self.layer_types, str):
+            self.layer_types = [name.strip() for name in self.layer_types.split(",")]
+        if not isinstance(self.layer_types, list | tuple) or not self.layer_types:
+            raise LitCacheError(f"layer_types must be a list such as ['gdn', 'attention'], not {self.layer_types!r}.")
+        for layer_type in self.layer_types:
+            check_choice("Each of layer_types", layer_type, ATTENTION_TYPES + DELTA_TYPES)
+        if not isinstance(self.dense_mlp_layers, list | tuple):
+            raise LitCacheError(f"dense_mlp_layers must be a list of block indices, not {self.dense_mlp_layers!r}.")
+        check_choice("norm_class_name", self.norm_class_name, ("RMSNorm", "LayerNorm"))
+        check_choice("norm_placement", self.norm_placement, ("pre", "post", "both"))
+        check_choice("norm_qk", self.norm_qk, (None, "head", "all"))
+        check_choice("mlp_activation", self.mlp_activation, ("silu", "gelu", "gelu_tanh"))
+        check_choice("delta_output_gate", self.delta_output_gate, (None, "silu", "sigmoid"))
+
+    def _check_together(self) -> None:
+        check_integer("head_size", self.head_size)
+        for many, few in (("n_head", "n_query_groups"), ("delta_value_heads", "delta_key_heads")):
+            if getattr(self, few) and getattr(self, many) % getattr(self, few):
+                raise LitCacheError(
+                    f"{many} ({getattr(self, many)}) must be a multiple of {few} ({getattr(self, few)})."
+                )
+        if self.rope_n_elem % 2:
+            raise LitCacheError(
+                f"RoPE turns pairs, but head_size * rotary_percentage is {self.rope_n_elem}. Make it even."
+            )
+        if "sliding_attention" in self.layer_types:
+            check_integer("sliding_window_size", self.sliding_window_size)
+        elif self.sliding_window_size is not None:
+            raise LitCacheError(
+                "sliding_window_size is set, but no layer uses it. Put 'sliding_attention' in layer_types."
+            )
+        if self.n_expert:
+            check_integer("n_expert_per_token", self.n_expert_per_token, maximum=self.n_expert)
+            check_integer("moe_intermediate_size", self.moe_intermediate_size)
+        for scaling in (self.rope_scaling, self.rope_local_scaling):
+            check_scaling(scaling, self.rope_n_elem)
+        if self.rope_local_scaling and self.rope_local_scaling["rope_type"] == "longrope":
+            raise LitCacheError("rope_local_scaling cannot be longrope. Set it in rope_scaling, for all layers.")
+
+
+def presets() -> dict[str, Path]:
+    folder = next((folder for folder in _PRESET_FOLDERS if folder.is_dir()), _PRESET_FOLDERS[0])
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
