@@ -1,0 +1,1 @@
+"""From files to a `Config` and weights, and back."""

@@ -1,0 +1,116 @@
+"""Finding a model's folder: on disk, in Hugging Face's cache, or by download."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE, shard_names
+from litcache.errors import LitCacheError, first_line
+from litcache.files import as_path
+
+CONFIG_FILE = "config.json"
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+
+
+def locate(
+    model: str | Path, token: str | None, weights: bool, check_config: Callable[[Path], object] | None = None
+) -> Path:
+    """A model that is in the cache is used without asking the network. `check_config` runs before large downloads."""
+    path = as_path(model)
+    if str(model) and path.exists():
+        return path
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
+        raise LitCacheError(f"There is no folder {str(model)!r}. Give a model's folder, or its Hugging Face id.")
+
+    from huggingface_hub import try_to_load_from_cache  # slow, and a folder does not need it
+
+    try:
+        cached = try_to_load_from_cache(model, CONFIG_FILE)
+        if isinstance(cached, str) and _is_whole(Path(cached).parent, model, weights):
+            return Path(cached).parent
+        return _download(model, token, weights, check_config)
+    except LitCacheError:
+        raise
+    except Exception as error:  # the hub's client raises those of whichever HTTP library it is built on
+        raise LitCacheError(_explain(model, error)) from error
+
+
+def _is_whole(folder: Path, model: str, weights: bool) -> bool:
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    # The cache also remembers which files a model does not have.
+    if not constants.HF_HUB_OFFLINE and any(try_to_load_from_cache(model, name) is None for name in TEXT_FILES):
+        return False
+    return not weights or _has_weights(folder)
+
+
+def _has_weights(folder: Path) -> bool:
+    if (folder / SINGLE_FILE).exists():
+        return True
+    return (folder / INDEX_FILE).exists() and all((folder / name).exists() for name in shard_names(folder / INDEX_FILE))
+
+
+def _download(model: str, token: str | None, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    folder = Path(hf_hub_download(model, CONFIG_FILE, token=token)).parent
+    if check_config is not None:
+        check_config(folder)
+
+    def fetch(name: str) -> bool:
+        try:
+            hf_hub_download(model, name, token=token, revision=folder.name)  # the commit that the config came from
+        except LocalEntryNotFoundError:
+            raise
+        except EntryNotFoundError:
+            return False
+        return True
+
+    try:
+        for name in TEXT_FILES:
+            fetch(name)
+    except LocalEntryNotFoundError:
+        # No network. What another library has cached is enough if it has a tokenizer and the weights.
+        if not (folder / TEXT_FILES[0]).exists() or (weights and not _has_weights(folder)):
+            raise
+        return folder
+    if weights and not fetch(SINGLE_FILE):
+        if not fetch(INDEX_FILE):
+            raise LitCacheError(
+                f"{model} has no safetensors weights, and pickles are not opened. Choose a model that has."
+            )
+        for name in shard_names(folder / INDEX_FILE):
+            fetch(name)
+    return folder
+
+
+def _explain(model: str, error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated. Accept its terms on huggingface.co, then set HF_TOKEN or pass access_token."
+    if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        return f"{model} has no {CONFIG_FILE}, so it is not a model that can be loaded. Check the name."
+    if isinstance(error, ValueError) or getattr(response, "status_code", None) in (401, 403, 404):
+        return (
+            f"{model!r} is neither a folder nor a model that Hugging Face lets you read. "
+            "Check the name; for a private model, set HF_TOKEN."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return (
+            f"{model!r} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. Check the name, or unset it."
+        )
+    return (
+        f"{model!r} is not a folder, and downloading it failed ({first_line(error)}). Check the name and the network."
+    )

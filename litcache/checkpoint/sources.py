@@ -1,0 +1,126 @@
+"""The tensors in a checkpoint's files, read a piece at a time."""
+
+import math
+import pickle
+import zipfile
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from litcache.checkpoint.table import Shape
+from litcache.errors import LitCacheError, first_line
+from litcache.files import read_json_object
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_SAFETENSORS_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+_MAPPED_BYTES = 2**26
+
+
+class Source(ABC):
+    """`dtypes` has a description instead of a type for a tensor that is not of plain floats."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, torch.dtype | str] = {}
+
+    @abstractmethod
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Part of a tensor, along its first dimension."""
+
+
+class SafetensorsSource(Source):
+    def __init__(self, path: Path, files: list[Path]) -> None:
+        super().__init__(path)
+        self._files: dict[str, Path] = {}
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_mapped = 0
+        for file in files:
+            handle = _open_safetensors(file)
+            for name in handle.keys():  # noqa: SIM118  (not a dict)
+                if name in self._files:
+                    raise LitCacheError(
+                        f"{name} is in both {self._files[name]} and {file.name}. Download the model again."
+                    )
+                view = handle.get_slice(name)
+                self._files[name], self.shapes[name] = file, tuple(view.get_shape())
+                self.dtypes[name] = _SAFETENSORS_TYPES.get(view.get_dtype(), view.get_dtype())
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        # Pages read through a mapping count as this process's memory until it is closed.
+        if self._open is None or self._open[0] != self._files[name] or self._bytes_mapped > _MAPPED_BYTES:
+            self._open, self._bytes_mapped = (self._files[name], _open_safetensors(self._files[name])), 0
+        part: Tensor = self._open[1].get_slice(name)[start:stop]
+        self._bytes_mapped += part.nbytes
+        return part
+
+
+class TorchSource(Source):
+    """A file from torch.save, opened with `weights_only`, which builds tensors and plain data and runs nothing."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError as error:
+            raise LitCacheError(
+                f"{path} is damaged, or holds objects other than tensors, which could run code. Save only the state dict."
+            ) from error
+        except Exception as error:  # a damaged file fails in many ways
+            raise LitCacheError(f"{path} is cut off or damaged ({first_line(error)}). Copy it again.") from error
+        if isinstance(content, dict) and isinstance(content.get("model"), dict):
+            content = content["model"]  # a training checkpoint
+        if not isinstance(content, dict) or not all(
+            isinstance(k, str) and isinstance(x, Tensor) for k, x in content.items()
+        ):
+            raise LitCacheError(f"{path} does not hold a state dict. Save model.state_dict().")
+        self._tensors: dict[str, Tensor] = content
+        for name, tensor in content.items():
+            self.shapes[name] = tuple(tensor.shape)
+            self.dtypes[name] = tensor.dtype if tensor.dtype in _SAFETENSORS_TYPES.values() else str(tensor.dtype)
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._tensors[name][start:stop].detach()
+
+
+def pieces(shape: Shape) -> list[tuple[int, int]]:
+    """Ranges of the first dimension that are small enough to hold beside the model."""
+    step = max(1, 2**23 // math.prod(shape[1:]))
+    return [(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json_object(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and name == Path(name).name and "\\" not in name for name in names):
+        raise LitCacheError(
+            f"{index} must have a weight_map of file names in its own folder. Download the model again."
+        )
+    return sorted(set(names))
+
+
+def open_safetensors_folder(folder: Path) -> Source:
+    if (folder / SINGLE_FILE).exists():
+        return SafetensorsSource(folder, [folder / SINGLE_FILE])
+    if (folder / INDEX_FILE).exists():
+        return SafetensorsSource(folder, [folder / name for name in shard_names(folder / INDEX_FILE)])
+    pickled = any(folder.glob("pytorch_model*.bin"))
+    remedy = "Its .bin files are pickles: save them again as safetensors." if pickled else "Download the model again."
+    raise LitCacheError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. {remedy}")
+
+
+def _open_safetensors(file: Path) -> Any:
+    if not file.is_file():
+        raise LitCacheError(f"{file} is missing. Download the model again.")
+    try:
+        return safe_open(file, "pt")
+    except (SafetensorError, OSError) as error:
+        if file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes():
+            raise LitCacheError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
+        raise LitCacheError(f"{file} is cut off or damaged ({first_line(error)}). Download it again.") from error

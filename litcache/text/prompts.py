@@ -1,0 +1,95 @@
+"""From a prompt as the user gave it to token ids."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from litcache.errors import LitCacheError, first_line
+from litcache.files import check_nesting
+from litcache.text.template import render
+from litcache.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+
+class Question(str):
+    """A document and then a question: one text, which remembers where the part worth keeping ends."""
+
+    document: str
+
+    def __new__(cls, document: str, question: str) -> "Question":
+        text = super().__new__(cls, f"{document.rstrip()}\n\n{question}")
+        text.document = document.rstrip()
+        return text
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    boundaries: Sequence[int] = ()  # the lengths at which its messages and documents end
+    continued: bool = False  # whether the reply carries the same text on, rather than starting a message
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    prompt: str | Sequence[Message],
+    sys_prompt: str | None,
+    raw: bool,
+    template_kwargs: Mapping[str, Any] | None,
+) -> Encoded:
+    if isinstance(prompt, str):
+        if not prompt:
+            raise LitCacheError("The prompt is empty. Give some text.")
+        if raw or not tokenizer._chat_template:
+            if sys_prompt is not None or template_kwargs:
+                cause = "raw skips the chat template" if raw else "this model has no chat template"
+                raise LitCacheError(
+                    f"sys_prompt and template_kwargs cannot be used, because {cause}. Put it in the prompt."
+                )
+            return Encoded(
+                *tokenizer._encode(prompt, True, [len(prompt.document)] if isinstance(prompt, Question) else []), True
+            )
+        prompt = [{"role": "user", "content": prompt}]
+    elif raw:
+        raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
+    if not tokenizer._chat_template:
+        raise LitCacheError("This model has no chat template, so it cannot take a conversation. Give it a string.")
+    if sys_prompt is not None:
+        if prompt[0].get("role") == "system":
+            raise LitCacheError("The conversation has a system message, and sys_prompt gives another. Leave one out.")
+        prompt = [{"role": "system", "content": sys_prompt}, *prompt]
+    messages = [_checked(message, number, tokenizer) for number, message in enumerate(prompt, start=1)]
+    extras = _plain(template_kwargs or {}, "template_kwargs")
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer._named, **extras}
+    text = render(tokenizer._chat_template, variables | {"messages": messages})
+
+    marks, position = [], 0
+    for given, message in zip(prompt, messages, strict=True):
+        content = (message.get("content") or "").strip()
+        if content and (start := text.find(content, position)) >= 0:  # a template may drop or rewrite a message
+            position = start + len(content)
+            document = [given["content"].document.strip()] if isinstance(given["content"], Question) else []
+            marks += [*(start + len(part) for part in document), position]
+    return Encoded(*tokenizer._encode_escaped(text, marks))
+
+
+def _plain(value: Any, source: str) -> Any:
+    """A template must not be handed objects whose methods it could call."""
+    check_nesting(value, source)
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise LitCacheError(f"{source} must be plain data, as in JSON: {first_line(error)}.") from error
+
+
+def _checked(given: Message, number: int, tokenizer: Tokenizer) -> dict[str, Any]:
+    message: dict[str, Any] = _plain(dict(given), f"Message {number}")
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise LitCacheError(f"Message {number} has a part that is not text. Only text is supported.")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(message.get("role"), str) or not (
+        isinstance(content, str) or (content is None and message.get("tool_calls"))
+    ):
+        raise LitCacheError(f"Message {number} needs a role and content, as in {{'role': 'user', 'content': 'Hi'}}.")
+    return message if content is None else message | {"content": tokenizer._escape(content)}

@@ -1,0 +1,103 @@
+"""Chat templates. They come with a checkpoint, so they run in a sandbox, on plain data, within limits."""
+
+import functools
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.visitor import NodeTransformer
+
+from litcache.errors import LitCacheError, first_line
+
+MAX_SECONDS = 5
+MAX_CHARACTERS = 2**26
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")  # marks replies for training
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    _deadline.set(time.monotonic() + MAX_SECONDS)
+    pieces, length = [], 0
+    try:
+        for piece in _compile(source).generate(variables):
+            pieces.append(piece)
+            _check_size(length := length + len(piece))
+    except Exception as error:  # a template can raise anything
+        raise LitCacheError(
+            f"The model's chat template failed: {first_line(error)}. Change the messages, or skip the template with raw."
+        ) from error
+    return "".join(pieces)
+
+
+def _check_size(size: float) -> None:
+    if size > MAX_CHARACTERS:
+        raise SecurityError(f"it makes more than {MAX_CHARACTERS} characters")
+
+
+def _check_time() -> None:
+    if time.monotonic() > _deadline.get():
+        raise SecurityError(f"it takes more than {MAX_SECONDS} seconds")
+
+
+def _timed(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+def _sized(value: Any) -> Any:
+    _check_size(len(value) if isinstance(value, str | list | tuple) else 0)
+    return value
+
+
+class _AddLimits(NodeTransformer):
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = nodes.Filter(node.iter, "_timed", [], [], None, None)
+        elif isinstance(node, nodes.Add | nodes.Concat):
+            return nodes.Filter(node, "_sized", [], [], None, None)
+        return node
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        _check_time()
+        return _sized(super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(x) if isinstance(x, str | list | tuple) else abs(float(x)) for x in (left, right)]
+        _check_size(sizes[0] * sizes[1] if operator == "*" else sizes[0] ** sizes[1])
+        return super().call_binop(context, operator, left, right)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        raise SecurityError(f"it reaches for {attribute!r}, which is unsafe")
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    sandbox.filters |= {"tojson": _to_json, "_timed": _timed, "_sized": _sized}
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+    return sandbox.from_string(_AddLimits().visit(sandbox.parse(plain)).set_environment(sandbox))

@@ -1,0 +1,137 @@
+"""A checkpoint's tokenizer, with its special tokens and chat template."""
+
+import bisect
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from litcache.errors import LitCacheError, first_line, is_integer
+from litcache.files import read_json_object, read_text
+
+TOKENIZER_FILE = "tokenizer.json"
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# Unicode reserves these two for a program's internal use. They enclose the number of a special token's text.
+_ESCAPED = re.compile("\ufdd0(\\d+)\ufdd1")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / TOKENIZER_FILE
+        try:
+            self._core = tokenizers.Tokenizer.from_str(read_text(path))
+        except LitCacheError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise LitCacheError(f"{path} is damaged ({first_line(error)}). Download it again.") from error
+        self._core.no_truncation()
+        self._core.no_padding()
+        settings = read_json_object(folder / "tokenizer_config.json", optional=True)
+        given = read_json_object(folder / "special_tokens_map.json", optional=True) | {
+            k: v for k, v in settings.items() if v
+        }
+        contents = {name: _content(given.get(name)) for name in _NAMED_TOKENS}
+        self._named = {name: content for name, content in contents.items() if isinstance(content, str)}
+        self._bos_id, self._eos_id = (self._core.token_to_id(self._named.get(name, "")) for name in _NAMED_TOKENS[:2])
+        self._adds_bos = settings.get("add_bos_token") is True and self._bos_id is not None
+        self._special = {
+            i: token.content for i, token in self._core.get_added_tokens_decoder().items() if token.special
+        }
+        self._chat_template = _read_template(folder, settings)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Special tokens in the text count as such. `add_special_tokens` adds those that begin a model's input."""
+        return self._encode(text, add_special_tokens)[0]
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """An id that the tokenizer does not have gives no text."""
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        ids = [ids] if isinstance(ids, int) else list(ids)
+        if not all(map(is_integer, ids)):
+            raise LitCacheError("decode takes a flat list of token ids.")
+        text: str = self._core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
+        return text
+
+    def _is_silent(self, token_id: int) -> bool:
+        return token_id in self._special or self._core.id_to_token(token_id) is None
+
+    def _is_byte(self, token_id: int) -> bool:
+        return _BYTE_TOKEN.fullmatch(self._core.id_to_token(token_id)) is not None
+
+    def _escape(self, text: str) -> str:
+        """Hides the special tokens in a message, so that `_encode_escaped` spells them out as the text they are."""
+        return self._special_texts.sub(lambda match: f"\ufdd0{self._escapes.index(match[0])}\ufdd1", text)
+
+    def _encode(self, text: str, add_special_tokens: bool, marks: Sequence[int] = ()) -> tuple[list[int], list[int]]:
+        """The ids, and for each mark, an offset into the text, how many of them end by then."""
+        encoding = self._encoding(text, add_special_tokens)
+        ids: list[int] = encoding.ids
+        added = [self._bos_id] if add_special_tokens and self._adds_bos and ids[:1] != [self._bos_id] else []
+        ends = [end for _, end in encoding.offsets] if marks else []
+        return added + ids, [len(added) + bisect.bisect_right(ends, mark) for mark in marks]
+
+    def _encode_escaped(self, text: str, marks: Sequence[int]) -> tuple[list[int], list[int]]:
+        if not _ESCAPED.search(text):
+            return self._encode(text, False, marks)
+        encoding = self._encoding(text, False)
+        ids: list[int] = []
+        between: list[int] = []  # the ids since the last true special token
+        start = 0
+        for token, (begin, end) in [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), 0))]:
+            if token is not None and not (token in self._special and self._special[token] in text[begin:end]):
+                between.append(token)
+                continue
+            plain, escapes = _ESCAPED.subn(lambda match: self._escapes[int(match[1])], text[start:begin])
+            ids += self._spelling.encode(plain, add_special_tokens=False).ids if escapes else between
+            ids += [] if token is None else [token]
+            between, start = [], end
+        return ids, []
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        if not isinstance(text, str):
+            raise LitCacheError(f"Only text can be encoded, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise LitCacheError(
+                f"The text is not valid Unicode at character {error.start}. Supply it as UTF-8."
+            ) from error
+        return self._core.encode(text, add_special_tokens=add_special_tokens)
+
+    @functools.cached_property
+    def _escapes(self) -> list[str]:
+        return [*sorted(self._special.values(), key=len, reverse=True), "\ufdd0"]
+
+    @functools.cached_property
+    def _special_texts(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._escapes)))
+
+    @functools.cached_property
+    def _spelling(self) -> Any:
+        copy = tokenizers.Tokenizer.from_str(self._core.to_str())
+        copy.encode_special_tokens = True
+        return copy
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = settings.get("chat_template") or read_json_object(folder / "chat_template.json", optional=True).get(
+        "chat_template"
+    )
+    if isinstance(template, list):
+        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+    if isinstance(template, dict):
+        template = template.get("default", template)
+    if not isinstance(template, str | None):
+        raise LitCacheError(f"The chat_template in {folder} is not text, and none is named 'default'. Repair it.")
+    return template
