@@ -1,0 +1,5 @@
+import sys
+
+from litcache.cli import main
+
+sys.exit(main())

@@ -1,0 +1,288 @@
+"""`LLM`: a model with its tokenizer and its decode loop."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from litcache.checkpoint.hub import locate
+from litcache.checkpoint.load import Loaded, load_pretrained, load_random
+from litcache.checkpoint.save import save_model
+from litcache.devices import choose_device, weight_dtype
+from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.files import as_path
+from litcache.generate.engine import Engine
+from litcache.generate.job import Job, Prompt
+from litcache.generate.request import Completion
+from litcache.generate.sampling import LogitsProcessor
+from litcache.generate.stream import Stream
+from litcache.kvcache import Memory
+from litcache.kvcache.select import CacheChoice, DTypeChoice
+from litcache.model.config import Config
+from litcache.model.gpt import GPT
+from litcache.text.assets import TextAssets
+from litcache.text.tokenizer import Tokenizer
+
+
+class LLM:
+    """Make one with `LLM.load`. It may be used from several threads, whose replies then share steps."""
+
+    def __init__(self, loaded: Loaded, assets: TextAssets, cache_options: dict[str, Any], prefix_reuse: bool) -> None:
+        self._model, self._family, self._assets = loaded.model, loaded.family, assets
+        self._cache_options, self._prefix_reuse = cache_options, prefix_reuse
+        self._precision: str | int | None = None
+        self._current_engine: Engine | None = None
+        self._lock = threading.RLock()
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path | Config,
+        init: Literal["pretrained", "random"] = "pretrained",
+        tokenizer_dir: str | Path | None = None,
+        access_token: str | None = None,
+        distribute: Literal["auto"] | None = "auto",
+        *,
+        precision: str | int | None = None,
+        backend: Literal["auto", "torch"] = "auto",
+        threads: int | None = None,
+        kv_cache: CacheChoice = None,
+        kv_dtype: DTypeChoice = None,
+        max_seq_length: int | None = None,
+        batch_size: int = 8,
+        prefix_reuse: bool = True,
+        checkpoint_bytes: int | None = None,
+    ) -> "LLM":
+        """Loads a model, in eval mode.
+
+        Args:
+            model: A Hugging Face id, or a folder. With random weights, also a config's name or YAML file.
+            init: Whether the weights are the checkpoint's or random.
+            tokenizer_dir: A folder or Hugging Face id to take the tokenizer from, instead of the model's.
+            access_token: For a gated or private model. Defaults to HF_TOKEN.
+            distribute: "auto" moves the model to a CUDA device if there is one; None leaves it on the CPU.
+            precision: 32-true, bf16-true or 16-true. By default the weights keep the checkpoint's width, and keys
+                and values take 16 bits.
+            backend: "auto" for the native kernels where they apply, or "torch" for the reference operators.
+            threads: CPU threads. Defaults to PyTorch's number.
+            kv_cache: dense, recurrent, hybrid, or the import path of a KVCache. Defaults to the exact cache.
+            kv_dtype: The type of stored keys and values: float32, float16 or bfloat16.
+            max_seq_length: The most tokens in a prompt and its reply. Defaults to the model's context.
+            batch_size: The most sequences decoded together, or kept warm.
+            prefix_reuse: Skip the tokens that an earlier prompt has already computed.
+            checkpoint_bytes: The budget for the checkpoints that let recurrent layers rewind. Defaults to an eighth
+                of the weights, and at least 192 MiB.
+        """
+        check_choice("init", init, ("pretrained", "random"))
+        check_choice("distribute", distribute, ("auto", None))
+        check_choice("backend", backend, ("auto", "torch"))
+        check_integer("batch_size", batch_size)
+        dtype = weight_dtype(precision)
+        if init == "random":
+            loaded = load_random(model, access_token, dtype)
+        elif isinstance(model, Config):
+            raise LitCacheError("A Config has no weights. Pass init='random'.")
+        else:
+            loaded = load_pretrained(model, access_token, dtype)
+        tokenizer_folder = None if tokenizer_dir is None else locate(tokenizer_dir, access_token, weights=False)
+        assets = TextAssets.read(loaded.folder, tokenizer_folder, loaded.chat_template)
+        loaded.model.backend, loaded.model.threads = backend, threads
+        if max_seq_length is not None:
+            loaded.model.max_seq_length = max_seq_length
+        options = {
+            "batch_size": batch_size,
+            "kv_cache": kv_cache,
+            "kv_dtype": kv_dtype,
+            "checkpoint_bytes": checkpoint_bytes,
+        }
+        llm = cls(loaded, assets, options, prefix_reuse)
+        llm._precision = precision
+        llm.distribute("auto" if distribute else "cpu")
+        return llm
+
+    def distribute(
+        self,
+        accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto",
+        devices: int | Literal["auto"] = "auto",
+        precision: str | int | None = None,
+        *,
+        fixed_kv_cache_size: int | Literal["max_model_supported"] | None = None,
+    ) -> None:
+        """Moves the model to one device, and starts with empty caches.
+
+        Args:
+            accelerator: "auto" is CUDA if there is such a device, and otherwise the CPU.
+            devices: How many; only one is supported.
+            precision: As in `load`; None leaves the weights as they are.
+            fixed_kv_cache_size: Allocate this many tokens for each of `batch_size` sequences now, and never more.
+        """
+        device, dtype = choose_device(accelerator), weight_dtype(precision)
+        check_choice("devices", devices, (1, "auto"))
+        length = self.config.block_size if fixed_kv_cache_size == "max_model_supported" else fixed_kv_cache_size
+        if length is not None:
+            check_integer("fixed_kv_cache_size", length, maximum=self.config.block_size)
+        with self._lock, torch.inference_mode(False):
+            self.model.clear_kv_caches()
+            self.model.to(device=device, dtype=dtype)
+            self._precision = precision or self._precision
+            self._cache_options |= {"max_seq_length": length, "fixed": length is not None}
+            self._engine()  # refuses impossible cache options now, rather than at the first prompt
+            if length is None:
+                self.model.clear_kv_caches()
+
+    @property
+    def model(self) -> GPT:
+        return self._model
+
+    @property
+    def config(self) -> Config:
+        return self._model.config
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._assets.require_tokenizer()
+
+    @property
+    def memory(self) -> Memory:
+        """The model's current `Memory`, made on demand with the options given to `load`."""
+        with self._lock:
+            if self.model._memory is not None:
+                return self.model._memory
+            options = dict(self._cache_options)
+            weight = next(self.model.parameters())
+            if options["kv_dtype"] is None and self._precision is None and weight.is_cpu:
+                options["kv_dtype"] = torch.float16
+            return self.model._open_memory(**options)
+
+    def kv_cache_initialized(self) -> bool:
+        return self.model._memory is not None
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        sys_prompt: str | None = None,
+        max_new_tokens: int = 256,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        return_as_token_ids: bool = False,
+        stream: bool = False,
+        *,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | None = None,
+        num_samples: int = 1,
+        raw: bool = False,
+        ignore_eos: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+        logprobs: int | None = None,
+    ) -> Any:
+        """The reply's text; for a batch or several samples, a list of them. Takes the arguments of `complete`.
+
+        Args:
+            return_as_token_ids: Give a tensor of token ids in place of each text.
+            stream: Give a `Stream` of the pieces of one reply's text.
+        """
+        job = self._job(locals())
+        if not return_as_token_ids:
+            self._assets.require_tokenizer()
+        if stream:
+            if not job.gives_one or return_as_token_ids:
+                raise LitCacheError(
+                    "A stream gives the text of one reply: use one prompt, one sample and no token ids."
+                )
+            return self._stream(job)
+        replies = [torch.tensor(c.token_ids) if return_as_token_ids else c.text for c in self._completions(job)]
+        return replies[0] if job.gives_one else replies
+
+    def complete(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        sys_prompt: str | None = None,
+        max_new_tokens: int = 256,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        *,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | None = None,
+        num_samples: int = 1,
+        raw: bool = False,
+        ignore_eos: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+        logprobs: int | None = None,
+    ) -> Any:
+        """A `Completion`; for a batch or several samples, one list of them, with each prompt's samples together.
+
+        Args:
+            prompt: A string, a conversation (a list of dicts) or a list of token ids; or a list of prompts.
+            sys_prompt: A system message to put first.
+            max_new_tokens: The longest reply. It also ends when the context is full.
+            temperature: 0 is greedy. Sampling options left unset come from the checkpoint, else decoding is greedy;
+                giving this, top_k, top_p or min_p turns sampling on.
+            top_k: Sample from this many of the likeliest tokens; 0 is all.
+            top_p: Sample from the fewest tokens whose probabilities add up to this; 0 is greedy.
+            min_p: Leave out tokens less than this fraction as likely as the likeliest.
+            repetition_penalty: Above 1, makes the tokens of the prompt and the reply so far less likely.
+            logits_processor: A function from the token ids so far and the next token's logits to new logits.
+            stop: Text that ends the reply, and is left out of it.
+            seed: Makes sampling repeatable, in any batch.
+            num_samples: Replies for each prompt.
+            raw: Skip the chat template, and continue the text as it is.
+            ignore_eos: Go on past end-of-sequence tokens.
+            template_kwargs: More variables for the chat template, such as enable_thinking.
+            logprobs: Report each token's log-probability, and this many alternatives.
+        """
+        job = self._job(locals())
+        completions = list(self._completions(job))
+        return completions[0] if job.gives_one else completions
+
+    def save(self, out_dir: str | os.PathLike[str]) -> None:
+        """Writes a new folder that `LLM.load` reads, and transformers too if it has the model's family."""
+        save_model(self.model, as_path(out_dir), self._family, self._assets.files())
+
+    def save_cache(self, path: str | os.PathLike[str]) -> None:
+        """Writes the conversation used last, so that another process need not compute it again."""
+        self._save_cache(as_path(path), note=b"")
+
+    def load_cache(self, path: str | os.PathLike[str]) -> None:
+        """Makes a saved conversation warm: later prompts skip whatever beginning they share with it."""
+        self._load_cache(as_path(path))
+
+    def _save_cache(self, path: Path, note: bytes) -> None:
+        engine = self._engine()
+        with engine.pool.access(thorough=True):
+            engine.prefixes.save(path, note)
+
+    def _load_cache(self, path: Path) -> bytes:
+        engine = self._engine()
+        with engine.pool.access(thorough=True):
+            return engine.prefixes.load(path)
+
+    def _engine(self) -> Engine:
+        with self._lock:
+            pool = self.memory._pool
+            if self._current_engine is None or self._current_engine.pool is not pool:
+                self._current_engine = Engine(pool, self._prefix_reuse)
+            return self._current_engine
+
+    def _job(self, arguments: Mapping[str, Any]) -> Job:
+        """From the arguments of `complete`, by name; any others are passed over."""
+        memory = self.memory
+        with memory._pool.access(thorough=True):
+            length = min(memory.max_seq_length, self.model.max_seq_length)
+        return Job(self._assets, self.config.vocab_size, length, arguments)
+
+    def _completions(self, job: Job) -> Iterator[Completion]:
+        return self._engine().completions(job)
+
+    def _stream(self, job: Job) -> Stream:
+        return Stream(self._engine(), next(iter(job)))

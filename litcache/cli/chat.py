@@ -1,0 +1,144 @@
+"""`litcache chat`."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+
+from litcache.api import LLM
+from litcache.cli import shared
+from litcache.cli.parser import Command
+from litcache.errors import LitCacheError, suggestion
+from litcache.files import as_path, parse_json
+
+_HELP = """\
+/undo       Take back your last message and its reply.
+/retry      Reply to your last message again.
+/clear      Start a new conversation.
+/save FILE  Write the conversation, with its cache.
+/load FILE  Go on with a saved conversation.
+/exit       Leave; so does Ctrl-D. Ctrl-C stops a reply.
+Begin a message with // to send one that begins with /."""
+
+
+class Chat:
+    def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
+        self._llm, self._arguments = llm, arguments | {"sys_prompt": None}
+        system = arguments["sys_prompt"]
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = list(self._opening)
+        self._retries = 0
+        self.commands: dict[str, Callable[[str], None]] = {
+            "/undo": self._undo,
+            "/retry": self._retry,
+            "/clear": self._clear,
+            "/save": self._save,
+            "/load": self._load,
+            "/help": lambda _: shared.report(_HELP),
+        }
+
+    def handle(self, line: str) -> None:
+        name, _, argument = line.strip().partition(" ")
+        if name in self.commands:
+            self.commands[name](argument.strip())
+        elif name.startswith("/") and name[1:].isalpha():
+            raise LitCacheError(f"There is no command {name}.{suggestion(name, self.commands)} /help lists them.")
+        elif name:
+            self._retries = 0
+            self._reply([*self._messages, {"role": "user", "content": line[1:] if line.startswith("//") else line}])
+
+    def _reply(self, messages: list[dict[str, str]]) -> None:
+        seed = self._arguments["seed"]
+        stream = self._llm.generate(
+            messages, stream=True, **self._arguments | {"seed": seed if seed is None else seed + self._retries}
+        )
+        pieces = []
+        try:
+            for piece in stream:
+                pieces.append(piece)
+                shared.write(piece)
+        except KeyboardInterrupt:
+            stream.close()
+        self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+        shared.write("\n")
+        shared.report(shared.statistics(stream.completion) if stream.completion else "[stopped]")
+
+    def _require_turn(self, action: str) -> None:
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            raise LitCacheError(f"There is nothing to {action} yet.")
+
+    def _undo(self, _: str) -> None:
+        self._require_turn("undo")
+        del self._messages[-2:]
+        shared.report("Took back the last turn.")
+
+    def _retry(self, _: str) -> None:
+        self._require_turn("retry")
+        self._retries += 1
+        before = self._messages[-1]
+        self._reply(self._messages[:-1])
+        if self._messages[-1] == before:
+            shared.report("The same reply. For varied ones, start the chat with a --temperature, such as 0.7.")
+
+    def _clear(self, _: str) -> None:
+        self._messages = list(self._opening)
+        shared.report("Started a new conversation.")
+
+    def _save(self, name: str) -> None:
+        if not name:
+            raise LitCacheError("Name the file: /save FILE")
+        self._require_turn("save")
+        # The cache may still hold a turn that was undone. This makes one of the conversation as it stands.
+        try:
+            self._llm.complete(self._messages, **self._arguments | {"max_new_tokens": 1})
+        except LitCacheError:  # it has filled the context, so the last reply is left out of the cache
+            self._llm.complete(self._messages[:-1], **self._arguments | {"max_new_tokens": 1})
+        self._llm._save_cache(as_path(name.strip("'\"")), json.dumps(self._messages).encode())
+        shared.report(f"Saved {len(self._messages)} messages to {name}.")
+
+    def _load(self, name: str) -> None:
+        if not name:
+            raise LitCacheError("Name the file: /load FILE")
+        note = self._llm._load_cache(as_path(name.strip("'\"")))
+        if not note:
+            raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
+        self._messages = parse_json(note.decode(), name)
+        shared.report(f"Loaded {len(self._messages)} messages. The last was:\n{self._messages[-1]['content']}")
+
+
+def _lines(commands: list[str]) -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    shared.report("/help lists the commands. Ctrl-C stops a reply; Ctrl-D leaves.")
+    session = PromptSession[str](completer=WordCompleter(commands, sentence=True), complete_while_typing=False)
+    while True:
+        try:
+            yield session.prompt(">>> ")
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+def main(argv: Sequence[str]) -> None:
+    command = Command("chat", "Talk with a model in the terminal.")
+    shared.add_model_options(command, skip={"num_samples", "raw", "logprobs"})
+    command.parse(argv)
+    arguments = shared.decoding_arguments(command)
+    llm = shared.load_llm(command)
+    if not llm.tokenizer._chat_template:
+        raise LitCacheError("This model has no chat template. Choose an instruction model, or use `litcache generate`.")
+    chat = Chat(llm, arguments)
+    for line in _lines([*chat.commands, "/exit"]):
+        if line.strip() in ("/exit", "/quit"):
+            return
+        try:
+            chat.handle(line)
+        except LitCacheError as error:
+            shared.report(str(error))
+        except KeyboardInterrupt:
+            shared.report("[stopped]")

@@ -1,0 +1,106 @@
+"""`litcache generate`."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from litcache.api import LLM
+from litcache.cli import inputs, shared
+from litcache.cli.parser import Command
+from litcache.errors import LitCacheError
+from litcache.files import as_path
+from litcache.generate.job import Job
+from litcache.generate.request import Completion
+from litcache.text.prompts import Question
+
+
+@dataclass
+class InputAndOutput:
+    """
+    Args:
+        prompt: The text to reply to. With piped text or prompt_file, a question that follows that text.
+        prompt_file: A file that holds one long prompt; - is standard input.
+        prompts: A file of many prompts: one a line, a JSON list, or JSON lines; - is standard input.
+        prompt_cache: A file that keeps what is computed for the prompt. It is read if it exists, and then written.
+        json: Print each reply as a line of JSON, with its token ids and statistics.
+    """
+
+    prompt: str | None = None
+    prompt_file: Path | None = None
+    prompts: Path | None = None
+    prompt_cache: Path | None = None
+    json: bool = False
+
+    def read(self) -> Any:
+        if self.prompts is not None:
+            if self.prompt is not None or self.prompt_file is not None:
+                raise LitCacheError("--prompts cannot go with --prompt or --prompt_file. Give one of them.")
+            return inputs.read_prompts(self.prompts)
+        if self.prompt_file is None:
+            document = inputs.piped_text(required=self.prompt is None)
+        elif not (document := inputs.read_file_or_stdin(self.prompt_file)).strip():
+            raise LitCacheError(f"{self.prompt_file} is empty. Check the path.")
+        if document.strip():
+            return Question(document, self.prompt) if self.prompt else document.removesuffix("\n")
+        if not self.prompt:
+            raise LitCacheError('There is no prompt. Give --prompt "...", --prompt_file or --prompts, or pipe text in.')
+        return self.prompt
+
+
+def main(argv: Sequence[str]) -> None:
+    command = Command("generate", "Reply to a prompt, or to a file of prompts.")
+    command.add("Input and output", InputAndOutput)
+    shared.add_model_options(command)
+    command.parse(argv)
+    io, arguments = InputAndOutput(**command.arguments(InputAndOutput)), shared.decoding_arguments(command)
+    if arguments["logprobs"] is not None and not io.json:
+        raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
+    if io.prompt_cache is not None and not command.values["prefix_reuse"]:
+        raise LitCacheError("--prompt_cache needs --prefix_reuse. Leave one out.")
+    prompt = io.read()
+
+    llm = shared.load_llm(command)
+    job = llm._job(arguments | {"prompt": prompt})
+    cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
+    if cache is not None and cache.exists() and cache.stat().st_size:
+        llm.load_cache(cache)
+    (_print_one if job.gives_one else _print_many)(llm, job, io.json)
+    if cache is not None:
+        llm.save_cache(cache)
+
+
+def _as_json(reply: Completion) -> str:
+    return json.dumps(asdict(reply))
+
+
+def _print_one(llm: LLM, job: Job, as_json: bool) -> None:
+    stream, ending = llm._stream(job), ""
+    try:
+        for piece in stream:
+            if not as_json:
+                shared.write(piece)
+                ending = "\n"
+        ending = "" if as_json else "\n"
+    finally:
+        shared.write(ending)
+    assert stream.completion is not None
+    if as_json:
+        shared.write(_as_json(stream.completion) + "\n")
+    shared.report(shared.statistics(stream.completion))
+
+
+def _print_many(llm: LLM, job: Job, as_json: bool) -> None:
+    totals, start = shared.Totals(), time.perf_counter()
+    with tqdm(total=len(job), unit="reply", leave=False, disable=None) as progress:
+        for reply in llm._completions(job):
+            with tqdm.external_write_mode(sys.stdout):
+                shared.write((_as_json(reply) if as_json else "\n" * bool(totals.replies) + reply.text) + "\n")
+            totals.add(reply)
+            progress.update()
+    shared.report(totals.statistics(time.perf_counter() - start))

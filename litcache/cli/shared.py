@@ -1,0 +1,80 @@
+"""What the commands that decode have in common."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from litcache.api import LLM
+from litcache.cli.parser import Command
+from litcache.devices import choose_device
+from litcache.generate.job import Options
+from litcache.generate.request import Completion
+
+
+def _placement(accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto") -> None:
+    """
+    Args:
+        accelerator: "auto" is CUDA if there is such a device, and otherwise the CPU.
+    """
+
+
+def add_model_options(command: Command, skip: Iterable[str] = ()) -> None:
+    command.add("Decoding", LLM.complete, skip={"logits_processor", *skip})
+    command.add("Model and caches", LLM.load, skip={"distribute"})
+    command.add("Device", _placement)
+
+
+def decoding_arguments(command: Command) -> dict[str, Any]:
+    """All the arguments of `LLM.complete` but the prompt, checked before a model is fetched."""
+    arguments = {"logits_processor": None, "num_samples": 1, "raw": False, "logprobs": None} | command.arguments(
+        LLM.complete
+    )
+    Options(arguments, {})
+    return arguments
+
+
+def load_llm(command: Command) -> LLM:
+    accelerator = command.values["accelerator"]
+    choose_device(accelerator)
+    llm = LLM.load(command.values["model"], distribute=None, **command.arguments(LLM.load))
+    llm.distribute(accelerator)
+    return llm
+
+
+def write(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def report(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def statistics(reply: Completion) -> str:
+    speed = f", {(len(reply.token_ids) - 1) / reply.decode_seconds:.1f} a second" if reply.steps else ""
+    return (
+        f"[{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) in {reply.prefill_seconds:.2f} s | "
+        f"{len(reply.token_ids)} new tokens{speed} | {reply.finish_reason} | {reply.backend}]"
+    )
+
+
+@dataclass
+class Totals:
+    replies: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    backend: str = ""
+
+    def add(self, reply: Completion) -> None:
+        self.replies += 1
+        self.prompt_tokens += reply.prompt_tokens
+        self.cached_tokens += reply.cached_tokens
+        self.new_tokens += len(reply.token_ids)
+        self.backend = reply.backend
+
+    def statistics(self, seconds: float) -> str:
+        return (
+            f"[{self.replies} replies in {seconds:.1f} s | {self.prompt_tokens} prompt tokens ({self.cached_tokens} "
+            f"cached) | {self.new_tokens} new tokens, {self.new_tokens / seconds:.1f} a second | {self.backend}]"
+        )

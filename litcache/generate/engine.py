@@ -1,0 +1,140 @@
+"""The decode loop. Requests join and leave between steps, and whoever waits for one runs the steps of all."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
+
+from litcache.generate.prefixes import Prefixes, common_length
+from litcache.generate.request import Completion, Request
+from litcache.kvcache.pool import MICRO_BATCH_TOKENS, Append, Pool
+
+_LOOKAHEAD = 32  # batches' worth of requests that may overtake a slow one, and wait to be returned in order
+_WORTH_SHARING = 4  # tokens for which a request waits until another has computed them
+
+
+class Engine:
+    def __init__(self, pool: Pool, prefix_reuse: bool) -> None:
+        self.pool = pool
+        self.prefixes = Prefixes(pool, prefix_reuse)
+        self._reuse = prefix_reuse
+        self._requests: list[Request] = []
+
+    def completions(self, requests: Iterable[Request]) -> Iterator[Completion]:
+        """In order, reading `requests` only as far ahead as needed."""
+        window: deque[Request] = deque()
+        unread = iter(requests)
+        try:
+            while True:
+                new = list(islice(unread, _LOOKAHEAD * self.pool.batch_size - len(window)))
+                window += new
+                self._requests += new
+                if not window:
+                    return
+                while not window[0].done:
+                    self._advance(window)
+                yield self._result(window.popleft())
+        finally:
+            for request in window:
+                request.abandoned = True
+
+    def pieces(self, request: Request) -> Generator[str, None, None]:
+        """The reply's text as it becomes final. It advances only while it is being read."""
+        self._requests.append(request)
+        try:
+            sent = 0
+            while not request.done or sent < len(request.pieces):
+                if sent == len(request.pieces):
+                    self._advance([request])
+                    continue
+                with self.pool.access():  # raises if the caches have been replaced meanwhile
+                    piece, sent = request.pieces[sent], sent + 1
+                yield piece
+            self._result(request)
+        finally:
+            request.abandoned = True
+
+    def _result(self, request: Request) -> Completion:
+        with self.pool.access():  # another thread may still be writing down its last step
+            return request.completion()
+
+    def _advance(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.wanted = True
+        try:
+            while not requests[0].done:
+                pieces = len(requests[0].pieces)
+                with self.pool.access():
+                    self._step()
+                if len(requests) == 1 and len(requests[0].pieces) > pieces:
+                    return
+        finally:
+            for request in requests:
+                request.wanted = False
+
+    def _step(self) -> None:
+        start = time.perf_counter()
+        self._retire()
+        self._admit()
+        running, appends = self._plan()
+        self.pool.step(appends)
+        decoding = [len(request.tokens) > request.prompt_length for request in running]
+        for request, (key, append) in zip(running, appends.items(), strict=True):
+            if len(self.pool.tokens(key)) in request.pauses:
+                self.pool.checkpoint(key)
+            if append.logits is not None:
+                try:
+                    request.accept(append.logits[0].float().cpu().numpy())
+                except Exception as error:  # such as from a logits_processor: it is its owner's alone
+                    request.error = error
+        seconds = time.perf_counter() - start
+        for request, is_decoding in zip(running, decoding, strict=True):
+            request.backend = self.pool.model.backend
+            request.steps += is_decoding
+            request.decode_seconds += seconds * is_decoding
+            request.prefill_seconds += seconds * (not is_decoding)
+        self._retire()
+
+    def _retire(self) -> None:
+        for request in [request for request in self._requests if request.done]:
+            self.prefixes.release(request)
+            self._requests.remove(request)
+
+    def _admit(self) -> None:
+        waiting = [request for request in self._requests if request.wanted and request.key is None]
+        # Those that wait for a shared prefix keep their places, or they would find none when it is ready.
+        room = self.pool.batch_size - sum(request.wanted and request.key is not None for request in self._requests)
+        for request in waiting[:room]:
+            if self.prefixes.has_room() and not (self._reuse and self._waits_for_prefix(request)):
+                self.prefixes.drop_unusable()
+                self.prefixes.assign(request)
+
+    def _waits_for_prefix(self, request: Request) -> bool:
+        """If a running request is about to compute the start of this one, has it pause there, to be forked."""
+        _, reach, _ = self.prefixes.best(request.tokens)
+        leaders = (other for other in self._requests if other.wanted and other.key is not None)
+        for leader in leaders:
+            shared = min(
+                common_length(leader.tokens, request.tokens), len(request.tokens) - 1, leader.prompt_length - 1
+            )
+            worth_it = shared >= min(reach + _WORTH_SHARING, len(request.tokens) - 1) and shared > reach
+            if worth_it and len(self.pool.tokens(leader.key)) < shared:
+                leader.pauses.add(shared)
+                return True
+        return False
+
+    def _plan(self) -> tuple[list[Request], dict[Hashable, Append]]:
+        """Every reply gets its token, and prompts share what is left of one micro-batch."""
+        running, appends, room = [], dict[Hashable, Append](), MICRO_BATCH_TOKENS
+        active = [request for request in self._requests if request.wanted and request.key is not None]
+        for request in sorted(active, key=lambda request: len(request.tokens) == request.prompt_length):
+            key, length = request.key, len(request.tokens)
+            if len(self.pool.tokens(key)) >= length:  # interrupted between a step and its sampling
+                self.pool.truncate(key, self.pool.reachable(key, length - 1))
+            past = len(self.pool.tokens(key))
+            stop = min(length, past + max(room, past + 1 == length), *(n for n in request.pauses if n > past))
+            if stop > past:
+                running.append(request)
+                appends[key] = Append(request.tokens[past:stop], logit_count=int(stop == length))
+                room -= stop - past
+        return running, appends

@@ -1,0 +1,103 @@
+"""One reply in the making, and what it becomes."""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from litcache.generate.sampling import Sampler, TokenLogprob, token_logprob
+from litcache.text.streaming import TextStream
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A reply, and what it cost.
+
+    Attributes:
+        text: The reply alone, up to the earliest stop string.
+        token_ids: Every token generated, the one that ended the reply included.
+        finish_reason: "stop" at an end-of-sequence token or a stop string; "length" at a limit.
+        prompt_tokens: The length of the prompt, with its chat template.
+        cached_tokens: How many of those were not computed again.
+        logprobs: One for each token, if asked for.
+        steps: Passes of the model after the one that gave the first token.
+        prefill_seconds: Spent in steps up to the first token.
+        decode_seconds: Spent in the later steps.
+        backend: What really ran: "native" or "torch".
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+    logprobs: list[TokenLogprob] | None
+    steps: int
+    prefill_seconds: float
+    decode_seconds: float
+    backend: str
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    tokens: list[int]  # the prompt, and then the reply too
+    boundaries: Sequence[int]
+    max_length: int
+    stop_ids: Collection[int]
+    sampler: Sampler
+    text: TextStream | None
+    alternatives: int | None
+
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+    error: Exception | None = None
+
+    # The engine's notes.
+    wanted: bool = False  # someone is waiting for it now
+    abandoned: bool = False
+    key: Hashable | None = None
+    pauses: set[int] = field(default_factory=set)  # lengths at which to checkpoint
+    cached_tokens: int | None = None
+    steps: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    backend: str = ""
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None or self.error is not None or self.abandoned
+
+    def accept(self, logits: np.ndarray) -> None:
+        token = self.sampler.choose(logits, self.tokens)
+        self.tokens.append(token)
+        if self.alternatives is not None:
+            self.logprobs.append(token_logprob(logits, token, self.alternatives))
+        stopped, full = token in self.stop_ids, len(self.tokens) >= self.max_length
+        if self.text is not None:
+            if piece := self.text.push(None if stopped else token, last=stopped or full):
+                self.pieces.append(piece)
+            stopped = stopped or self.text.stopped
+        if stopped or full:
+            self.finish_reason = "stop" if stopped else "length"
+
+    def completion(self) -> Completion:
+        if self.error is not None:
+            raise self.error
+        assert self.finish_reason is not None and self.cached_tokens is not None
+        return Completion(
+            text="".join(self.pieces),
+            token_ids=self.tokens[self.prompt_length :],
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached_tokens,
+            logprobs=None if self.alternatives is None else self.logprobs,
+            steps=self.steps,
+            prefill_seconds=self.prefill_seconds,
+            decode_seconds=self.decode_seconds,
+            backend=self.backend,
+        )

@@ -1,0 +1,140 @@
+"""Choosing a token from logits."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litcache.errors import LitCacheError, check_integer, check_number
+
+LogitsProcessor = Callable[[list[int], Tensor], Tensor]
+
+_NOISE_BITS = 24
+_NOISE_RANGE = 21.0  # Gumbel noise made of that many bits lies in (-3, 18): a token further behind cannot win
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log-probability under the model, before any sampling option, and the likeliest tokens beside it."""
+
+    token_id: int
+    logprob: float
+    alternatives: dict[int, float]  # by token id, likeliest first
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature)
+        check_integer("top_k", self.top_k, minimum=0)
+        check_number("top_p", self.top_p, maximum=1)
+        check_number("min_p", self.min_p, maximum=1)
+        check_number("repetition_penalty", self.repetition_penalty, above=True)
+
+    @classmethod
+    def resolve(cls, generation_config: Mapping[str, Any], **options: Any) -> "Sampling":
+        """Options that are None come from the checkpoint."""
+        given = {name: value for name, value in options.items() if value is not None}
+        cls(**given)
+        values = {name: generation_config[name] for name in options if generation_config.get(name) is not None} | given
+        if not generation_config.get("do_sample") and not given.keys() - {"repetition_penalty"}:
+            values["temperature"] = 0.0
+        try:
+            return cls(**values)
+        except LitCacheError as error:
+            raise LitCacheError(f"In generation_config.json, {error} Give the option yourself.") from error
+
+
+class Sampler:
+    """For one reply. Its randomness depends on the seed, the sample and the position, and on nothing else."""
+
+    def __init__(self, sampling: Sampling, seed: int, sample: int, processor: LogitsProcessor | None) -> None:
+        self._sampling, self._processor = sampling, processor
+        self._key = (seed % 2**64, sample)
+
+    def choose(self, logits: np.ndarray, tokens: list[int]) -> int:
+        """`tokens` is the prompt and the reply so far."""
+        sampling, best = self._sampling, int(logits.argmax())  # NaN counts as the largest
+        if not math.isfinite(logits[best]):
+            raise LitCacheError(
+                "The model's logits are not finite: its weights are damaged, or a value overflowed 16 bits. "
+                "Try precision='32-true'."
+            )
+        if sampling.repetition_penalty != 1 or self._processor is not None:
+            logits = self._adjust(logits.copy(), tokens)
+            best = int(logits.argmax())
+            if not math.isfinite(logits[best]):
+                raise LitCacheError(
+                    "logits_processor or repetition_penalty left no finite logit to choose. Allow a token."
+                )
+        if sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0:
+            return best
+        ids, scores = candidates(logits, float(logits[best]), sampling)
+        return int(ids[(scores + self._noise(ids, len(tokens))).argmax()])
+
+    def _adjust(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
+        if (penalty := self._sampling.repetition_penalty) != 1:
+            seen = logits[tokens]
+            logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self._processor is None:
+            return logits
+        result = self._processor(list(tokens), torch.from_numpy(logits))
+        if not isinstance(result, Tensor) or result.shape != logits.shape:
+            raise LitCacheError(
+                f"logits_processor must return a tensor of the shape it is given, {list(logits.shape)}."
+            )
+        return result.detach().float().cpu().numpy()
+
+    def _noise(self, ids: np.ndarray, position: int) -> np.ndarray:
+        """Gumbel noise from a hash of each token id (SplitMix64), so that rounding in other logits changes nothing."""
+        start = np.random.SeedSequence([*self._key, position]).generate_state(1, np.uint64)
+        bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
+        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        uniform = ((bits >> np.uint64(64 - _NOISE_BITS)).astype(np.int64) + 0.5) / 2**_NOISE_BITS
+        noise: np.ndarray = -np.log(-np.log(uniform))
+        return noise
+
+
+def candidates(logits: np.ndarray, peak: float, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that top-k, top-p and min-p leave, in that order, and their scaled logits. Ties stay together."""
+    floor = max(peak - _NOISE_RANGE * sampling.temperature, float(np.finfo(np.float32).min))
+    if 0 < sampling.top_k < len(logits):
+        floor = max(floor, float(np.partition(logits, -sampling.top_k)[-sampling.top_k]))
+    ids = np.flatnonzero(logits >= floor)
+    scores = (logits[ids].astype(np.float64) - peak) / sampling.temperature
+    lowest = math.log(sampling.min_p) if sampling.min_p else -math.inf
+    if sampling.top_p < 1:
+        lowest = max(lowest, _nucleus_edge(scores, sampling.top_p))
+    kept = scores >= lowest
+    return ids[kept], scores[kept]
+
+
+def _nucleus_edge(scores: np.ndarray, top_p: float) -> float:
+    """The lowest score among the fewest tokens that reach top_p. Sorts only about as many as that takes."""
+    needed, count = top_p * np.exp(scores).sum(), 64
+    while True:
+        count = min(count, len(scores))
+        top = np.sort(np.partition(scores, -count)[-count:])[::-1]
+        edge = int(np.searchsorted(np.exp(top).cumsum(), needed))
+        if edge < count or count == len(scores):
+            return float(top[min(edge, count - 1)])
+        count *= 16
+
+
+def token_logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
+    logprobs = torch.from_numpy(logits).log_softmax(-1)
+    top = logprobs.topk(min(alternatives, len(logits)))
+    return TokenLogprob(
+        token, float(logprobs[token]), dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+    )

@@ -1,0 +1,26 @@
+"""What `generate(stream=True)` returns."""
+
+from collections.abc import Iterator
+
+from litcache.generate.engine import Engine
+from litcache.generate.request import Completion, Request
+
+
+class Stream(Iterator[str]):
+    """The pieces of one reply's text. It computes only while it is read, and may be abandoned at any point."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._request = request
+        self._pieces = engine.pieces(request)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        """Ends the reply early. What has been computed stays cached."""
+        self._pieces.close()
+
+    @property
+    def completion(self) -> Completion | None:
+        """None until the reply has ended."""
+        return None if self._request.finish_reason is None else self._request.completion()
