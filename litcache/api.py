@@ -247,7 +247,7 @@ class LLM:
 
     def save(self, out_dir: str | os.PathLike[str]) -> None:
         """Writes a new folder that `LLM.load` reads, and transformers too if it has the model's family."""
-        save_model(self.model, as_path(out_dir), self._family, self._assets.files())
+        save_model(self.model, as_path(out_dir), self._family, self._assets.token_ids(), self._assets.files())
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the conversation used last, so that another process need not compute it again."""

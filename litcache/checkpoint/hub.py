@@ -10,12 +10,12 @@ from litcache.files import as_path
 
 CONFIG_FILE = "config.json"
 TEXT_FILES = (
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "tokenizer.json",
 )
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
@@ -35,7 +35,7 @@ def locate(
 
     try:
         cached = try_to_load_from_cache(model, CONFIG_FILE)
-        if isinstance(cached, str) and _is_whole(Path(cached).parent, model, weights):
+        if isinstance(cached, str) and _is_whole(Path(cached).parent, weights):
             return Path(cached).parent
         return _download(model, token, weights, check_config)
     except LitCacheError:
@@ -44,13 +44,9 @@ def locate(
         raise LitCacheError(_explain(model, error)) from error
 
 
-def _is_whole(folder: Path, model: str, weights: bool) -> bool:
-    from huggingface_hub import constants, try_to_load_from_cache
-
-    # The cache also remembers which files a model does not have.
-    if not constants.HF_HUB_OFFLINE and any(try_to_load_from_cache(model, name) is None for name in TEXT_FILES):
-        return False
-    return not weights or _has_weights(folder)
+def _is_whole(folder: Path, weights: bool) -> bool:
+    """The tokenizer is fetched after the other small files, so having it means having those that exist."""
+    return (folder / TEXT_FILES[-1]).exists() and (not weights or _has_weights(folder))
 
 
 def _has_weights(folder: Path) -> bool:
@@ -79,11 +75,10 @@ def _download(model: str, token: str | None, weights: bool, check_config: Callab
     try:
         for name in TEXT_FILES:
             fetch(name)
-    except LocalEntryNotFoundError:
-        # No network. What another library has cached is enough if it has a tokenizer and the weights.
-        if not (folder / TEXT_FILES[0]).exists() or (weights and not _has_weights(folder)):
-            raise
-        return folder
+    except LocalEntryNotFoundError:  # no network: a cached model without a tokenizer still takes token ids
+        if weights and _has_weights(folder):
+            return folder
+        raise
     if weights and not fetch(SINGLE_FILE):
         if not fetch(INDEX_FILE):
             raise LitCacheError(

@@ -40,7 +40,9 @@ def read_own_config(raw: Mapping[str, Any], path: Path) -> Config:
 
 
 @torch.no_grad()
-def save_model(model: GPT, folder: Path, preferred: Family | None, text_files: Mapping[str, bytes]) -> None:
+def save_model(
+    model: GPT, folder: Path, preferred: Family | None, token_ids: Mapping[str, Any], text_files: Mapping[str, bytes]
+) -> None:
     """The folder appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LitCacheError(f"{folder} exists and is not an empty folder. Choose another, or delete it.")
@@ -63,7 +65,7 @@ def save_model(model: GPT, folder: Path, preferred: Family | None, text_files: M
         with replacing(folder) as temporary:
             temporary.mkdir()
             _write_shards(temporary, entries, weights)
-            (temporary / CONFIG_FILE).write_text(json.dumps(raw, indent=2) + "\n")
+            (temporary / CONFIG_FILE).write_text(json.dumps(raw | dict(token_ids), indent=2) + "\n")
             for name, content in text_files.items():
                 (temporary / name).write_bytes(content)
             for file in temporary.iterdir():  # safetensors makes its files private
@@ -105,7 +107,7 @@ def _shards(entries: Mapping[str, Entry], weights: Mapping[str, Tensor]) -> Iter
 
 
 def _write_shards(folder: Path, entries: Mapping[str, Entry], weights: Mapping[str, Tensor]) -> None:
-    shards, weight_map = list(_shards(entries, weights)), {}
+    shards, weight_map = list(_shards(entries, weights)), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: _gather(entries[name], weights) for name in names}, folder / file, {"format": "pt"})

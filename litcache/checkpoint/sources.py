@@ -70,7 +70,7 @@ class TorchSource(Source):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
             raise LitCacheError(
-                f"{path} is damaged, or holds objects other than tensors, which could run code. Save only the state dict."
+                f"{path} is damaged, or holds objects other than tensors, which could run code. Save the state dict."
             ) from error
         except Exception as error:  # a damaged file fails in many ways
             raise LitCacheError(f"{path} is cut off or damaged ({first_line(error)}). Copy it again.") from error

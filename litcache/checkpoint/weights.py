@@ -93,7 +93,7 @@ def _stored_type(source: Source, name: str) -> torch.dtype:
     dtype = source.dtypes[name]
     if isinstance(dtype, str):
         raise LitCacheError(
-            f"{name} in {source.path} is of type {dtype}: quantised checkpoints are not supported. Use the original model."
+            f"{name} in {source.path} is of type {dtype}: quantised weights are not supported. Use the original model."
         )
     return torch.float32 if dtype == torch.float64 else dtype
 

@@ -26,7 +26,8 @@ Begin a message with // to send one that begins with /."""
 
 class Chat:
     def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
-        self._llm, self._arguments = llm, arguments | {"sys_prompt": None}
+        self._llm = llm
+        self._arguments: dict[str, Any] = {**arguments, "sys_prompt": None}
         system = arguments["sys_prompt"]
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)

@@ -14,13 +14,14 @@ from litcache.files import as_path, read_yaml_mapping
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_TYPES = {bool: "true or false", int: "a whole number", float: "a number"}
+_MAPPING = """JSON such as '{"name": false}'"""
 _BOOLEANS = ("true", "false", "yes", "no")
 
 
 class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        lines = [line.strip(" -") for line in message.splitlines()]
-        raise LitCacheError(" ".join(lines[:2]).replace('Parser key "', 'Option "') + f". See `{self.prog} --help`.")
+        raise LitCacheError(message.splitlines()[0])
 
 
 class Command:
@@ -36,6 +37,7 @@ class Command:
         )
         self._defaults: dict[str, Any] = {"model": DEFAULT_MODEL}
         self._texts, self._lists, self._booleans = {"model", "config"}, set[str](), set[str]()
+        self._expected: dict[str, str] = {}
         self._owners: dict[Callable[..., Any], list[str]] = {}
 
     def add(self, title: str, function: Callable[..., Any], skip: Collection[str] = ()) -> None:
@@ -57,22 +59,33 @@ class Command:
             text = " ".join((helps.get(name) or "").split()) + " May be given several times." * (name in self._lists)
             group.add_argument(f"--{name}", default=parameter.default, help=text, **options)
             self._defaults[name] = parameter.default
+            choices = " or ".join(sorted(kind for kind in kinds if isinstance(kind, str)))
+            self._expected[name] = choices or next((words for kind, words in _TYPES.items() if kind in kinds), _MAPPING)
             self._owners[function].append(name)
 
     def parse(self, argv: Sequence[str]) -> None:
         texts, flags = self._split(list(argv))
         configured = self._read_config(as_path(texts.pop("config"))) if "config" in texts else {}
-        typed = self._parser.parse_object({k: v for k, v in configured.items() if k not in self._texts})
-        parsed = self._parser.parse_args(flags, namespace=typed).as_dict()
-        self.values: dict[str, Any] = parsed | {k: v for k, v in configured.items() if k in self._texts} | texts
+        self.values: dict[str, Any] = dict(self._defaults)
+        for name, value in (configured | flags).items():
+            self.values[name] = value if name in self._texts else self._typed(name, value)
+        self.values |= texts
 
     def arguments(self, function: Callable[..., Any]) -> dict[str, Any]:
         return {name: self.values[name] for name in self._owners[function]}
 
-    def _split(self, argv: list[str]) -> tuple[dict[str, Any], list[str]]:
-        """The text options, and the others as --name=value."""
+    def _typed(self, name: str, value: Any) -> Any:
+        try:
+            if isinstance(value, str):
+                return self._parser.parse_args([f"--{name}={value}"])[name]
+            return self._parser.parse_object({name: value})[name]
+        except LitCacheError as error:
+            raise LitCacheError(f"--{name} must be {self._expected[name]}, not {str(value)[:60]!r}.") from error
+
+    def _split(self, argv: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The text options, and the others."""
         texts: dict[str, Any] = {}
-        flags = []
+        flags = {}
         while argv:
             word = argv.pop(0)
             if word in ("-h", "--help"):
@@ -97,7 +110,7 @@ class Command:
             if name in self._texts:
                 texts[name] = [*texts.get(name, ()), value] if name in self._lists else value
             else:
-                flags.append(f"--{name}={value}")
+                flags[name] = value
         return texts, flags
 
     def _read_config(self, path: Path) -> dict[str, Any]:

@@ -105,7 +105,7 @@ class Job:
                     max_length=min(len(ids) + options.max_new_tokens, self.max_seq_length),
                     stop_ids=() if options.ignore_eos else self.assets.stop_ids,
                     sampler=Sampler(options.sampling, seed, sample, options.logits_processor),
-                    text=tokenizer and TextStream(tokenizer, options.stops, ids if continued else ()),
+                    text=TextStream(tokenizer, options.stops, ids if continued else ()) if tokenizer else None,
                     alternatives=options.logprobs,
                 )
 

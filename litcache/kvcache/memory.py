@@ -29,7 +29,7 @@ def token_list(tokens: Any, vocab_size: int, owner: str) -> list[int]:
     for value in values:
         if not is_integer(value) or not 0 <= value < vocab_size:
             raise CacheError(
-                f"{owner} has the token id {str(value)[:60]}; ids are whole numbers from 0 to {vocab_size - 1}."
+                f"{owner} has the token id {str(value)[:60]}; ids are whole numbers, 0 to {vocab_size - 1}."
             )
     return list(map(int, values))
 
@@ -173,7 +173,8 @@ class Memory:
     def _key(self, seq: int) -> int:
         if not is_integer(seq) or not 0 <= seq < self.batch_size:
             raise CacheError(
-                f"There is no sequence {seq!r}: batch_size is {self.batch_size}, so they are 0 to {self.batch_size - 1}. "
+                f"There is no sequence {seq!r}: "
+                f"batch_size is {self.batch_size}, which gives 0 to {self.batch_size - 1}. "
                 "Set the caches with a larger batch_size."
             )
         return int(seq)

@@ -257,7 +257,8 @@ class Pool:
             raise
 
     def _plan(self, appends: Mapping[Hashable, Append], before: Mapping[Hashable, int]) -> list[dict[Hashable, slice]]:
-        plan, done = [], dict.fromkeys(appends, 0)
+        plan: list[dict[Hashable, slice]] = []
+        done = dict.fromkeys(appends, 0)
         while True:
             pieces, room = {}, MICRO_BATCH_TOKENS
             for key, append in appends.items():

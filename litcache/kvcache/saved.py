@@ -81,7 +81,7 @@ def load(pool: Pool, key: Hashable, path: Path) -> bytes:
         sequence = _rebuild(pool, metadata["sequence"], tensors, path)
     except (SafetensorError, OSError, KeyError, ValueError, TypeError, RecursionError) as error:
         raise CacheError(
-            f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or choose another path."
+            f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
         ) from error
     pool.put(key, sequence)
     return tensors["note"].numpy().tobytes() if "note" in tensors else b""
@@ -116,7 +116,7 @@ def _check_origin(pool: Pool, metadata: Mapping[str, str], path: Path) -> None:
         raise CacheError(f"{path} is a safetensors file, but not a saved cache. Choose another path.")
     if int(metadata["version"]) > VERSION:
         raise CacheError(
-            f"{path} has format version {metadata['version']}, newer than this litcache reads ({VERSION}). Upgrade litcache."
+            f"{path} has format version {metadata['version']}, newer than this litcache's {VERSION}. Upgrade litcache."
         )
     if metadata["model"] != pool.model.fingerprint():
         raise CacheError(f"{path} was saved by another model, or other weights. Use that model, or another file.")

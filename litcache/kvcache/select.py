@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -38,7 +39,8 @@ def select_strategies(choice: CacheChoice, layers: Sequence[LayerSpec]) -> list[
         return [_checked(choice, layer) for layer in layers]
     if not callable(choice):
         raise CacheError(f"kv_cache must be a name, a KVCache, or a function from block index to one, not {choice!r}.")
-    return [_checked(choice(layer.index), layer) for layer in layers]
+    for_block: Callable[..., Any] = choice
+    return [_checked(for_block(layer.index), layer) for layer in layers]
 
 
 def select_dtype(choice: DTypeChoice) -> torch.dtype | None:

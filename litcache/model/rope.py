@@ -55,21 +55,22 @@ class Rope:
         self.amplitude = 1.0
         frequencies = 1.0 / base ** (torch.arange(0, dimensions, 2, dtype=torch.float32, device="cpu") / dimensions)
         long_frequencies = None
-        match scaling:
-            case {"rope_type": "linear"}:
+        scaling = scaling or {}
+        match scaling.get("rope_type"):
+            case "linear":
                 frequencies = frequencies / scaling["factor"]
-            case {"rope_type": "llama3"}:
+            case "llama3":
                 turns = frequencies * scaling[ORIGINAL_LENGTH] / math.tau
                 low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
                 frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, _ramp(turns, low, high))
-            case {"rope_type": "yarn"}:
+            case "yarn":
                 frequencies, self.amplitude = _yarn(frequencies, base, scaling)
-            case {"rope_type": "longrope"}:
+            case "longrope":
                 self.long_after = scaling[ORIGINAL_LENGTH]
                 long_frequencies = frequencies / frequencies.new_tensor(scaling["long_factor"])
                 frequencies = frequencies / frequencies.new_tensor(scaling["short_factor"])
                 self.amplitude = math.sqrt(1 + math.log(max(scaling["factor"], 1), scaling[ORIGINAL_LENGTH]))
-        self.amplitude = (scaling or {}).get("attention_factor", self.amplitude)
+        self.amplitude = scaling.get("attention_factor", self.amplitude)
         self._frequencies = torch.stack([frequencies, frequencies if long_frequencies is None else long_frequencies])
 
     def rotation(self, positions: Tensor, long: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from itertools import chain
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,12 @@ class Watch:
     """Asked before every step, so the walk over modules is done once and each question only compares flat lists."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
+        self._modules = modules = list(model.modules())
         self._weights = list(model.parameters())
         self._pinned = [weight.untyped_storage() for weight in self._weights]  # so that no address can recur
-        self._parameter_tables = [module._parameters for module in modules if module._parameters]
+        self._parameter_tables: list[dict[str, Any]] = [module._parameters for module in modules if module._parameters]
         self._attribute_tables = [vars(module) for module in modules]
-        self._code_tables = [module._modules for module in modules if module._modules]
+        self._code_tables: list[dict[str, Any]] = [module._modules for module in modules if module._modules]
         self._hook_tables = [table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks)]
         self._hook_tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         self._parts = self._current_parts()  # holding them keeps their ids from recurring
@@ -46,10 +46,10 @@ class Watch:
         slots = list(map(id, chain.from_iterable(map(dict.values, self._parameter_tables))))
         return slots, list(map(Tensor.data_ptr, self._weights)), list(map(_VERSION, self._weights))
 
-    def _current_code_marks(self) -> tuple[list[int], ...]:
+    def _current_code_marks(self) -> tuple[list[Any], ...]:
         children = list(map(id, chain.from_iterable(map(dict.values, self._code_tables))))
         hooks = list(chain.from_iterable(filter(None, self._hook_tables)))
-        return children, hooks, list(map(len, self._attribute_tables))
+        return children, hooks, list(map(type, self._modules)), list(map(len, self._attribute_tables))
 
     def _sample(self) -> list[float]:
         samples = [weight.reshape(-1)[weight.numel() // 2].float() for weight in self._weights]

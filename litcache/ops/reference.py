@@ -51,7 +51,7 @@ class Operators:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
     ) -> Tensor:
         """RMSNorm, or LayerNorm if `centered`, over each group of len(weight) features, times offset + weight."""
-        y = x.float().unflatten(-1, (-1, len(weight)))
+        y: Tensor = x.float().unflatten(-1, (-1, len(weight)))
         y = y - y.mean(-1, keepdim=True) if centered else y
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
         return (y if bias is None else y + bias).flatten(-2).to(x.dtype)
@@ -65,7 +65,7 @@ class Operators:
 
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         """The delta rule's forget gate, in float32, with one rate for each head."""
-        step = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))
+        step: Tensor = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))
         return (-log_rate.exp().unsqueeze(-1) * step).flatten(-2)
 
     def experts(

@@ -23,7 +23,7 @@ class TextAssets:
     @classmethod
     def read(cls, folder: Path | None, tokenizer_folder: Path | None, chat_template: str | None) -> "TextAssets":
         """A model without a tokenizer still takes token ids."""
-        assets, ends = cls(), []
+        assets, ends = cls(), list[Any]()
         if folder is not None:
             config = read_json_object(folder / "config.json", optional=True)
             assets.generation_config = read_json_object(folder / _GENERATION_FILE, optional=True)
@@ -50,13 +50,23 @@ class TextAssets:
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise LitCacheError(
-                f"This model has no {TOKENIZER_FILE}, so it takes and gives only token ids. Name one with tokenizer_dir."
+                f"This model has no {TOKENIZER_FILE}, so it takes and gives only token ids. Give a tokenizer_dir."
             )
         return self.tokenizer
 
+    def token_ids(self) -> dict[str, Any]:
+        """For a config.json. Left out, they would take a family's defaults, which may not be in the vocabulary."""
+        first = self.tokenizer._bos_id if self.tokenizer else None
+        ends = sorted(self.stop_ids)
+        return {
+            "bos_token_id": first,
+            "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
+            "pad_token_id": None,
+        }
+
     def files(self) -> dict[str, bytes]:
         """What `read` needs to give the same again."""
-        generation = {**self.generation_config, "eos_token_id": sorted(self.stop_ids) or None}
+        generation = {**self.generation_config, "eos_token_id": self.token_ids()["eos_token_id"]}
         generation.pop("_from_model_config", None)
         files = self._tokenizer_files | {_GENERATION_FILE: json.dumps(generation, indent=2).encode()}
         if self.tokenizer is not None and self.tokenizer._chat_template is not None:

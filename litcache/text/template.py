@@ -10,8 +10,9 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from litcache.errors import LitCacheError, first_line
@@ -33,7 +34,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
             _check_size(length := length + len(piece))
     except Exception as error:  # a template can raise anything
         raise LitCacheError(
-            f"The model's chat template failed: {first_line(error)}. Change the messages, or skip the template with raw."
+            f"The model's chat template failed: {first_line(error)}. Change the messages, or skip it with raw."
         ) from error
     return "".join(pieces)
 
@@ -72,7 +73,7 @@ class _AddLimits(NodeTransformer):
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time()
         return _sized(super().call(context, function, *args, **kwargs))
 

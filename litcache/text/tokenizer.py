@@ -38,7 +38,7 @@ class Tokenizer:
         contents = {name: _content(given.get(name)) for name in _NAMED_TOKENS}
         self._named = {name: content for name, content in contents.items() if isinstance(content, str)}
         self._bos_id, self._eos_id = (self._core.token_to_id(self._named.get(name, "")) for name in _NAMED_TOKENS[:2])
-        self._adds_bos = settings.get("add_bos_token") is True and self._bos_id is not None
+        self._adds_bos = settings.get("add_bos_token") is True
         self._special = {
             i: token.content for i, token in self._core.get_added_tokens_decoder().items() if token.special
         }
@@ -61,7 +61,7 @@ class Tokenizer:
         return token_id in self._special or self._core.id_to_token(token_id) is None
 
     def _is_byte(self, token_id: int) -> bool:
-        return _BYTE_TOKEN.fullmatch(self._core.id_to_token(token_id)) is not None
+        return _BYTE_TOKEN.fullmatch(self._core.id_to_token(token_id) or "") is not None
 
     def _escape(self, text: str) -> str:
         """Hides the special tokens in a message, so that `_encode_escaped` spells them out as the text they are."""
@@ -71,7 +71,8 @@ class Tokenizer:
         """The ids, and for each mark, an offset into the text, how many of them end by then."""
         encoding = self._encoding(text, add_special_tokens)
         ids: list[int] = encoding.ids
-        added = [self._bos_id] if add_special_tokens and self._adds_bos and ids[:1] != [self._bos_id] else []
+        first = self._bos_id if add_special_tokens and self._adds_bos else None
+        added = [] if first is None or ids[:1] == [first] else [first]
         ends = [end for _, end in encoding.offsets] if marks else []
         return added + ids, [len(added) + bisect.bisect_right(ends, mark) for mark in marks]
 
