@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import tiny
+import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores; tests of threading ask for their own
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=tiny.BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=list(tiny.KINDS))
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tokenizer_dir(tmp_path_factory):
+    return tiny.write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer_dir):
+    """A hybrid checkpoint with a tokenizer."""
+    tiny.llm("hybrid", tokenizer_dir).save(tmp_path / "model")
+    return tmp_path / "model"

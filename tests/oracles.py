@@ -1,0 +1,121 @@
+"""The same small models in other libraries."""
+
+import importlib.util
+from pathlib import Path
+
+import tiny
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": tiny.VOCAB,
+    "hidden_size": 40,
+    "intermediate_size": 52,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 16}
+HYBRID = GROUPED | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 6,
+}
+EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 12,
+}
+ORIGINAL = {"original_max_position_embeddings": 32}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+LONGROPE = rope(
+    "longrope", partial_rotary_factor=0.5, short_factor=[1.0, 1.2, 1.3, 2.0], long_factor=[2.0, 3.0, 5.0, 8.0]
+)
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 9000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
+
+# One line for each family, and for each variant of one: transformers' config class, and its settings.
+FAMILIES = {
+    "llama": ("Llama", GROUPED | {"attention_bias": True, "mlp_bias": True}),
+    "llama-linear": ("Llama", GROUPED | rope("linear", factor=4.0) | {"tie_word_embeddings": True}),
+    "llama-llama3": (
+        "Llama",
+        GROUPED | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    ),
+    "mistral": ("Mistral", GROUPED | {"sliding_window": 7}),
+    "mistral-full": ("Mistral", GROUPED | {"sliding_window": None}),
+    "qwen2": ("Qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2}),
+    "qwen2-yarn": ("Qwen2", GROUPED | rope("yarn", factor=8.0, **ORIGINAL)),
+    "qwen3": ("Qwen3", GROUPED),
+    "qwen3-yarn": (
+        "Qwen3",
+        GROUPED | rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=0.5, beta_fast=3.0, truncate=False, **ORIGINAL),
+    ),
+    "gemma3_text": (
+        "Gemma3Text",
+        GROUPED
+        | {"sliding_window": 7, "sliding_window_pattern": 3, "query_pre_attn_scalar": 9, "rope_parameters": GEMMA_ROPE},
+    ),
+    "phi3": ("Phi3", SIZES | {"num_key_value_heads": 2, "sliding_window": 7}),
+    "phi3-longrope": ("Phi3", SIZES | {"hidden_size": 64} | LONGROPE | ORIGINAL),
+    "gpt_neox": ("GPTNeoX", SIZES | {"hidden_size": 64}),
+    "gpt_neox-serial": (
+        "GPTNeoX",
+        SIZES | {"hidden_size": 64, "use_parallel_residual": False, "attention_bias": False},
+    ),
+    "gpt2": (
+        "GPT2",
+        {"vocab_size": tiny.VOCAB, "n_embd": 40, "n_layer": 4, "n_head": 4, "bos_token_id": None, "eos_token_id": None},
+    ),
+    "qwen3_5": ("Qwen3_5Text", HYBRID),
+    "qwen3_5-biased": ("Qwen3_5Text", HYBRID | {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("Qwen3_5MoeText", HYBRID | EXPERTS),
+    "qwen3_next": (
+        "Qwen3Next",
+        HYBRID | EXPERTS | {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "olmo_hybrid": ("OlmoHybrid", {key: value for key, value in HYBRID.items() if key != "head_dim"}),
+    "olmo_hybrid-nope": (
+        "OlmoHybrid",
+        HYBRID | {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False},
+    ),
+}
+
+
+def make(name):
+    config_class, settings = FAMILIES[name]
+    config = getattr(transformers, f"{config_class}Config")(**settings)
+    return tiny.randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def load(folder):
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    return model
+
+
+@torch.no_grad()
+def logits(model, ids):
+    return model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def fla_recurrence(package, function):
+    """By file path, because importing fla.ops needs Triton."""
+    root = Path(next(iter(importlib.util.find_spec("fla").submodule_search_locations)))
+    spec = importlib.util.spec_from_file_location(f"fla_{package}", root / "ops" / package / "naive.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, function)

@@ -1,0 +1,183 @@
+"""Every build of the kernels that this machine can run, against the reference operators."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import assert_close
+
+from litcache import ops
+from litcache.kvcache import Batch, DenseKVCache, LayerSpec, RecurrentKVCache
+from litcache.kvcache.base import Inputs
+from litcache.kvcache.batch import Feed
+from litcache.kvcache.storage import Layout, Storage
+from litcache.ops.delta_rule import Gates
+from litcache.ops.library import Library, runnable_libraries
+from litcache.ops.native import FLOAT_TYPES, NativeOperators
+from litcache.ops.program import Immediate
+from litcache.ops.reference import ACTIVATIONS
+
+OTHER_BUILD = os.environ.get("LITCACHE_TEST_LIBRARY")
+LIBRARIES = {"other": Library(Path(OTHER_BUILD))} if OTHER_BUILD else runnable_libraries()
+
+each_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+
+
+@pytest.fixture(
+    params=[(name, threads) for name in LIBRARIES for threads in (1, 3)], ids=lambda p: "{}-threads{}".format(*p)
+)
+def native(request):
+    name, threads = request.param
+    return NativeOperators(Immediate(LIBRARIES[name], threads))
+
+
+def check(native, operator, *arguments, **options):
+    actual, expected = (getattr(operators, operator)(*arguments, **options) for operators in (native, ops.REFERENCE))
+    assert_close(actual, expected, 1e-5)
+
+
+def test_the_kernels_are_built():
+    assert LIBRARIES
+
+
+@each_type
+def test_linear(native, dtype):
+    draw = random.Random(0)
+    shapes = [(rows, draw.randint(1, 140), draw.randint(1, 70)) for rows in range(1, 26)]
+    for rows, outputs, inputs in [*shapes, (1, 1, 1), (2, 96, 64), (40, 128, 1600), (19, 67, 1601), (3, 50, 1601)]:
+        bias = torch.randn(outputs).to(dtype) if rows % 2 else None
+        check(native, "linear", torch.randn(rows, inputs), torch.randn(outputs, inputs).to(dtype), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_16_bit_value_widens_exactly(native, dtype):
+    table = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
+    torch.testing.assert_close(native.lookup(table, torch.arange(256)), table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@each_type
+@pytest.mark.parametrize("size", [1, 7, 16, 45])
+def test_rowwise_operators(native, dtype, size):
+    x, other = torch.randn(2, 300, 3 * size)
+    weight, bias = torch.randn(2, size).to(dtype)
+    check(native, "lookup", x.to(dtype), torch.tensor([[299, 0, 5]]))
+    check(native, "add", x, other)
+    check(native, "norm", x, weight, None, 1e-5, offset=1.0)
+    check(native, "norm", x, weight, bias, 1e-5, centered=True)
+    check(native, "rope", x, torch.randn(300, max(2, size // 4 * 2)), 3 * size)
+    check(native, "log_decay", x * 10, torch.randn(3), other[0])
+    for function in ACTIVATIONS:
+        check(native, "activate", x * 4, function, other, 2.0)
+        check(native, "activate", x[:, :1], function, other)
+        check(native, "activate", torch.tensor([[-1e4, -100.0, -20, 0, 20, 100]]), function)
+        assert native.activate(torch.tensor([[torch.nan]]), function).isnan().all()
+
+
+@each_type
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 9, 3), (7, 3, 3), (90, 5, 2)])
+def test_experts(native, dtype, tokens, experts, top_k):
+    weights = [torch.randn(shape).to(dtype) for shape in [(experts * 70, 21)] * 2 + [(experts * 21, 70)]]
+    for renormalize in (False, True):
+        check(
+            native,
+            "experts",
+            torch.randn(tokens, 21),
+            torch.randn(tokens, experts),
+            weights,
+            "silu",
+            top_k,
+            renormalize,
+        )
+
+
+def run_cache(operators, strategy, layer, steps, make_inputs):
+    """Ragged steps through one layer, whose unused storage is full of NaN."""
+    torch.manual_seed(1)
+    layout = Layout([layer], [strategy], 1024)
+    storages = [Storage(layout, 600) for _ in steps[0]]
+    for storage in storages if layer.kind == "attention" else ():
+        for tensor in storage.states[0].values():
+            tensor.fill_(torch.nan)
+    outputs, pasts = [], [0] * len(storages)
+    for counts in steps:
+        feeds = [
+            Feed([0] * n, past, 0, False, s.states, s.addresses())
+            for n, past, s in zip(counts, pasts, storages, strict=True)
+            if n
+        ]
+        with ops.using(operators):
+            outputs.append(strategy._attend_batch(make_inputs(sum(counts)), Batch(feeds, [layer], (), "cpu"), 0))
+        pasts = [past + n for past, n in zip(pasts, counts, strict=True)]
+    return torch.cat(outputs)
+
+
+@each_type
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"),
+    [(1, 1, 2, None), (9, 3, 64, None), (14, 2, 22, None), (4, 1, 80, 150), (2, 2, 8, 3)],
+)
+def test_attention(native, dtype, heads, kv_heads, size, window):
+    sizes = {"query_heads": heads, "key_heads": kv_heads, "value_heads": kv_heads, "key_size": size, "value_size": size}
+    layer = LayerSpec(index=0, kind="attention", scale=0.3, window=window, dtype=dtype, **sizes)
+    steps = [(1, 0), (3, 17)] + [(17, 2)] * 22 + [(1, 1), (1, 0), (5, 0)] + [(150, 40)] * (window is None)
+
+    def inputs(count):
+        return Inputs(torch.randn(count, heads, size), *torch.randn(2, count, kv_heads, size))
+
+    assert_close(
+        *(run_cache(operators, DenseKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 1e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_values_are_rounded_as_pytorch_rounds(native, dtype):
+    edges = torch.tensor(
+        [0, -0.0, 65504, 65519.9, 65520, 1e9, 2**-14, 2**-24, 2**-25, 3 * 2**-25, 1 + 2**-11, 1 + 2**-8]
+    )
+    values = torch.cat([edges, -edges, torch.randn(1000) * 10 ** (torch.rand(1000) * 12 - 8)]).view(1, 1, -1)
+    sizes = {"query_heads": 1, "key_heads": 1, "value_heads": 1, "key_size": 1024, "value_size": 1024}
+    layer = LayerSpec(index=0, kind="attention", dtype=dtype, **sizes)
+    output = run_cache(native, DenseKVCache(), layer, [(1,)], lambda _: Inputs(values * 0, values * 0, values))
+    assert torch.equal(output, values.to(dtype).float())
+
+
+@pytest.mark.parametrize("variant", ["gdn", "kda", "gdn2"])
+@pytest.mark.parametrize(("key_size", "value_size", "taps"), [(3, 5, 1), (24, 70, 4), (128, 136, 3)])
+def test_delta_rule(native, variant, key_size, value_size, taps):
+    sizes = {"query_heads": 2, "key_heads": 2, "value_heads": 4, "key_size": key_size, "value_size": value_size}
+    layer = LayerSpec(index=0, kind="recurrent", conv_size=taps, **sizes)
+    weight = torch.randn(4 * key_size + 4 * value_size, taps).bfloat16()
+    shapes = {
+        "gdn": [(4, 1)] * 3,
+        "kda": [(4, key_size), (4, 1), (4, 1)],
+        "gdn2": [(2, key_size), (2, key_size), (4, value_size)],
+    }
+
+    def inputs(count):
+        decay, erase, write = (torch.rand(count, *shape) for shape in shapes[variant])
+        q, k = torch.randn(2, count, 2, key_size)
+        return Inputs(q, k, torch.randn(count, 4, value_size), Gates(-decay / 10, erase, write, weight))
+
+    steps = [(1, 2), (2, 0), (70, 1), (1, 1)]
+    assert_close(
+        *(run_cache(operators, RecurrentKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 2e-5
+    )
+
+
+def test_operands_are_checked_before_a_pointer_crosses(native):
+    x = torch.randn(2, 8)
+    for operator, *arguments in [
+        ("linear", x, torch.randn(4, 9)),
+        ("linear", x, torch.randn(8, 4).T),
+        ("linear", x, torch.randn(4, 8), torch.randn(3)),
+        ("linear", x, torch.randn(4, 8, device="meta")),
+        ("add", x, x[:1]),
+        ("norm", x, torch.randn(3), None, 1e-5),
+        ("rope", x, torch.randn(1, 4), 8),
+        ("activate", x, "silu", x[:, :4]),
+    ]:
+        with pytest.raises(ValueError, match=r"do not fit|cannot take"):
+            getattr(native, operator)(*arguments)
+    assert native.lookup(x, torch.tensor([2, -1])).isnan().all()
