@@ -1,0 +1,43 @@
+"""Time to the first token and peak memory, each in new processes. Linux only."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+from jsonargparse import auto_cli
+
+PEAK = """
+import json, resource, sys
+from litcache import LLM
+llm = LLM.load(sys.argv[1], distribute=None)
+llm.complete([100 + i % 900 for i in range(int(sys.argv[2]))], max_new_tokens=8, ignore_eos=True)
+pool = llm.memory._pool
+sizes = [sum(weight.nbytes for weight in llm.model.parameters()), pool.nbytes(), pool._bytes_in_checkpoints()]
+print(json.dumps([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, *sizes]))
+"""
+
+
+def seconds_to_output(*arguments: str) -> float:
+    start, pipes = time.perf_counter(), {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, **pipes) as process:
+        if not process.stdout.read(1):
+            raise RuntimeError(f"{arguments} printed nothing")
+        return time.perf_counter() - start
+
+
+def main(model: str, runs: int = 5, lengths: tuple[int, ...] = (410, 4096)) -> None:
+    generate = ["-m", "litcache", "generate", model, "--prompt", "What do llamas eat?", "--max_new_tokens", "1"]
+    times = [(seconds_to_output("-uc", "import torch; print()"), seconds_to_output(*generate)) for _ in range(runs)]
+    extra = sorted(ours - baseline for baseline, ours in times)
+    print(f"First token after `import torch`: {statistics.median(extra):.2f} s ({extra[0]:.2f} to {extra[-1]:.2f})")
+    print("\n| Prompt | Peak MB | Weights | Caches | Of which checkpoints | The rest |\n" + "|---" * 6 + "|")
+    for length in lengths:
+        sizes = json.loads(subprocess.check_output([sys.executable, "-c", PEAK, model, str(length)]))
+        cells = [round(size / 1e6) for size in (*sizes, sizes[0] - sizes[1] - sizes[2])]
+        print(f"| {length} | {' | '.join(map(str, cells))} |")
+
+
+if __name__ == "__main__":
+    auto_cli(main)
