@@ -1,0 +1,42 @@
+"""The manual's examples run, its links lead somewhere, and the reference lists what is public."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from litcache import GPT, LLM
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted(path for pattern in ("*.md", "docs/*.md", "config_hub/*.md", "extensions/*.md") for path in ROOT.glob(pattern))
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
+    assert isinstance(names["llm"], LLM)
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    assert links and [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.parametrize("module", re.findall(r"^## `(.+)`", REFERENCE, re.MULTILINE))
+def test_the_reference_lists_each_public_name(module):
+    section = REFERENCE.split(f"## `{module}`\n")[1].split("\n## ")[0].split("```")[0]
+    listed = {name for row in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)}
+    assert listed == set(importlib.import_module(module).__all__)
+
+
+@pytest.mark.parametrize("function", [LLM.load, LLM.complete, LLM.distribute, GPT.set_kv_caches, GPT.step])
+def test_the_reference_has_each_signature(function):
+    written = re.search(rf"\.{function.__name__}\((.*?)\)\n", REFERENCE, re.DOTALL)[1]
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+    assert re.findall(r"(?:^|, |,\s+)(\w+)", written) == names
