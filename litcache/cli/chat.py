@@ -52,10 +52,10 @@ class Chat:
             self._reply([*self._messages, {"role": "user", "content": line[1:] if line.startswith("//") else line}])
 
     def _reply(self, messages: list[dict[str, str]]) -> None:
-        seed = self._arguments["seed"]
-        stream = self._llm.generate(
-            messages, stream=True, **self._arguments | {"seed": seed if seed is None else seed + self._retries}
-        )
+        arguments = dict(self._arguments)
+        if arguments["seed"] is not None:
+            arguments["seed"] += self._retries
+        stream = self._llm.generate(messages, stream=True, **arguments)
         pieces = []
         try:
             for piece in stream:
@@ -93,10 +93,11 @@ class Chat:
             raise LitCacheError("Name the file: /save FILE")
         self._require_turn("save")
         # The cache may still hold a turn that was undone. This makes one of the conversation as it stands.
+        prefill: dict[str, Any] = {**self._arguments, "max_new_tokens": 1}
         try:
-            self._llm.complete(self._messages, **self._arguments | {"max_new_tokens": 1})
+            self._llm.complete(self._messages, **prefill)
         except LitCacheError:  # it has filled the context, so the last reply is left out of the cache
-            self._llm.complete(self._messages[:-1], **self._arguments | {"max_new_tokens": 1})
+            self._llm.complete(self._messages[:-1], **prefill)
         self._llm._save_cache(as_path(name.strip("'\"")), json.dumps(self._messages).encode())
         shared.report(f"Saved {len(self._messages)} messages to {name}.")
 
@@ -127,7 +128,8 @@ def _lines(commands: list[str]) -> Iterator[str]:
 
 def main(argv: Sequence[str]) -> None:
     command = Command("chat", "Talk with a model in the terminal.")
-    shared.add_model_options(command, skip={"num_samples", "raw", "logprobs"})
+    shared.add_decoding_options(command, skip={"num_samples", "raw", "logprobs"})
+    shared.add_model_options(command)
     command.parse(argv)
     arguments = shared.decoding_arguments(command)
     llm = shared.load_llm(command)

@@ -56,6 +56,7 @@ class InputAndOutput:
 def main(argv: Sequence[str]) -> None:
     command = Command("generate", "Reply to a prompt, or to a file of prompts.")
     command.add("Input and output", InputAndOutput)
+    shared.add_decoding_options(command)
     shared.add_model_options(command)
     command.parse(argv)
     io, arguments = InputAndOutput(**command.arguments(InputAndOutput)), shared.decoding_arguments(command)
@@ -65,6 +66,8 @@ def main(argv: Sequence[str]) -> None:
         raise LitCacheError("--prompt_cache needs --prefix_reuse. Leave one out.")
     prompt = io.read()
 
+    if io.prompts is None and io.prompt_cache is None and arguments["num_samples"] == 1:
+        command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
     llm = shared.load_llm(command)
     job = llm._job(arguments | {"prompt": prompt})
     cache = None if io.prompt_cache is None else as_path(io.prompt_cache)

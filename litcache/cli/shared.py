@@ -19,9 +19,12 @@ def _placement(accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto") -> N
     """
 
 
-def add_model_options(command: Command, skip: Iterable[str] = ()) -> None:
+def add_decoding_options(command: Command, skip: Iterable[str] = ()) -> None:
     command.add("Decoding", LLM.complete, skip={"logits_processor", *skip})
-    command.add("Model and caches", LLM.load, skip={"distribute"})
+
+
+def add_model_options(command: Command, skip: Iterable[str] = ()) -> None:
+    command.add("Model and caches", LLM.load, skip={"distribute", *skip})
     command.add("Device", _placement)
 
 
@@ -34,10 +37,10 @@ def decoding_arguments(command: Command) -> dict[str, Any]:
     return arguments
 
 
-def load_llm(command: Command) -> LLM:
+def load_llm(command: Command, **options: Any) -> LLM:
     accelerator = command.values["accelerator"]
     choose_device(accelerator)
-    llm = LLM.load(command.values["model"], distribute=None, **command.arguments(LLM.load))
+    llm = LLM.load(command.values["model"], distribute=None, **command.arguments(LLM.load), **options)
     llm.distribute(accelerator)
     return llm
 
