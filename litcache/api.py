@@ -34,6 +34,7 @@ class LLM:
         self._model, self._family, self._assets = loaded.model, loaded.family, assets
         self._cache_options, self._prefix_reuse = cache_options, prefix_reuse
         self._precision: str | int | None = None
+        self._endless_length: int | None = None
         self._current_engine: Engine | None = None
         self._lock = threading.RLock()
 
@@ -50,6 +51,7 @@ class LLM:
         backend: Literal["auto", "torch"] = "auto",
         threads: int | None = None,
         kv_cache: CacheChoice = None,
+        kv_budget: int | None = None,
         kv_dtype: DTypeChoice = None,
         max_seq_length: int | None = None,
         batch_size: int = 8,
@@ -68,9 +70,13 @@ class LLM:
                 and values take 16 bits.
             backend: "auto" for the native kernels where they apply, or "torch" for the reference operators.
             threads: CPU threads. Defaults to PyTorch's number.
-            kv_cache: dense, recurrent, hybrid, or the import path of a KVCache. Defaults to the exact cache.
-            kv_dtype: The type of stored keys and values: float32, float16 or bfloat16.
-            max_seq_length: The most tokens in a prompt and its reply. Defaults to the model's context.
+            kv_cache: dense, recurrent, hybrid, window, h2o, snapkv, or the import path of a KVCache. Defaults to the
+                exact cache.
+            kv_budget: The tokens that a bounded cache keeps.
+            kv_dtype: The type of stored keys and values: float32, float16, bfloat16, int8 or int4; or one for each,
+                as in int8,int4.
+            max_seq_length: The most tokens in a prompt and its reply. Defaults to the model's context, which the
+                window cache may exceed.
             batch_size: The most sequences decoded together, or kept warm.
             prefix_reuse: Skip the tokens that an earlier prompt has already computed.
             checkpoint_bytes: The budget for the checkpoints that let recurrent layers rewind. Defaults to an eighth
@@ -91,15 +97,18 @@ class LLM:
         assets = TextAssets.read(loaded.folder, tokenizer_folder, loaded.chat_template)
         loaded.model.backend, loaded.model.threads = backend, threads
         if max_seq_length is not None:
-            loaded.model.max_seq_length = max_seq_length
+            check_integer("max_seq_length", max_seq_length)
+            loaded.model.max_seq_length = min(max_seq_length, loaded.model.config.block_size)
         options = {
             "batch_size": batch_size,
             "kv_cache": kv_cache,
+            "kv_budget": kv_budget,
             "kv_dtype": kv_dtype,
             "checkpoint_bytes": checkpoint_bytes,
         }
         llm = cls(loaded, assets, options, prefix_reuse)
         llm._precision = precision
+        llm._endless_length = max_seq_length if (max_seq_length or 0) > llm.config.block_size else None
         llm.distribute("auto" if distribute else "cpu")
         return llm
 
@@ -128,7 +137,7 @@ class LLM:
             self.model.clear_kv_caches()
             self.model.to(device=device, dtype=dtype)
             self._precision = precision or self._precision
-            self._cache_options |= {"max_seq_length": length, "fixed": length is not None}
+            self._cache_options |= {"max_seq_length": length or self._endless_length, "fixed": length is not None}
             self._engine()  # refuses impossible cache options now, rather than at the first prompt
             if length is None:
                 self.model.clear_kv_caches()
@@ -278,7 +287,8 @@ class LLM:
         """From the arguments of `complete`, by name; any others are passed over."""
         memory = self.memory
         with memory._pool.access(thorough=True):
-            length = min(memory.max_seq_length, self.model.max_seq_length)
+            length, limit = memory.max_seq_length, self.model.max_seq_length
+            length = min(length, limit) if limit < self.config.block_size else length
         return Job(self._assets, self.config.vocab_size, length, arguments)
 
     def _completions(self, job: Job) -> Iterator[Completion]:

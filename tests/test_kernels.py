@@ -13,6 +13,7 @@ from litcache.kvcache import Batch, DenseKVCache, LayerSpec, RecurrentKVCache
 from litcache.kvcache.base import Inputs
 from litcache.kvcache.batch import Feed
 from litcache.kvcache.storage import Layout, Storage
+from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
 from litcache.ops.library import Library, runnable_libraries
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
@@ -64,6 +65,8 @@ def test_rowwise_operators(native, dtype, size):
     weight, bias = torch.randn(2, size).to(dtype)
     check(native, "lookup", x.to(dtype), torch.tensor([[299, 0, 5]]))
     check(native, "add", x, other)
+    for heads, width in ((3, size), (1, 4 * size), (5, 2 * size)):
+        check(native, "hadamard", torch.randn(9, heads, width))
     check(native, "norm", x, weight, None, 1e-5, offset=1.0)
     check(native, "norm", x, weight, bias, 1e-5, centered=True)
     check(native, "rope", x, torch.randn(300, max(2, size // 4 * 2)), 3 * size)
@@ -99,7 +102,7 @@ def run_cache(operators, strategy, layer, steps, make_inputs):
     storages = [Storage(layout, 600) for _ in steps[0]]
     for storage in storages if layer.kind == "attention" else ():
         for tensor in storage.states[0].values():
-            tensor.fill_(torch.nan)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
     outputs, pasts = [], [0] * len(storages)
     for counts in steps:
         feeds = [
@@ -113,18 +116,21 @@ def run_cache(operators, strategy, layer, steps, make_inputs):
     return torch.cat(outputs)
 
 
-@each_type
+@pytest.mark.parametrize(
+    "formats", [(name, name) for name in FORMATS] + [("int8", "int4"), ("float32", "int8")], ids="-".join
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window"),
     [(1, 1, 2, None), (9, 3, 64, None), (14, 2, 22, None), (4, 1, 80, 150), (2, 2, 8, 3)],
 )
-def test_attention(native, dtype, heads, kv_heads, size, window):
+def test_attention(native, formats, heads, kv_heads, size, window):
     sizes = {"query_heads": heads, "key_heads": kv_heads, "value_heads": kv_heads, "key_size": size, "value_size": size}
-    layer = LayerSpec(index=0, kind="attention", scale=0.3, window=window, dtype=dtype, **sizes)
+    layer = LayerSpec(index=0, kind="attention", scale=0.3, window=window, _formats=formats, **sizes)
     steps = [(1, 0), (3, 17)] + [(17, 2)] * 22 + [(1, 1), (1, 0), (5, 0)] + [(150, 40)] * (window is None)
 
     def inputs(count):
-        return Inputs(torch.randn(count, heads, size), *torch.randn(2, count, kv_heads, size))
+        # Few bits, so that both sides' sums are exact and no code can be rounded the other way.
+        return Inputs(torch.randn(count, heads, size), *(torch.randn(2, count, kv_heads, size) * 64).round() / 64)
 
     assert_close(
         *(run_cache(operators, DenseKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 1e-5

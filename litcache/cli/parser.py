@@ -119,6 +119,8 @@ class Command:
             if name not in self._defaults:
                 raise LitCacheError(f"{path} has the unknown option {name!r}.{suggestion(name, self._defaults)}")
             if name in self._texts:
+                if name == "kv_dtype" and isinstance(value, list):
+                    continue  # one for keys and one for values
                 if isinstance(value, dict) or (isinstance(value, list) and name not in self._lists):
                     raise LitCacheError(f"In {path}, {name} must be text. Put it in quotes.")
                 unset = value is None and (name != "prompt" or not as_written[name])

@@ -3,6 +3,7 @@
 from litcache.kvcache.base import AppendOnly, KVCache, LayerSpec, Mutable, State
 from litcache.kvcache.batch import Batch
 from litcache.kvcache.dense import DenseKVCache
+from litcache.kvcache.evicting import Entries, EvictingKVCache
 from litcache.kvcache.hybrid import HybridKVCache
 from litcache.kvcache.memory import Memory
 from litcache.kvcache.recurrent import RecurrentKVCache
@@ -11,6 +12,8 @@ __all__ = [
     "AppendOnly",
     "Batch",
     "DenseKVCache",
+    "Entries",
+    "EvictingKVCache",
     "HybridKVCache",
     "KVCache",
     "LayerSpec",

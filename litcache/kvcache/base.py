@@ -1,8 +1,10 @@
 """What a cache strategy is."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from litcache import ops
 from litcache.errors import CacheError
 from litcache.kvcache.batch import Batch
+from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates
 from litcache.ops.native import NativeOperators
 
@@ -33,6 +36,16 @@ class LayerSpec:
     conv_size: int = 0
     dtype: torch.dtype = torch.float32  # for stored keys and values
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
+
+    # For the built-in caches: the formats of keys and values if they are not `dtype`, and what moves a key some
+    # positions on, if anything does.
+    _formats: tuple[str, str] | None = None
+    _rotation: Callable[[int], Tensor | None] | None = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def _codecs(self) -> tuple[Codec, Codec]:
+        keys, values = self._formats or (str(self.dtype).removeprefix("torch."),) * 2
+        return Codec(keys, self.key_size), Codec(values, self.value_size)
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,19 @@ class State(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._marked)
+
+
+class Addresses(NamedTuple):
+    """A `Storage` of csrc/kernel.h."""
+
+    first: int = 0
+    first_scales: int = 0
+    second: int = 0
+    second_scales: int = 0
+    slots: int = 0
+    budget: int = 0
+    interval: int = 0
+    queries: int = 0
 
 
 class Inputs(NamedTuple):
@@ -145,8 +171,15 @@ class KVCache(ABC):
     def _attend_natively(self, kernels: NativeOperators, inputs: Inputs, table: Tensor, layer: LayerSpec) -> Tensor:
         raise NotImplementedError
 
-    def _addresses(self, state: State) -> tuple[int, int, int]:
-        """A `Storage` of csrc/kernel.h."""
+    def _addresses(self, state: State) -> "Addresses":
+        raise NotImplementedError
+
+    def _next_pause(self, past: int) -> float:
+        """The next length at which a step must end, so that `_upkeep` can run."""
+        return math.inf
+
+    def _upkeep(self, state: State, past: int) -> None:
+        """Runs before each step that starts where `_next_pause` asked."""
         raise NotImplementedError
 
     def _attend_batch(self, inputs: Inputs, batch: Batch, index: int) -> Tensor:

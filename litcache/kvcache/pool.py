@@ -41,8 +41,6 @@ class Model(Protocol):
     def changes(self, thorough: bool) -> Literal["weights", "code"] | None: ...
     def run(self, feeds: list[Feed], layout: Layout, log: bool, hidden_layers: tuple[int, ...]) -> Result: ...
     def operators(self) -> AbstractContextManager[None]: ...
-    def rotation(self, layer: int, distance: int) -> Tensor | None: ...
-    def can_shift(self) -> bool: ...
     def fingerprint(self) -> str: ...
 
 
@@ -283,11 +281,11 @@ class Pool:
         hidden: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
         for pieces in self._plan(appends, before):
             feeds = []
+            started.update(pieces)
             for key, piece in pieces.items():
                 append, sequence = appends[key], self.sequences[key]
                 wanted = max(0, piece.stop - max(piece.start, len(append.tokens) - append.logit_count))
                 feeds.append(sequence.feed(append.tokens[piece], len(sequence), wanted))
-            started.update(pieces)
             result = self.model.run(feeds, self.layout, any(appends[key].tentative for key in pieces), hidden_layers)
             row = logit_row = 0
             for key, feed in zip(pieces, feeds, strict=True):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from litcache.errors import CacheError
-from litcache.kvcache.base import AppendOnly, Inputs, KVCache, LayerSpec, Mutable, State, with_kernels
+from litcache.kvcache.base import Addresses, AppendOnly, Inputs, KVCache, LayerSpec, Mutable, State, with_kernels
 from litcache.ops.delta_rule import Gates, convolve_and_recur
 from litcache.ops.native import NativeOperators
 
@@ -46,5 +46,5 @@ class RecurrentKVCache(KVCache):
             raise CacheError(f"Layer {layer.index} no longer has the convolution that its cache was made for.")
         return kernels.cached_delta_rule(q, k, v, gates, table, layer.index)
 
-    def _addresses(self, state: State) -> tuple[int, int, int]:
-        return state["conv"].data_ptr(), state["state"].data_ptr(), 0
+    def _addresses(self, state: State) -> Addresses:
+        return Addresses(first=state["conv"].data_ptr(), second=state["state"].data_ptr())

@@ -94,7 +94,8 @@ def _name(key: Key, checkpoint: int | None = None) -> str:
 def _describe_cache(pool: Pool) -> str:
     descriptions = []
     for layer, strategy in zip(pool.layout.layers, pool.layout.strategies, strict=True):
-        options = strategy.options() | ({"kv_dtype": str(layer.dtype)[6:]} if layer.kind == "attention" else {})
+        formats = "/".join(dict.fromkeys(codec.format for codec in layer._codecs))
+        options = strategy.options() | ({"kv_dtype": formats} if layer.kind == "attention" else {})
         listed = ", ".join(f"{name}={value}" for name, value in sorted(options.items()))
         descriptions.append(f"{type(strategy).__name__}({listed})")
     # Each run of equal layers once, under the index of its first.
@@ -125,7 +126,7 @@ def _check_origin(pool: Pool, metadata: Mapping[str, str], path: Path) -> None:
         there, here = next(((a, b) for a, b in zip(theirs, ours, strict=False) if a != b), (theirs[-1], ours[-1]))
         raise CacheError(
             f"{path} was saved with other cache options (block {there[:100]}; here, block {here[:100]}). "
-            "Use the same kv_cache, kv_dtype and precision, or another file."
+            "Use the same cache options and precision, or another file."
         )
 
 

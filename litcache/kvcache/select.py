@@ -1,5 +1,6 @@
 """From the `kv_cache` and `kv_dtype` options to a strategy and a type for each layer."""
 
+import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,47 +10,84 @@ import torch
 from litcache.errors import CacheError, first_line, suggestion
 from litcache.kvcache.base import KVCache, LayerSpec
 from litcache.kvcache.dense import DenseKVCache
+from litcache.kvcache.evicting import EvictingKVCache
 from litcache.kvcache.hybrid import HybridKVCache
+from litcache.kvcache.policies import H2OKVCache, SnapKVCache, WindowKVCache
 from litcache.kvcache.recurrent import RecurrentKVCache
+from litcache.ops.codec import FORMATS
 
 CacheChoice = str | KVCache | Callable[[int], KVCache] | None
-DTypeChoice = str | torch.dtype | None
+DTypeChoice = str | torch.dtype | Sequence[str | torch.dtype] | None
 
-_BUILT_IN: dict[str, Callable[[], KVCache]] = {
+_BUILT_IN: dict[str, type[KVCache]] = {
     "dense": DenseKVCache,
     "recurrent": RecurrentKVCache,
     "hybrid": HybridKVCache,
+    "window": WindowKVCache,
+    "h2o": H2OKVCache,
+    "snapkv": SnapKVCache,
 }
-_FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def select_strategies(choice: CacheChoice, layers: Sequence[LayerSpec]) -> list[KVCache]:
-    if isinstance(choice, str):
-        choice = _BUILT_IN[choice]() if choice in _BUILT_IN else _import(choice)
-    if isinstance(choice, type) and issubclass(choice, KVCache):
-        try:
-            choice = choice()
-        except TypeError as error:
-            raise CacheError(f"Cannot make the cache: {first_line(error)}. Pass an instance instead.") from error
-    if choice is None:
-        choice = HybridKVCache()
-    if isinstance(choice, KVCache):
-        if "recurrent" not in choice.layer_kinds and any(layer.kind == "attention" for layer in layers):
-            choice = HybridKVCache(attention=choice)
-        return [_checked(choice, layer) for layer in layers]
-    if not callable(choice):
+def select_strategies(
+    choice: CacheChoice, budget: int | None, layers: Sequence[LayerSpec], max_length: int
+) -> list[KVCache]:
+    choice = _instantiate(resolve(choice) if isinstance(choice, str) else choice, budget)
+    if (
+        isinstance(choice, KVCache)
+        and "recurrent" not in choice.layer_kinds
+        and any(layer.kind == "attention" for layer in layers)
+    ):
+        choice = HybridKVCache(attention=choice)
+    if not isinstance(choice, KVCache) and not callable(choice):
         raise CacheError(f"kv_cache must be a name, a KVCache, or a function from block index to one, not {choice!r}.")
-    for_block: Callable[..., Any] = choice
-    return [_checked(for_block(layer.index), layer) for layer in layers]
+    given = [choice if isinstance(choice, KVCache) else choice(layer.index) for layer in layers]
+    return [_checked(strategy, layer, max_length) for strategy, layer in zip(given, layers, strict=True)]
 
 
-def select_dtype(choice: DTypeChoice) -> torch.dtype | None:
+def select_formats(choice: DTypeChoice) -> tuple[str, str] | None:
+    """For keys and for values. A pair may be written "int8,int4"."""
     if choice is None:
         return None
-    name = str(choice).removeprefix("torch.")
-    if name not in _FLOAT_TYPES:
-        raise CacheError(f"kv_dtype must be one of {', '.join(_FLOAT_TYPES)}, not {choice!r}.")
-    return _FLOAT_TYPES[name]
+    parts = (
+        choice.strip("[]()").split(",")
+        if isinstance(choice, str)
+        else choice
+        if isinstance(choice, Sequence)
+        else [choice]
+    )
+    names = [str(part).strip(" '\"").removeprefix("torch.") for part in parts]
+    if len(names) not in (1, 2) or not set(names) <= set(FORMATS):
+        raise CacheError(
+            f"kv_dtype must be one of {', '.join(FORMATS)}, or a pair of them for keys and values, not {choice!r}."
+        )
+    return names[0], names[-1]
+
+
+def resolve(name: str) -> CacheChoice:
+    return _BUILT_IN[name] if name in _BUILT_IN else _import(name)
+
+
+def takes_budget(choice: object) -> bool:
+    return isinstance(choice, type) and "budget" in inspect.signature(choice).parameters
+
+
+def _instantiate(choice: Any, budget: int | None) -> Any:
+    if budget is not None and not takes_budget(choice):
+        raise CacheError(
+            "kv_budget needs a kv_cache that takes one: window, h2o, snapkv, or a class with a budget argument. "
+            "An instance already has its own."
+        )
+    if not (isinstance(choice, type) and issubclass(choice, KVCache)):
+        return choice
+    try:
+        return choice(**({} if budget is None else {"budget": budget}))
+    except TypeError as error:
+        if takes_budget(choice) and budget is None:
+            raise CacheError(
+                f"kv_cache {choice.__name__} needs a kv_budget: the tokens to keep, such as 1024."
+            ) from error
+        raise CacheError(f"Cannot make the cache: {first_line(error)}. Pass an instance instead.") from error
 
 
 def _import(path: str) -> CacheChoice:
@@ -65,7 +103,7 @@ def _import(path: str) -> CacheChoice:
     return found
 
 
-def _checked(strategy: KVCache, layer: LayerSpec) -> KVCache:
+def _checked(strategy: KVCache, layer: LayerSpec, max_length: int) -> KVCache:
     if not isinstance(strategy, KVCache):
         raise CacheError(f"kv_cache gave {strategy!r} for block {layer.index}. It must give a KVCache.")
     if layer.kind not in strategy.layer_kinds:
@@ -73,4 +111,15 @@ def _checked(strategy: KVCache, layer: LayerSpec) -> KVCache:
             f"{type(strategy).__name__} cannot serve block {layer.index}, whose kind is {layer.kind!r}. "
             "Leave kv_cache unset, or use HybridKVCache."
         )
-    return strategy._for_layer(layer)
+    strategy = strategy._for_layer(layer)
+    if isinstance(strategy, EvictingKVCache):
+        strategy = strategy._or_dense(layer, max_length)
+    if layer.kind == "attention" and layer._formats:
+        if not isinstance(strategy, DenseKVCache):
+            raise CacheError(
+                f"kv_dtype {'/'.join(layer._formats)} cannot go with kv_cache {type(strategy).__name__}, which stores "
+                "keys and values itself. Give one float type."
+            )
+        if "int4" in layer._formats and layer.key_size % 2:
+            raise CacheError(f"kv_dtype int4 needs an even head size, not {layer.key_size}. Use int8.")
+    return strategy

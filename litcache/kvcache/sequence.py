@@ -52,6 +52,8 @@ class Sequence:
         return len(self.tokens)
 
     def feed(self, tokens: list[int], past: int, logits: int) -> Feed:
+        """Readies the storage for a step, which must follow."""
+        self.storage.upkeep(past)
         return Feed(tokens, past, logits, self.long_rope, self.storage.states, self.storage.addresses())
 
     def copy_out(self, keys: Iterable[Key]) -> Checkpoint:

@@ -15,7 +15,13 @@ def why_no_shift(pool: Pool) -> str | None:
             return "a sliding window no longer has the tokens that would come into view"
         if not strategy._has_kernels():
             return f"the positions in {type(strategy).__name__} are its own affair"
-    return None if pool.model.can_shift() else "the model's positions are not rotations by fixed angles"
+        if layer._rotation is None:
+            return "the model's positions are not rotations by fixed angles"
+        if layer._codecs[0].bits:
+            return "quantised keys would be rounded again"
+        if pool.layout.replayed:
+            return "a bounded cache no longer has every token"
+    return None
 
 
 def shifted(pool: Pool, source: Sequence, start: int, stop: int) -> Sequence:
@@ -24,7 +30,8 @@ def shifted(pool: Pool, source: Sequence, start: int, stop: int) -> Sequence:
     result = pool.new_sequence(len(tokens))
     for key, tensor in source.storage.read(pool.layout.keys, len(source), floor=0):
         (index, name), tail = key, tensor[:, stop:]
-        if name == "keys" and (rotation := pool.model.rotation(index, start - stop)) is not None:
+        rotation_by = pool.layout.layers[index]._rotation
+        if name == "keys" and rotation_by and (rotation := rotation_by(start - stop)) is not None:
             tail = ops.REFERENCE.rope(tail, rotation, tail.size(-1))
         result.storage.write([(key, torch.cat([tensor[:, :start], tail], dim=1))], len(tokens))
     result.tokens = tokens

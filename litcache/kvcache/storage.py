@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from litcache.errors import CacheError
-from litcache.kvcache.base import AppendOnly, KVCache, LayerSpec, Mutable, Ring, State, copy_into_corner
+from litcache.kvcache.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, Ring, State, copy_into_corner
 
 Key = tuple[int, str]  # a layer, and the name of one of its tensors
 
@@ -26,6 +26,7 @@ class Layout:
         self.overwritten = [key for key, x in marked.items() if isinstance(x, Mutable)]  # what a checkpoint copies
         self.replayed = [key for key in self.overwritten if not isinstance(marked[key], Ring)]
         self.logged_layers = frozenset(index for index, _ in self.replayed)
+        self.pausing = list({id(s): s for s in strategies if s._next_pause(0) != math.inf}.values())
         self._rings = {(x.window, x.slots) for x in marked.values() if isinstance(x, Ring)}
 
     def allocate(self, index: int, capacity: int) -> Mapping[str, AppendOnly | Mutable]:
@@ -46,8 +47,9 @@ class Layout:
         return length if any(length >= window for window, _ in self._rings) else 0
 
     def longest_step(self, past: int) -> float:
-        """More tokens would overwrite part of the first one's window."""
-        return min((max(slots - past, slots - window + 1) for window, slots in self._rings), default=math.inf)
+        """More tokens would overwrite part of the first one's window, or pass a point of eviction."""
+        in_rings = (max(slots - past, slots - window + 1) for window, slots in self._rings)
+        return min((*in_rings, *(strategy._next_pause(past) - past for strategy in self.pausing)), default=math.inf)
 
     def rewinds_freely(self, length: int) -> bool:
         """Whether a sequence this long reaches every shorter length without checkpoints."""
@@ -59,7 +61,7 @@ class Storage:
         self.layout = layout
         self.capacity = self._capacity_for(length)
         self.states = [State(layer, layout.allocate(layer.index, self.capacity)) for layer in layout.layers]
-        self._table = np.zeros((len(self.states), 3), np.int64)
+        self._table = np.zeros((len(self.states), len(Addresses._fields)), np.int64)
         self._table_is_current = False
         self._table_address = self._table.ctypes.data
 
@@ -74,6 +76,12 @@ class Storage:
                 row[:] = strategy._addresses(state) if strategy._has_kernels() else 0
             self._table_is_current = True
         return self._table_address
+
+    def upkeep(self, past: int) -> None:
+        if due := [strategy for strategy in self.layout.pausing if past and strategy._next_pause(past - 1) == past]:
+            for strategy, state in zip(self.layout.strategies, self.states, strict=True):
+                if strategy in due:
+                    strategy._upkeep(state, past)
 
     def reserve(self, length: int) -> None:
         if length > self.capacity:
@@ -96,10 +104,11 @@ class Storage:
     def write(self, tensors: Iterable[tuple[Key, Tensor]], length: int) -> None:
         for key, tensor in tensors:
             index, name = key
-            state = self.states[index]
-            if type(state._marked[name]) is Mutable and tensor.shape != state[name].shape:
+            state, strategy = self.states[index], self.layout.strategies[index]
+            resized = type(state._marked[name]) is Mutable and tensor.shape != state[name].shape
+            if resized and not strategy._has_kernels():
                 self.reset([key])  # copied at another capacity: nothing may linger beyond it
-            self.layout.strategies[index]._write(state, name, tensor, length)
+            strategy._write(state, name, tensor, length)
 
     def _capacity_for(self, length: int) -> int:
         return min(self.layout.max_length, -(-max(length, 1) // _CAPACITY_STEP) * _CAPACITY_STEP)

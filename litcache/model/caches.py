@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING
 import torch
 
 from litcache.errors import CacheError, check_integer, first_line
-from litcache.kvcache import HybridKVCache, KVCache, Memory
+from litcache.kvcache import HybridKVCache, KVCache, LayerSpec, Memory
+from litcache.kvcache.policies import WindowKVCache
 from litcache.kvcache.pool import Pool
-from litcache.kvcache.select import CacheChoice, DTypeChoice, select_dtype, select_strategies
+from litcache.kvcache.select import CacheChoice, DTypeChoice, select_formats, select_strategies
 from litcache.kvcache.storage import Layout
+from litcache.model.mixers import Mixer
 from litcache.model.runner import Runner
 
 if TYPE_CHECKING:
     from litcache.model.gpt import GPT
+
+MAX_ENDLESS_LENGTH = 2**20  # beyond, float32 no longer resolves RoPE's angles
 
 _MIN_CHECKPOINT_BYTES = 192 * 2**20
 
@@ -23,6 +27,7 @@ def open_memory(
     batch_size: int,
     max_seq_length: int | None,
     kv_cache: CacheChoice,
+    kv_budget: int | None,
     kv_dtype: DTypeChoice,
     checkpoint_bytes: int | None,
     fixed: bool,
@@ -30,23 +35,25 @@ def open_memory(
     """A new `Memory`, and each block's strategy. The model is not changed."""
     max_length = model.max_seq_length if max_seq_length is None else max_seq_length
     check_integer("batch_size", batch_size, error=CacheError)
-    check_integer("max_seq_length", max_length, maximum=model.config.block_size, error=CacheError)
+    check_integer(
+        "max_seq_length", max_length, maximum=max(model.config.block_size, MAX_ENDLESS_LENGTH), error=CacheError
+    )
     if checkpoint_bytes is None:  # larger models have larger states
         checkpoint_bytes = max(_MIN_CHECKPOINT_BYTES, sum(weight.nbytes for weight in model.parameters()) // 8)
     check_integer("checkpoint_bytes", checkpoint_bytes, minimum=0, error=CacheError)
-    dtype, mixers, exact = select_dtype(kv_dtype), model._mixers(), HybridKVCache()
+    formats, mixers, exact = select_formats(kv_dtype), model._mixers(), HybridKVCache()
     choice = (lambda index: mixers[index].kv_cache or exact) if kv_cache is None else kv_cache
-    strategies = select_strategies(choice, [mixer.layer for mixer in mixers])
+
+    def describe_layers() -> list[LayerSpec]:
+        """Called again whenever the weights change, as they may have moved or been cast."""
+        return [_describe(model, mixer, formats, max_length) for mixer in mixers]
+
+    strategies = select_strategies(choice, kv_budget, describe_layers(), max_length)
+    if max_length > model.config.block_size:
+        _check_endless(model, strategies, describe_layers(), max_length)
 
     def make_layout() -> Layout:
-        """Called again whenever the weights change, as they may have moved or been cast."""
-        layers = []
-        for mixer in mixers:
-            weight = next(mixer.qkv.parameters())
-            # On a CPU the arithmetic is float32, so 16 bits are best spent on precision.
-            own = torch.float32 if weight.dtype.itemsize > 2 else torch.float16 if weight.is_cpu else weight.dtype
-            layers.append(replace(mixer.layer, scale=model.mha.scale, dtype=dtype or own, device=weight.device))
-        return Layout(layers, strategies, max_length)
+        return Layout(describe_layers(), strategies, max_length)
 
     try:
         with torch.inference_mode(False):
@@ -57,3 +64,32 @@ def open_memory(
         raise CacheError(
             f"{batch_size} caches of {max_length} tokens do not fit in memory ({first_line(error)}). Ask for less."
         ) from error
+
+
+def _describe(model: "GPT", mixer: Mixer, formats: tuple[str, str] | None, max_length: int) -> LayerSpec:
+    weight, rope = next(mixer.qkv.parameters()), model._ropes[mixer.layer.index]
+    device = weight.device
+    # On a CPU the arithmetic is float32, so 16 bits are best spent on precision.
+    dtype = torch.float32 if weight.dtype.itemsize > 2 else torch.float16 if weight.is_cpu else weight.dtype
+    if formats and formats[0] == formats[1] and "float" in formats[0]:
+        dtype, formats = getattr(torch, formats[0]), None
+    movable = not model.config.learned_positions and max_length <= (model._long_rope_after or max_length)
+    rotation = (lambda distance: rope.rotation_by(distance, device) if rope else None) if movable else None
+    return replace(mixer.layer, scale=model.mha.scale, dtype=dtype, device=device, _formats=formats, _rotation=rotation)
+
+
+def _check_endless(model: "GPT", strategies: list[KVCache], layers: list[LayerSpec], max_length: int) -> None:
+    """Past the trained context, no token may see another from further away than the model knows."""
+    context = model.config.block_size
+
+    def reach(strategy: KVCache, layer: LayerSpec) -> int:
+        if layer._rotation is not None and isinstance(strategy, WindowKVCache):
+            return strategy.budget
+        return layer.window if layer._rotation is not None and layer.window else max_length
+
+    reaches = [reach(*pair) for pair in zip(strategies, layers, strict=True) if pair[1].kind == "attention"]
+    if not reaches or max(reaches) > context:
+        raise CacheError(
+            f"max_seq_length must be from 1 to {context}, the model's context, not {max_length}. "
+            "A model with RoPE can go further with kv_cache 'window' and a kv_budget within its context."
+        )

@@ -120,6 +120,7 @@ class GPT(nn.Module):
         max_seq_length: int | None = None,
         *,
         kv_cache: CacheChoice = None,
+        kv_budget: int | None = None,
         kv_dtype: DTypeChoice = None,
         checkpoint_bytes: int | None = None,
         fixed: bool = False,
@@ -129,9 +130,11 @@ class GPT(nn.Module):
         Args:
             batch_size: How many sequences there are.
             max_seq_length: The most tokens in one. Defaults to the model's `max_seq_length`.
-            kv_cache: "dense", "recurrent", "hybrid", an import path, a `KVCache`, or a function from block index
-                to one. By default a block keeps the strategy it was given, or gets the exact one.
-            kv_dtype: The float type of stored keys and values. Defaults to the width of the weights.
+            kv_cache: "dense", "recurrent", "hybrid", "window", "h2o", "snapkv", an import path, a `KVCache`, or a
+                function from block index to one. By default a block keeps its own strategy, or gets the exact one.
+            kv_budget: The tokens that a bounded cache keeps.
+            kv_dtype: Of stored keys and values: a float type, "int8", "int4", or a pair. Defaults to the width of
+                the weights.
             checkpoint_bytes: The budget that all checkpoints share.
             fixed: Allocate everything now, rather than as sequences grow.
         """
@@ -142,6 +145,7 @@ class GPT(nn.Module):
             batch_size=batch_size,
             max_seq_length=max_seq_length,
             kv_cache=kv_cache,
+            kv_budget=kv_budget,
             kv_dtype=kv_dtype,
             checkpoint_bytes=checkpoint_bytes,
             fixed=fixed,

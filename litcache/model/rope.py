@@ -79,6 +79,11 @@ class Rope:
         rotation = torch.cat([angles.cos(), angles.sin()], dim=-1)
         return rotation if self.amplitude == 1 else rotation * self.amplitude
 
+    def rotation_by(self, distance: int, device: torch.device) -> Tensor:
+        """What moves a key that is already rotated by this many positions."""
+        positions = torch.tensor([distance], device=device)
+        return self.rotation(positions, torch.zeros_like(positions)) / self.amplitude
+
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:
     return ((x - low) / (high - low or 1e-3)).clamp(0, 1)

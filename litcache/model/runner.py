@@ -113,17 +113,6 @@ class Runner:
             logits = None if logits is None else torch.from_numpy(logits.numpy().copy())
         return _result(logits, recording.hidden, recording.batch)
 
-    def can_shift(self) -> bool:
-        return not self._model.config.learned_positions and self.long_rope_after is None
-
-    def rotation(self, layer: int, distance: int) -> Tensor | None:
-        """What moves a key of this layer by `distance` positions."""
-        rope = self._model._ropes[layer]
-        if rope is None:
-            return None
-        positions = torch.tensor([distance], device=next(self._mixers[layer].parameters()).device)
-        return rope.rotation(positions, torch.zeros_like(positions)) / rope.amplitude
-
     def fingerprint(self) -> str:
         """Stored in saved caches, so it must not change. Leaving defaults out lets `Config` gain fields."""
         config = self._model.config

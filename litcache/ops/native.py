@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from litcache.ops.codec import FORMATS, Codec
 from litcache.ops.delta_rule import Gates
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS, Operators
@@ -86,6 +87,11 @@ class NativeOperators(Operators):
         self._emit("rope", out, self._activation(x), self._activation(rotation), head_size)
         return out
 
+    def hadamard(self, x: Tensor) -> Tensor:
+        out = self._new(*x.shape)
+        self._emit("hadamard", out.view(len(x), -1), self._activation(x).view(len(x), -1), x.size(-1) & -x.size(-1))
+        return out
+
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         fits = bias.shape == x.shape[-1:] and log_rate.ndim == 1 and x.size(-1) % log_rate.size(0) == 0
         _require(fits, "log_decay", x, log_rate, bias)
@@ -127,19 +133,20 @@ class NativeOperators(Operators):
         layer: int,
         scale: float,
         window: int | None,
-        dtype: torch.dtype,
+        codecs: Sequence[Codec],
     ) -> Tensor:
         """Stores k and v, then attends. Inputs and output are [tokens, heads, size]."""
         (tokens, heads, size), kv_heads = q.shape, k.size(1)
-        fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0 and dtype in FLOAT_TYPES
-        _require(fits, "attention", q, k, v)
+        fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0
+        _require(fits and [codec.size for codec in codecs] == [size, size], "attention", q, k, v)
         q, k, v = (self._activation(x).view(tokens, -1) for x in (q, k, v))
-        self._emit("store_keys_and_values", k, v, table, layer, size, dtype)
+        formats = [field for codec in codecs for field in (FORMATS.index(codec.format), size, codec.groups)]
+        self._emit("store_keys_and_values", q, k, v, table, layer, *formats)
         threads = self._target.threads
         splits = threads // math.gcd(threads, table.size(0) * kv_heads) if tokens <= _SPLIT_UP_TO_TOKENS else 1
         parts, log_sums = self._new(splits * tokens, heads * size), self._new(splits * tokens, heads)
         self._emit(
-            "attention", parts, log_sums, q, table, layer, kv_heads, size, window or 0, splits, dtype, float(scale)
+            "attention", parts, log_sums, q, table, layer, kv_heads, size, window or 0, splits, *formats, float(scale)
         )
         if splits == 1:
             return parts.view(tokens, heads, size)

@@ -15,7 +15,7 @@ from litcache.ops.library import Library
 # As `DType` in csrc/kernel.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
 
-Argument = Tensor | int | float | torch.dtype | None
+Argument = Tensor | int | float | None
 
 _MATRIX, _INTEGER, _FLOAT = struct.Struct("5q"), struct.Struct("q"), struct.Struct("d")
 _ALIGNMENT = 64
@@ -36,7 +36,7 @@ def _pack(argument: Argument) -> bytes:
         return _MATRIX.pack(matrix.data_ptr(), rows, columns, row_stride, DTYPE_CODES[matrix.dtype])
     if isinstance(argument, float):
         return _FLOAT.pack(argument)
-    return _INTEGER.pack(DTYPE_CODES[argument] if isinstance(argument, torch.dtype) else argument)
+    return _INTEGER.pack(argument)
 
 
 class Immediate:

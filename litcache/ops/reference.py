@@ -63,6 +63,19 @@ class Operators:
         a, b, rest = x.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(-2).to(x.dtype)
 
+    def hadamard(self, x: Tensor) -> Tensor:
+        """Spreads the outliers of [tokens, heads, size] over each head, and is its own inverse.
+
+        It transforms blocks of the largest power of two that divides the size.
+        """
+        block = x.size(-1) & -x.size(-1)
+        y: Tensor = x.float() * block**-0.5
+        step = 1
+        while step < block:
+            a, b = y.unflatten(-1, (-1, 2, step)).unbind(-2)
+            y, step = torch.stack([a + b, a - b], dim=-2).flatten(-3), 2 * step
+        return y.to(x.dtype)
+
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         """The delta rule's forget gate, in float32, with one rate for each head."""
         step: Tensor = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))

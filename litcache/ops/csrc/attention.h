@@ -1,41 +1,37 @@
 // Causal softmax attention over per-sequence storage.
 //
-// Keys are [head][slot / 16][dim][slot % 16], so that scores need no horizontal sums; values are
-// [head][slot][dim]. Position p lives in slot p % slots, which makes the storage of a sliding window a ring.
+// Each head has a run of slots. Entry p lives in slot p % slots, which makes the storage of a sliding window a ring.
 #pragma once
 
-#include "tile.h"
+#include "formats.h"
 
 namespace litcache {
 
-constexpr Int kKeyTile = 16;
-
 struct StoreKeysAndValues {
-  Matrix k, v, table;
-  Int layer, head_size;
-  DType dtype;
+  Matrix q, k, v, table;
+  Int layer;
+  Codec key_codec, value_codec;
 
-  Int heads() const { return k.cols / head_size; }
+  Int heads() const { return k.cols / key_codec.size; }
   Int head_groups() const { return k.rows > kKeyTile ? heads() : 1; }
   Plan plan() const { return {table.rows * head_groups()}; }
 
   void run(Int task, float*) const {
     const Span& span = span_at(table, task / head_groups());
     const Storage& storage = span.layers[layer];
-    with_type(dtype, [&](auto type) {
-      using T = decltype(type);
-      for (Int head = task % head_groups(); head < heads(); head += head_groups()) {
-        for (Int t = 0; t < span.count; ++t) {
-          const Int slot = head * storage.slots + (span.past + t) % storage.slots, lane = slot % kKeyTile;
-          T* key = static_cast<T*>(storage.first) + (slot - lane) * head_size + lane;
-          T* value = static_cast<T*>(storage.second) + slot * head_size;
-          for (Int d = 0; d < head_size; ++d) {
-            narrow(k.row(span.start + t)[head * head_size + d], key + d * kKeyTile);
-            narrow(v.row(span.start + t)[head * head_size + d], value + d);
-          }
-        }
+    const Int size = key_codec.size, held = storage.held(span.past), query_width = q.cols / heads();
+    for (Int head = task % head_groups(); head < heads(); head += head_groups()) {
+      const Slots keys(key_codec, storage.first, head * storage.slots);
+      const Slots values(value_codec, storage.second, head * storage.slots);
+      for (Int t = 0; t < span.count; ++t) {
+        const Int row = span.start + t, slot = (held + t) % storage.slots;
+        keys.write(k.row(row) + head * size, slot, true);
+        values.write(v.row(row) + head * size, slot, false);
+        if (!storage.queries) continue;
+        float* kept = storage.queries + (span.past + t) % storage.interval * q.cols;
+        std::copy_n(q.row(row) + head * query_width, query_width, kept + head * query_width);
       }
-    });
+    }
   }
 };
 
@@ -44,7 +40,7 @@ struct StoreKeysAndValues {
 struct Attention {
   Matrix out, log_sums, q, table;
   Int layer, kv_heads, head_size, window, splits;
-  DType dtype;
+  Codec key_codec, value_codec;
   double score_scale;
 
   static constexpr Int kPositions = 128;
@@ -55,16 +51,13 @@ struct Attention {
   Plan plan() const {
     Int blocks = 0;
     for (Int s = 0; s < table.rows; ++s) blocks += ceil_div(span_at(table, s).count, block_tokens());
-    return {blocks * kv_heads * splits, kTileRows * kPositions + block_tokens() * group() * (2 * head_size + 2)};
+    return {blocks * kv_heads * splits, 2 * kTileRows * kPositions + block_tokens() * group() * (2 * head_size + 2)};
   }
 
   void run(Int task, float* scratch) const {
     Int block = task / (kv_heads * splits), s = 0;
     for (Int blocks; block >= (blocks = ceil_div(span_at(table, s).count, block_tokens())); ++s) block -= blocks;
-    with_type(dtype, [&](auto type) {
-      attend<decltype(type)>(span_at(table, s), block * block_tokens(), task / splits % kv_heads, task % splits,
-                             scratch);
-    });
+    attend(span_at(table, s), block * block_tokens(), task / splits % kv_heads, task % splits, scratch);
   }
 
  private:
@@ -92,32 +85,71 @@ struct Attention {
   }
 
   template <class T>
-  __attribute__((noinline)) void score(float* scores, const float* queries, Int rows, const T* keys, Int width,
-                                       Prefetcher ahead) const {
-    const Int tile_size = kKeyTile * head_size;
+  __attribute__((noinline)) void multiply_keys(float* out, const float* queries, Int rows, const T* keys, Int depth,
+                                               Int width, Prefetcher& ahead) const {
+    const Int tile_size = kKeyTile * key_codec.width();
     const auto locate = [=](Int i) { return keys + i * kLanes / kKeyTile * tile_size + i * kLanes % kKeyTile; };
-    multiply({scores, kPositions, queries, head_size, kKeyTile, head_size, false}, rows, width / kLanes, locate, ahead);
+    multiply({out, kPositions, queries, head_size, kKeyTile, depth, false}, rows, width / kLanes, locate, ahead);
   }
 
   template <class T>
-  __attribute__((noinline)) void gather(float* sums, const float* weights, Int rows, const T* values, Int count,
-                                        Prefetcher ahead) const {
+  __attribute__((noinline)) void multiply_values(float* sums, const float* weights, Int rows, const T* values,
+                                                 Int size, Int count, Prefetcher& ahead) const {
+    const Int stride = value_codec.width(), rest = size % kLanes, done = size - rest;
     const auto locate = [=](Int i) { return values + i * kLanes; };
-    multiply({sums, head_size, weights, kPositions, head_size, count, true}, rows, head_size / kLanes, locate, ahead);
-    const Int rest = head_size % kLanes, done = head_size - rest;
+    multiply({sums, head_size, weights, kPositions, stride, count, true}, rows, size / kLanes, locate, ahead);
     for (Int r = 0; rest && r < rows; ++r) {
       Vec sum = load(sums + r * head_size + done, rest);
-      for (Int p = 0; p < count; ++p) sum += weights[r * kPositions + p] * load(values + p * head_size + done, rest);
+      for (Int p = 0; p < count; ++p) sum += weights[r * kPositions + p] * load(values + p * stride + done, rest);
       store(sums + r * head_size + done, sum, rest);
     }
   }
 
-  template <class T>
+  // Codes are multiplied as they are. Their scale and offset apply to the products, which are far fewer.
+  void score(float* scores, const float* queries, Int rows, const Slots& keys, Int width, Prefetcher ahead) const {
+    keys.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
+      constexpr bool kCoded = sizeof(type) == 1;
+      float* products = scores + kCoded * kTileRows * kPositions;
+      const auto* data = reinterpret_cast<decltype(type)*>(keys.data) + element * kKeyTile;
+      multiply_keys(products, queries + first, rows, data, size, width, ahead);
+      for (Int r = 0; kCoded && r < rows; ++r) {
+        Vec query{};
+        for_vectors(size, [&](Int i, auto n) { query += load(queries + r * head_size + first + i, n); });
+        const float query_sum = sum_lanes(query);
+        for (Int p = 0, at = r * kPositions; p < width; p += kLanes, at += kLanes) {
+          const Vec part = load(products + at) * load(keys.scale_at(group, p)) +
+                           query_sum * load(keys.scale_at(key_codec.groups + group, p));
+          store(scores + at, group ? load(scores + at) + part : part);
+        }
+      }
+    });
+  }
+
+  // Adds the weighted values of slots [begin, end). The other weights are zero, and their slots may hold anything.
+  void gather(float* sums, float* weights, Int rows, const Slots& values, Int begin, Int end, Prefetcher ahead) const {
+    values.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
+      constexpr bool kCoded = sizeof(type) == 1;
+      float* scaled = weights + kCoded * kTileRows * kPositions;
+      for (Int r = 0; kCoded && r < rows; ++r) {
+        Vec offsets{};
+        for (Int p = 0, at = r * kPositions; p < end; p += kLanes, at += kLanes) {
+          const Vec weight = load(weights + at);
+          store(scaled + at, weight == 0.f ? Vec{} : weight * load(values.scale_at(group, p)));
+          offsets += weight == 0.f ? Vec{} : weight * load(values.scale_at(value_codec.groups + group, p));
+        }
+        float *out = sums + r * head_size + first, offset = sum_lanes(offsets);
+        for_vectors(size, [&](Int i, auto n) { store(out + i, load(out + i, n) + offset, n); });
+      }
+      const auto* data = reinterpret_cast<decltype(type)*>(values.data) + begin * value_codec.width() + element;
+      multiply_values(sums + first, scaled + begin, rows, data, size, end - begin, ahead);
+    });
+  }
+
   void attend(const Span& span, Int first_token, Int head, Int split, float* scratch) const {
     const Storage& storage = span.layers[layer];
     const Int heads = group(), tokens = std::min(block_tokens(), span.count - first_token), rows = tokens * heads;
-    const Int first_row = span.start + first_token, first_position = span.past + first_token;
-    float *scores = scratch, *queries = scores + kTileRows * kPositions, *sums = queries + rows * head_size;
+    const Int first_row = span.start + first_token, first_position = storage.held(span.past) + first_token;
+    float *scores = scratch, *queries = scores + 2 * kTileRows * kPositions, *sums = queries + rows * head_size;
     float *peaks = sums + rows * head_size, *totals = peaks + rows;
     for (Int t = 0; t < tokens; ++t) {
       const Int width = heads * head_size;
@@ -131,23 +163,24 @@ struct Attention {
     const Int share = round_up(ceil_div(first_position + tokens - aligned, splits), kKeyTile);
     const Int end = std::min(first_position + tokens, aligned + (split + 1) * share);
     for (Int position = aligned + split * share, count; position < end; position += count) {
-      const Int slot = position % storage.slots, offset = (head * storage.slots + slot) * head_size;
-      const T *keys = static_cast<T*>(storage.first) + offset, *values = static_cast<T*>(storage.second) + offset;
+      const Int slot = position % storage.slots, first_slot = head * storage.slots + slot;
+      const Slots keys(key_codec, storage.first, first_slot), values(value_codec, storage.second, first_slot);
       count = std::min({kPositions, end - position, storage.slots - slot});
       const Int width = round_up(count, kKeyTile), skipped = std::max<Int>(0, oldest - position);
       for (Int r = 0; r < rows; r += kTileRows) {
         const Int tile_rows = std::min<Int>(kTileRows, rows - r);
         if (first_position + (r + tile_rows - 1) / heads < position) continue;
         // The values arrive while the keys are scored, and the next keys while the values are summed.
-        const Int step = r == 0 ? tile_vectors(tile_rows) * kLanes * sizeof(T) : 0;
-        score(scores, queries + r * head_size, tile_rows, keys, width, {values, 0, step});
+        const Int turn = r == 0 ? tile_vectors(tile_rows) * kLanes : 0;
+        score(scores, queries + r * head_size, tile_rows, keys, width,
+              {values.data, 0, turn * value_codec.slot_bytes() / head_size});
         for (Int i = r; i < r + tile_rows; ++i) {
           const Int own = first_position + i / heads;
           reweigh(scores + (i - r) * kPositions, width, oldest_visible(own) - position,
                   std::min(count, own + 1 - position), peaks[i], totals[i], sums + i * head_size);
         }
-        gather(sums + r * head_size, scores + skipped, tile_rows, values + skipped * head_size, count - skipped,
-               {keys, Int(count * head_size * sizeof(T)), step});
+        gather(sums + r * head_size, scores, tile_rows, values, skipped, count,
+               {keys.data, count * key_codec.slot_bytes(), turn * key_codec.slot_bytes() / head_size});
       }
     }
 

@@ -29,7 +29,7 @@ struct Convolution {
     for (Int tap = 0; tap < taps; ++tap) {
       for (Int c = 0; c < count; ++c) by_tap[tap * kChannels + c] = by_channel[c * taps + tap];
     }
-    float* state = static_cast<float*>(span.layers[layer].first) + first;
+    float* state = static_cast<float*>(span.layers[layer].first.data) + first;
     const auto input = [&](Int t) {
       return t < 0 ? state + (t + taps - 1) * out.cols : x->row(span.start + t) + column;
     };
@@ -98,7 +98,7 @@ struct DeltaRule {
   void run(Int task, float* scratch) const {
     const Span& span = span_at(table, task / heads());
     const Int head = task % heads();
-    float* state = static_cast<float*>(span.layers[layer].second) + head * key_size * value_size;
+    float* state = static_cast<float*>(span.layers[layer].second.data) + head * key_size * value_size;
     float *strip = scratch, *prepared = scratch + key_size * kStrip;
     for (Int i = 0; i < key_size * value_size; i += 16) __builtin_prefetch(state + i, 1, 2);
     for (Int row = span.start; row < span.start + span.count; row += kTokens) {

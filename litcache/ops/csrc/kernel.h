@@ -30,11 +30,20 @@ struct Matrix {
   explicit operator bool() const { return data != nullptr; }
 };
 
+struct Stored {
+  void* data;
+  void* scales;
+};
+
 // One sequence's storage in one layer: keys and values, or convolution and recurrent state.
 struct Storage {
-  void* first;
-  void* second;
+  Stored first, second;
   Int slots;
+  // A bounded cache is cut back to `budget` entries at each multiple of `interval`, and may keep that many queries.
+  Int budget, interval;
+  float* queries;
+
+  Int held(Int past) const { return budget ? past - std::max<Int>(0, past - past % interval - budget) : past; }
 };
 
 // One sequence's share of a step: a row of the batch table.

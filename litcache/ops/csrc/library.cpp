@@ -41,6 +41,7 @@ constexpr Kernel kKernels[] = {
     kernel<EachRow<Add>>("add"),
     kernel<EachRow<Activate>>("activate"),
     kernel<EachRow<Norm, 2>>("norm"),
+    kernel<EachRow<Hadamard>>("hadamard"),
     kernel<EachRow<Rope>>("rope"),
 };
 

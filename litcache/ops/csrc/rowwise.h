@@ -108,6 +108,36 @@ struct Norm {
   }
 };
 
+// The orthonormal Walsh-Hadamard transform of each block of `size` columns, a power of two.
+struct Hadamard {
+  Matrix out, x;
+  Int size;
+
+  void row(Int r, float*) const {
+    const float *in = x.row(r), factor = 1 / std::sqrt(float(size));
+    float* y = out.row(r);
+    for_vectors(out.cols, [&](Int i, auto n) { store(y + i, within_vector<1>(load(in + i, n) * factor), n); });
+    for (Int step = kLanes; step < size; step *= 2) {
+      for (Int i = 0; i < out.cols; i += kLanes) {
+        if (i & step) continue;
+        const Vec a = load(y + i), b = load(y + i + step);
+        store(y + i, a + b);
+        store(y + i + step, a - b);
+      }
+    }
+  }
+
+ private:
+  template <int Step>
+  LITCACHE_INLINE Vec within_vector(Vec v) const {
+    if (Step >= size) return v;
+    const Vec a = interleave<Step, false>(v, v), b = interleave<Step, true>(v, v);
+    v = interleave<Step, false>(a + b, a - b);
+    if constexpr (2 * Step < kLanes) return within_vector<2 * Step>(v);
+    return v;
+  }
+};
+
 // Rotates the first rotation.cols dimensions of each head, in half-split pairs. A row of `rotation` is [cos | sin].
 struct Rope {
   Matrix out, x, rotation;

@@ -73,6 +73,29 @@ LITCACHE_INLINE Vec load(const F16* p) {
 }
 #endif
 
+// A whole number in some bits of a byte. The low bits must be set before the high ones.
+template <int Shift, int Top>
+struct Code {
+  static constexpr int kTop = Top;
+  uint8_t bits;
+
+  void set(int value) { bits = Shift ? bits | value << Shift : value; }
+};
+
+template <int Shift, int Top>
+LITCACHE_INLINE Vec load(const Code<Shift, Top>* p) {
+  using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+#if defined(LITCACHE_AVX512)
+  const Ints bytes = Ints(_mm512_cvtepu8_epi32(read_as<__m128i>(p)));
+#elif defined(LITCACHE_AVX2)
+  const Ints bytes = Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  const Ints bytes = __builtin_convertvector(read_as<Bytes>(p), Ints);
+#endif
+  return __builtin_convertvector(Shift ? bytes >> Shift : Top == 255 ? bytes : bytes & Top, Vec);
+}
+
 // The first `count` elements, for the end of a row; the other lanes are zero.
 template <class T>
 LITCACHE_INLINE Vec load(const T* p, Int count) {

@@ -1,0 +1,134 @@
+"""Evicting caches, against a naive implementation that keeps everything and masks what it has evicted."""
+
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+
+from litcache import CacheError
+from litcache.kvcache import EvictingKVCache, KVCache, Mutable
+
+POLICIES = ["window", "h2o", "snapkv"]
+BUDGET, INTERVAL = 24, 4
+
+
+def naive_scores(policy, weights, held):
+    """`weights` is one KV head's whole [queries, keys] matrix so far, and `held` the positions that it still has."""
+    length = len(weights)
+    if policy == "window":
+        return [length if position < 4 else position for position in held]
+    if policy == "h2o":
+        return [9e9 if length - p <= BUDGET // 2 else weights[p:, p].mean().item() for p in held]
+    earlier = [weights[-INTERVAL:, p].mean().item() for p in held[:-INTERVAL]]
+    return [sum(earlier[max(0, i - 2) : i + 3]) / 5 for i in range(len(earlier))] + [9e9] * INTERVAL
+
+
+class Naive(KVCache):
+    """One token at a time, with a mask for each head."""
+
+    def __init__(self, policy):
+        self.policy = policy
+
+    def allocate(self, layer, capacity):
+        shapes = {
+            "k": (2, capacity, 12),
+            "v": (2, capacity, 12),
+            "weights": (2, capacity, capacity),
+            "gone": (2, capacity),
+        }
+        return {name: Mutable(torch.zeros(shape)) for name, shape in shapes.items()}
+
+    def attend(self, q, k, v, state, positions):
+        outputs = []
+        for query, key, value, p in zip(q, k, v, positions.tolist(), strict=True):
+            for head in range(2) if p % INTERVAL == 0 else ():
+                held = [i for i in range(p) if not state["gone"][head, i]]
+                if len(held) > BUDGET:
+                    ranked = sorted(zip(naive_scores(self.policy, state["weights"][head, :p], held), held, strict=True))
+                    state["gone"][head, [i for _, i in ranked[:-BUDGET]]] = 1
+            state["k"][:, p], state["v"][:, p] = key, value
+            scores = query.view(2, 2, 12) @ state["k"][:, : p + 1].mT * state.layer.scale
+            weights = scores.masked_fill(state["gone"][:, None, : p + 1].bool(), -torch.inf).softmax(-1)
+            state["weights"][:, p, : p + 1] = weights.mean(1)
+            outputs.append((weights @ state["v"][:, : p + 1]).view(4, 12))
+        return torch.stack(outputs)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_policies_agree_with_the_naive_implementation(policy, kind, backend):
+    model = tiny.model(kind, backend, rope_base=None if policy == "window" else 100.0)  # the naive sinks do not move
+    ids = tiny.tokens(90)
+    model.set_kv_caches(kv_cache=Naive(policy))
+    expected = model.step({0: ids})[0]
+    assert (expected - tiny.uncached(model, ids)).abs().max() > 0.01
+    memory = model.set_kv_caches(batch_size=2, kv_cache=policy, kv_budget=BUDGET)
+    steps = [model.step({0: ids[a:b], 1: [7] * 5})[0] for a, b in [(0, 3), (3, 50), (50, 51), (51, 90)]]
+    assert_close(torch.cat(steps), expected)
+    assert memory.length(0) == 90
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_budget_that_covers_the_input_changes_nothing(policy, backend):
+    model, ids = tiny.model("hybrid", backend), tiny.tokens(100)
+    model.set_kv_caches()
+    expected = model.step({0: ids})[0]
+    model.set_kv_caches(kv_cache=policy, kv_budget=100)
+    assert_close(model.step({0: ids})[0], expected, 1e-5 if policy == "h2o" else 0)  # h2o takes shorter steps
+
+
+def test_the_window_runs_past_the_context_in_flat_memory(backend):
+    # With one layer, an entry depends on no other token, so the cache equals a fresh pass over what it holds.
+    model, ids = tiny.model("dense", backend, n_layer=1, block_size=64), tiny.tokens(402)
+    memory = model.set_kv_caches(max_seq_length=500, kv_cache="window", kv_budget=BUDGET)
+    model.step({0: ids[:60]})
+    early = memory.nbytes
+    assert_close(model.step({0: ids[60:]})[0][-1], tiny.uncached(model, ids[:4] + ids[400 - 20 :])[-1])
+    assert memory.nbytes == early
+
+
+def test_generating_past_the_context():
+    llm = tiny.llm("hybrid", kv_cache="window", kv_budget=256, max_seq_length=5000)
+    assert len(llm.complete(tiny.tokens(4990), max_new_tokens=20).token_ids) == 10
+
+
+class Shapeless(EvictingKVCache):
+    def score(self, entries):
+        return entries.positions[0]
+
+
+class Forgetful(EvictingKVCache):
+    def score(self, entries):
+        return entries.received
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"), [(Shapeless, r"score must return.*\[2, 10\]"), (Forgetful, "uses_received")]
+)
+def test_a_mistake_in_a_policy_is_named(policy, message):
+    model = tiny.model("dense")
+    model.set_kv_caches(kv_cache=policy, kv_budget=8)
+    with pytest.raises(CacheError, match=message):
+        model.step({0: tiny.tokens(20)})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options", "message"),
+    [
+        ({}, {"kv_cache": "h2o"}, "needs a kv_budget"),
+        ({}, {"kv_budget": 64}, "kv_budget needs a kv_cache"),
+        ({}, {"kv_cache": "window", "kv_budget": 4}, "at least 8"),
+        ({}, {"kv_cache": "h2o", "kv_budget": 64, "max_seq_length": 5000}, "1 to 4096"),
+        ({}, {"kv_cache": "window", "kv_budget": 4500, "max_seq_length": 5000}, "1 to 4096"),
+        ({"learned_positions": True}, {"kv_cache": "window", "kv_budget": 64, "max_seq_length": 5000}, "1 to 4096"),
+        (
+            {"layer_types": ["sliding_attention"], "sliding_window_size": 99},
+            {"kv_cache": "h2o", "kv_budget": 64},
+            "99.*64",
+        ),
+        ({"head_size": 5, "rope_base": None}, {"kv_dtype": "int4"}, "even head size"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_set_up(overrides, options, message):
+    with pytest.raises(CacheError, match=message):
+        tiny.model("dense", **overrides).set_kv_caches(**options)
