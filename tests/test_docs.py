@@ -10,12 +10,16 @@ import pytest
 from litcache import GPT, LLM
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted(path for pattern in ("*.md", "docs/*.md", "config_hub/*.md", "extensions/*.md") for path in ROOT.glob(pattern))
+PAGES = sorted(
+    path for pattern in ("*.md", "docs/*.md", "config_hub/*.md", "extensions/*.md") for path in ROOT.glob(pattern)
+)
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -31,7 +35,9 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize("module", re.findall(r"^## `(.+)`", REFERENCE, re.MULTILINE))
 def test_the_reference_lists_each_public_name(module):
     section = REFERENCE.split(f"## `{module}`\n")[1].split("\n## ")[0].split("```")[0]
-    listed = {name for row in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)}
+    listed = {
+        name for row in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)
+    }
     assert listed == set(importlib.import_module(module).__all__)
 
 

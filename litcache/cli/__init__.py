@@ -13,6 +13,7 @@ from litcache.errors import LitCacheError, first_line, suggestion
 _COMMANDS = {
     "generate": "Reply to a prompt, or to a file of prompts.",
     "chat": "Talk with a model in the terminal.",
+    "bench": "Measure what each cache costs in memory, speed and quality.",
 }
 
 

@@ -1,0 +1,1 @@
+"""What each cache costs, for `litcache bench`."""
