@@ -30,7 +30,7 @@ def test_a_batch_larger_than_batch_size_equals_uncached_decoding(kind, backend):
 def test_forms_of_prompt(llm):
     rendered = "<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     ids, user = llm.tokenizer.encode(rendered), {"role": "user", "content": "Hi"}
-    parts = {"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}
+    parts = {"role": "User", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}
     expected = llm.generate(ids, max_new_tokens=9)
     assert llm.generate("Hi", "Be brief", 9) == llm.generate([parts], "Be brief", 9) == expected
     assert llm.generate(rendered, max_new_tokens=9, raw=True) == expected

@@ -45,6 +45,7 @@ CHANGES = {
     "patched forward": lambda m: setattr(m.transformer.h[3].mlp, "forward", torch.sin),
     "subclass": lambda m: setattr(m.transformer.h[2].attn, "__class__", Shifting),
     "mha": lambda m: setattr(m, "mha", Doubling(m.mha.scale)),
+    "scale": lambda m: setattr(m.mha, "scale", 2.0),
     "new parameter": lambda m: setattr(m.lm_head, "weight", nn.Parameter(torch.randn(tiny.VOCAB, 40))),
     "transposed parameter": lambda m: setattr(m.lm_head, "weight", nn.Parameter(torch.randn(40, tiny.VOCAB).T)),
     "cast": lambda m: m.half(),

@@ -55,10 +55,10 @@ class Runner:
     def changes(self, thorough: bool) -> Literal["weights", "code"] | None:
         change = self._watch.changes(thorough)
         if change or self._settings != self._current_settings():
-            old, old_mha = self._watch, self._settings[-1]
+            old, (*_, old_mha, old_scale) = self._watch, self._settings
             self._refresh()
-            if change == "code" and not old.same_weights(self._watch):
-                change = "weights"  # a new module brought its own
+            if old_scale != self._model.mha.scale or not old.same_weights(self._watch):  # a new module has its own
+                return "weights"
             return change or ("code" if old_mha is not self._model.mha else None)
         return None
 
@@ -135,7 +135,7 @@ class Runner:
         return self._model.threads or torch.get_num_threads()
 
     def _current_settings(self) -> tuple[object, ...]:
-        return self._model.backend, self._threads(), self._model.mha
+        return self._model.backend, self._threads(), self._model.mha, self._model.mha.scale
 
     def _refresh(self) -> None:
         model = self._model

@@ -92,4 +92,5 @@ def _checked(given: Message, number: int, tokenizer: Tokenizer) -> dict[str, Any
         isinstance(content, str) or (content is None and message.get("tool_calls"))
     ):
         raise LitCacheError(f"Message {number} needs a role and content, as in {{'role': 'user', 'content': 'Hi'}}.")
+    message["role"] = message["role"].strip().lower()  # a template may silently skip a role that it does not know
     return message if content is None else message | {"content": tokenizer._escape(content)}
