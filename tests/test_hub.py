@@ -14,8 +14,8 @@ from litcache import LLM
 from litcache.checkpoint import save
 
 
-@pytest.fixture
-def hub(tmp_path, tokenizer_dir, monkeypatch):
+@pytest.fixture(params=["hub", "mirror"])
+def hub(request, tmp_path, tokenizer_dir, monkeypatch):
     monkeypatch.setattr(save, "SHARD_BYTES", 100_000)
     folder, asked = tmp_path / "served", []
     tiny.llm("hybrid", tokenizer_dir).save(folder)
@@ -27,9 +27,10 @@ def hub(tmp_path, tokenizer_dir, monkeypatch):
             body = file.read_bytes() if known and file.is_file() else b""
             self.send_response(200 if body else 404)
             headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-            for name, value in (
-                headers | ({} if body else {"X-Error-Code": "EntryNotFound" if known else "RepoNotFound"})
-            ).items():
+            missing = {"X-Error-Code": "EntryNotFound" if known else "RepoNotFound"}
+            if request.param == "mirror" and not body:
+                headers, missing = {"Content-Length": 0}, {}
+            for name, value in (headers | ({} if body else missing)).items():
                 self.send_header(name, str(value))
             self.end_headers()
             return body
@@ -56,12 +57,15 @@ def hub(tmp_path, tokenizer_dir, monkeypatch):
         server.shutdown()
 
 
-def test_a_sharded_model_is_downloaded_once_and_then_needs_no_network(hub):
+def test_a_sharded_model_is_downloaded_once_and_then_needs_no_network(hub, tmp_path):
     folder, asked, generate = hub
     first = generate("test/model", TQDM_POSITION="-1")  # the hub's client then draws its bars without a terminal
     assert first.stdout.decode() == LLM.load(folder).generate("Hi", max_new_tokens=5) + "\n"
     assert b"100%" in first.stderr
     assert (generate("test/model").stdout, asked) == (first.stdout, [])
+    next(tmp_path.glob("cache/*/snapshots/*/chat_template.jinja")).unlink()  # as a selective download leaves it
+    assert generate("test/model").stdout == first.stdout
+    assert any("chat_template.jinja" in path for path in asked)
 
 
 def test_a_wrong_name_and_a_wrong_architecture_fail_before_any_weights(hub):

@@ -1,5 +1,6 @@
 """Finding a model's folder: on disk, in Hugging Face's cache, or by download."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -45,8 +46,18 @@ def locate(
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:
-    """The tokenizer is fetched after the other small files, so having it means having those that exist."""
-    return (folder / TEXT_FILES[-1]).exists() and (not weights or _has_weights(folder))
+    known = all((folder / name).exists() or _absence_mark(folder, name).exists() for name in TEXT_FILES)
+    return known and (not weights or _has_weights(folder))
+
+
+def _absence_mark(folder: Path, name: str) -> Path:
+    """How the hub's cache remembers that a commit has no such file."""
+    return folder.parents[1] / ".no_exist" / folder.name / name
+
+
+def _status(error: BaseException) -> int | None:
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    return next((response.status_code for response in responses if response is not None), None)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -66,17 +77,20 @@ def _download(model: str, token: str | None, weights: bool, check_config: Callab
     def fetch(name: str) -> bool:
         try:
             hf_hub_download(model, name, token=token, revision=folder.name)  # the commit that the config came from
-        except LocalEntryNotFoundError:
-            raise
-        except EntryNotFoundError:
+        except (EntryNotFoundError, LocalEntryNotFoundError) as error:
+            if _status(error) != 404:
+                raise
+            with contextlib.suppress(OSError):  # a mirror's plain 404 makes the client leave no mark
+                _absence_mark(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                _absence_mark(folder, name).touch()
             return False
         return True
 
     try:
         for name in TEXT_FILES:
             fetch(name)
-    except LocalEntryNotFoundError:  # no network: a cached model without a tokenizer still takes token ids
-        if weights and _has_weights(folder):
+    except LocalEntryNotFoundError:  # no network: make do with what another library has cached
+        if _has_weights(folder) if weights else (folder / "tokenizer.json").exists():
             return folder
         raise
     if weights and not fetch(SINGLE_FILE):
@@ -92,12 +106,11 @@ def _download(model: str, token: str | None, weights: bool, check_config: Callab
 def _explain(model: str, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated. Accept its terms on huggingface.co, then set HF_TOKEN or pass access_token."
     if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
         return f"{model} has no {CONFIG_FILE}, so it is not a model that can be loaded. Check the name."
-    if isinstance(error, ValueError) or getattr(response, "status_code", None) in (401, 403, 404):
+    if isinstance(error, ValueError) or _status(error) in (401, 403, 404):
         return (
             f"{model!r} is neither a folder nor a model that Hugging Face lets you read. "
             "Check the name; for a private model, set HF_TOKEN."
