@@ -73,11 +73,13 @@ def test_a_hook_sees_every_step_and_may_keep_what_it_sees():
     assert_close(torch.cat(seen[:-1], dim=1), seen[-1])
 
 
-def test_new_weights_empty_a_users_sequences_with_a_warning():
+@pytest.mark.parametrize("fused", [False, True])
+def test_new_weights_empty_a_users_sequences_with_a_warning(fused):
     model = tiny.model("hybrid")
     memory = model.set_kv_caches()
     model.step({0: IDS})
-    tiny.randomize(model, seed=1)
+    model(torch.tensor([IDS])).sum().backward()
+    torch.optim.AdamW(model.parameters(), fused=fused).step()
     with pytest.warns(UserWarning, match="weights have changed"):
         assert memory.length(0) == 0
 

@@ -91,7 +91,7 @@ class GPT(nn.Module):
 
     @property
     def max_seq_length(self) -> int:
-        """The longest input, and the default for `set_kv_caches`."""
+        """The longest input, and the default for the next `set_kv_caches`."""
         return self._max_seq_length
 
     @max_seq_length.setter
@@ -107,6 +107,10 @@ class GPT(nn.Module):
         if tokens > self.max_seq_length:
             raise LitCacheError(
                 f"The input has {tokens} tokens, but max_seq_length is {self.max_seq_length}. Shorten it."
+            )
+        if idx.is_cpu and not 0 <= idx.min() <= idx.max() < self.config.vocab_size:  # elsewhere, asking would stall
+            raise LitCacheError(
+                f"The input has ids outside the vocabulary, which is 0 to {self.config.vocab_size - 1}."
             )
         positions = torch.arange(tokens, device=idx.device)
         long_rope = torch.full_like(positions, tokens > (self._long_rope_after or math.inf))

@@ -19,7 +19,7 @@ from litcache.kvcache.batch import Feed
 from litcache.kvcache.pool import Result
 from litcache.kvcache.storage import Layout
 from litcache.model.recordable import needs_python
-from litcache.model.watch import Watch
+from litcache.model.watch import Watch, sample_values
 from litcache.ops.library import best_library
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
@@ -123,12 +123,8 @@ class Runner:
         }
         digest = hashlib.sha256(json.dumps([settings, f"{self._model.mha.scale:.6g}"], sort_keys=True).encode())
         for name, weight in sorted(self._model.named_parameters()):
-            count = min(weight.numel(), _FINGERPRINT_SAMPLES)
-            # A large prime stride reaches every column, as an even spacing would not.
-            sampled = weight.reshape(-1)[torch.arange(count, device=weight.device) * 2_147_483_647 % weight.numel()]
-            digest.update(
-                f"{name}{list(weight.shape)}".encode() + sampled.float().cpu().numpy().astype("<f4").tobytes()
-            )
+            sampled = sample_values(weight, _FINGERPRINT_SAMPLES).cpu().numpy().astype("<f4")
+            digest.update(f"{name}{list(weight.shape)}".encode() + sampled.tobytes())
         return f"1:{digest.hexdigest()}"
 
     def _threads(self) -> int:

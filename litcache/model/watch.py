@@ -1,5 +1,6 @@
 """Noticing that a model has changed under its caches and recordings."""
 
+import ctypes
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal
@@ -8,49 +9,61 @@ import torch
 from torch import Tensor, nn
 
 _VERSION = attrgetter("_version")
+_PROBE_BYTES = 32
+_SAMPLES = 64
+
+
+def sample_values(weight: Tensor, count: int) -> Tensor:
+    """Part of a saved cache's fingerprint. A large prime stride reaches every column, as even spacing would not."""
+    indices = torch.arange(min(count, weight.numel()), device=weight.device) * 2_147_483_647 % weight.numel()
+    return weight.detach().reshape(-1)[indices].float()
 
 
 class Watch:
-    """Asked before every step, so the walk over modules is done once and each question only compares flat lists."""
+    """Asked before every step, so the walk over modules is done once and each question only compares flat lists.
+
+    Fused optimisers and writes through `.data` leave no trace but the values. On a CPU each question reads a few
+    bytes of every weight; a `thorough` one reads more, on any device.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = modules = list(model.modules())
         self._weights = list(model.parameters())
-        self._pinned = [weight.untyped_storage() for weight in self._weights]  # so that no address can recur
-        self._parameter_tables: list[dict[str, Any]] = [module._parameters for module in modules if module._parameters]
+        self._parameter_tables: list[dict[str, Any]] = [m._parameters for m in modules if m._parameters]
+        self._child_tables: list[dict[str, Any]] = [m._modules for m in modules if m._modules]
         self._attribute_tables = [vars(module) for module in modules]
-        self._code_tables: list[dict[str, Any]] = [module._modules for module in modules if module._modules]
         self._hook_tables = [table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks)]
         self._hook_tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-        self._parts = self._current_parts()  # holding them keeps their ids from recurring
-        self._weight_marks, self._code_marks = self._current_weight_marks(), self._current_code_marks()
-        self._samples: list[float] | None = None
+        self._storages = [weight.untyped_storage() for weight in self._weights]  # held, so that no address can recur
+        self._probes = [_probe(storage) for storage in self._storages if storage.device.type == "cpu"]
+        self._layout, self._code = self._current_layout(), self._current_code()
+        self._probed, self._sampled = b"".join(self._probes), self._sample()
 
     def changes(self, thorough: bool) -> Literal["weights", "code"] | None:
-        """`thorough` also reads a value of each weight, for updates through `.data`, which leave no other trace."""
-        if self._weight_marks != self._current_weight_marks():
+        # In this order: the probes are valid only while the addresses are.
+        if self._layout != self._current_layout() or self._probed != b"".join(self._probes):
             return "weights"
-        if thorough:
-            before, self._samples = self._samples, self._sample()
-            if before is not None and str(before) != str(self._samples):  # as text, so that NaN equals NaN
-                return "weights"
-        return "code" if self._code_marks != self._current_code_marks() else None
+        if thorough and self._sampled != self._sample():
+            return "weights"
+        return "code" if self._code != self._current_code() else None
 
     def same_weights(self, other: "Watch") -> bool:
-        return self._weight_marks == other._weight_marks
+        return (self._layout, self._sampled) == (other._layout, other._sampled)
 
-    def _current_parts(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._parameter_tables + self._code_tables)))
-
-    def _current_weight_marks(self) -> tuple[list[int], ...]:
+    def _current_layout(self) -> tuple[list[int], ...]:
         slots = list(map(id, chain.from_iterable(map(dict.values, self._parameter_tables))))
         return slots, list(map(Tensor.data_ptr, self._weights)), list(map(_VERSION, self._weights))
 
-    def _current_code_marks(self) -> tuple[list[Any], ...]:
-        children = list(map(id, chain.from_iterable(map(dict.values, self._code_tables))))
+    def _current_code(self) -> tuple[list[Any], ...]:
+        children = list(chain.from_iterable(map(dict.values, self._child_tables)))
         hooks = list(chain.from_iterable(filter(None, self._hook_tables)))
         return children, hooks, list(map(type, self._modules)), list(map(len, self._attribute_tables))
 
-    def _sample(self) -> list[float]:
-        samples = [weight.reshape(-1)[weight.numel() // 2].float() for weight in self._weights]
-        return torch.stack([sample.to(samples[0].device) for sample in samples]).tolist()
+    def _sample(self) -> bytes:
+        samples = [sample_values(weight, _SAMPLES) for weight in self._weights if not weight.is_meta]
+        return torch.cat([x.to(samples[0].device) for x in samples]).cpu().numpy().tobytes() if samples else b""
+
+
+def _probe(storage: torch.UntypedStorage) -> memoryview:
+    size = min(_PROBE_BYTES, storage.nbytes())
+    return memoryview((ctypes.c_char * size).from_address(storage.data_ptr() + (storage.nbytes() - size) // 2))
