@@ -54,6 +54,8 @@ def test_saved_folder_opens_in_both_libraries(family, tmp_path):
     expected = oracles.logits(oracle, IDS)
     assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected, 1e-6)
     assert_close(tiny.uncached(LLM.load(tmp_path / "saved", distribute=None).model, IDS), expected)
+    tiny.edit_json(tmp_path / "saved/config.json", rope_parameters=...)  # what transformers 4 reads of it
+    assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected, 1e-6)
 
 
 def test_a_hybrid_split_at_every_point(tmp_path, backend):

@@ -95,10 +95,12 @@ def _gemma3_settings(raw: Json) -> Json:
 
 
 def _phi3_settings(raw: Json) -> Json:
+    if len(set(raw.get("layer_types") or ())) > 1:
+        raise LitCacheError("mixed layer_types are not supported for phi3 models.")
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
         rope["rope_type"] = "longrope"
-    return {"sliding_window": None, ORIGINAL_LENGTH: 4096, **raw, "rope_scaling": rope}
+    return {"sliding_window": None, ORIGINAL_LENGTH: 4096, **_without_layer_types(raw), "rope_scaling": rope}
 
 
 def _phi3_file(raw: Json) -> Json:
@@ -108,7 +110,11 @@ def _phi3_file(raw: Json) -> Json:
 
 def _neox_settings(raw: Json) -> Json:
     old = {"rope_theta": raw.get("rotary_emb_base", 10000), "partial_rotary_factor": raw.get("rotary_pct", 0.25)}
-    return {**old, **raw}
+    return {**raw, **old}
+
+
+def _neox_file(raw: Json) -> Json:
+    return {**raw, "rotary_emb_base": raw["rope_theta"], "rotary_pct": raw["partial_rotary_factor"]}
 
 
 LLAMA = Family(
@@ -186,6 +192,7 @@ GPT_NEOX = Family(
     fixed={"norm_class_name": "LayerNorm", "mlp_gated": False, "mlp_bias": True},
     rope_defaults={"partial_rotary_factor": 0.25},
     prepare=_neox_settings,
+    finish=_neox_file,
     renames=[(r"^lm_head\.", "embed_out.")],
     skipped=r"rotary_emb\.inv_freq$|\.attention\.(masked_)?bias$",
 )

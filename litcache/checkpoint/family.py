@@ -101,6 +101,10 @@ class Family:
             local = common | {"rope_theta": config.rope_local_base} | (config.rope_local_scaling or {})
             both = {"full_attention": full, "sliding_attention": local}
             raw["rope_parameters"] = full if config.rope_local_base is None else both
+            # transformers 4 would silently take its defaults without the older spelling.
+            raw |= {key: value for key, value in full.items() if key in ("rope_theta", "partial_rotary_factor")}
+            raw |= {"rope_scaling": config.rope_scaling} if config.rope_scaling else {}
+            raw |= {} if config.rope_local_base is None else {"rope_local_base_freq": config.rope_local_base}
         if len(self.layer_types) > 1:
             raw["layer_types"] = [_reversed(_LAYER_TYPES).get(kind) for kind in config.layer_types]
         return dict(self.finish(raw))

@@ -60,7 +60,7 @@ def save_model(
         raise LitCacheError(
             f"The model no longer matches its config (see {min(odd)}), so it could not be loaded again."
         )
-    raw["dtype"] = str(model.transformer.wte.weight.dtype).removeprefix("torch.")
+    raw["dtype"] = raw["torch_dtype"] = str(model.transformer.wte.weight.dtype).removeprefix("torch.")
     try:
         with replacing(folder) as temporary:
             temporary.mkdir()
