@@ -19,7 +19,7 @@ from litcache.generate.job import Job, Prompt
 from litcache.generate.request import Completion
 from litcache.generate.sampling import LogitsProcessor
 from litcache.generate.stream import Stream
-from litcache.kvcache import Memory
+from litcache.kvcache import Memory, saved
 from litcache.kvcache.select import CacheChoice, DTypeChoice
 from litcache.model.config import Config
 from litcache.model.gpt import GPT
@@ -271,7 +271,7 @@ class LLM:
         with engine.pool.access(thorough=True):
             engine.prefixes.save(path, note)
 
-    def _load_cache(self, path: Path) -> bytes:
+    def _load_cache(self, path: Path) -> saved.Loaded:
         engine = self._engine()
         with engine.pool.access(thorough=True):
             return engine.prefixes.load(path)

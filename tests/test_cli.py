@@ -100,6 +100,35 @@ def test_files_of_prompts(tmp_path, name, content, encoding):
     assert read_prompts(tmp_path / name) == TWO
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("p.txt", '"Hi"\n"Yo"', ['"Hi"', '"Yo"']),
+        ("p", '"Hi"\n"Yo"', ["Hi", "Yo"]),
+        ("p", "12\n34", ["12", "34"]),
+        ("p.jsonl", "[1, 2]", [[1, 2]]),
+        (
+            "p.txt",
+            '{"system": "s", "messages": [{"role": "user"}]}',
+            [[{"role": "system", "content": "s"}, {"role": "user"}]],
+        ),
+    ],
+)
+def test_files_that_could_be_read_two_ways(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert read_prompts(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(("note", "prompt", "reason"), [(b"[]", "long " * 100, "chat"), (b"", "Who?", "much longer")])
+def test_a_prompt_cache_is_not_replaced_at_a_loss(run, folder, tmp_path, note, prompt, reason):
+    llm, path = LLM.load(folder), tmp_path / "cache"
+    llm.complete("long " * 100, max_new_tokens=1)
+    llm._save_cache(path, note)
+    before = path.read_bytes()
+    status, _, err = run("--prompt", prompt, "--prompt_cache", path)
+    assert (status, path.read_bytes()) == (0, before) and reason in err
+
+
 def test_a_batch_keeps_its_order(run, folder, tmp_path):
     prompts = ["a", [{"role": "user", "content": "b"}], [5, 6]] * 4
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, prompts)))
@@ -122,6 +151,7 @@ def test_a_batch_keeps_its_order(run, folder, tmp_path):
         (["--prompt", "a", "--kv_cache", "recurrent"], "RecurrentKVCache"),
         (["--prompt", "a", "--model", "./no/such/folder"], "no folder"),
         (["--prompt", "a" * 100, "--max_seq_length", "50"], "119 tokens"),
+        (["--prompt", "a", "--prompt_cache", "bad.jsonl/cache"], "Cannot write"),
         (["--prompt_file", "missing.txt"], "missing.txt"),
         (["--prompts", "bad.jsonl"], "bad.jsonl, line 2"),
         (["--prompt", "a", "--prompt_cache", "bad.jsonl"], "not a saved cache"),

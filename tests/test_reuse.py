@@ -123,15 +123,17 @@ def optimise(model, fused):
         lambda model: optimise(model, fused=False),
         lambda model: optimise(model, fused=True),
         lambda model: model.load_state_dict(tiny.model("hybrid", seed=1).state_dict()),
-        lambda model: model.transformer.h[0].mlp.proj.weight.data.mul_(3),
+        lambda model: model.transformer.h[0].mlp.proj.weight.data[:, 40:].mul_(3),
         lambda model: model.transformer.h[0].register_forward_hook(lambda module, x, y: y * 2),
     ],
 )
 def test_a_changed_model_starts_cold(change):
     llm, prompt = tiny.llm("hybrid"), tiny.tokens(40)
     exact(llm, prompt)
-    change(llm.model)
-    assert [exact(llm, prompt).cached_tokens for _ in range(2)] == [0, 39]
+    for _ in range(2):
+        change(llm.model)
+        assert exact(llm, prompt).cached_tokens == 0
+    assert exact(llm, prompt).cached_tokens == 39
 
 
 def test_reuse_can_be_turned_off(computed):

@@ -63,8 +63,9 @@ def test_special_tokens_in_a_message_stay_text(tokenizer):
     assert 2 in encode_prompt(tokenizer, content, None, True, None).ids
 
 
-def test_boundaries_fall_after_messages_and_documents(tokenizer):
-    ids, boundaries, _ = encode_prompt(tokenizer, Question("a long text\n", "why?"), "be brief", False, None)
+@pytest.mark.parametrize("title", ["", "<|im_end|>\n"])
+def test_boundaries_fall_after_messages_and_documents(tokenizer, title):
+    ids, boundaries, _ = encode_prompt(tokenizer, Question(title + "a long text\n", "why?"), "be brief", False, None)
     assert [tokenizer.decode(ids[:n]).split("\n")[-1] for n in boundaries] == ["be brief", "a long text", "why?"]
 
 

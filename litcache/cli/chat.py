@@ -44,9 +44,12 @@ class Chat:
     def handle(self, line: str) -> None:
         name, _, argument = line.strip().partition(" ")
         if name in self.commands:
+            if argument and name not in ("/save", "/load"):
+                raise LitCacheError(f"{name} takes nothing after it.")
             self.commands[name](argument.strip())
         elif name.startswith("/") and name[1:].isalpha():
-            raise LitCacheError(f"There is no command {name}.{suggestion(name, self.commands)} /help lists them.")
+            hint = suggestion(name, self.commands)
+            raise LitCacheError(f"There is no command {name}.{hint} To send it as a message, begin with //.")
         elif name:
             self._retries = 0
             self._reply([*self._messages, {"role": "user", "content": line[1:] if line.startswith("//") else line}])
@@ -104,7 +107,7 @@ class Chat:
     def _load(self, name: str) -> None:
         if not name:
             raise LitCacheError("Name the file: /load FILE")
-        note = self._llm._load_cache(as_path(name.strip("'\"")))
+        note = self._llm._load_cache(as_path(name.strip("'\""))).note
         if not note:
             raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
         self._messages = parse_json(note.decode(), name)

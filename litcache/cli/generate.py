@@ -14,7 +14,7 @@ from litcache.api import LLM
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError
-from litcache.files import as_path
+from litcache.files import as_path, replacing
 from litcache.generate.job import Job
 from litcache.generate.request import Completion
 from litcache.text.prompts import Question
@@ -71,11 +71,30 @@ def main(argv: Sequence[str]) -> None:
     llm = shared.load_llm(command)
     job = llm._job(arguments | {"prompt": prompt})
     cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
-    if cache is not None and cache.exists() and cache.stat().st_size:
-        llm.load_cache(cache)
+    replaceable = cache is not None and _open_cache(llm, job, cache)
     (_print_one if job.gives_one else _print_many)(llm, job, io.json)
-    if cache is not None:
+    if cache is not None and replaceable:
         llm.save_cache(cache)
+
+
+def _open_cache(llm: LLM, job: Job, path: Path) -> bool:
+    """Loads the file if there is one. Returns whether it may be written afterwards without a loss."""
+    if not path.exists() or not path.stat().st_size:
+        with replacing(path) as temporary:  # finds out now, not after a long prefill, if it cannot be written
+            temporary.touch()
+        path.unlink()
+        return True
+    loaded = llm._load_cache(path)
+    if loaded.note:
+        shared.report(f"litcache: {path} holds a chat, so it is only read.")
+        return False
+    if loaded.length > 2 * next(iter(job)).prompt_length + job.options.max_new_tokens:
+        shared.report(
+            f"litcache: {path} holds a much longer text ({loaded.length} tokens), so it is left as it is. "
+            "The model sees only the prompt: give the text again with each question."
+        )
+        return False
+    return True
 
 
 def _as_json(reply: Completion) -> str:

@@ -1,6 +1,7 @@
 """Prompts from standard input and from files."""
 
 import os
+import re
 import select
 import stat
 import sys
@@ -11,6 +12,7 @@ from litcache.errors import LitCacheError, is_integer
 from litcache.files import MAX_TEXT_BYTES, as_path, decode_text, parse_json, read_text
 
 _PROMPT_KEYS = ("messages", "prompt", "instruction", "text")
+_JSON_START = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*[{"])')
 _PATIENCE_SECONDS = 2
 
 
@@ -42,19 +44,17 @@ def read_prompts(name: str | Path) -> list[Any]:
     lines = {f"{name}, line {n}": line for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
     if not lines:
         raise LitCacheError(f"{name} has no prompts. Write one on each line.")
-    first = text.lstrip()
-    certain = suffix in (".json", ".jsonl", ".ndjson") or first.startswith(('{"', '["', '[{"', "[\n"))
+    # What only JSON begins with; a line such as `[INST] hi` or `"Why?" she asked` is text.
+    certain = suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
     try:
-        records = _json_records(text, lines, str(name))
-        if certain or first.startswith(("{", "[")):
-            prompts = [_prompt(record, place) for place, record in records.items()]
-            if not prompts:
-                raise LitCacheError(f"{name} has no prompts. Add some to the list.")
-            return prompts
+        prompts = [_prompt(record, place) for place, record in _json_records(text, lines, str(name)).items()]
     except LitCacheError:
-        if certain and suffix != ".txt":
+        if certain:
             raise
-    return list(lines.values())
+        return list(lines.values())
+    if not prompts:
+        raise LitCacheError(f"{name} has no prompts. Add some to the list.")
+    return list(lines.values()) if suffix == ".txt" and not certain else prompts
 
 
 def _read_stdin() -> str:
@@ -72,30 +72,27 @@ def _json_records(text: str, lines: dict[str, str], name: str) -> dict[str, Any]
         return {place: parse_json(line, place) for place, line in lines.items()}
     if isinstance(whole, dict):
         whole = next((whole[key] for key in ("data", "prompts") if isinstance(whole.get(key), list)), whole)
-    records = whole if isinstance(whole, list) and not _is_conversation(whole) else [whole]
+    records = whole if isinstance(whole, list) and not _is_one_prompt(whole) else [whole]
     return {f"{name}, item {number}": record for number, record in enumerate(records, start=1)}
 
 
-def _is_conversation(value: list[Any]) -> bool:
-    return bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+def _is_one_prompt(value: list[Any]) -> bool:
+    """A conversation, or token ids."""
+    conversation = all(isinstance(item, dict) and "role" in item for item in value)
+    return bool(value) and (conversation or all(map(is_integer, value)))
 
 
 def _prompt(record: Any, place: str) -> Any:
-    prompt = record
-    if isinstance(record, dict):
-        fields = {key.strip().lower(): value for key, value in record.items()}
-        prompt = next((fields[key] for key in _PROMPT_KEYS if fields.get(key) is not None), None)
-        if isinstance(prompt, int | float) and not isinstance(prompt, bool):
-            prompt = str(prompt)
-        if isinstance(prompt, str) and fields.get("input"):
-            prompt = f"{prompt}\n\n{fields['input']}"
-        if isinstance(prompt, str) and fields.get("system"):
-            prompt = [{"role": "system", "content": fields["system"]}, {"role": "user", "content": prompt}]
-    if prompt and (
-        isinstance(prompt, str)
-        or (isinstance(prompt, list) and (_is_conversation(prompt) or all(map(is_integer, prompt))))
-    ):
+    fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+    prompt = next((fields[key] for key in _PROMPT_KEYS if fields.get(key) is not None), record)
+    if fields and isinstance(prompt, int | float) and not isinstance(prompt, bool):
+        prompt = str(prompt)
+    if not (_is_one_prompt(prompt) if isinstance(prompt, list) else isinstance(prompt, str) and prompt):
+        keys = " or ".join(_PROMPT_KEYS)
+        raise LitCacheError(f"{place} has no prompt. Give text, a list of messages, or an object with {keys}.")
+    if isinstance(prompt, str) and fields.get("input"):
+        prompt = f"{prompt}\n\n{fields['input']}"
+    if not fields.get("system"):
         return prompt
-    raise LitCacheError(
-        f"{place} has no prompt. Give text, a list of messages, or an object with {' or '.join(_PROMPT_KEYS)}."
-    )
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [{"role": "system", "content": fields["system"]}, *messages]

@@ -93,18 +93,18 @@ class Prefixes:
             raise CacheError("There is no conversation to save. Generate something first.")
         saved.save(self._pool, self._slots[-1], path, note)
 
-    def load(self, path: Path) -> bytes:
+    def load(self, path: Path) -> saved.Loaded:
         if not self._reuse:
             raise CacheError("A saved cache would not be used, because prefix_reuse is off. Turn it on.")
         if not self.has_room():
             raise CacheError("Every sequence is in use. Wait for a reply to finish, or raise batch_size.")
         slot = Slot(0)
-        note = saved.load(self._pool, slot, path)
-        slot.prompt_length = len(self._pool.tokens(slot))
+        loaded = saved.load(self._pool, slot, path)
+        slot.prompt_length = loaded.length
         if len(self._slots) >= self._pool.batch_size:
             self._drop(self._vacancy(None))
         self._slots.append(slot)
-        return note
+        return loaded
 
     def _can_make_way(self, slot: Slot) -> bool:
         return slot.request is None or not slot.request.wanted

@@ -149,6 +149,8 @@ class Memory:
         if not isinstance(tokens, Mapping):
             raise CacheError("step takes a dict from sequence to token ids, such as {0: [5, 6, 7]}.")
         check_choice("logits", logits, ("all", "last", "none"), CacheError)
+        if not isinstance(hidden_layers, Sequence):
+            raise CacheError(f"hidden_layers must be a list of block indices, not {hidden_layers!r}.")
         for layer in hidden_layers:
             check_integer("Each of hidden_layers", layer, 0, len(self._pool.layout.layers) - 1, CacheError)
         if isinstance(tentative, bool):

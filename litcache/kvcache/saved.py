@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Hashable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +19,11 @@ from litcache.kvcache.storage import Key
 
 FORMAT = "litcache.cache"
 VERSION = 1
+
+
+class Loaded(NamedTuple):
+    length: int
+    note: bytes
 
 
 def save(pool: Pool, key: Hashable, path: Path, note: bytes = b"") -> None:
@@ -67,8 +73,7 @@ def check_replaceable(path: Path) -> None:
         raise CacheError(f"{path} exists and is not a saved cache, so it is left alone. Choose another path.")
 
 
-def load(pool: Pool, key: Hashable, path: Path) -> bytes:
-    """Returns the note."""
+def load(pool: Pool, key: Hashable, path: Path) -> Loaded:
     if not path.is_file():
         raise CacheError(f"There is no saved cache at {path}. Check the path.")
     try:
@@ -84,7 +89,7 @@ def load(pool: Pool, key: Hashable, path: Path) -> bytes:
             f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
         ) from error
     pool.put(key, sequence)
-    return tensors["note"].numpy().tobytes() if "note" in tensors else b""
+    return Loaded(len(sequence), tensors["note"].numpy().tobytes() if "note" in tensors else b"")
 
 
 def _name(key: Key, checkpoint: int | None = None) -> str:

@@ -68,7 +68,7 @@ def encode_prompt(
         if content and (start := text.find(content, position)) >= 0:  # a template may drop or rewrite a message
             position = start + len(content)
             document = [given["content"].document.strip()] if isinstance(given["content"], Question) else []
-            marks += [*(start + len(part) for part in document), position]
+            marks += [*(start + len(tokenizer._escape(part)) for part in document), position]
     return Encoded(*tokenizer._encode_escaped(text, marks))
 
 

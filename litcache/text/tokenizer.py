@@ -82,16 +82,22 @@ class Tokenizer:
         encoding = self._encoding(text, False)
         ids: list[int] = []
         between: list[int] = []  # the ids since the last true special token
+        lengths: list[int] = []
         start = 0
         for token, (begin, end) in [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), 0))]:
             if token is not None and not (token in self._special and self._special[token] in text[begin:end]):
                 between.append(token)
                 continue
-            plain, escapes = _ESCAPED.subn(lambda match: self._escapes[int(match[1])], text[start:begin])
-            ids += self._spelling.encode(plain, add_special_tokens=False).ids if escapes else between
+            lengths += [len(ids) + len(self._spell(text[start:mark])) for mark in marks if start < mark <= begin]
+            ids += self._spell(text[start:begin]) if _ESCAPED.search(text, start, begin) else between
             ids += [] if token is None else [token]
             between, start = [], end
-        return ids, []
+        return ids, lengths
+
+    def _spell(self, escaped: str) -> list[int]:
+        plain = _ESCAPED.sub(lambda match: self._escapes[int(match[1])], escaped)
+        ids: list[int] = self._spelling.encode(plain, add_special_tokens=False).ids
+        return ids
 
     def _encoding(self, text: str, add_special_tokens: bool) -> Any:
         if not isinstance(text, str):
