@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from litcache import ops
 from litcache.errors import CacheError, check_integer
 from litcache.kvcache.base import Inputs, KVCache, LayerSpec
 from litcache.kvcache.batch import Batch
-from litcache.ops.attention import attention, causal_mask
+from litcache.kvcache.packing import Packing
+from litcache.ops.attention import causal_mask
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates, convolve_and_recur
 
 __all__ = ["MultiHeadSelfAttention"]
@@ -31,10 +33,14 @@ class MultiHeadSelfAttention:
         v: Tensor,
         layer: LayerSpec,
         kv_cache: KVCache | None = None,
-        batch: Batch | None = None,
+        batch: Batch | Packing | None = None,
         gates: Gates | None = None,
     ) -> Tensor:
-        """Inputs and output are [batch, tokens, heads, size]. A `Batch` packs its sequences into one row."""
+        """Inputs and output are [batch, tokens, heads, size]. A `batch` packs its sequences into one row."""
+        if isinstance(batch, Packing):
+            inputs = Inputs(q, k, v, gates)
+            q, k, v, gates = inputs.with_tensors([batch.pad(x) for x in inputs.per_token()])
+            return batch.unpad(self(q, k, v, layer, gates=gates))
         if batch is not None:
             if kv_cache is None:
                 raise CacheError(f"Block {layer.index} has no cache. Call set_kv_caches first.")
@@ -52,4 +58,4 @@ class MultiHeadSelfAttention:
         self, query: Tensor, k_and_v: tuple[Tensor, Tensor], mask: Tensor | None = None, *, is_causal: bool = False
     ) -> Tensor:
         """[batch, heads, tokens, size], with fewer heads in k and v for grouped queries. In a mask, True is visible."""
-        return attention(query, *k_and_v, self.scale, mask, is_causal)
+        return ops.current().attention(query, *k_and_v, self.scale, mask, is_causal)

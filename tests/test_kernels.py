@@ -78,6 +78,16 @@ def test_rowwise_operators(native, dtype, size):
         assert native.activate(torch.tensor([[torch.nan]]), function).isnan().all()
 
 
+@pytest.mark.parametrize(("rows", "size"), [(1, 3), (7, 16), (50, 45)])
+def test_adapter_operators(native, rows, size):
+    y = torch.randn(rows, 3 * size)
+    products = [(start, torch.randn(rows, 5), torch.randn(5, size)) for start in (2 * size, 1)]
+    assert_close(native.add_products(y.clone(), products), ops.REFERENCE.add_products(y, products), 1e-5)
+    check(native, "affine", y, *torch.randn(2, 3 * size))
+    check(native, "affine", y, torch.randn(3 * size))
+    check(native, "attention", torch.randn(1, 4, rows, size), *torch.randn(2, 1, 2, 11, size), 0.3, None, False)
+
+
 @each_type
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 9, 3), (7, 3, 3), (90, 5, 2)])
 def test_experts(native, dtype, tokens, experts, top_k):

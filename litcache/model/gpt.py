@@ -12,6 +12,7 @@ from litcache.attention import MultiHeadSelfAttention
 from litcache.errors import CacheError, LitCacheError, check_integer
 from litcache.kvcache import Batch, KVCache, Memory
 from litcache.kvcache.memory import StepOutput
+from litcache.kvcache.packing import Packing
 from litcache.kvcache.select import CacheChoice, DTypeChoice
 from litcache.model.caches import open_memory
 from litcache.model.config import DELTA_TYPES, Config
@@ -40,7 +41,7 @@ class Block(nn.Module):
         self.post_mlp_norm = norm("post")
 
     def forward(
-        self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | None = None
+        self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | Packing | None = None
     ) -> Tensor:
         add = ops.current().add
         mixed = add(x, self.post_attention_norm(self.attn(self.norm_1(x), rotation, mha, batch)))
@@ -203,7 +204,7 @@ class GPT(nn.Module):
         idx: Tensor,
         positions: Tensor,
         long_rope: Tensor,
-        batch: Batch | None,
+        batch: Batch | Packing | None,
         hidden_layers: Sequence[int],
         call: "Call",
     ) -> tuple[Tensor, list[Tensor]]:

@@ -15,13 +15,19 @@ def init_normal(weight: Tensor) -> None:
 
 @recordable
 class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.adapter: nn.Module | None
+        self.register_module("adapter", None)
+
     def reset_parameters(self) -> None:
         init_normal(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.current().linear(x, self.weight, self.bias)
+        y = ops.current().linear(x, self.weight, self.bias)
+        return y if self.adapter is None else self.adapter(x, y)
 
 
 @recordable

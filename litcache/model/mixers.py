@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
 from litcache.kvcache import Batch, KVCache, LayerSpec
+from litcache.kvcache.packing import Packing
 from litcache.model.config import Config
 from litcache.model.layers import Linear, Norm
 from litcache.model.recordable import recordable
@@ -58,8 +59,12 @@ class CausalSelfAttention(Mixer):
         )
         self.gate = Linear(config.n_embd, self.widths[0], config.attn_bias) if config.attn_output_gate else None
         self.proj = Linear(self.widths[0], config.n_embd, config.attn_proj_bias)
+        self.adapter: nn.Module | None
+        self.register_module("adapter", None)
 
-    def forward(self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | Packing | None
+    ) -> Tensor:
         operators = ops.current()
         q, k, v = self.qkv(x).split(self.widths, dim=-1)
         q, k = self.norm_q(q), self.norm_k(k)
@@ -74,7 +79,7 @@ class CausalSelfAttention(Mixer):
 
     def _transform_output(self, y: Tensor, query: Tensor, mha: MultiHeadSelfAttention) -> Tensor:
         """Where an adapter adds to the attention's result. Both tensors are [batch, tokens, heads, size]."""
-        return y
+        return y if self.adapter is None else self.adapter(y, query, mha, self)
 
 
 @recordable
@@ -121,7 +126,9 @@ class GatedDeltaNet(Mixer):
         self.A_log.uniform_(1, 16).log_()
         self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # the inverse of softplus
 
-    def forward(self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | Packing | None
+    ) -> Tensor:
         operators = ops.current()
         q, k, v = self._split_heads(*self.qkv(x).split(self.widths, dim=-1))
         log_decay = operators.log_decay(self.decay(x), self.A_log, self.dt_bias)

@@ -1,8 +1,5 @@
 """Runs a model's cached steps: recorded and replayed on the CPU kernels, or directly on the reference operators."""
 
-import dataclasses
-import hashlib
-import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +15,13 @@ from litcache.kvcache import Batch
 from litcache.kvcache.batch import Feed
 from litcache.kvcache.pool import Result
 from litcache.kvcache.storage import Layout
+from litcache.model.fingerprint import fingerprint
 from litcache.model.recordable import needs_python
-from litcache.model.watch import Watch, sample_values
+from litcache.model.watch import Watch
 from litcache.ops.library import best_library
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
+from litcache.ops.reference import Operators
 
 if TYPE_CHECKING:
     from litcache.model.gpt import GPT
@@ -31,7 +30,6 @@ MAX_THREADS = 1024
 
 _KEPT_RECORDINGS = 16
 _KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their buffers are large
-_FINGERPRINT_SAMPLES = 256
 
 
 class Recording(NamedTuple):
@@ -73,7 +71,7 @@ class Runner:
         try:
             if self._model.threads not in (None, threads):
                 torch.set_num_threads(self._threads())
-            with ops.using(ops.REFERENCE):
+            with ops.using(self._reference):
                 yield
         finally:
             if torch.get_num_threads() != threads:
@@ -97,7 +95,7 @@ class Runner:
         key = (Batch.shape_of(feeds), log, hidden_layers)
         recording = self._recordings.pop(key, None)
         if recording is None:
-            program, batch = Program(self._immediate.library, self._immediate.threads), new_batch()
+            program, batch = Program(self._immediate), new_batch()
             with ops.using(NativeOperators(program)):
                 recording = Recording(program, batch, *self._forward(batch, hidden_layers))
         else:
@@ -114,18 +112,7 @@ class Runner:
         return _result(logits, recording.hidden, recording.batch)
 
     def fingerprint(self) -> str:
-        """Stored in saved caches, so it must not change. Leaving defaults out lets `Config` gain fields."""
-        config = self._model.config
-        settings = {
-            field.name: float(value) if isinstance(value, int) else value
-            for field in dataclasses.fields(config)
-            if (value := getattr(config, field.name)) != field.default and field.name not in ("name", "block_size")
-        }
-        digest = hashlib.sha256(json.dumps([settings, f"{self._model.mha.scale:.6g}"], sort_keys=True).encode())
-        for name, weight in sorted(self._model.named_parameters()):
-            sampled = sample_values(weight, _FINGERPRINT_SAMPLES).cpu().numpy().astype("<f4")
-            digest.update(f"{name}{list(weight.shape)}".encode() + sampled.tobytes())
-        return f"1:{digest.hexdigest()}"
+        return fingerprint(self._model)
 
     def _threads(self) -> int:
         return self._model.threads or torch.get_num_threads()
@@ -141,6 +128,7 @@ class Runner:
         plain = all(w.is_cpu and w.dtype in FLOAT_TYPES and w.is_contiguous() for w in model.parameters())
         library = best_library() if model.backend == "auto" and plain else None
         self._immediate = None if library is None else Immediate(library, self._threads())
+        self._reference = Operators(constants={})
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
         self._mixers = model._mixers()
         hooks = nn.modules.module

@@ -35,6 +35,7 @@ class NativeOperators(Operators):
     """The cached operators take a `Batch.table`, and the index of the layer whose storage they are to use."""
 
     def __init__(self, target: Immediate) -> None:
+        super().__init__(target.constants)
         self._target = target
         self._new, self._activation, self._emit = target.new, target.activation, target.emit
 
@@ -60,6 +61,31 @@ class NativeOperators(Operators):
         out = self._new(*a.shape)
         self._emit("add", out, self._activation(a), self._activation(b))
         return out
+
+    def add_products(self, y: Tensor, products: Sequence[tuple[int, Tensor, Tensor]]) -> Tensor:
+        y = self._activation(y)
+        for start, x, weight in products:
+            out = y.view(-1, y.size(-1))[:, start : start + weight.size(1)]
+            _require(weight.shape == (x.size(-1), out.size(1)) and _rows(x) == len(out), "add_products", y, x, weight)
+            self._emit("add_product", out, self._activation(x), self._activation(weight))
+        return y
+
+    def affine(self, x: Tensor, gains: Tensor, shifts: Tensor | None = None) -> Tensor:
+        _require(all(w is None or w.shape == x.shape[-1:] for w in (gains, shifts)), "affine", x, gains, shifts)
+        out = self._new(*x.shape)
+        self._emit("affine", out, *(w if w is None else self._activation(w) for w in (x, gains, shifts)))
+        return out
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
+        """The kernel serves an adapter's prefix, and anything else is a user's code, which is never recorded."""
+        if mask is not None or causal or q.ndim != 4 or len(q) != 1 or k.shape != v.shape:
+            return super().attention(q, k, v, scale, mask, causal)
+        _, heads, tokens, size = q.shape
+        _require(k.shape == (1, k.size(1), k.size(2), size) and heads % k.size(1) == 0, "attention", q, k, v)
+        out = self._new(tokens, heads * size)
+        rows = (self._activation(x[0].transpose(0, 1)).view(x.size(2), -1) for x in (q, k, v))
+        self._emit("prefix_attention", out, *rows, size, float(scale))
+        return out.view(1, tokens, heads, size).transpose(1, 2)
 
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
         if times is not None:

@@ -5,6 +5,7 @@ import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,7 @@ class Immediate:
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
         self.threads = threads
+        self.constants: dict[object, Any] = {}  # see `ops.constant`
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -68,8 +70,9 @@ class Immediate:
 class Program(Immediate):
     """Records calls on fixed buffers. Nothing is computed before `run`."""
 
-    def __init__(self, library: Library, threads: int) -> None:
-        super().__init__(library, threads)
+    def __init__(self, parent: Immediate) -> None:
+        super().__init__(parent.library, parent.threads)
+        self.constants = parent.constants
         self._steps: list[bytes | Callable[[], None]] = []
         self._open: list[bytes] = []
         self._open_work = 0

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from litcache.ops.attention import attention
+from litcache.ops.widening import widening_linear
 
 # In the order of `Activate::Function` in csrc/rowwise.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -16,11 +20,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 
-_WIDENED_AT_ONCE = 2**22  # weights
-
 
 class Operators:
     """Activations are [..., features], with the heads of a token side by side."""
+
+    def __init__(self, constants: dict[object, Any] | None = None) -> None:
+        self.constants = constants  # see `ops.constant`
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """Runs Python that cannot be recorded; its result has the given shape."""
@@ -32,14 +37,29 @@ class Operators:
         return rows.float() if rows.is_cpu else rows
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dtype == x.dtype:
-            return F.linear(x, weight, bias)
-        blocks = weight.split(max(1, _WIDENED_AT_ONCE // weight.size(1)))
-        y = torch.cat([F.linear(x, block.to(x.dtype)) for block in blocks], dim=-1)
+        if weight.dtype == x.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+            return F.linear(x, weight, bias if bias is None else bias.to(x.dtype))
+        y = widening_linear(x, weight)
         return y if bias is None else y + bias.to(y.dtype)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
+
+    def add_products(self, y: Tensor, products: Sequence[tuple[int, Tensor, Tensor]]) -> Tensor:
+        """For each (start, x, weight), adds x @ weight to the features of y from `start` on. It may overwrite y."""
+        pieces, end = [], 0
+        for start, x, weight in sorted(products, key=lambda product: product[0]):
+            pieces.append(F.pad(x @ weight, (start - end, 0)) if start > end else x @ weight)
+            end = start + weight.size(1)
+        update = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+        return y + (update if end == y.size(-1) else F.pad(update, (0, y.size(-1) - end))).to(y.dtype)
+
+    def affine(self, x: Tensor, gains: Tensor, shifts: Tensor | None = None) -> Tensor:
+        return (gains * (x if shifts is None else x + shifts)).to(x.dtype)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
+        """With no cache. All are [batch, heads, tokens, size]."""
+        return attention(q, k, v, scale, mask, causal)
 
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
         """factor * function(x) * times, where x may have a single feature."""

@@ -3,6 +3,7 @@
 #include <new>
 #include <string_view>
 
+#include "adapters.h"
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
@@ -43,6 +44,9 @@ constexpr Kernel kKernels[] = {
     kernel<EachRow<Norm, 2>>("norm"),
     kernel<EachRow<Hadamard>>("hadamard"),
     kernel<EachRow<Rope>>("rope"),
+    kernel<AddProduct>("add_product"),
+    kernel<EachRow<Affine>>("affine"),
+    kernel<PrefixAttention>("prefix_attention"),
 };
 
 }  // namespace
