@@ -10,6 +10,8 @@ from litcache.errors import LitCacheError, first_line
 from litcache.files import as_path
 
 CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -43,6 +45,23 @@ def locate(
         raise
     except Exception as error:  # the hub's client raises those of whichever HTTP library it is built on
         raise LitCacheError(_explain(model, error)) from error
+
+
+def locate_adapter(adapter: str | Path, token: str | None) -> Path:
+    path = as_path(adapter)
+    if str(adapter) and path.exists():
+        return path
+    if not isinstance(adapter, str) or not _HUB_ID.fullmatch(adapter):
+        raise LitCacheError(f"There is no folder {str(adapter)!r}. Give an adapter's folder, or its Hugging Face id.")
+
+    from huggingface_hub import hf_hub_download
+
+    try:
+        folder = Path(hf_hub_download(adapter, ADAPTER_CONFIG_FILE, token=token)).parent
+        hf_hub_download(adapter, ADAPTER_WEIGHTS_FILE, token=token, revision=folder.name)
+    except Exception as error:
+        raise LitCacheError(_explain(adapter, error, f"{ADAPTER_CONFIG_FILE} with {ADAPTER_WEIGHTS_FILE}")) from error
+    return folder
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:
@@ -103,13 +122,13 @@ def _download(model: str, token: str | None, weights: bool, check_config: Callab
     return folder
 
 
-def _explain(model: str, error: BaseException) -> str:
+def _explain(model: str, error: BaseException, needed: str = CONFIG_FILE) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated. Accept its terms on huggingface.co, then set HF_TOKEN or pass access_token."
     if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-        return f"{model} has no {CONFIG_FILE}, so it is not a model that can be loaded. Check the name."
+        return f"{model} has no {needed}, so it cannot be loaded. Check the name."
     if isinstance(error, ValueError) or _status(error) in (401, 403, 404):
         return (
             f"{model!r} is neither a folder nor a model that Hugging Face lets you read. "

@@ -38,7 +38,7 @@ def _attention(table: Table, config: Config, source: str, target: str) -> None:
 
 def _mlp(table: Table, config: Config, source: str, target: str) -> None:
     source, target = source + "mlp.", target + "mlp."
-    table.modules(source, target, _GATED_MLP | {"gate": "gate", "shared_expert_gate": "shared_expert_gate"})
+    table.modules(source, target, _GATED_MLP | {name: name for name in ("fc", "gate", "shared_expert_gate")})
     table.modules(source + "shared_expert.", target + "shared_expert.", _GATED_MLP)
     if target + "experts_proj" not in table.ours:
         return
@@ -133,6 +133,7 @@ _NORMS_AFTER = {"post_attention_layernorm": "post_attention_norm", "post_feedfor
 llama = _llama_like()
 qwen3_next = _llama_like(delta=_qwen3_next_delta)
 olmo_hybrid = _llama_like(delta=_olmo_delta, norms=_NORMS_AFTER)
+generic = _llama_like(delta=_olmo_delta)  # names for the LoRA of a model that has no family
 gemma3 = _llama_like(norms=_NORMS_AFTER | {"input_layernorm": "norm_1", "pre_feedforward_layernorm": "norm_2"})
 phi3 = _llama_like(attention=_phi3_attention, mlp=_phi3_mlp)
 

@@ -26,7 +26,9 @@ class Loaded:
     chat_template: str | None = None  # in place of the tokenizer's; "" for none
 
 
-def load_pretrained(name: str | Path, token: str | None, dtype: torch.dtype | None) -> Loaded:
+def load_pretrained(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> Loaded:
+    if isinstance(name, Config):
+        raise LitCacheError("A Config has no weights. Pass init='random'.")
     if name in presets() and not Path(name).exists():
         raise LitCacheError(f"{name} is a config with no weights. Pass init='random'.")
     path = locate(name, token, weights=True, check_config=_read_config_json)

@@ -39,19 +39,26 @@ def read_own_config(raw: Mapping[str, Any], path: Path) -> Config:
     return Config._from_mapping(raw["config"], str(path))
 
 
+def check_vacant(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LitCacheError(f"{folder} exists and is not an empty folder. Choose another, or delete it.")
+
+
 @torch.no_grad()
 def save_model(
     model: GPT, folder: Path, preferred: Family | None, token_ids: Mapping[str, Any], text_files: Mapping[str, bytes]
 ) -> None:
-    """The folder appears whole or not at all."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise LitCacheError(f"{folder} exists and is not an empty folder. Choose another, or delete it.")
+    """The folder appears whole or not at all. It holds nothing of an adapter."""
+    check_vacant(folder)
     tied = model.lm_head.weight is model.transformer.wte.weight
     family, raw = _choose_family(replace(model.config, tie_embeddings=tied), preferred)
-    entries = weight_table(model, family.layout if family else layouts.own, {})
-    weights = dict(model.named_parameters())
+    weights = {name: weight for name, weight in model.named_parameters() if ".adapter." not in name}
     with torch.device("meta"):
-        expected = dict(GPT(replace(model.config, tie_embeddings=tied)).named_parameters())
+        plain = GPT(replace(model.config, tie_embeddings=tied))
+    entries, expected = (
+        weight_table(plain, family.layout if family else layouts.own, {}),
+        dict(plain.named_parameters()),
+    )
     if odd := {
         name
         for name in weights | expected

@@ -1,0 +1,203 @@
+"""LoRA, with one A and one B for each module of the checkpoint, whichever rows of our layers that module fills."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litcache import ops
+from litcache.adapters.base import Float32Module
+from litcache.checkpoint import layouts
+from litcache.checkpoint.family import Family
+from litcache.checkpoint.table import Rows
+from litcache.checkpoint.weights import weight_table
+from litcache.errors import LitCacheError, suggestion
+from litcache.model.gpt import GPT
+from litcache.model.layers import Linear
+from litcache.model.mixers import Mixer
+from litcache.model.recordable import recordable
+
+ROLES = ("query", "key", "value", "projection", "mlp", "head")
+
+
+class Target(NamedTuple):
+    """A linear module of the checkpoint."""
+
+    runs: Sequence[Rows]  # of our `Linear` modules, in the order of its own rows
+    inputs: int
+    transposed: bool
+
+    @property
+    def outputs(self) -> int:
+        return sum(run.size for run in self.runs)
+
+
+@recordable
+class LowRank(Float32Module):
+    """The updates to one `Linear`: for each, the first column of the output that it changes, A, and B transposed."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.starts: list[int] = []
+        self.scales: list[float] = []
+
+    def attach(self, start: int, down: nn.Parameter, up: nn.Parameter, scale: float) -> None:
+        self.register_parameter(f"down_{len(self.starts)}", down)
+        self.register_parameter(f"up_{len(self.starts)}", up)
+        self.starts.append(start)
+        self.scales.append(scale)
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.dropout and self.training and torch.is_grad_enabled():
+            x = F.dropout(x, self.dropout)
+        downs, ups = ([getattr(self, f"{side}_{i}") for i in range(len(self.starts))] for side in ("down", "up"))
+        down = ops.constant(self, lambda: torch.cat([a * s for a, s in zip(downs, self.scales, strict=True)]))
+        operators = ops.current()
+        narrow = operators.linear(x.to(down.dtype), down).split([len(a) for a in downs], dim=-1)
+        return operators.add_products(y, list(zip(self.starts, narrow, ups, strict=True)))
+
+    def extra_repr(self) -> str:
+        """Part of a saved cache's fingerprint."""
+        return ", ".join(f"{start}: {scale:.6g}" for start, scale in zip(self.starts, self.scales, strict=True))
+
+
+@dataclass
+class Pair:
+    """One checkpoint module's A, and its B in one piece for each range of our rows that is adapted."""
+
+    target: Target
+    scale: float
+    down: nn.Parameter
+    ups: dict[Rows, nn.Parameter]
+
+    @classmethod
+    def new(cls, model: GPT, target: Target, ranges: Sequence[Rows], down: Tensor, scale: float) -> "Pair":
+        """With B at zero. It has no effect before `attach`."""
+        device = next(model.get_submodule(ranges[0].target).parameters()).device
+        ups = {rows: nn.Parameter(torch.zeros(len(down), rows.size, device=device)) for rows in joined(ranges)}
+        return cls(target, scale, nn.Parameter(down.to(device, torch.float32, copy=True)), ups)
+
+    def attach(self, model: GPT, dropout: float) -> None:
+        for rows, up in self.ups.items():
+            linear = model.get_submodule(rows.target)
+            if not isinstance(update := linear.adapter, LowRank):
+                linear.adapter = update = LowRank(dropout).train(linear.training)
+            update.attach(rows.start, self.down, up, self.scale)
+
+    def read_up(self) -> Tensor:
+        """B as the checkpoint's module has it: [outputs, rank]."""
+        whole = torch.zeros(self.target.outputs, len(self.down), dtype=torch.float32, device="cpu")
+        for theirs, ours in self._overlaps():
+            whole[theirs] = ours.T
+        return whole
+
+    def write_up(self, whole: Tensor) -> None:
+        for theirs, ours in self._overlaps():
+            ours.copy_(whole[theirs].T)
+
+    def _overlaps(self) -> Iterator[tuple[slice, Tensor]]:
+        offset = 0
+        for run in self.target.runs:
+            for rows, up in self.ups.items():
+                begin, end = max(run.start, rows.start), min(run.start + run.size, rows.start + rows.size)
+                if rows.target == run.target and begin < end:
+                    theirs = slice(offset + begin - run.start, offset + end - run.start)
+                    yield theirs, up.detach()[:, begin - rows.start : end - rows.start]
+            offset += run.size
+
+
+def linear_targets(model: GPT, family: Family | None) -> dict[str, Target]:
+    """By their names in the checkpoint. A model of no family takes Llama's and flash-linear-attention's."""
+    with torch.device("meta"):
+        plain = GPT(replace(model.config, tie_embeddings=False))
+    modules, targets = dict(plain.named_modules()), {}
+    for name, entry in weight_table(plain, family.layout if family else layouts.generic, {}).items():
+        runs = [run._replace(target=run.target.removesuffix(".weight")) for run in entry.runs]
+        if isinstance(first := modules.get(runs[0].target), Linear):
+            targets[name.removesuffix(".weight")] = Target(runs, first.in_features, entry.transposed)
+    return targets
+
+
+def matches(name: str, pattern: str) -> bool:
+    return name == pattern or name.endswith(f".{pattern}")
+
+
+def new_pairs(
+    model: GPT,
+    targets: Mapping[str, Target],
+    names: Sequence[str],
+    roles: Collection[str],
+    rank: int,
+    alpha: float,
+    seed: int,
+) -> dict[str, Pair]:
+    """For the modules that `names` end in or, with no names, for the rows that have one of the `roles`."""
+    for pattern in names:
+        if not any(matches(name, pattern) for name in targets):
+            known = sorted({short_name(name) for name in targets})
+            raise LitCacheError(
+                f"lora_targets has {pattern!r}, which matches no linear layer. "
+                f"This model has: {', '.join(known)}.{suggestion(pattern, known)}"
+            )
+    generator, pairs = torch.Generator().manual_seed(seed), {}
+    for name, target in targets.items():
+        if names:
+            ranges = list(target.runs) if any(matches(name, pattern) for pattern in names) else []
+        else:
+            ranges = [rows for run in target.runs for role, rows in _by_role(model, run) if role in roles]
+        if ranges:
+            down = (2 * torch.rand(rank, target.inputs, generator=generator) - 1) / math.sqrt(target.inputs)
+            pairs[name] = Pair.new(model, target, ranges, down, alpha / rank)
+    if not pairs:
+        raise LitCacheError("LoRA has no layer to train. Turn on one of the lora_ options, such as lora_query.")
+    return pairs
+
+
+def short_name(name: str) -> str:
+    *_, parent, last = ["", *name.split(".")]
+    return f"{parent}.{last}" if last.isdigit() else last
+
+
+def joined(ranges: Sequence[Rows]) -> list[Rows]:
+    result: list[Rows] = []
+    for rows in sorted(ranges):
+        if result and (result[-1].target, result[-1].start + result[-1].size) == rows[:2]:
+            result[-1] = result[-1]._replace(size=result[-1].size + rows.size)
+        else:
+            result.append(rows)
+    return result
+
+
+def _by_role(model: GPT, run: Rows) -> Iterator[tuple[str, Rows]]:
+    """An attention gate goes with the query that it shares a module with, a delta rule's gates with `projection`."""
+    path, _, leaf = run.target.rpartition(".")
+    owner = model.get_submodule(path)
+    if leaf == "qkv" and isinstance(owner, Mixer):
+        for index, role in enumerate(ROLES[:3]):
+            begin = max(run.start, sum(owner.widths[:index]))
+            if (end := min(run.start + run.size, sum(owner.widths[: index + 1]))) > begin:
+                yield role, Rows(run.target, begin, end - begin)
+    elif ".attn" in path:
+        yield (
+            "query" if leaf == "gate" and isinstance(owner, Mixer) and not owner.layer.conv_size else "projection",
+            run,
+        )
+    elif leaf != "gate":  # the router of a mixture of experts stays as it is
+        yield "head" if leaf == "lm_head" else "mlp", run
+
+
+@torch.no_grad()
+def merge(model: GPT) -> None:
+    """Adds every update to its layer's weight, and takes it off the model."""
+    for linear in [module for module in model.modules() if isinstance(module, Linear)]:
+        if isinstance(update := linear.adapter, LowRank):
+            weight = linear.weight.to(torch.float32, copy=True)
+            for index, (start, scale) in enumerate(zip(update.starts, update.scales, strict=True)):
+                up, down = getattr(update, f"up_{index}"), getattr(update, f"down_{index}")
+                weight[start : start + up.size(1)] += scale * up.T @ down
+            linear.weight, linear.adapter = nn.Parameter(weight.to(linear.weight.dtype)), None  # this unties a head
