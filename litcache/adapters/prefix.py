@@ -1,0 +1,112 @@
+"""LLaMA-Adapter: a learned prefix that each query also attends to. Version 2 rescales linear layers and norms too."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from litcache import ops
+from litcache.adapters.base import Adapter, Float32Module
+from litcache.attention import MultiHeadSelfAttention
+from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
+from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.model.gpt import GPT
+from litcache.model.layers import Linear, Norm
+from litcache.model.mixers import CausalSelfAttention
+from litcache.model.recordable import recordable
+
+FORMAT = "litcache.adapter"
+VERSION = 1
+
+MAX_PROMPT_LENGTH = 1024
+
+
+@recordable
+class Prefix(Float32Module):
+    def __init__(self, prompt: Tensor, heads: int) -> None:
+        super().__init__()
+        self.adapter_wte = nn.Parameter(prompt)
+        self.gating_factor = nn.Parameter(prompt.new_zeros(1, 1, heads, 1))
+
+    def forward(self, y: Tensor, query: Tensor, mha: MultiHeadSelfAttention, owner: CausalSelfAttention) -> Tensor:
+        def project() -> tuple[Tensor, Tensor, Tensor]:
+            _, k, v = owner._split_heads(*owner.qkv(self.adapter_wte.to(y.dtype)[None]).split(owner.widths, dim=-1))
+            return k.transpose(1, 2), v.transpose(1, 2), self.gating_factor.flatten().repeat_interleave(y.size(-1))
+
+        (k, v, gates), operators = ops.constant(self, project), ops.current()
+        k_and_v = k.expand(len(y), -1, -1, -1), v.expand(len(y), -1, -1, -1)
+        heard = mha.scaled_dot_product_attention(query.transpose(1, 2), k_and_v).transpose(1, 2)
+        return operators.add(y.flatten(-2), operators.affine(heard.flatten(-2), gates)).view(y.shape)
+
+
+@recordable
+class Rescale(Float32Module):
+    def __init__(self, outputs: int, device: torch.device) -> None:
+        super().__init__()
+        self.adapter_scale = nn.Parameter(torch.ones(outputs, device=device))
+        self.adapter_bias = nn.Parameter(torch.zeros(outputs, device=device))
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return ops.current().affine(y, self.adapter_scale, self.adapter_bias)
+
+
+class PrefixAdapter(Adapter):
+    def __init__(self, model: GPT, method: str, prompt_length: int, start_layer: int, seed: int = 0) -> None:
+        check_integer("adapter_prompt_length", prompt_length, maximum=MAX_PROMPT_LENGTH)
+        check_integer("adapter_start_layer", start_layer, minimum=0)
+        mixers = [mixer for mixer in model._mixers()[start_layer:] if isinstance(mixer, CausalSelfAttention)]
+        if not mixers and method == "adapter":
+            raise LitCacheError(
+                f"The method 'adapter' needs softmax attention in block {start_layer} or later, and this model has "
+                "none. Lower adapter_start_layer, or use adapter_v2 or lora."
+            )
+        self.method, self._model = method, model
+        self._settings = {"adapter_prompt_length": prompt_length, "adapter_start_layer": start_layer}
+        generator = torch.Generator().manual_seed(seed)
+        for mixer in mixers:
+            prompt = torch.randn(prompt_length, model.config.n_embd, generator=generator)
+            mixer.adapter = Prefix(prompt.to(mixer.qkv.weight.device), mixer.layer.query_heads).train(mixer.training)
+        self._norms: list[nn.Module] = []
+        for name, module in list(model.named_modules()) if method == "adapter_v2" else ():
+            if isinstance(module, Linear):
+                module.adapter = Rescale(module.out_features, module.weight.device).train(module.training)
+            elif isinstance(module, Norm) and ".attn." not in name:
+                self._norms.append(module.float())
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        norms = {id(weight) for norm in self._norms for weight in norm.parameters()}
+        return {name: x for name, x in self._model.named_parameters() if ".adapter." in name or id(x) in norms}
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.named_parameters().values())
+
+    def files(self, base_model: str) -> dict[str, bytes]:
+        config = {"format": FORMAT, "version": VERSION, "method": self.method, "base_model_name_or_path": base_model}
+        return {
+            ADAPTER_WEIGHTS_FILE: save({name: x.detach().cpu() for name, x in self.named_parameters().items()}),
+            ADAPTER_CONFIG_FILE: (json.dumps(config | self._settings, indent=2) + "\n").encode(),
+        }
+
+
+@torch.no_grad()
+def read_prefix_adapter(
+    model: GPT, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path
+) -> PrefixAdapter:
+    check_integer(f"In {folder / ADAPTER_CONFIG_FILE}, version", config.get("version"))
+    if config["version"] > VERSION:
+        raise LitCacheError(f"{folder} has format version {config['version']}, newer than {VERSION}. Upgrade litcache.")
+    check_choice(f"In {folder / ADAPTER_CONFIG_FILE}, method", config.get("method"), ("adapter", "adapter_v2"))
+    settings: list[Any] = [config.get(name) for name in ("adapter_prompt_length", "adapter_start_layer")]
+    adapter = PrefixAdapter(model, config["method"], *settings)
+    weights = adapter.named_parameters()
+    for name in sorted(weights.keys() | tensors.keys()):
+        if name not in weights or name not in tensors or weights[name].shape != tensors[name].shape:
+            raise LitCacheError(
+                f"{folder} and this model disagree on {name}. Check that the adapter is for this model."
+            )
+        weights[name].copy_(tensors[name])
+    return adapter
