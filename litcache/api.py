@@ -4,13 +4,11 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from litcache.checkpoint.hub import locate
-from litcache.checkpoint.load import Loaded, load_pretrained, load_random
-from litcache.checkpoint.save import save_model
+from litcache.bundle import Bundle
 from litcache.devices import choose_device, weight_dtype
 from litcache.errors import LitCacheError, check_choice, check_integer
 from litcache.files import as_path
@@ -23,15 +21,17 @@ from litcache.kvcache import Memory, saved
 from litcache.kvcache.select import CacheChoice, DTypeChoice
 from litcache.model.config import Config
 from litcache.model.gpt import GPT
-from litcache.text.assets import TextAssets
 from litcache.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from litcache.finetune.finetuning import Plan
 
 
 class LLM:
     """Make one with `LLM.load`. It may be used from several threads, whose replies then share steps."""
 
-    def __init__(self, loaded: Loaded, assets: TextAssets, cache_options: dict[str, Any], prefix_reuse: bool) -> None:
-        self._model, self._family, self._assets = loaded.model, loaded.family, assets
+    def __init__(self, bundle: Bundle, cache_options: dict[str, Any], prefix_reuse: bool) -> None:
+        self._bundle = bundle
         self._cache_options, self._prefix_reuse = cache_options, prefix_reuse
         self._precision: str | int | None = None
         self._endless_length: int | None = None
@@ -50,6 +50,7 @@ class LLM:
         precision: str | int | None = None,
         backend: Literal["auto", "torch"] = "auto",
         threads: int | None = None,
+        adapter: str | Path | None = None,
         kv_cache: CacheChoice = None,
         kv_budget: int | None = None,
         kv_dtype: DTypeChoice = None,
@@ -61,7 +62,8 @@ class LLM:
         """Loads a model, in eval mode.
 
         Args:
-            model: A Hugging Face id, or a folder. With random weights, also a config's name or YAML file.
+            model: A Hugging Face id, or the folder of a model or a finetune. With random weights, also a config's
+                name or YAML file.
             init: Whether the weights are the checkpoint's or random.
             tokenizer_dir: A folder or Hugging Face id to take the tokenizer from, instead of the model's.
             access_token: For a gated or private model. Defaults to HF_TOKEN.
@@ -70,6 +72,7 @@ class LLM:
                 and values take 16 bits.
             backend: "auto" for the native kernels where they apply, or "torch" for the reference operators.
             threads: CPU threads. Defaults to PyTorch's number.
+            adapter: The folder or Hugging Face id of a LoRA in PEFT's format, or of an adapter that litcache trained.
             kv_cache: dense, recurrent, hybrid, window, h2o, snapkv, or the import path of a KVCache. Defaults to the
                 exact cache.
             kv_budget: The tokens that a bounded cache keeps.
@@ -86,19 +89,11 @@ class LLM:
         check_choice("distribute", distribute, ("auto", None))
         check_choice("backend", backend, ("auto", "torch"))
         check_integer("batch_size", batch_size)
-        dtype = weight_dtype(precision)
-        if init == "random":
-            loaded = load_random(model, access_token, dtype)
-        elif isinstance(model, Config):
-            raise LitCacheError("A Config has no weights. Pass init='random'.")
-        else:
-            loaded = load_pretrained(model, access_token, dtype)
-        tokenizer_folder = None if tokenizer_dir is None else locate(tokenizer_dir, access_token, weights=False)
-        assets = TextAssets.read(loaded.folder, tokenizer_folder, loaded.chat_template)
-        loaded.model.backend, loaded.model.threads = backend, threads
         if max_seq_length is not None:
             check_integer("max_seq_length", max_seq_length)
-            loaded.model.max_seq_length = min(max_seq_length, loaded.model.config.block_size)
+        bundle = Bundle.open(model, init == "random", tokenizer_dir, access_token, weight_dtype(precision), adapter)
+        bundle.model.backend, bundle.model.threads = backend, threads
+        bundle.model.max_seq_length = min(filter(None, (max_seq_length, bundle.model.config.block_size)))
         options = {
             "batch_size": batch_size,
             "kv_cache": kv_cache,
@@ -106,7 +101,7 @@ class LLM:
             "kv_dtype": kv_dtype,
             "checkpoint_bytes": checkpoint_bytes,
         }
-        llm = cls(loaded, assets, options, prefix_reuse)
+        llm = cls(bundle, options, prefix_reuse)
         llm._precision = precision
         llm._endless_length = max_seq_length if (max_seq_length or 0) > llm.config.block_size else None
         llm.distribute("auto" if distribute else "cpu")
@@ -144,15 +139,15 @@ class LLM:
 
     @property
     def model(self) -> GPT:
-        return self._model
+        return self._bundle.model
 
     @property
     def config(self) -> Config:
-        return self._model.config
+        return self.model.config
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._assets.require_tokenizer()
+        return self._bundle.assets.require_tokenizer()
 
     @property
     def memory(self) -> Memory:
@@ -199,7 +194,7 @@ class LLM:
         """
         job = self._job(locals())
         if not return_as_token_ids:
-            self._assets.require_tokenizer()
+            self._bundle.assets.require_tokenizer()
         if stream:
             if not job.gives_one or return_as_token_ids:
                 raise LitCacheError(
@@ -255,8 +250,25 @@ class LLM:
         return completions[0] if job.gives_one else completions
 
     def save(self, out_dir: str | os.PathLike[str]) -> None:
-        """Writes a new folder that `LLM.load` reads, and transformers too if it has the model's family."""
-        save_model(self.model, as_path(out_dir), self._family, self._assets.token_ids(), self._assets.files())
+        """Writes a new folder that `LLM.load` reads, and transformers too if it has the model's family.
+
+        Of a model with an adapter, it writes the adapter.
+        """
+        self._bundle.save(as_path(out_dir))
+
+    def finetune(
+        self, data: str | Path | Sequence[Any], out_dir: str | Path = "out/finetune", **options: Any
+    ) -> list[dict[str, float]]:
+        """Trains this model, saves the result in a folder that `load` reads, and returns the rows of the log.
+
+        Args:
+            data: A JSON, JSONL, CSV or text file, a folder of them, or a list of records.
+            out_dir: A new folder.
+            options: Those of `litcache finetune`, as in method="lora", lr=1e-3, train={"max_steps": 100}.
+        """
+        from litcache.finetune.finetuning import Plan  # Fabric is slow to import
+
+        return self._finetune(Plan.read(data, out_dir, options))
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the conversation used last, so that another process need not compute it again."""
@@ -265,6 +277,16 @@ class LLM:
     def load_cache(self, path: str | os.PathLike[str]) -> None:
         """Makes a saved conversation warm: later prompts skip whatever beginning they share with it."""
         self._load_cache(as_path(path))
+
+    def _finetune(self, plan: "Plan") -> list[dict[str, float]]:
+        from litcache.finetune.finetuning import finetune
+
+        def reply(ids: list[int], length: int) -> str:
+            text: str = self.generate(ids[1 - self.memory.max_seq_length :], max_new_tokens=length, temperature=0)
+            return text
+
+        with self._lock:
+            return finetune(self._bundle, plan, reply)
 
     def _save_cache(self, path: Path, note: bytes) -> None:
         engine = self._engine()
@@ -289,7 +311,7 @@ class LLM:
         with memory._pool.access(thorough=True):
             length, limit = memory.max_seq_length, self.model.max_seq_length
             length = min(length, limit) if limit < self.config.block_size else length
-        return Job(self._assets, self.config.vocab_size, length, arguments)
+        return Job(self._bundle.assets, self.config.vocab_size, length, arguments)
 
     def _completions(self, job: Job) -> Iterator[Completion]:
         return self._engine().completions(job)

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -119,13 +119,13 @@ def read_yaml_mapping(path: Path, *, as_text: bool = False) -> dict[str, Any]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path for a file or a flat folder, which takes the place of `path` only once it is whole and on disk."""
+    """Yields a path for a file or a folder, which takes the place of `path` only once it is whole and on disk."""
     path = path.resolve()
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
-        for written in temporary.iterdir() if temporary.is_dir() else [temporary]:
+        for written in filter(Path.is_file, temporary.rglob("*")) if temporary.is_dir() else [temporary]:
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
         temporary.replace(path)
@@ -137,3 +137,18 @@ def replacing(path: Path) -> Iterator[Path]:
             shutil.rmtree(temporary)
         elif temporary.exists():
             temporary.unlink()
+
+
+@contextmanager
+def staging(folder: Path, last: Collection[str]) -> Iterator[Path]:
+    """Yields a path for a folder, whose files then move into `folder` one by one, and those named `last` last."""
+    temporary = folder / f".{secrets.token_hex(4)}.tmp"
+    try:
+        yield temporary
+        files = sorted(filter(Path.is_file, temporary.rglob("*")), key=lambda x: (x.name in last, -len(x.parts)))
+        for file in files:
+            target = folder / file.relative_to(temporary)
+            target.parent.mkdir(exist_ok=True)
+            file.replace(target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)

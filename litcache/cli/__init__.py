@@ -9,16 +9,24 @@ from importlib import import_module
 
 from litcache import __version__
 from litcache.errors import LitCacheError, first_line, suggestion
+from litcache.ranks import is_first_process
 
 _COMMANDS = {
     "generate": "Reply to a prompt, or to a file of prompts.",
     "chat": "Talk with a model in the terminal.",
+    "finetune": "Train a model on a file, by LoRA, adapter, adapter v2 or in full.",
+    "export": "Merge a LoRA into a folder that transformers loads.",
     "bench": "Measure what each cache costs in memory, speed and quality.",
+}
+# LitGPT's names, and the command and flag that each stands for.
+_ALIASES = {
+    f"finetune_{method}": ["finetune", f"--method={method}"] for method in ("lora", "adapter", "adapter_v2", "full")
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    name, *arguments = (*_ALIASES.get(name, [name]), *arguments)
     if name in ("-h", "--help", "--version"):
         print(f"litcache {__version__}" if name == "--version" else _help())
         return 0
@@ -30,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"There is no command {name!r}; there are {', '.join(_COMMANDS)}.{suggestion(name, _COMMANDS)}"
             )
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"litcache: {message}", file=sys.stderr)
+            warnings.showwarning = _warn
             import_module(f"litcache.cli.{name}").main(arguments)
     except LitCacheError as error:
         return _fail(str(error), 1)
@@ -44,13 +52,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "memory" not in str(error):  # PyTorch's allocators raise these
             raise
-        return _fail("Out of memory. Lower --batch_size or --max_seq_length, or use a smaller model.", 1)
+        return _fail("Out of memory. Lower the batch size or the sequence length, or use a smaller model.", 1)
     return 0
 
 
 def _help() -> str:
-    commands = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
+    commands = "\n".join(f"  {name:13}{summary}" for name, summary in _COMMANDS.items())
     return f"usage: litcache COMMAND [MODEL] [options]\n\n{commands}\n\n`litcache COMMAND --help` lists its options."
+
+
+def _warn(message: object, *_: object, **__: object) -> None:
+    if is_first_process():
+        print(f"litcache: {message}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> int:

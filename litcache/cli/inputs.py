@@ -1,7 +1,6 @@
 """Prompts from standard input and from files."""
 
 import os
-import re
 import select
 import stat
 import sys
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from litcache.errors import LitCacheError, is_integer
-from litcache.files import MAX_TEXT_BYTES, as_path, decode_text, parse_json, read_text
+from litcache.files import MAX_TEXT_BYTES, as_path, decode_text, read_text
+from litcache.text.records import JSON_SUFFIXES, json_records, looks_like_json
 
 _PROMPT_KEYS = ("messages", "prompt", "instruction", "text")
-_JSON_START = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*[{"])')
 _PATIENCE_SECONDS = 2
 
 
@@ -41,39 +40,23 @@ def read_prompts(name: str | Path) -> list[Any]:
     suffix, text = Path(name).suffix.lower(), read_file_or_stdin(name)
     if suffix in (".csv", ".tsv", ".xlsx"):
         raise LitCacheError(f"{name} is a table. Save the column of prompts as a text file, one a line.")
-    lines = {f"{name}, line {n}": line for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    lines = [line for line in text.split("\n") if line.strip()]
     if not lines:
         raise LitCacheError(f"{name} has no prompts. Write one on each line.")
-    # What only JSON begins with; a line such as `[INST] hi` or `"Why?" she asked` is text.
-    certain = suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
+    certain = suffix in JSON_SUFFIXES or looks_like_json(text)
     try:
-        prompts = [_prompt(record, place) for place, record in _json_records(text, lines, str(name)).items()]
+        prompts = [_prompt(record, place) for place, record in json_records(text, str(name), _is_one_prompt).items()]
     except LitCacheError:
         if certain:
             raise
-        return list(lines.values())
+        return lines
     if not prompts:
         raise LitCacheError(f"{name} has no prompts. Add some to the list.")
-    return list(lines.values()) if suffix == ".txt" and not certain else prompts
+    return lines if suffix == ".txt" and not certain else prompts
 
 
 def _read_stdin() -> str:
     return decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "Standard input")
-
-
-def _json_records(text: str, lines: dict[str, str], name: str) -> dict[str, Any]:
-    try:
-        whole = parse_json(text, name)
-    except LitCacheError as error:
-        try:
-            parse_json(next(iter(lines.values())), name)
-        except LitCacheError:
-            raise error from None
-        return {place: parse_json(line, place) for place, line in lines.items()}
-    if isinstance(whole, dict):
-        whole = next((whole[key] for key in ("data", "prompts") if isinstance(whole.get(key), list)), whole)
-    records = whole if isinstance(whole, list) and not _is_one_prompt(whole) else [whole]
-    return {f"{name}, item {number}": record for number, record in enumerate(records, start=1)}
 
 
 def _is_one_prompt(value: list[Any]) -> bool:

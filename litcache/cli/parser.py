@@ -27,26 +27,32 @@ class _Parser(ArgumentParser):
 class Command:
     """jsonargparse reads values as YAML, so whatever may be text is kept from it, and stays exactly as typed."""
 
-    def __init__(self, name: str, description: str) -> None:
+    def __init__(self, name: str, description: str, model: str | None = DEFAULT_MODEL) -> None:
         self._parser = _Parser(prog=f"litcache {name}", description=description, usage="%(prog)s [MODEL] [options]")
-        self._parser.add_argument(
-            "--model", metavar="MODEL", default=DEFAULT_MODEL, help="A Hugging Face id, or a folder."
-        )
+        self._parser.add_argument("--model", metavar="MODEL", default=model, help="A Hugging Face id, or a folder.")
         self._parser.add_argument(
             "--config", metavar="FILE", help="A YAML file of these options, which flags override."
         )
-        self._defaults: dict[str, Any] = {"model": DEFAULT_MODEL}
+        self._defaults: dict[str, Any] = {"model": model}
         self._texts, self._lists, self._booleans = {"model", "config"}, set[str](), set[str]()
         self._expected: dict[str, str] = {}
         self._owners: dict[Callable[..., Any], list[str]] = {}
 
-    def add(self, title: str, function: Callable[..., Any], skip: Collection[str] = ()) -> None:
+    def add(
+        self,
+        title: str,
+        function: Callable[..., Any],
+        skip: Collection[str] = (),
+        only: Collection[str] = (),
+        prefix: str = "",
+    ) -> None:
         helps = {entry.arg_name: entry.description for entry in docstring_parser.parse(function.__doc__ or "").params}
         group = self._parser.add_argument_group(title)
         self._owners[function] = []
-        for name, parameter in inspect.signature(function).parameters.items():
-            if name in skip or parameter.default is parameter.empty:
+        for argument, parameter in inspect.signature(function).parameters.items():
+            if argument in skip or (only and argument not in only) or parameter.default is parameter.empty:
                 continue
+            name = prefix + argument
             kinds = {parameter.annotation, *typing.get_args(parameter.annotation)}
             options: dict[str, Any] = {"type": parameter.annotation}
             if kinds & {str, Path}:
@@ -56,10 +62,13 @@ class Command:
                 self._lists.add(name)
             if bool in kinds:
                 self._booleans.add(name)
-            text = " ".join((helps.get(name) or "").split()) + " May be given several times." * (name in self._lists)
+            text = " ".join((helps.get(argument) or "").split()) + " May be given several times." * (
+                name in self._lists
+            )
             group.add_argument(f"--{name}", default=parameter.default, help=text, **options)
             self._defaults[name] = parameter.default
-            choices = " or ".join(sorted(kind for kind in kinds if isinstance(kind, str)))
+            inner = (choice for kind in kinds for choice in typing.get_args(kind))
+            choices = " or ".join(sorted({choice for choice in inner if isinstance(choice, str)}))
             self._expected[name] = choices or next((words for kind, words in _TYPES.items() if kind in kinds), _MAPPING)
             self._owners[function].append(name)
 
@@ -72,7 +81,7 @@ class Command:
         self.values |= texts
 
     def arguments(self, function: Callable[..., Any]) -> dict[str, Any]:
-        return {name: self.values[name] for name in self._owners[function]}
+        return {name.rpartition(".")[2]: self.values[name] for name in self._owners[function]}
 
     def _typed(self, name: str, value: Any) -> Any:
         try:
@@ -113,8 +122,16 @@ class Command:
                 flags[name] = value
         return texts, flags
 
+    def _flatten(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Turns a section such as `train:` into options such as train.epochs."""
+        flat: dict[str, Any] = {}
+        for name, value in values.items():
+            section = isinstance(value, dict) and any(known.startswith(f"{name}.") for known in self._defaults)
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()} if section else {name: value}
+        return flat
+
     def _read_config(self, path: Path) -> dict[str, Any]:
-        values, as_written = read_yaml_mapping(path), read_yaml_mapping(path, as_text=True)
+        values, as_written = (self._flatten(read_yaml_mapping(path, as_text=as_text)) for as_text in (False, True))
         for name, value in values.items():
             if name not in self._defaults:
                 raise LitCacheError(f"{path} has the unknown option {name!r}.{suggestion(name, self._defaults)}")

@@ -21,12 +21,15 @@ class TextAssets:
     _tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path | None, tokenizer_folder: Path | None, chat_template: str | None) -> "TextAssets":
-        """A model without a tokenizer still takes token ids."""
+    def read(
+        cls, folder: Path | None, tokenizer_folder: Path | None, chat_template: str | None, overlay: Path | None = None
+    ) -> "TextAssets":
+        """A model without a tokenizer still takes token ids. The `overlay`, an adapter's folder, has the last word."""
         assets, ends = cls(), list[Any]()
         if folder is not None:
             config = read_json_object(folder / "config.json", optional=True)
-            assets.generation_config = read_json_object(folder / _GENERATION_FILE, optional=True)
+            for place in filter(None, (folder, overlay)):
+                assets.generation_config |= read_json_object(place / _GENERATION_FILE, optional=True)
             # They often disagree, and a reply may end with any of them.
             for source in (config, config.get("text_config") or {}, assets.generation_config):
                 given = source.get("eos_token_id")
@@ -38,9 +41,7 @@ class TextAssets:
         if tokenizer_folder is not None:
             assets.tokenizer = tokenizer = Tokenizer(tokenizer_folder)
             if chat_template is not None:
-                # Such a template is a bare format, which leaves the first token to the tokenizer.
-                begins = chat_template and tokenizer.encode("")[:1] == [tokenizer._bos_id]
-                tokenizer._chat_template = ("{{ bos_token }}" if begins else "") + chat_template
+                tokenizer._set_bare_template(chat_template)
             ends.append(tokenizer._eos_id)
             paths = (tokenizer_folder / name for name in _TOKENIZER_FILES)
             assets._tokenizer_files = {path.name: path.read_bytes() for path in paths if path.exists()}

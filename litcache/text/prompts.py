@@ -57,10 +57,8 @@ def encode_prompt(
         if prompt[0].get("role") == "system":
             raise LitCacheError("The conversation has a system message, and sys_prompt gives another. Leave one out.")
         prompt = [{"role": "system", "content": sys_prompt}, *prompt]
-    messages = [_checked(message, number, tokenizer) for number, message in enumerate(prompt, start=1)]
-    extras = _plain(template_kwargs or {}, "template_kwargs")
-    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer._named, **extras}
-    text = render(tokenizer._chat_template, variables | {"messages": messages})
+    messages = checked_messages(prompt, tokenizer)
+    text = render_messages(tokenizer, messages, template_kwargs or {})
 
     marks, position = [], 0
     for given, message in zip(prompt, messages, strict=True):
@@ -70,6 +68,17 @@ def encode_prompt(
             document = [given["content"].document.strip()] if isinstance(given["content"], Question) else []
             marks += [*(start + len(tokenizer._escape(part)) for part in document), position]
     return Encoded(*tokenizer._encode_escaped(text, marks))
+
+
+def checked_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    return [_checked(message, number, tokenizer) for number, message in enumerate(conversation, start=1)]
+
+
+def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras: Mapping[str, Any]) -> str:
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer._named}
+    return render(
+        tokenizer._chat_template or "", variables | _plain(extras, "template_kwargs") | {"messages": messages}
+    )
 
 
 def _plain(value: Any, source: str) -> Any:

@@ -57,6 +57,11 @@ class Tokenizer:
         text: str = self._core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
         return text
 
+    def _set_bare_template(self, template: str) -> None:
+        """One that is only a format, and leaves the first token to the tokenizer."""
+        begins = template and self.encode("")[:1] == [self._bos_id]
+        self._chat_template = ("{{ bos_token }}" if begins else "") + template
+
     def _is_silent(self, token_id: int) -> bool:
         return token_id in self._special or self._core.id_to_token(token_id) is None
 
@@ -82,17 +87,18 @@ class Tokenizer:
         encoding = self._encoding(text, False)
         ids: list[int] = []
         between: list[int] = []  # the ids since the last true special token
-        lengths: list[int] = []
+        lengths: dict[int, int] = {}
         start = 0
         for token, (begin, end) in [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), 0))]:
             if token is not None and not (token in self._special and self._special[token] in text[begin:end]):
                 between.append(token)
                 continue
-            lengths += [len(ids) + len(self._spell(text[start:mark])) for mark in marks if start < mark <= begin]
+            for mark in {mark for mark in marks if mark <= begin} - lengths.keys():
+                lengths[mark] = len(ids) + len(self._spell(text[start:mark]))
             ids += self._spell(text[start:begin]) if _ESCAPED.search(text, start, begin) else between
             ids += [] if token is None else [token]
             between, start = [], end
-        return ids, lengths
+        return ids, [lengths[mark] for mark in marks]
 
     def _spell(self, escaped: str) -> list[int]:
         plain = _ESCAPED.sub(lambda match: self._escapes[int(match[1])], escaped)

@@ -1,0 +1,53 @@
+"""`litcache export`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from litcache.adapters.folder import split_off_adapter
+from litcache.api import LLM
+from litcache.bundle import Bundle
+from litcache.checkpoint.hub import CONFIG_FILE
+from litcache.checkpoint.save import OWN_MODEL_TYPE, check_vacant
+from litcache.cli import shared
+from litcache.cli.parser import Command
+from litcache.devices import weight_dtype
+from litcache.errors import LitCacheError
+from litcache.files import as_path, read_json_object
+
+
+@dataclass
+class Output:
+    """
+    Args:
+        out_dir: A new folder for the model.
+        precision: 32-true, bf16-true or 16-true. Defaults to the model's own width, and to 32-true for a merge,
+            since rounding erases small updates.
+    """
+
+    out_dir: Path | None = None
+    precision: str | None = None
+
+
+def main(argv: Sequence[str]) -> None:
+    command = Command("export", "Merge a LoRA, or copy a full finetune, into a folder that transformers loads.", None)
+    command.add("Output", Output)
+    command.add("Model", LLM.load, only=("tokenizer_dir", "access_token", "adapter"))
+    command.parse(argv)
+    values = command.values
+    if values["model"] is None or values["out_dir"] is None:
+        raise LitCacheError(
+            "Give the finetune and a new folder, as in `litcache export out/finetune --out_dir out/merged`."
+        )
+    check_vacant(folder := as_path(values["out_dir"]))
+    merging = values["adapter"] is not None or split_off_adapter(values["model"])[1] is not None
+    dtype = weight_dtype(values["precision"]) or (torch.float32 if merging else None)
+    bundle = Bundle.open(
+        values["model"], False, values["tokenizer_dir"], values["access_token"], dtype, values["adapter"]
+    )
+    bundle.merge()
+    bundle.save(folder)
+    ours = read_json_object(folder / CONFIG_FILE)["model_type"] == OWN_MODEL_TYPE
+    shared.report(f"Saved in {folder}." + " transformers has no such architecture, so only litcache loads it." * ours)

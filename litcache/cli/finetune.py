@@ -1,0 +1,94 @@
+"""`litcache finetune`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from litcache.api import LLM
+from litcache.bundle import Bundle
+from litcache.cli import shared
+from litcache.cli.parser import DEFAULT_MODEL, Command
+from litcache.devices import weight_dtype
+from litcache.errors import LitCacheError
+from litcache.finetune.examples import encode_rows
+from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs, read_options
+from litcache.finetune.rows import read_rows
+from litcache.model.config import presets
+
+_CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "adapter", "threads")
+
+
+@dataclass
+class Files:
+    """
+    Args:
+        data: A JSON, JSONL, CSV or text file, or a folder with such files for training and validation.
+        out_dir: A new folder for the result, the log and the state to resume from.
+        dry_run: Print the examples as JSON lines, with the text and the part that is trained on, and train nothing.
+    """
+
+    data: Path | None = None
+    out_dir: str | Path = "out/finetune"
+    dry_run: bool = False
+
+
+def add_training_options(command: Command, own: type[Any], eval_skip: Sequence[str] = ()) -> None:
+    command.add("Data", DataArgs)
+    command.add("Method", own)
+    command.add("Training", LoopArgs)
+    command.add("Steps and batches", TrainArgs, prefix="train.")
+    command.add("Validation", EvalArgs, skip=eval_skip, prefix="eval.")
+    command.add("Model", LLM.load, only=_CHOOSING_THE_MODEL)
+
+
+def training_keywords(command: Command, own: type[Any]) -> dict[str, Any]:
+    if command.values["data"] is None:
+        raise LitCacheError("There is nothing to train on. Give --data FILE.")
+    flat = command.arguments(DataArgs) | command.arguments(own) | command.arguments(LoopArgs)
+    return flat | {"train": command.arguments(TrainArgs), "eval": command.arguments(EvalArgs)}
+
+
+def load_for_training(command: Command) -> LLM:
+    """On the CPU: training moves a copy of its own to the devices."""
+    torch.manual_seed(command.values["seed"])
+    full_width = weight_dtype(command.values["precision"]) is torch.float32
+    options: dict[str, Any] = command.arguments(LLM.load) | {"precision": "32-true" if full_width else None}
+    llm = LLM.load(command.values["model"], distribute=None, **options)
+    if options["threads"] is not None:
+        torch.set_num_threads(options["threads"])
+    return llm
+
+
+def main(argv: Sequence[str]) -> None:
+    command = Command("finetune", "Train a model on a file, and leave a folder that `litcache generate` runs.")
+    command.add("Files", Files)
+    add_training_options(command, MethodArgs)
+    command.parse(argv)
+    values, keywords = command.values, training_keywords(command, MethodArgs)
+    name = values["model"]
+    if (name in presets() and not Path(name).exists()) or name.endswith((".yaml", ".yml")):
+        values["init"], values["tokenizer_dir"] = "random", values["tokenizer_dir"] or DEFAULT_MODEL
+    if values["dry_run"]:
+        return _dry_run(values, keywords)
+
+    from litcache.finetune.finetuning import Plan  # Fabric is slow to import
+
+    plan = Plan.read(values["data"], values["out_dir"], keywords)
+    load_for_training(command)._finetune(plan)
+    return None
+
+
+def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
+    """Shows all the data, without a split, and fetches no weights."""
+    options, _ = read_options(keywords | {"val_split_fraction": 0}, MethodArgs)
+    rows = read_rows(values["data"], options.data)
+    with torch.device("meta"):
+        bundle = Bundle.open(
+            values["model"], True, values["tokenizer_dir"], values["access_token"], adapter=values["adapter"]
+        )
+    for example in encode_rows(rows, bundle.assets, bundle.model.config, options, values["init"] == "random").preview():
+        shared.write(json.dumps(example, ensure_ascii=False) + "\n")

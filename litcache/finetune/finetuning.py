@@ -1,0 +1,129 @@
+"""Finetuning a model by one of the four methods."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from litcache.adapters.base import Adapter
+from litcache.adapters.lora import linear_targets, new_pairs
+from litcache.adapters.peft import LoRA
+from litcache.adapters.prefix import PrefixAdapter
+from litcache.bundle import Bundle
+from litcache.errors import LitCacheError
+from litcache.files import as_path
+from litcache.finetune.examples import Dataset, encode_rows
+from litcache.finetune.loop import Task, say, train
+from litcache.finetune.objective import NextToken
+from litcache.finetune.options import MethodArgs, Options, read_options
+from litcache.finetune.replica import launch
+from litcache.finetune.rows import Data, Rows, read_rows
+from litcache.finetune.state import Metrics, RunFolder
+from litcache.model.fingerprint import fingerprint
+from litcache.model.gpt import GPT
+
+Reply = Callable[[list[int], int], str]  # from a prompt's ids and a length
+
+# For each method: the rate that suits a narrow model, and the width beyond which it falls in proportion.
+_RATES = {"lora": (1e-3, 768), "adapter": (2e-2, 2048), "adapter_v2": (5e-3, 768), "full": (2e-4, 576)}
+_RATE_FROM_SCRATCH = (5e-3, 128)
+
+
+@dataclass
+class Plan:
+    """All that can be checked before a model is loaded."""
+
+    options: Options
+    method: MethodArgs
+    rows: Rows
+    folder: RunFolder
+
+    @classmethod
+    def read(cls, data: Data, out_dir: str | Path, keywords: Mapping[str, Any]) -> "Plan":
+        options, method = read_options(keywords, MethodArgs)
+        folder = RunFolder(as_path(out_dir), options.loop.resume)
+        return cls(options, method, read_rows(data, options.data), folder)
+
+
+@torch.inference_mode(False)
+def finetune(bundle: Bundle, plan: Plan, reply: Reply) -> list[Metrics]:
+    dataset = encode_rows(plan.rows, bundle.assets, bundle.model.config, plan.options, bundle.untrained)
+    method = plan.method.method or (bundle.adapter.method if bundle.adapter else "full" if bundle.untrained else "lora")
+    if bundle.adapter is not None and bundle.adapter.method != method:
+        raise LitCacheError(
+            f"This model has an adapter of method {bundle.adapter.method}, so it cannot train {method}. "
+            "Start from the base model, or from a merged one, which `litcache export` makes."
+        )
+    if bundle.adapter is not None and plan.method != MethodArgs(plan.method.method):
+        warnings.warn(
+            "The model's adapter is trained further as it is: lora_ and adapter_ options make a new one.", stacklevel=4
+        )
+    if bundle.adapter is None and method != "full":
+        bundle.adapter = _new_adapter(bundle, method, plan)
+    bundle.assets = dataset.assets
+    fabric = launch(plan.options)
+    task = _Finetuning(bundle, dataset, method, plan, reply)
+    weights, history = train(fabric, task, plan.options, plan.folder)
+    task.apply(weights)
+    if fabric.is_global_zero:
+        bundle.save_into(plan.folder.path)
+        say(f"Saved in {plan.folder.path}.")
+    if method == "full":
+        bundle.source, bundle.untrained = str(plan.folder.path.resolve()), False
+    fabric.barrier()
+    return history
+
+
+def _new_adapter(bundle: Bundle, method: str, plan: Plan) -> Adapter:
+    model, given, seed = bundle.model, plan.method, plan.options.loop.seed
+    if method != "lora":
+        return PrefixAdapter(model, method, given.adapter_prompt_length, given.adapter_start_layer, seed)
+    targets, alpha = linear_targets(model, bundle.family), given.lora_alpha or 2 * given.lora_r
+    pairs = new_pairs(model, targets, given.target_names, given.roles, given.lora_r, alpha, seed)
+    return LoRA(model, pairs, targets, given.lora_dropout)
+
+
+def working_copy(model: GPT, trained: Sequence[nn.Parameter]) -> GPT:
+    """For Fabric to move and wrap. It shares the frozen weights, and has float32 copies of the others."""
+    wanted = set(map(id, trained))
+    weights = {
+        id(weight): nn.Parameter(weight.detach().to(torch.float32, copy=True))
+        if id(weight) in wanted
+        else nn.Parameter(weight.detach(), requires_grad=False)
+        for weight in model.parameters()
+    }
+    return copy.deepcopy(model, weights)
+
+
+class _Finetuning(Task):
+    def __init__(self, bundle: Bundle, dataset: Dataset, method: str, plan: Plan, reply: Reply) -> None:
+        self._bundle, self._reply, self._sample_length = bundle, reply, plan.options.eval.max_new_tokens
+        self.train, self.validation = dataset.train, dataset.validation
+        model = bundle.model
+        trained = bundle.adapter.parameters() if bundle.adapter else list(model.parameters())
+        self.objective = NextToken(working_copy(model, trained))
+        rate, width = _RATE_FROM_SCRATCH if bundle.untrained and method == "full" else _RATES[method]
+        self.default_lr = rate * min(1, width / model.config.n_embd)
+        # The weights in training change, so only the others can tell which model this is.
+        frozen = {name for name, weight in self.objective.model.named_parameters() if not weight.requires_grad}
+        self.identity = asdict(plan.method) | {"method": method, "weights": fingerprint(model, frozen)}
+
+    @torch.no_grad()
+    def apply(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self._bundle.model.get_parameter(name.removeprefix("model.")).copy_(weight)
+        if self._bundle.adapter is None:
+            self._bundle.source = None
+
+    def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
+        if self._sample_length:
+            self.apply(weights)
+            prompt = (self.validation or self.train)[0].prompt
+            shown = self._bundle.assets.require_tokenizer().decode(prompt)
+            say(f"  Prompt: {shown[-200:]!r}\n  Sample: {self._reply(prompt, self._sample_length)!r}")
+        return {}
