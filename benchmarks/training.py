@@ -1,0 +1,84 @@
+"""Tokens a second and peak memory of LoRA training, beside transformers with peft, on the same batches."""
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from jsonargparse import auto_cli
+
+from litcache import LLM
+from litcache.finetune.examples import encode_rows
+from litcache.finetune.finetuning import Plan
+from litcache.finetune.schedule import Schedule
+
+
+def options(steps: int) -> dict:
+    columns = {"prompt_column": "ref", "response_column": "mr", "val_split_fraction": 0}
+    return columns | {"train": {"max_steps": steps}, "eval": {"max_new_tokens": 0}}
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def batches_of(model: str, data: Path, steps: int) -> list:
+    llm, plan = LLM.load(model), Plan.read(data, Path(tempfile.mkdtemp()), options(steps))
+    examples = encode_rows(plan.rows, llm._bundle.assets, llm.config, plan.options, False).train
+    return list(map(Schedule(examples, plan.options.train, 1e-3, plan.options.loop.seed).batch, range(steps)))
+
+
+def ours(model: str, data: Path, batches: list) -> tuple[float, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = LLM.load(model).finetune(data, folder, **options(len(batches)))
+    assert [row["tokens"] for row in log] == [sum(len(x.ids) for x in batch) for batch in batches]
+    seconds = sum(row["tokens"] / row["tokens_per_second"] for row in log[1:])
+    return sum(row["tokens"] for row in log[1:]) / seconds, peak_bytes()
+
+
+def theirs(model: str, data: Path, batches: list) -> tuple[float, int]:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    lora = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
+    weights = [weight for weight in lora.parameters() if weight.requires_grad]
+    optimizer, seconds = torch.optim.AdamW(weights, lr=1e-3, fused=True), []
+    for batch in batches:
+        start = time.perf_counter()
+        ids, trained, mask = (
+            torch.nn.utils.rnn.pad_sequence([torch.as_tensor(part(x)).long() for x in batch], batch_first=True)
+            for part in (lambda x: x.ids, lambda x: x.trained, lambda x: x.ids >= 0)
+        )
+        lora(ids, attention_mask=mask, labels=ids.where(trained == 1, -100), use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    return sum(len(x.ids) for batch in batches[1:] for x in batch) / sum(seconds[1:]), peak_bytes()
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main(data: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 6, runs: int = 3) -> None:
+    """
+    Args:
+        data: e2e_train.csv.
+        steps: In each run; the first is not timed.
+    """
+    batches = in_new_process(batches_of, model, data, steps)
+    results = [[in_new_process(side, model, data, batches) for side in (ours, theirs)] for _ in range(runs)]
+    for name, side in zip(("litcache", "transformers + peft"), zip(*results, strict=True), strict=True):
+        speeds, peaks = zip(*side, strict=True)
+        print(f"{name}: {statistics.median(speeds):.0f} tokens a second, {max(peaks) / 2**30:.2f} GiB at the peak")
+
+
+if __name__ == "__main__":
+    auto_cli(main)
