@@ -1,6 +1,8 @@
 """A model with all that comes with it: where it is from, its tokenizer, and its adapter."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,12 +11,16 @@ from litcache.adapters import lora
 from litcache.adapters.base import Adapter
 from litcache.adapters.folder import BASE_FOLDER, attach_adapter, find_adapter, split_off_adapter
 from litcache.checkpoint.family import Family
+from litcache.checkpoint.filling import Form, fill, read_rows
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, locate
 from litcache.checkpoint.load import load_pretrained, load_random
+from litcache.checkpoint.quantizing import quantized_forms
 from litcache.checkpoint.save import check_vacant, save_model
+from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing, staging
 from litcache.model.config import Config
+from litcache.model.fingerprint import Origin, fingerprint
 from litcache.model.gpt import GPT
 from litcache.text.assets import TextAssets
 from litcache.text.tokenizer import TOKENIZER_FILE
@@ -28,6 +34,8 @@ class Bundle:
     source: str | None  # the id or path that the weights can be loaded from again, if there is one
     untrained: bool
     adapter: Adapter | None = None
+    stored: StoredWeights | None = None  # until `realize`, the matrices are there, and on the meta device here
+    quantize: str | None = None
 
     @classmethod
     def open(
@@ -50,11 +58,28 @@ class Bundle:
         assets = TextAssets.read(loaded.folder, tokenizer_folder, None if overlay else loaded.chat_template, overlay)
         path = as_path(str(base))
         source = None if random else str(path.resolve() if path.exists() else base)
-        attached = None if folder is None or loaded.model.lm_head.weight.is_meta else attach_adapter(loaded, folder)
-        return cls(loaded.model, loaded.family, assets, source, random, attached)
+        if loaded.stored is not None:
+            fill(loaded.model, loaded.stored, {n: Form() for n, x in loaded.model.named_parameters() if x.ndim < 2})
+        without_values = loaded.model.transformer.ln_f.weight.is_meta
+        attached = None if folder is None or without_values else attach_adapter(loaded, folder)
+        return cls(loaded.model, loaded.family, assets, source, random, attached, loaded.stored)
+
+    def origin(self) -> str:
+        """The fingerprint of the whole model, with its weights as floats."""
+        return fingerprint(self.model, read=partial(read_rows, self.model, self.stored))
+
+    def realize(self, quantize: str | None = None, shares: Mapping[str, Form] | None = None) -> None:
+        """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""
+        origin = self.origin() if quantize and shares is None else None
+        forms = {name: Form() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(shares or {})
+        fill(self.model, self.stored, quantized_forms(self.model, forms, quantize) if quantize else forms)
+        self.stored, self.quantize = None, quantize or self.quantize
+        if origin:
+            self.model._origin = Origin.of(self.model, origin, quantize)
 
     def save(self, folder: Path) -> None:
         """The model or, if it has one, its adapter, as a new folder."""
+        self.require_whole("Saving", floats=self.adapter is None or self.source is None)
         if self.adapter is None:
             return self._save_model(folder)
         check_vacant(folder)
@@ -76,8 +101,15 @@ class Bundle:
                 f"The method {self.adapter.method} adds modules that transformers does not have, so it cannot be "
                 "merged. Run the folder with litcache, or train with lora or full."
             )
+        self.realize()
         lora.merge(self.model)
         self.adapter = self.source = None
+
+    def require_whole(self, action: str, floats: bool) -> None:
+        if self.model._ranks.count > 1:
+            raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
+        if floats and self.quantize:
+            raise LitCacheError(f"{action} needs the weights as floats. Load the model without quantize.")
 
     def _save_model(self, folder: Path) -> None:
         save_model(self.model, folder, self.family, self.assets.token_ids(), self.assets.files())

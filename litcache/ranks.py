@@ -1,8 +1,36 @@
-"""Which of a launch's processes this is, before PyTorch is imported."""
+"""The processes that run one model together. This module does not import PyTorch."""
 
 import os
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Value = TypeVar("Value")
 
 
 def is_first_process() -> bool:
     """By the variables that Fabric, torchrun and SLURM set."""
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+class Ranks:
+    """A process on its own. With several, each must make the same calls in the same order."""
+
+    count, index = 1, 0
+
+    def decide(self, value: Value) -> Value:
+        """The first rank's value."""
+        return value
+
+    def collect(self, value: Value) -> list[Value]:
+        """Every rank's."""
+        return [value]
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's on the first, and none elsewhere."""
+        return [value]
+
+    def after_block(self, index: int, x: "Tensor", wanted_by_all: bool) -> "Tensor":
+        """A block's output, wherever it is needed next."""
+        return x

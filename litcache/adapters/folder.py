@@ -55,4 +55,4 @@ def attach_adapter(loaded: Loaded, folder: Path) -> Adapter:
             f"{folder} has the peft_type {config.get('peft_type')!r}; of PEFT's methods only LORA is supported. "
             "Merge it with peft, and load the result."
         )
-    return read_lora(loaded.model, loaded.family, config, tensors, folder)
+    return read_lora(loaded, config, tensors, folder)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.adapters.base import Float32Module
+from litcache.adapters.base import Float32Module, device_for
 from litcache.checkpoint import layouts
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.table import Rows
@@ -78,7 +78,7 @@ class Pair:
     @classmethod
     def new(cls, model: GPT, target: Target, ranges: Sequence[Rows], down: Tensor, scale: float) -> "Pair":
         """With B at zero. It has no effect before `attach`."""
-        device = next(model.get_submodule(ranges[0].target).parameters()).device
+        device = device_for(model)
         ups = {rows: nn.Parameter(torch.zeros(len(down), rows.size, device=device)) for rows in joined(ranges)}
         return cls(target, scale, nn.Parameter(down.to(device, torch.float32, copy=True)), ups)
 
@@ -116,7 +116,7 @@ def linear_targets(model: GPT, family: Family | None) -> dict[str, Target]:
     with torch.device("meta"):
         plain = GPT(replace(model.config, tie_embeddings=False))
     modules, targets = dict(plain.named_modules()), {}
-    for name, entry in weight_table(plain, family.layout if family else layouts.generic, {}).items():
+    for name, entry in weight_table(plain, plain.config, family.layout if family else layouts.generic, {}).items():
         runs = [run._replace(target=run.target.removesuffix(".weight")) for run in entry.runs]
         if isinstance(first := modules.get(runs[0].target), Linear):
             targets[name.removesuffix(".weight")] = Target(runs, first.in_features, entry.transposed)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from litcache.adapters.base import Adapter
 from litcache.adapters.lora import Pair, Target, linear_targets, matches, short_name
-from litcache.checkpoint.family import Family
+from litcache.checkpoint.filling import read_rows
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
+from litcache.checkpoint.load import Loaded
 from litcache.errors import LitCacheError, check_integer, check_number
 from litcache.model.gpt import GPT
 
@@ -77,11 +78,10 @@ class LoRA(Adapter):
         }
 
 
-def read_lora(
-    model: GPT, family: Family | None, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path
-) -> LoRA:
+def read_lora(loaded: Loaded, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path) -> LoRA:
     """The tensors say which modules are adapted. Every one is used, or nothing is attached."""
     _check_variant(config, folder)
+    model, family = loaded.model, loaded.family
     known = linear_targets(model, family)
     found: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
@@ -105,7 +105,7 @@ def read_lora(
                 f"{folder} has an A of {list(down.shape)} and a B of {list(up.shape)} for {name}, where this model "
                 f"needs {[rank, target.inputs]} and {[target.outputs, rank]}. Check that the adapter is for this model."
             )
-        if "base_layer" in own and not _is_unchanged(model, target, own["base_layer"]):
+        if "base_layer" in own and not _is_unchanged(loaded, target, own["base_layer"]):
             raise LitCacheError(f"{folder} also replaces the weight of {name}, which is not supported. Merge it first.")
         pairs[name] = Pair.new(
             model, target, target.runs, down, alpha / rank ** (0.5 if config.get("use_rslora") else 1)
@@ -120,9 +120,11 @@ def _plain(number: float) -> float:
     return round(number) if math.isclose(number, round(number)) else number
 
 
-def _is_unchanged(model: GPT, target: Target, weight: Tensor) -> bool:
+def _is_unchanged(loaded: Loaded, target: Target, weight: Tensor) -> bool:
     """PEFT stores a copy of a head that it adapts."""
-    ours = model.get_parameter(f"{target.runs[0].target}.weight").detach().cpu()
+    parameter = loaded.model.get_parameter(f"{target.runs[0].target}.weight")
+    name = next(name for name, other in loaded.model.named_parameters() if other is parameter)  # it may be tied
+    ours = read_rows(loaded.model, loaded.stored, name, 0, len(parameter)).cpu()
     return ours.shape == weight.shape and torch.allclose(ours.float(), weight.float(), rtol=2**-7, atol=1e-7)
 
 

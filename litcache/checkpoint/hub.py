@@ -2,16 +2,18 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE, shard_names
 from litcache.errors import LitCacheError, first_line
-from litcache.files import as_path
+from litcache.files import as_path, read_json_object
 
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+DRAFT_VOCABULARY_FILE = "draft_vocabulary.json"
 TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -64,6 +66,10 @@ def locate_adapter(adapter: str | Path, token: str | None) -> Path:
     return folder
 
 
+def is_dflash(raw: Mapping[str, Any]) -> bool:
+    return "dflash_config" in raw or "num_target_layers" in raw or "DFlash" in str(raw.get("architectures"))
+
+
 def _is_whole(folder: Path, weights: bool) -> bool:
     known = all((folder / name).exists() or _absence_mark(folder, name).exists() for name in TEXT_FILES)
     return known and (not weights or _has_weights(folder))
@@ -112,6 +118,8 @@ def _download(model: str, token: str | None, weights: bool, check_config: Callab
         if _has_weights(folder) if weights else (folder / "tokenizer.json").exists():
             return folder
         raise
+    if weights and is_dflash(read_json_object(folder / CONFIG_FILE)):
+        fetch(DRAFT_VOCABULARY_FILE)
     if weights and not fetch(SINGLE_FILE):
         if not fetch(INDEX_FILE):
             raise LitCacheError(

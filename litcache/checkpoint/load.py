@@ -8,10 +8,10 @@ import torch
 from litcache.checkpoint import layouts, litgpt, nvlabs
 from litcache.checkpoint.families import read_config
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.hub import CONFIG_FILE, locate
+from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import TorchSource, open_safetensors_folder
-from litcache.checkpoint.weights import load_model
+from litcache.checkpoint.weights import StoredWeights, plan_model
 from litcache.errors import LitCacheError
 from litcache.files import read_json_object
 from litcache.model.config import Config, presets
@@ -21,6 +21,7 @@ from litcache.model.gpt import GPT
 @dataclass
 class Loaded:
     model: GPT
+    stored: StoredWeights | None  # the values of a model that is on the meta device
     folder: Path | None = None  # where its tokenizer is
     family: Family | None = None
     chat_template: str | None = None  # in place of the tokenizer's; "" for none
@@ -40,8 +41,8 @@ def load_pretrained(name: str | Path | Config, token: str | None, dtype: torch.d
     family, config = _read_config_json(path)
     source = open_safetensors_folder(path)
     if family is None:
-        return Loaded(load_model(config, layouts.own, source, dtype), path)
-    return Loaded(load_model(config, family.layout, source, dtype, family.canonical_name), path, family)
+        return Loaded(*plan_model(config, layouts.own, source, dtype), path)
+    return Loaded(*plan_model(config, family.layout, source, dtype, family.canonical_name), path, family)
 
 
 def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> Loaded:
@@ -61,7 +62,7 @@ def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype
             (None, litgpt.read_config(folder)) if (folder / litgpt.CONFIG_FILE).exists() else _read_config_json(folder)
         )
     with torch.inference_mode(False):
-        return Loaded(GPT(config).to(dtype or torch.float32).eval(), folder, family)
+        return Loaded(GPT(config).to(dtype or torch.float32).eval(), None, folder, family)
 
 
 def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
@@ -69,6 +70,8 @@ def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
     raw = read_json_object(path)
     if raw.get("model_type") == OWN_MODEL_TYPE:
         return None, read_own_config(raw, path)
+    if is_dflash(raw):
+        raise LitCacheError(f"{folder} is a DFlash drafter, which cannot run alone. Give it to its model as draft.")
     try:
         return read_config(raw)
     except LitCacheError as error:
@@ -92,7 +95,7 @@ def _load_torch_file(path: Path, dtype: torch.dtype | None) -> Loaded:
     source = TorchSource(path)
     if nvlabs.is_checkpoint(source):
         return Loaded(
-            load_model(nvlabs.read_config(source), layouts.nvlabs, source, dtype, nvlabs.canonical_name), folder
+            *plan_model(nvlabs.read_config(source), layouts.nvlabs, source, dtype, nvlabs.canonical_name), folder
         )
     config = litgpt.read_config(folder)
-    return Loaded(load_model(config, layouts.own, source, dtype), folder, chat_template=litgpt.prompt_template(folder))
+    return Loaded(*plan_model(config, layouts.own, source, dtype), folder, chat_template=litgpt.prompt_template(folder))

@@ -56,7 +56,7 @@ def save_model(
     with torch.device("meta"):
         plain = GPT(replace(model.config, tie_embeddings=tied))
     entries, expected = (
-        weight_table(plain, family.layout if family else layouts.own, {}),
+        weight_table(plain, plain.config, family.layout if family else layouts.own, {}),
         dict(plain.named_parameters()),
     )
     if odd := {
@@ -94,7 +94,7 @@ def _choose_family(config: Config, preferred: Family | None) -> tuple[Family | N
     return None, {"model_type": OWN_MODEL_TYPE, "format_version": OWN_VERSION, "config": asdict(config)}
 
 
-def _gather(entry: Entry, weights: Mapping[str, Tensor]) -> Tensor:
+def gather(entry: Entry, weights: Mapping[str, Tensor]) -> Tensor:
     parts = [weights[target][start : start + size].detach().cpu() for target, start, size in entry.runs]
     rows = torch.cat(parts)  # a copy even of one part, since safetensors refuses tensors that share memory
     return rows.T.contiguous() if entry.transposed else rows.reshape(entry.shape).contiguous()
@@ -117,7 +117,7 @@ def _write_shards(folder: Path, entries: Mapping[str, Entry], weights: Mapping[s
     shards, weight_map = list(_shards(entries, weights)), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: _gather(entries[name], weights) for name in names}, folder / file, {"format": "pt"})
+        save_file({name: gather(entries[name], weights) for name in names}, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(w.nbytes for w in weights.values())}, "weight_map": weight_map}

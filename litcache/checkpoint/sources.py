@@ -89,9 +89,9 @@ class TorchSource(Source):
         return self._tensors[name][start:stop].detach()
 
 
-def pieces(shape: Shape) -> list[tuple[int, int]]:
+def pieces(shape: Shape, multiple: int = 1) -> list[tuple[int, int]]:
     """Ranges of the first dimension that are small enough to hold beside the model."""
-    step = max(1, 2**23 // math.prod(shape[1:]))
+    step = max(1, 2**23 // math.prod(shape[1:]) // multiple) * multiple
     return [(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 

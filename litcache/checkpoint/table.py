@@ -19,6 +19,10 @@ class Entry(NamedTuple):
     shape: Shape  # in the checkpoint
     transposed: bool = False
 
+    @property
+    def rows(self) -> int:
+        return sum(run.size for run in self.runs)
+
 
 class Table:
     """`ours` has the shapes of our parameters; `found`, those of a file being read, for layouts that vary."""

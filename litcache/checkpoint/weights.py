@@ -1,9 +1,7 @@
-"""Filling a model from a checkpoint, strictly: every parameter comes from the file, and every tensor is used."""
+"""A checkpoint's weights under our names, strictly: every parameter comes from the file, and every tensor is used."""
 
-import contextlib
 import functools
-import math
-import mmap
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
@@ -12,33 +10,67 @@ from torch import Tensor, nn
 
 from litcache.checkpoint.layouts import Layout
 from litcache.checkpoint.sources import Source, pieces
-from litcache.checkpoint.table import Entry, Shape, Table
+from litcache.checkpoint.table import Entry, Rows, Shape, Table
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
 from litcache.model.gpt import GPT
 
 _ALWAYS_FLOAT32 = (".A_log", ".dt_bias")
 _HEAD, _EMBEDDING = "lm_head.weight", "transformer.wte.weight"
-_LARGE_BYTES = 2**16
-_PAGE = 4096
 
 
-def weight_table(model: GPT, layout: Layout, found: Mapping[str, Shape]) -> dict[str, Entry]:
+class StoredWeights:
+    """Checks the file against the table, and then reads only the rows that it is asked for."""
+
+    def __init__(self, entries: Mapping[str, Entry], source: Source, names: Mapping[str, str]) -> None:
+        _check(entries, source, names)
+        self._source = source
+        # For each of our tensors: a run of its rows, the file's tensor that holds it, and where it starts there.
+        self._runs: defaultdict[str, list[tuple[Rows, str, Entry, int]]] = defaultdict(list)
+        for key, entry in entries.items():
+            offset = 0
+            for run in entry.runs:
+                self._runs[run.target].append((run, names[key], entry, offset))
+                offset += run.size
+        for runs in self._runs.values():
+            runs.sort(key=lambda item: item[0])
+
+    def set_types(self, module: nn.Module, dtype: torch.dtype | None) -> None:
+        """Of a module on the meta device. With no `dtype`, each weight keeps the type that it has in the file."""
+        for name, weight in module.named_parameters():
+            stored = functools.reduce(torch.promote_types, {_stored_type(self._source, x[1]) for x in self._runs[name]})
+            weight.data = weight.data.to(torch.float32 if name.endswith(_ALWAYS_FLOAT32) else dtype or stored)
+
+    def read(self, target: str, start: int, stop: int) -> Tensor:
+        """[rows, the rest], perhaps as a view of the file."""
+        parts = []
+        for run, name, entry, offset in self._runs[target]:
+            begin, end = (offset + min(max(row - run.start, 0), run.size) for row in (start, stop))
+            if begin < end and entry.transposed:
+                parts.append(self._source.read(name, 0, entry.shape[0]).T[begin:end])
+            elif begin < end:
+                each = entry.rows // entry.shape[0]  # more than one in a stack of experts
+                first, last = begin // each, -(-end // each)
+                items = self._source.read(name, first, last)
+                parts.append(items.reshape((last - first) * each, -1)[begin - first * each : end - first * each])
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def weight_table(model: nn.Module, config: Config, layout: Layout, found: Mapping[str, Shape]) -> dict[str, Entry]:
     table = Table({name: tuple(weight.shape) for name, weight in model.named_parameters()}, found)
-    layout(table, model.config)
+    layout(table, config)
     return table.entries
 
 
 @torch.inference_mode(False)
-@torch.no_grad()
-def load_model(
+def plan_model(
     config: Config,
     layout: Layout,
     source: Source,
     dtype: torch.dtype | None,
     canonical: Callable[[str], str | None] = str,
-) -> GPT:
-    """With no `dtype`, each weight keeps the type that it has in the file."""
+) -> tuple[GPT, StoredWeights]:
+    """The model on the meta device, and where its values are."""
     names: dict[str, str] = {}  # from the layout's to the file's
     for name in source.shapes:
         if (key := canonical(name)) is not None and names.setdefault(key, name) != name:
@@ -48,31 +80,15 @@ def load_model(
     model, entries = _plan(replace(config, tie_embeddings=False), layout, source, names)
     if config.tie_embeddings and _drop_spare_head(entries, source, names):
         model, entries = _plan(config, layout, source, names)
-    _check(entries, source, names)
-
-    sources_types: dict[str, set[torch.dtype]] = {name: set() for name, _ in model.named_parameters()}
-    for key, entry in entries.items():
-        for run in entry.runs:
-            sources_types[run.target].add(dtype or _stored_type(source, names[key]))
-    types = {
-        name: torch.float32 if name.endswith(_ALWAYS_FLOAT32) else functools.reduce(torch.promote_types, found)
-        for name, found in sources_types.items()
-    }
-    weights = _allocate({name: (weight.shape, types[name]) for name, weight in model.named_parameters()})
-    for key, entry in entries.items():
-        _copy(source, names[key], entry, weights)
-
-    parameters = {id(weight): nn.Parameter(weights[name]) for name, weight in model.named_parameters()}
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            module._parameters[name] = parameters[id(weight)]
-    return model.eval()
+    stored = StoredWeights(entries, source, names)
+    stored.set_types(model, dtype)
+    return model.eval(), stored
 
 
 def _plan(config: Config, layout: Layout, source: Source, names: Mapping[str, str]) -> tuple[GPT, dict[str, Entry]]:
     with torch.device("meta"):
         model = GPT(config)
-    return model, weight_table(model, layout, {key: source.shapes[name] for key, name in names.items()})
+    return model, weight_table(model, config, layout, {key: source.shapes[name] for key, name in names.items()})
 
 
 def _drop_spare_head(entries: Mapping[str, Entry], source: Source, names: dict[str, str]) -> bool:
@@ -116,45 +132,3 @@ def _check(entries: Mapping[str, Entry], source: Source, names: Mapping[str, str
     for key, entry in entries.items():
         if (shape := source.shapes[names[key]]) != entry.shape:
             raise LitCacheError(f"{names[key]} in {source.path} is {list(shape)}, not {list(entry.shape)}. {remedy}")
-
-
-def _allocate(wanted: Mapping[str, tuple[torch.Size, torch.dtype]]) -> dict[str, Tensor]:
-    """The large weights share one mapping of huge pages where the system has them: decoding reads them all."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in wanted.items()}
-    large = {name: -(-size // _PAGE) * _PAGE for name, size in sizes.items() if size >= _LARGE_BYTES}
-    weights: dict[str, Tensor] = {}
-    try:
-        if large and hasattr(mmap, "MADV_HUGEPAGE"):
-            arena, offset = mmap.mmap(-1, sum(large.values()), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), 0
-            with contextlib.suppress(OSError):
-                arena.madvise(mmap.MADV_HUGEPAGE)
-            for name, size in large.items():
-                shape, dtype = wanted[name]
-                weights[name] = torch.frombuffer(arena, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
-                offset += size
-        small = {
-            name: torch.empty(shape, dtype=dtype, device="cpu")
-            for name, (shape, dtype) in wanted.items()
-            if name not in weights
-        }
-    except (OSError, RuntimeError) as error:
-        raise LitCacheError(
-            f"The weights need {sum(sizes.values()) / 2**30:.1f} GiB, more than this machine has. Use a smaller model."
-        ) from error
-    return weights | small
-
-
-def _copy(source: Source, name: str, entry: Entry, weights: Mapping[str, Tensor]) -> None:
-    shape = entry.shape
-    row_shape = weights[entry.runs[0].target].shape[1:]
-    first_row = 0
-    for piece in [(0, shape[0])] if entry.transposed else pieces(shape):
-        part = source.read(name, *piece)
-        part = part.T if entry.transposed else part.reshape(-1, *row_shape)
-        offset = -first_row  # of each run, within this piece
-        for target, start, size in entry.runs:
-            begin, end = max(offset, 0), min(offset + size, len(part))
-            if begin < end:
-                weights[target][start + begin - offset : start + end - offset] = part[begin:end]
-            offset += size
-        first_row += len(part)

@@ -1,7 +1,8 @@
 """Setting up a model's caches."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,7 +23,7 @@ MAX_ENDLESS_LENGTH = 2**20  # beyond, float32 no longer resolves RoPE's angles
 _MIN_CHECKPOINT_BYTES = 192 * 2**20
 
 
-def open_memory(
+def choose_strategies(
     model: "GPT",
     batch_size: int,
     max_seq_length: int | None,
@@ -31,16 +32,14 @@ def open_memory(
     kv_dtype: DTypeChoice,
     checkpoint_bytes: int | None,
     fixed: bool,
-) -> tuple[Memory, list[KVCache]]:
-    """A new `Memory`, and each block's strategy. The model is not changed."""
+) -> tuple[list[KVCache], Callable[[], Layout]]:
+    """Checks the options without needing the weights. Returns each block's strategy, and what lays them out."""
     max_length = model.max_seq_length if max_seq_length is None else max_seq_length
     check_integer("batch_size", batch_size, error=CacheError)
     check_integer(
         "max_seq_length", max_length, maximum=max(model.config.block_size, MAX_ENDLESS_LENGTH), error=CacheError
     )
-    if checkpoint_bytes is None:  # larger models have larger states
-        checkpoint_bytes = max(_MIN_CHECKPOINT_BYTES, sum(weight.nbytes for weight in model.parameters()) // 8)
-    check_integer("checkpoint_bytes", checkpoint_bytes, minimum=0, error=CacheError)
+    check_integer("checkpoint_bytes", checkpoint_bytes or 0, minimum=0, error=CacheError)
     formats, mixers, exact = select_formats(kv_dtype), model._mixers(), HybridKVCache()
     choice = (lambda index: mixers[index].kv_cache or exact) if kv_cache is None else kv_cache
 
@@ -55,22 +54,36 @@ def open_memory(
     def make_layout() -> Layout:
         return Layout(describe_layers(), strategies, max_length)
 
+    return strategies, make_layout
+
+
+def open_memory(model: "GPT", **options: Any) -> tuple[Memory, list[KVCache]]:
+    """A new `Memory`, and each block's strategy. The model is not changed."""
+    strategies, make_layout = choose_strategies(model, **options)
+    batch_size, fixed, checkpoint_bytes = (options[name] for name in ("batch_size", "fixed", "checkpoint_bytes"))
+    if checkpoint_bytes is None:  # larger models have larger states
+        weight_bytes = sum(model._ranks.collect(sum(weight.nbytes for weight in model.parameters())))
+        checkpoint_bytes = max(_MIN_CHECKPOINT_BYTES, weight_bytes // 8)
     try:
         with torch.inference_mode(False):
             return Memory(Pool(Runner(model), make_layout, batch_size, fixed, checkpoint_bytes)), strategies
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "memory" not in str(error):
             raise
+        max_length = options["max_seq_length"] or model.max_seq_length
         raise CacheError(
             f"{batch_size} caches of {max_length} tokens do not fit in memory ({first_line(error)}). Ask for less."
         ) from error
 
 
 def _describe(model: "GPT", mixer: Mixer, formats: tuple[str, str] | None, max_length: int) -> LayerSpec:
-    weight, rope = next(mixer.qkv.parameters()), model._ropes[mixer.layer.index]
-    device = weight.device
+    rope, device, weights = (
+        model._ropes[mixer.layer.index],
+        next(model.transformer.ln_f.parameters()).device,
+        model._dtype,
+    )
     # On a CPU the arithmetic is float32, so 16 bits are best spent on precision.
-    dtype = torch.float32 if weight.dtype.itemsize > 2 else torch.float16 if weight.is_cpu else weight.dtype
+    dtype = torch.float32 if weights.itemsize > 2 else torch.float16 if device.type == "cpu" else weights
     if formats and formats[0] == formats[1] and "float" in formats[0]:
         dtype, formats = getattr(torch, formats[0]), None
     movable = not model.config.learned_positions and max_length <= (model._long_rope_after or max_length)

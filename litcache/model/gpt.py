@@ -16,10 +16,12 @@ from litcache.kvcache.packing import Packing
 from litcache.kvcache.select import CacheChoice, DTypeChoice
 from litcache.model.caches import open_memory
 from litcache.model.config import DELTA_TYPES, Config
+from litcache.model.fingerprint import Origin
 from litcache.model.layers import Embedding, Linear, Norm, make_mlp
 from litcache.model.mixers import CausalSelfAttention, GatedDeltaNet, Mixer
 from litcache.model.recordable import recordable
 from litcache.model.rope import Rope
+from litcache.ranks import Ranks
 
 
 @recordable
@@ -79,9 +81,11 @@ class GPT(nn.Module):
             self.transformer = Transformer(config)
             with torch.device("meta" if config.tie_embeddings else self.transformer.wte.weight.device):
                 self.lm_head = Linear(config.n_embd, config.vocab_size, bias=False)
-            self._ropes = _make_ropes(config)
+            self._ropes = make_ropes(config)
         if config.tie_embeddings:
             self.lm_head.weight = self.transformer.wte.weight
+        self._ranks = Ranks()
+        self._origin: Origin | None = None
         self._memory: Memory | None = None
         self._assigned: dict[Mixer, tuple[KVCache | None, KVCache]] = {}  # each block's own strategy, and the one set
 
@@ -196,6 +200,12 @@ class GPT(nn.Module):
         return [module for module in self.transformer.h.modules() if isinstance(module, Mixer)]
 
     @property
+    def _dtype(self) -> torch.dtype:
+        """Of the weights; of quantised ones, what it was."""
+        embedding = next((part for part in self.transformer.wte.modules() if isinstance(part, Embedding)), None)
+        return next(self.parameters()).dtype if embedding is None else embedding.dtype
+
+    @property
     def _long_rope_after(self) -> int | None:
         return next((rope.long_after for rope in self._ropes if rope and rope.long_after), None)
 
@@ -221,6 +231,7 @@ class GPT(nn.Module):
         hidden = {}
         for index, (block, rope) in enumerate(zip(parts.h, self._ropes, strict=True)):
             x = call(block, x.shape, x, rotations[rope] if rope else None, self.mha, batch)
+            x = self._ranks.after_block(index, x, index in hidden_layers)
             if index in hidden_layers:
                 hidden[index] = x
         return x, [hidden[index] for index in hidden_layers]
@@ -242,7 +253,7 @@ def _call(module: Callable[..., Tensor], shape: Sequence[int], x: Tensor, *argum
     return module(x, *arguments)
 
 
-def _make_ropes(config: Config) -> list[Rope | None]:
+def make_ropes(config: Config) -> list[Rope | None]:
     """Each block's, shared where they are the same."""
     if config.rope_base is None or not config.rope_n_elem:
         return [None] * config.n_layer

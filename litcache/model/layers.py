@@ -6,6 +6,9 @@ from torch import Tensor, nn
 from litcache import ops
 from litcache.model.config import Config
 from litcache.model.recordable import recordable
+from litcache.ops.packed import Weight, as_weight
+
+_NARROW = 24  # outputs, such as one for each head: too few for quantising to save anything
 
 
 def init_normal(weight: Tensor) -> None:
@@ -17,6 +20,7 @@ def init_normal(weight: Tensor) -> None:
 class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias)
+        self.is_narrow = outputs < _NARROW
         self.adapter: nn.Module | None
         self.register_module("adapter", None)
 
@@ -25,8 +29,12 @@ class Linear(nn.Linear):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    @property
+    def matrix(self) -> Weight:
+        return as_weight(self.weight, self.out_features, self.in_features)
+
     def forward(self, x: Tensor) -> Tensor:
-        y = ops.current().linear(x, self.weight, self.bias)
+        y = ops.current().linear(x, self.matrix, self.bias)
         return y if self.adapter is None else self.adapter(x, y)
 
 
@@ -35,8 +43,18 @@ class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         init_normal(self.weight)
 
+    def remember_type(self) -> None:
+        """For when the weight becomes codes. An empty buffer follows casts."""
+        self.register_buffer("_floats", torch.empty(0, dtype=self.dtype, device="cpu"), persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.weight if self.weight.is_floating_point() else self.get_buffer("_floats")).dtype
+
     def forward(self, indices: Tensor) -> Tensor:
-        return ops.current().lookup(self.weight, indices)
+        return ops.current().lookup(
+            as_weight(self.weight, self.num_embeddings, self.embedding_dim, self.dtype), indices
+        )
 
 
 @recordable
@@ -92,7 +110,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         width, hidden, experts = config.n_embd, config.moe_intermediate_size, config.n_expert
         self.activation, self.top_k = config.mlp_activation, config.n_expert_per_token
-        self.renormalize = config.moe_renormalize
+        self.renormalize, self.hidden = config.moe_renormalize, hidden
         self.gate = Linear(width, experts, bias=False)
         self.experts_fc_1 = nn.Parameter(torch.empty(experts * hidden, width))
         self.experts_fc_2 = nn.Parameter(torch.empty(experts * hidden, width))
@@ -104,7 +122,8 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         operators = ops.current()
-        weights = (self.experts_fc_1, self.experts_fc_2, self.experts_proj)
+        weights = [as_weight(weight, self.hidden, x.size(-1)) for weight in (self.experts_fc_1, self.experts_fc_2)]
+        weights.append(as_weight(self.experts_proj, x.size(-1), self.hidden))
         y = operators.experts(x, self.gate(x), weights, self.activation, self.top_k, self.renormalize)
         if self.shared_expert is None or self.shared_expert_gate is None:
             return y

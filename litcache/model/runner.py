@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 MAX_THREADS = 1024
 
-_KEPT_RECORDINGS = 16
+_KEPT_RECORDINGS = 32
+_KEPT_TOKENS = 256  # in all of them
 _KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their buffers are large
 
 
@@ -44,6 +45,7 @@ class Runner:
         self._model = model
         self.vocab_size = model.config.vocab_size
         self.long_rope_after = model._long_rope_after
+        self.ranks = model._ranks
         self._refresh()
 
     @property
@@ -106,13 +108,17 @@ class Runner:
         logits = recording.logits
         if recording.batch.size <= _KEPT_UP_TO_TOKENS:
             self._recordings[key] = recording
-            if len(self._recordings) > _KEPT_RECORDINGS:
+            while self._keeps_too_many():
                 self._recordings.popitem(last=False)
             logits = None if logits is None else torch.from_numpy(logits.numpy().copy())
         return _result(logits, recording.hidden, recording.batch)
 
     def fingerprint(self) -> str:
         return fingerprint(self._model)
+
+    def _keeps_too_many(self) -> bool:
+        tokens = sum(recording.batch.size for recording in self._recordings.values())
+        return len(self._recordings) > _KEPT_RECORDINGS or tokens > _KEPT_TOKENS
 
     def _threads(self) -> int:
         return self._model.threads or torch.get_num_threads()
@@ -125,7 +131,9 @@ class Runner:
         check_choice("backend", model.backend, ("auto", "torch"))
         if model.threads is not None:
             check_integer("threads", model.threads, maximum=MAX_THREADS)
-        plain = all(w.is_cpu and w.dtype in FLOAT_TYPES and w.is_contiguous() for w in model.parameters())
+        plain = all(
+            w.is_cpu and w.dtype in (*FLOAT_TYPES, torch.uint8) and w.is_contiguous() for w in model.parameters()
+        )
         library = best_library() if model.backend == "auto" and plain else None
         self._immediate = None if library is None else Immediate(library, self._threads())
         self._reference = Operators(constants={})

@@ -13,10 +13,13 @@ _PROBE_BYTES = 32
 _SAMPLES = 64
 
 
-def sample_values(weight: Tensor, count: int) -> Tensor:
+def sample_indices(size: int, count: int, device: torch.device) -> Tensor:
     """Part of a saved cache's fingerprint. A large prime stride reaches every column, as even spacing would not."""
-    indices = torch.arange(min(count, weight.numel()), device=weight.device) * 2_147_483_647 % weight.numel()
-    return weight.detach().reshape(-1)[indices].float()
+    return torch.arange(min(count, size), device=device) * 2_147_483_647 % max(size, 1)
+
+
+def sample_values(weight: Tensor, count: int) -> Tensor:
+    return weight.detach().reshape(-1)[sample_indices(weight.numel(), count, weight.device)].float()
 
 
 class Watch:

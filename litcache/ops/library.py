@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import os
+import sys
 import warnings
 from pathlib import Path
 
 import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP threads)
 
-from litcache import ops
 from litcache.errors import check_choice, first_line
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
@@ -42,8 +42,9 @@ class Library:
 def runnable_libraries() -> dict[str, Library]:
     """By instruction set, best first. Warns, once, if there are none."""
     # An editable install keeps the built files in a second folder.
+    folders = sys.modules[__package__].__path__
     files = {
-        name: list(filter(Path.exists, (Path(folder, f"libkernels_{name}.so") for folder in ops.__path__)))
+        name: list(filter(Path.exists, (Path(folder, f"libkernels_{name}.so") for folder in folders)))
         for name in INSTRUCTION_SETS
     }
     reason = "they were not built"

@@ -14,7 +14,7 @@ from torch import Tensor
 from litcache.ops.library import Library
 
 # As `DType` in csrc/kernel.h.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3, torch.uint8: 4}
 
 Argument = Tensor | int | float | None
 

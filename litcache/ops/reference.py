@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.ops.attention import attention
+from litcache.ops.packed import Packed, Weight
 from litcache.ops.widening import widening_linear
+
+_GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
 
 # In the order of `Activate::Function` in csrc/rowwise.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,13 +34,14 @@ class Operators:
         """Runs Python that cannot be recorded; its result has the given shape."""
         return function(*inputs)
 
-    def lookup(self, table: Tensor, indices: Tensor) -> Tensor:
+    def lookup(self, table: Weight, indices: Tensor) -> Tensor:
         """Rows of a table. On a CPU they become float32, which sets the type of all later activations."""
-        rows = F.embedding(indices, table)
-        return rows.float() if rows.is_cpu else rows
+        rows = table.lookup(indices) if isinstance(table, Packed) else F.embedding(indices, table)
+        return rows.to(torch.float32 if rows.is_cpu else table.dtype)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dtype == x.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        casts = x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+        if isinstance(weight, Tensor) and (weight.dtype == x.dtype or casts):
             return F.linear(x, weight, bias if bias is None else bias.to(x.dtype))
         y = widening_linear(x, weight)
         return y if bias is None else y + bias.to(y.dtype)
@@ -102,13 +106,15 @@ class Operators:
         return (-log_rate.exp().unsqueeze(-1) * step).flatten(-2)
 
     def experts(
-        self, x: Tensor, scores: Tensor, weights: Sequence[Tensor], function: str, top_k: int, renormalize: bool
+        self, x: Tensor, scores: Tensor, weights: Sequence[Weight], function: str, top_k: int, renormalize: bool
     ) -> Tensor:
         """Each token through its `top_k` gated MLPs. `weights` are gate, up and down, each stacked by rows."""
         tokens = x.flatten(0, -2)
         shares, chosen = scores.flatten(0, -2).float().softmax(-1).topk(top_k)
         shares = (shares / shares.sum(-1, keepdim=True) if renormalize else shares).to(x.dtype)
-        gates, ups, downs = (weight.unflatten(0, (scores.size(-1), -1)).unbind() for weight in weights)
+        if not x.is_cpu and chosen.numel() <= _GATHERED_EXPERTS and not isinstance(weights[0], Packed):
+            return self._gathered_experts(tokens, shares, chosen, scores.size(-1), weights, function).view_as(x)
+        gates, ups, downs = (_unstack(weight, scores.size(-1)) for weight in weights)
         y = torch.zeros_like(tokens)
         for expert in chosen.unique().tolist():
             rows, rank = torch.where(chosen == expert)
@@ -116,3 +122,19 @@ class Operators:
             hidden = self.activate(self.linear(own, gates[expert]), function, self.linear(own, ups[expert]))
             y = y.index_add(0, rows, self.linear(hidden, downs[expert]) * shares[rows, rank, None])
         return y.view_as(x)
+
+    def _gathered_experts(
+        self, x: Tensor, shares: Tensor, chosen: Tensor, count: int, weights: Sequence[Any], function: str
+    ) -> Tensor:
+        """For few tokens on an accelerator: a copy of each one's experts costs less than asking which they are."""
+        gate, up, down = (weight.unflatten(0, (count, -1))[chosen].to(x.dtype) for weight in weights)
+        hidden = self.activate(gate @ x[:, None, :, None], function, up @ x[:, None, :, None])
+        y: Tensor = ((down @ hidden).squeeze(-1) * shares.unsqueeze(-1)).sum(1)
+        return y
+
+
+def _unstack(weight: Weight, count: int) -> Sequence[Weight]:
+    if isinstance(weight, Packed):
+        return [weight._replace(codes=codes) for codes in weight.codes.split(1)]
+    matrices: Sequence[Tensor] = weight.unflatten(0, (count, -1)).unbind()
+    return matrices

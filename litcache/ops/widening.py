@@ -1,21 +1,28 @@
 """Products with weights that are narrower than the activations, without a wide copy of all of them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litcache.ops.packed import PANEL, Packed, Weight
+
 _WIDENED_AT_ONCE = 2**22  # weights
 
 
-def _blocks(weight: Tensor) -> tuple[Tensor, ...]:
-    blocks: tuple[Tensor, ...] = weight.split(max(1, _WIDENED_AT_ONCE // weight.size(1)))
-    return blocks
+def _blocks(weight: Weight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    rows, columns = (weight.rows, weight.columns) if isinstance(weight, Packed) else weight.shape
+    step = max(1, _WIDENED_AT_ONCE // columns // PANEL) * PANEL
+    for start in range(0, rows, step):
+        stop = min(rows, start + step)
+        block = weight.widen(start, stop) if isinstance(weight, Packed) else weight[start:stop]
+        yield slice(start, stop), block.to(dtype)
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    parts = [F.linear(x, block.to(x.dtype)) for block in _blocks(weight)]
+def _product(x: Tensor, weight: Weight) -> Tensor:
+    parts = [F.linear(x, block) for _, block in _blocks(weight, x.dtype)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
@@ -23,21 +30,20 @@ class _FrozenProduct(torch.autograd.Function):
     """Widens again on the way back, where autograd would have kept every widened block."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(weight)
+    def forward(context: Any, x: Tensor, weight: Weight) -> Tensor:
+        context.weight = weight
         return _product(x, weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        first, *others = blocks = _blocks(*context.saved_tensors)
-        head, *rest = gradient.split([len(block) for block in blocks], dim=-1)
-        total = head @ first.to(gradient.dtype)
-        for part, block in zip(rest, others, strict=True):
-            total += part @ block.to(gradient.dtype)
+        products = (gradient[..., rows] @ block for rows, block in _blocks(context.weight, gradient.dtype))
+        total = next(products)
+        for product in products:
+            total += product
         return total, None
 
 
-def widening_linear(x: Tensor, weight: Tensor) -> Tensor:
-    frozen = x.requires_grad and not weight.requires_grad
+def widening_linear(x: Tensor, weight: Weight) -> Tensor:
+    frozen = x.requires_grad and (isinstance(weight, Packed) or not weight.requires_grad)
     y: Tensor = _FrozenProduct.apply(x, weight) if frozen else _product(x, weight)  # type: ignore[no-untyped-call]
     return y
