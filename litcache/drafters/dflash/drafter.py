@@ -1,0 +1,90 @@
+"""DFlash in the decode loop."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from litcache import ops
+from litcache.drafters.base import Ask, Draft, Drafter, likeliest
+from litcache.drafters.dflash.model import DFlash, Scene
+from litcache.drafters.dflash.window import Ring, Window
+from litcache.kvcache import sequence
+from litcache.kvcache.pool import Pool
+from litcache.model.gpt import GPT
+
+MAX_WINDOW = 4096
+
+_MAX_UNREAD = 128  # rows
+
+
+@dataclass
+class _Context:
+    window: Window
+    ring: Ring = field(default_factory=Ring)
+    # The target's features from `start` on, which cost nothing more unless a draft is asked for.
+    unread: list[Tensor] = field(default_factory=list)
+    start: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + sum(map(len, self.unread))
+
+
+class DFlashDrafter(Drafter):
+    """A context lives as long as its sequence. It lacks the tokens that came from a file, and drafts without them."""
+
+    def __init__(self, model: DFlash, target: GPT) -> None:
+        self._model, self._target = model, target
+        self.hidden_layers = tuple(model.config.target_layer_ids)
+        self._size = max(1, min(model.config.layers.block_size - model.config.block_size, MAX_WINDOW))
+        self._contexts: WeakKeyDictionary[sequence.Sequence, _Context] = WeakKeyDictionary()
+
+    def move(self, device: torch.device) -> None:
+        self._contexts.clear()
+        self._model.to(device)
+
+    def observe(self, pool: Pool, key: Hashable, start: int, hidden: Tensor) -> None:
+        context = self._contexts.setdefault(pool.sequences[key], _Context(Window(self._size)))
+        if start != context.end or context.end - context.start > _MAX_UNREAD:
+            self._read(pool, context)
+            context.start = start
+        context.unread.append(hidden)
+
+    def forked(self, pool: Pool, source: Hashable, target: Hashable) -> None:
+        if (context := self._contexts.get(pool.sequences[source])) is not None:
+            self._read(pool, context)
+            self._contexts[pool.sequences[target]] = _Context(context.window.copy())
+
+    def propose(self, pool: Pool, asks: Sequence[Ask]) -> list[Draft]:
+        vocabulary, drafts = self._model.config.vocabulary, {}
+        seen = [ask for ask in asks if pool.sequences[ask.key] in self._contexts]
+        for ask, logits in zip(seen, self.logits(pool, seen) if seen else (), strict=True):
+            indices, confidences = likeliest(logits)
+            tokens = indices if vocabulary is None else [vocabulary[index] for index in indices]
+            drafts[ask.key] = Draft(tokens[: ask.count], confidences[: ask.count])
+        return [drafts.get(ask.key, Draft()) for ask in asks]
+
+    def logits(self, pool: Pool, asks: Sequence[Ask]) -> Tensor:
+        """[asks, the most tokens asked for, vocabulary]."""
+        model = self._model
+        with pool.model.operators():
+            slots = model([self._scene(pool, ask) for ask in asks], model.embedding_for(self._target))
+            head = ops.constant(model, lambda: model.head_for(self._target))
+            return model.logits(slots[:, : max(ask.count for ask in asks)], head)
+
+    def _scene(self, pool: Pool, ask: Ask) -> Scene:
+        context = self._contexts[pool.sequences[ask.key]]
+        self._read(pool, context)
+        stored, positions = context.ring.read(context.window, self._model.keys_and_values)
+        anchor = positions.new_tensor([[len(ask.tokens) - 1], ask.tokens[-1:]])
+        return Scene(stored, positions, *anchor)
+
+    def _read(self, pool: Pool, context: _Context) -> None:
+        if context.unread:
+            with pool.model.operators():
+                features = self._model.features_of(self._target, torch.cat(context.unread))
+                context.window.put(context.start, self._model.context(features))
+            context.start, context.unread = context.end, []

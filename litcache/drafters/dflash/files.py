@@ -1,0 +1,128 @@
+"""A DFlash drafter's folder, in the published format. docs/speculation.md describes it."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from litcache.checkpoint import layouts
+from litcache.checkpoint.families import QWEN3
+from litcache.checkpoint.filling import Form, fill
+from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
+from litcache.checkpoint.save import gather
+from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
+from litcache.checkpoint.table import Entry, Table
+from litcache.checkpoint.weights import StoredWeights, weight_table
+from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_ids
+from litcache.errors import LitCacheError, check_integer, check_number
+from litcache.files import read_json_object
+from litcache.model.config import Config
+
+FORMAT = "litcache.draft_vocabulary"
+VERSION = 1
+
+MAX_BLOCK = 64
+
+_SECOND_VERSION = re.compile(r"candidate_selector\.|_conv\.")
+
+
+@torch.inference_mode(False)
+def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFlash:
+    source = open_safetensors_folder(folder)
+    if any(map(_SECOND_VERSION.search, source.shapes)):
+        raise LitCacheError(f"{folder} is a DFlash2 drafter, which is another architecture. Choose a DFlash one.")
+    names = {name.removeprefix("model."): name for name in source.shapes}
+    try:
+        config = _read_config(read_json_object(folder / CONFIG_FILE))
+    except (LitCacheError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise LitCacheError(f"{folder / CONFIG_FILE} cannot be used: {error}") from error
+    config.has_embedding, config.has_head = "embed_tokens.weight" in names, "lm_head.weight" in names
+    _check_target(config, target, folder)
+    config.vocabulary = _read_vocabulary(folder / DRAFT_VOCABULARY_FILE, target.vocab_size)
+    with torch.device("meta"):
+        model = DFlash(config)
+    stored = StoredWeights(_entries(model), source, names)
+    stored.set_types(model, dtype)
+    fill(model, stored, {name: Form() for name, _ in model.named_parameters()})
+    return model.eval()
+
+
+def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
+    config, weights = model.config, {name: weight.to(dtype) for name, weight in model.named_parameters()}
+    raw = QWEN3.write(config.layers) | {
+        "architectures": ["DFlashDraftModel"],
+        "dtype": str(dtype).removeprefix("torch."),
+        "num_target_layers": config.target_layers,
+        "block_size": config.block_size,
+        "dflash_config": {"mask_token_id": config.mask_token_id, "target_layer_ids": list(config.target_layer_ids)},
+    }
+    files = {SINGLE_FILE: save({k: gather(entry, weights) for k, entry in _entries(model).items()}, {"format": "pt"})}
+    if config.vocabulary is not None:
+        vocabulary = {"format": FORMAT, "version": VERSION, "token_ids": list(config.vocabulary)}
+        files[DRAFT_VOCABULARY_FILE] = (json.dumps(vocabulary) + "\n").encode()
+    return files | {CONFIG_FILE: (json.dumps(raw, indent=2) + "\n").encode()}
+
+
+def _layout(table: Table, config: Config) -> None:
+    layouts.llama(table, config)
+    table.modules("", "", {"fc": "fc", "hidden_norm": "hidden_norm"})
+
+
+def _entries(model: DFlash) -> dict[str, Entry]:
+    entries = weight_table(model, model.config.layers, _layout, {})
+    return {name.removeprefix("model."): entry for name, entry in entries.items()}
+
+
+def _read_config(raw: Mapping[str, Any]) -> DFlashConfig:
+    given = {name: x for name, x in {**raw, **(raw.get("dflash_config") or {})}.items() if x is not None}
+    layers = QWEN3.read({**raw, "is_causal": None, "final_logit_softcapping": None})
+    if layers.rope_base is None or (layers.rope_scaling or {}).get("rope_type") == "longrope":
+        raise LitCacheError("a drafter without RoPE, or with LongRoPE, is not supported.")
+    check_integer("num_target_layers", count := given.get("num_target_layers"))
+    scales = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+    config = DFlashConfig(
+        layers=layers,
+        target_layers=given["num_target_layers"],
+        target_layer_ids=given.get("target_layer_ids") or default_layer_ids(given["num_target_layers"], layers.n_layer),
+        block_size=given.get("block_size", 16),
+        mask_token_id=given.get("mask_token_id", -1),
+        is_causal=raw.get("is_causal"),
+        **{name: given[name] for name in scales if name in given},
+    )
+    check_integer("block_size", config.block_size, 2, MAX_BLOCK)
+    check_integer("mask_token_id", given.get("mask_token_id"), 0, layers.vocab_size - 1)
+    for index in config.target_layer_ids:
+        check_integer("Each of target_layer_ids", index, 0, (count or 0) - 1)
+    for name in scales:
+        check_number(name, getattr(config, name))
+    return config
+
+
+def _check_target(config: DFlashConfig, target: Config, folder: Path) -> None:
+    for name, theirs, ours in (
+        ("width", config.layers.n_embd, target.n_embd),
+        ("vocabulary", config.layers.vocab_size, target.vocab_size),
+        ("number of layers", config.target_layers, target.n_layer),
+    ):
+        if theirs != ours:
+            raise LitCacheError(
+                f"{folder} drafts for a model whose {name} is {theirs}, and this one's is {ours}. "
+                "Choose a drafter for this model, or make one with `litcache train_draft`."
+            )
+
+
+def _read_vocabulary(path: Path, size: int) -> list[int] | None:
+    if not path.exists():
+        return None
+    stored = read_json_object(path)
+    check_integer(f"In {path}, version", stored.get("version"))
+    if stored["version"] > VERSION:
+        raise LitCacheError(f"{path} has format version {stored['version']}, newer than {VERSION}. Upgrade litcache.")
+    ids = stored.get("token_ids")
+    if not isinstance(ids, list) or not ids or not all(type(token) is int and 0 <= token < size for token in ids):
+        raise LitCacheError(f"In {path}, token_ids must list ids from 0 to {size - 1}. Repair it, or delete it.")
+    return ids

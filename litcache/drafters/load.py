@@ -1,0 +1,45 @@
+"""From the `draft` option to a drafter that suits the target."""
+
+from pathlib import Path
+
+import torch
+
+from litcache.adapters.folder import split_off_adapter
+from litcache.bundle import Bundle
+from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
+from litcache.drafters.base import Drafter
+from litcache.drafters.dflash.drafter import DFlashDrafter
+from litcache.drafters.dflash.files import read_dflash
+from litcache.drafters.ngram import NgramDrafter
+from litcache.drafters.small import ModelDrafter
+from litcache.errors import LitCacheError
+from litcache.files import read_json_object
+
+
+def load_drafter(
+    name: str | Path, target: Bundle, token: str | None, dtype: torch.dtype | None, quantize: str | None
+) -> Drafter:
+    if name == "ngram":
+        return NgramDrafter()
+    try:
+        folder = locate(name, token, weights=True)
+    except LitCacheError as error:
+        raise LitCacheError(f"draft must be 'ngram', a small model or a DFlash drafter. {error}") from error
+    if split_off_adapter(folder)[1] is None and is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
+        return DFlashDrafter(read_dflash(folder, target.model.config, dtype), target.model)
+    small = Bundle.open(folder, token=token, dtype=dtype)
+    _check_vocabulary(name, small, target)
+    small.realize(quantize)
+    small.model.backend, small.model.threads = target.model.backend, target.model.threads
+    return ModelDrafter(small.model)
+
+
+def _check_vocabulary(name: str | Path, small: Bundle, target: Bundle) -> None:
+    """Special tokens may differ, as between a base model and its instruction model."""
+    theirs, ours = small.assets.tokenizer, target.assets.tokenizer
+    if theirs is None or ours is None:
+        agree = small.model.config.vocab_size == target.model.config.vocab_size
+    else:
+        agree = theirs._core.get_vocab(with_added_tokens=False) == ours._core.get_vocab(with_added_tokens=False)
+    if not agree:
+        raise LitCacheError(f"The drafter {name} has another vocabulary than the model. Choose one of its own family.")
