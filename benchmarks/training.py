@@ -13,7 +13,8 @@ from jsonargparse import auto_cli
 
 from litcache import LLM
 from litcache.finetune.examples import encode_rows
-from litcache.finetune.finetuning import Plan
+from litcache.finetune.options import MethodArgs
+from litcache.finetune.plan import read_plan
 from litcache.finetune.schedule import Schedule
 
 
@@ -27,7 +28,7 @@ def peak_bytes() -> int:
 
 
 def batches_of(model: str, data: Path, steps: int) -> list:
-    llm, plan = LLM.load(model), Plan.read(data, Path(tempfile.mkdtemp()), options(steps))
+    llm, plan = LLM.load(model), read_plan(MethodArgs, data, Path(tempfile.mkdtemp()), options(steps))
     examples = encode_rows(plan.rows, llm._bundle.assets, llm.config, plan.options, False).train
     return list(map(Schedule(examples, plan.options.train, 1e-3, plan.options.loop.seed).batch, range(steps)))
 

@@ -1,5 +1,6 @@
 """`LLM`: a model with its tokenizer and its decode loop."""
 
+import inspect
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from litcache.bundle import Bundle
+from litcache.checkpoint.quantizing import BITS
 from litcache.devices import choose_device, weight_dtype
+from litcache.drafters.base import MAX_DRAFT, Drafter
+from litcache.drafters.load import load_drafter
 from litcache.errors import LitCacheError, check_choice, check_integer
 from litcache.files import as_path
 from litcache.generate.engine import Engine
@@ -19,12 +23,14 @@ from litcache.generate.sampling import LogitsProcessor
 from litcache.generate.stream import Stream
 from litcache.kvcache import Memory, saved
 from litcache.kvcache.select import CacheChoice, DTypeChoice
+from litcache.model.caches import choose_strategies
 from litcache.model.config import Config
 from litcache.model.gpt import GPT
 from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from litcache.finetune.finetuning import Plan
+    from litcache.finetune.options import MethodArgs
+    from litcache.finetune.plan import Plan
 
 
 class LLM:
@@ -34,7 +40,10 @@ class LLM:
         self._bundle = bundle
         self._cache_options, self._prefix_reuse = cache_options, prefix_reuse
         self._precision: str | int | None = None
+        self._unapplied_quantize: str | None = None
         self._endless_length: int | None = None
+        self._drafter: Drafter | None = None
+        self._draft_tokens: int | None = None
         self._current_engine: Engine | None = None
         self._lock = threading.RLock()
 
@@ -48,9 +57,12 @@ class LLM:
         distribute: Literal["auto"] | None = "auto",
         *,
         precision: str | int | None = None,
+        quantize: Literal["int8", "int4"] | None = None,
         backend: Literal["auto", "torch"] = "auto",
         threads: int | None = None,
         adapter: str | Path | None = None,
+        draft: str | Path | None = None,
+        draft_tokens: int | None = None,
         kv_cache: CacheChoice = None,
         kv_budget: int | None = None,
         kv_dtype: DTypeChoice = None,
@@ -67,12 +79,17 @@ class LLM:
             init: Whether the weights are the checkpoint's or random.
             tokenizer_dir: A folder or Hugging Face id to take the tokenizer from, instead of the model's.
             access_token: For a gated or private model. Defaults to HF_TOKEN.
-            distribute: "auto" moves the model to a CUDA device if there is one; None leaves it on the CPU.
+            distribute: "auto" moves the model to a CUDA device if there is one; None leaves it on the CPU, and reads
+                its weights when they are first needed, so that `distribute` can read only a share.
             precision: 32-true, bf16-true or 16-true. By default the weights keep the checkpoint's width, and keys
                 and values take 16 bits.
+            quantize: Round the weights to 8 or 4 bits as they are read.
             backend: "auto" for the native kernels where they apply, or "torch" for the reference operators.
             threads: CPU threads. Defaults to PyTorch's number.
             adapter: The folder or Hugging Face id of a LoRA in PEFT's format, or of an adapter that litcache trained.
+            draft: For speculative decoding, which changes no reply: ngram, or the folder or Hugging Face id of a
+                smaller model or a DFlash drafter.
+            draft_tokens: Draft this many in each step, up to 15. By default the number adapts, down to none.
             kv_cache: dense, recurrent, hybrid, window, h2o, snapkv, or the import path of a KVCache. Defaults to the
                 exact cache.
             kv_budget: The tokens that a bounded cache keeps.
@@ -88,9 +105,14 @@ class LLM:
         check_choice("init", init, ("pretrained", "random"))
         check_choice("distribute", distribute, ("auto", None))
         check_choice("backend", backend, ("auto", "torch"))
+        check_choice("quantize", quantize, (*BITS, None))
         check_integer("batch_size", batch_size)
         if max_seq_length is not None:
             check_integer("max_seq_length", max_seq_length)
+        if draft_tokens is not None:
+            check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT)
+            if draft is None and draft_tokens:
+                raise LitCacheError("draft_tokens needs a drafter. Give draft too, such as 'ngram'.")
         bundle = Bundle.open(model, init == "random", tokenizer_dir, access_token, weight_dtype(precision), adapter)
         bundle.model.backend, bundle.model.threads = backend, threads
         bundle.model.max_seq_length = min(filter(None, (max_seq_length, bundle.model.config.block_size)))
@@ -104,7 +126,14 @@ class LLM:
         llm = cls(bundle, options, prefix_reuse)
         llm._precision = precision
         llm._endless_length = max_seq_length if (max_seq_length or 0) > llm.config.block_size else None
-        llm.distribute("auto" if distribute else "cpu")
+        llm._unapplied_quantize = quantize
+        llm._cache_options |= {"max_seq_length": llm._endless_length, "fixed": False}
+        llm._check_cache_options()
+        if draft is not None:
+            llm._drafter = load_drafter(draft, bundle, access_token, weight_dtype(precision), quantize)
+            llm._draft_tokens = draft_tokens
+        if distribute:
+            llm.distribute()
         return llm
 
     def distribute(
@@ -131,19 +160,20 @@ class LLM:
         with self._lock, torch.inference_mode(False):
             self.model.clear_kv_caches()
             self.model.to(device=device, dtype=dtype)
+            if self._drafter is not None:
+                self._drafter.move(device)
             self._precision = precision or self._precision
             self._cache_options |= {"max_seq_length": length or self._endless_length, "fixed": length is not None}
-            self._engine()  # refuses impossible cache options now, rather than at the first prompt
-            if length is None:
-                self.model.clear_kv_caches()
+            if length is not None:
+                self._engine()
 
     @property
     def model(self) -> GPT:
-        return self._bundle.model
+        return self._realized().model
 
     @property
     def config(self) -> Config:
-        return self.model.config
+        return self._bundle.model.config
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -162,7 +192,7 @@ class LLM:
             return self.model._open_memory(**options)
 
     def kv_cache_initialized(self) -> bool:
-        return self.model._memory is not None
+        return self._bundle.model._memory is not None
 
     def generate(
         self,
@@ -254,7 +284,7 @@ class LLM:
 
         Of a model with an adapter, it writes the adapter.
         """
-        self._bundle.save(as_path(out_dir))
+        self._realized().save(as_path(out_dir))
 
     def finetune(
         self, data: str | Path | Sequence[Any], out_dir: str | Path = "out/finetune", **options: Any
@@ -266,9 +296,10 @@ class LLM:
             out_dir: A new folder.
             options: Those of `litcache finetune`, as in method="lora", lr=1e-3, train={"max_steps": 100}.
         """
-        from litcache.finetune.finetuning import Plan  # Fabric is slow to import
+        from litcache.finetune.options import MethodArgs
+        from litcache.finetune.plan import read_plan
 
-        return self._finetune(Plan.read(data, out_dir, options))
+        return self._finetune(read_plan(MethodArgs, data, out_dir, options))
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the conversation used last, so that another process need not compute it again."""
@@ -278,15 +309,28 @@ class LLM:
         """Makes a saved conversation warm: later prompts skip whatever beginning they share with it."""
         self._load_cache(as_path(path))
 
-    def _finetune(self, plan: "Plan") -> list[dict[str, float]]:
-        from litcache.finetune.finetuning import finetune
+    def _realized(self) -> Bundle:
+        with self._lock:
+            if self._bundle.stored is not None or self._unapplied_quantize:
+                self._bundle.model.clear_kv_caches()
+                self._bundle.realize(self._unapplied_quantize)
+                self._unapplied_quantize = None
+            return self._bundle
+
+    def _check_cache_options(self) -> None:
+        """Refuses impossible ones before the weights are read, rather than at the first prompt."""
+        _, make_layout = choose_strategies(self._bundle.model, **self._cache_options)
+        make_layout()
+
+    def _finetune(self, plan: "Plan[MethodArgs]") -> list[dict[str, float]]:
+        from litcache.finetune.finetuning import finetune  # Fabric is slow to import
 
         def reply(ids: list[int], length: int) -> str:
             text: str = self.generate(ids[1 - self.memory.max_seq_length :], max_new_tokens=length, temperature=0)
             return text
 
         with self._lock:
-            return finetune(self._bundle, plan, reply)
+            return finetune(self._realized(), plan, reply)
 
     def _save_cache(self, path: Path, note: bytes) -> None:
         engine = self._engine()
@@ -302,19 +346,24 @@ class LLM:
         with self._lock:
             pool = self.memory._pool
             if self._current_engine is None or self._current_engine.pool is not pool:
-                self._current_engine = Engine(pool, self._prefix_reuse)
+                self._current_engine = Engine(pool, self._prefix_reuse, self._drafter, self._draft_tokens)
             return self._current_engine
 
     def _job(self, arguments: Mapping[str, Any]) -> Job:
-        """From the arguments of `complete`, by name; any others are passed over."""
+        """From the arguments of `complete`, by name. Any others are passed over, and missing ones take defaults."""
         memory = self.memory
         with memory._pool.access(thorough=True):
             length, limit = memory.max_seq_length, self.model.max_seq_length
             length = min(length, limit) if limit < self.config.block_size else length
-        return Job(self._bundle.assets, self.config.vocab_size, length, arguments)
+        return Job(self._bundle.assets, self.config.vocab_size, length, DEFAULTS | dict(arguments))
 
     def _completions(self, job: Job) -> Iterator[Completion]:
         return self._engine().completions(job)
 
     def _stream(self, job: Job) -> Stream:
         return Stream(self._engine(), next(iter(job)))
+
+
+DEFAULTS = {
+    name: x.default for name, x in inspect.signature(LLM.complete).parameters.items() if x.default is not x.empty
+}

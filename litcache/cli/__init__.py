@@ -16,6 +16,7 @@ _COMMANDS = {
     "chat": "Talk with a model in the terminal.",
     "finetune": "Train a model on a file, by LoRA, adapter, adapter v2 or in full.",
     "export": "Merge a LoRA into a folder that transformers loads.",
+    "train_draft": "Train a DFlash drafter for a model, to speed up its decoding.",
     "bench": "Measure what each cache costs in memory, speed and quality.",
 }
 # LitGPT's names, and the command and flag that each stands for.

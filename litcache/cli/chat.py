@@ -68,7 +68,8 @@ class Chat:
             stream.close()
         self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
         shared.write("\n")
-        shared.report(shared.statistics(stream.completion) if stream.completion else "[stopped]")
+        drafting = self._llm._drafter is not None
+        shared.report(shared.statistics(stream.completion, drafting) if stream.completion else "[stopped]")
 
     def _require_turn(self, action: str) -> None:
         if not self._messages or self._messages[-1]["role"] != "assistant":

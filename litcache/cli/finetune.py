@@ -16,10 +16,11 @@ from litcache.devices import weight_dtype
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import encode_rows
 from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs, read_options
+from litcache.finetune.plan import read_plan
 from litcache.finetune.rows import read_rows
 from litcache.model.config import presets
 
-_CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "adapter", "threads")
+_CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "adapter", "threads")
 
 
 @dataclass
@@ -52,12 +53,12 @@ def training_keywords(command: Command, own: type[Any]) -> dict[str, Any]:
     return flat | {"train": command.arguments(TrainArgs), "eval": command.arguments(EvalArgs)}
 
 
-def load_for_training(command: Command) -> LLM:
+def load_for_training(command: Command, **others: Any) -> LLM:
     """On the CPU: training moves a copy of its own to the devices."""
     torch.manual_seed(command.values["seed"])
     full_width = weight_dtype(command.values["precision"]) is torch.float32
     options: dict[str, Any] = command.arguments(LLM.load) | {"precision": "32-true" if full_width else None}
-    llm = LLM.load(command.values["model"], distribute=None, **options)
+    llm = LLM.load(command.values["model"], distribute=None, **options, **others)
     if options["threads"] is not None:
         torch.set_num_threads(options["threads"])
     return llm
@@ -75,9 +76,7 @@ def main(argv: Sequence[str]) -> None:
     if values["dry_run"]:
         return _dry_run(values, keywords)
 
-    from litcache.finetune.finetuning import Plan  # Fabric is slow to import
-
-    plan = Plan.read(values["data"], values["out_dir"], keywords)
+    plan = read_plan(MethodArgs, values["data"], values["out_dir"], keywords)
     load_for_training(command)._finetune(plan)
     return None
 

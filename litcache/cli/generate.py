@@ -114,7 +114,7 @@ def _print_one(llm: LLM, job: Job, as_json: bool) -> None:
     assert stream.completion is not None
     if as_json:
         shared.write(_as_json(stream.completion) + "\n")
-    shared.report(shared.statistics(stream.completion))
+    shared.report(shared.statistics(stream.completion, llm._drafter is not None))
 
 
 def _print_many(llm: LLM, job: Job, as_json: bool) -> None:
@@ -125,4 +125,4 @@ def _print_many(llm: LLM, job: Job, as_json: bool) -> None:
                 shared.write((_as_json(reply) if as_json else "\n" * bool(totals.replies) + reply.text) + "\n")
             totals.add(reply)
             progress.update()
-    shared.report(totals.statistics(time.perf_counter() - start))
+    shared.report(totals.statistics(time.perf_counter() - start, llm._drafter is not None))

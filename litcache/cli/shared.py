@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from litcache.api import LLM
+from litcache.api import DEFAULTS, LLM
 from litcache.cli.parser import Command
 from litcache.devices import choose_device
 from litcache.generate.job import Options
@@ -30,9 +30,7 @@ def add_model_options(command: Command, skip: Iterable[str] = ()) -> None:
 
 def decoding_arguments(command: Command) -> dict[str, Any]:
     """All the arguments of `LLM.complete` but the prompt, checked before a model is fetched."""
-    arguments = {"logits_processor": None, "num_samples": 1, "raw": False, "logprobs": None} | command.arguments(
-        LLM.complete
-    )
+    arguments = DEFAULTS | command.arguments(LLM.complete)
     Options(arguments, {})
     return arguments
 
@@ -53,8 +51,13 @@ def report(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def statistics(reply: Completion) -> str:
+def _per_step(tokens: int, steps: int, drafting: bool) -> str:
+    return f", {tokens / steps:.2f} tokens a step" if drafting and steps else ""
+
+
+def statistics(reply: Completion, drafting: bool) -> str:
     speed = f", {(len(reply.token_ids) - 1) / reply.decode_seconds:.1f} a second" if reply.steps else ""
+    speed += _per_step(len(reply.token_ids) - 1, reply.steps, drafting)
     return (
         f"[{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) in {reply.prefill_seconds:.2f} s | "
         f"{len(reply.token_ids)} new tokens{speed} | {reply.finish_reason} | {reply.backend}]"
@@ -67,6 +70,7 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     new_tokens: int = 0
+    steps: int = 0
     backend: str = ""
 
     def add(self, reply: Completion) -> None:
@@ -74,10 +78,13 @@ class Totals:
         self.prompt_tokens += reply.prompt_tokens
         self.cached_tokens += reply.cached_tokens
         self.new_tokens += len(reply.token_ids)
+        self.steps += reply.steps
         self.backend = reply.backend
 
-    def statistics(self, seconds: float) -> str:
+    def statistics(self, seconds: float, drafting: bool) -> str:
+        speed = f"{self.new_tokens / seconds:.1f} a second"
+        speed += _per_step(self.new_tokens - self.replies, self.steps, drafting)
         return (
             f"[{self.replies} replies in {seconds:.1f} s | {self.prompt_tokens} prompt tokens ({self.cached_tokens} "
-            f"cached) | {self.new_tokens} new tokens, {self.new_tokens / seconds:.1f} a second | {self.backend}]"
+            f"cached) | {self.new_tokens} new tokens, {speed} | {self.backend}]"
         )

@@ -3,9 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +14,13 @@ from litcache.adapters.peft import LoRA
 from litcache.adapters.prefix import PrefixAdapter
 from litcache.bundle import Bundle
 from litcache.errors import LitCacheError
-from litcache.files import as_path
 from litcache.finetune.examples import Dataset, encode_rows
 from litcache.finetune.loop import Task, say, train
 from litcache.finetune.objective import NextToken
-from litcache.finetune.options import MethodArgs, Options, read_options
+from litcache.finetune.options import MethodArgs
+from litcache.finetune.plan import Plan
 from litcache.finetune.replica import launch
-from litcache.finetune.rows import Data, Rows, read_rows
-from litcache.finetune.state import Metrics, RunFolder
+from litcache.finetune.state import Metrics
 from litcache.model.fingerprint import fingerprint
 from litcache.model.gpt import GPT
 
@@ -34,26 +31,11 @@ _RATES = {"lora": (1e-3, 768), "adapter": (2e-2, 2048), "adapter_v2": (5e-3, 768
 _RATE_FROM_SCRATCH = (5e-3, 128)
 
 
-@dataclass
-class Plan:
-    """All that can be checked before a model is loaded."""
-
-    options: Options
-    method: MethodArgs
-    rows: Rows
-    folder: RunFolder
-
-    @classmethod
-    def read(cls, data: Data, out_dir: str | Path, keywords: Mapping[str, Any]) -> "Plan":
-        options, method = read_options(keywords, MethodArgs)
-        folder = RunFolder(as_path(out_dir), options.loop.resume)
-        return cls(options, method, read_rows(data, options.data), folder)
-
-
 @torch.inference_mode(False)
-def finetune(bundle: Bundle, plan: Plan, reply: Reply) -> list[Metrics]:
+def finetune(bundle: Bundle, plan: Plan[MethodArgs], reply: Reply) -> list[Metrics]:
     dataset = encode_rows(plan.rows, bundle.assets, bundle.model.config, plan.options, bundle.untrained)
     method = plan.method.method or (bundle.adapter.method if bundle.adapter else "full" if bundle.untrained else "lora")
+    bundle.require_whole(f"Finetuning by the method {method}", floats=method == "full" or bundle.source is None)
     if bundle.adapter is not None and bundle.adapter.method != method:
         raise LitCacheError(
             f"This model has an adapter of method {bundle.adapter.method}, so it cannot train {method}. "
@@ -79,7 +61,7 @@ def finetune(bundle: Bundle, plan: Plan, reply: Reply) -> list[Metrics]:
     return history
 
 
-def _new_adapter(bundle: Bundle, method: str, plan: Plan) -> Adapter:
+def _new_adapter(bundle: Bundle, method: str, plan: Plan[MethodArgs]) -> Adapter:
     model, given, seed = bundle.model, plan.method, plan.options.loop.seed
     if method != "lora":
         return PrefixAdapter(model, method, given.adapter_prompt_length, given.adapter_start_layer, seed)
@@ -101,7 +83,7 @@ def working_copy(model: GPT, trained: Sequence[nn.Parameter]) -> GPT:
 
 
 class _Finetuning(Task):
-    def __init__(self, bundle: Bundle, dataset: Dataset, method: str, plan: Plan, reply: Reply) -> None:
+    def __init__(self, bundle: Bundle, dataset: Dataset, method: str, plan: Plan[MethodArgs], reply: Reply) -> None:
         self._bundle, self._reply, self._sample_length = bundle, reply, plan.options.eval.max_new_tokens
         self.train, self.validation = dataset.train, dataset.validation
         model = bundle.model

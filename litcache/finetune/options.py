@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from litcache.adapters.lora import ROLES
 from litcache.devices import weight_dtype
+from litcache.drafters.base import MAX_DRAFT
 from litcache.errors import LitCacheError, check_choice, check_integer, check_number, suggestion
 
 METHODS = ("lora", "adapter", "adapter_v2", "full")
@@ -52,7 +53,7 @@ class DataArgs:
 class TrainArgs:
     """
     Args:
-        epochs: Passes over the data. Defaults to as many as max_steps takes, or else to 3.
+        epochs: Passes over the data. Defaults to as many as max_steps takes, or else to 3; for a drafter, 6.
         max_steps: The most optimiser steps.
         global_batch_size: Examples in one optimiser step, over all devices.
         micro_batch_size: Examples in memory at once on a device. Defaults to as many as make 1,024 tokens on a CPU
@@ -185,6 +186,30 @@ class MethodArgs:
     def target_names(self) -> list[str]:
         given = [self.lora_targets] if isinstance(self.lora_targets, str) else self.lora_targets or []
         return [name.strip() for names in given for name in str(names).split(",") if name.strip()]
+
+
+@dataclass(frozen=True)
+class DraftArgs:
+    """
+    Args:
+        max_prompts: The model replies to this many of the prompts, drawn at random.
+        max_new_tokens: The longest reply.
+        draft_layers: The drafter's depth.
+        block_size: The anchor and the tokens that are drafted after it.
+        draft_vocab_size: It proposes only this many of the tokens most frequent in the replies; 0 is every token.
+        anchors: The blocks drawn from a reply each time it is used.
+    """
+
+    max_prompts: int = 1000
+    max_new_tokens: int = 256
+    draft_layers: int = 2
+    block_size: int = 8
+    draft_vocab_size: int = 8192
+    anchors: int = 16
+
+    def __post_init__(self) -> None:
+        _check_integers(self, "", max_prompts=2, max_new_tokens=2, draft_layers=1, draft_vocab_size=0, anchors=1)
+        check_integer("block_size", self.block_size, 2, MAX_DRAFT + 1)
 
 
 @dataclass(frozen=True)

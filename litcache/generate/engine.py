@@ -5,17 +5,22 @@ from collections import deque
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 
-from litcache.generate.prefixes import Prefixes, common_length
+from litcache.drafters.base import Drafter
+from litcache.errors import LitCacheError, first_line
+from litcache.generate.prefixes import Prefixes
 from litcache.generate.request import Completion, Request
+from litcache.generate.speculation import Speculation
 from litcache.kvcache.pool import MICRO_BATCH_TOKENS, Append, Pool
+from litcache.kvcache.sequence import common_length
 
 _LOOKAHEAD = 32  # batches' worth of requests that may overtake a slow one, and wait to be returned in order
 _WORTH_SHARING = 4  # tokens for which a request waits until another has computed them
 
 
 class Engine:
-    def __init__(self, pool: Pool, prefix_reuse: bool) -> None:
+    def __init__(self, pool: Pool, prefix_reuse: bool, drafter: Drafter | None, draft_tokens: int | None) -> None:
         self.pool = pool
+        self._speculation = None if drafter is None else Speculation(pool, drafter, draft_tokens)
         self.prefixes = Prefixes(pool, prefix_reuse)
         self._reuse = prefix_reuse
         self._requests: list[Request] = []
@@ -77,16 +82,16 @@ class Engine:
         self._retire()
         self._admit()
         running, appends = self._plan()
-        self.pool.step(appends)
         decoding = [len(request.tokens) > request.prompt_length for request in running]
+        if self._speculation:
+            self._speculation.extend(running, appends)
+        self.pool.step(appends, self._speculation.drafter.hidden_layers if self._speculation else ())
         for request, (key, append) in zip(running, appends.items(), strict=True):
-            if len(self.pool.tokens(key)) in request.pauses:
+            if len(self.pool.tokens(key)) in request.pauses and not append.tentative:
                 self.pool.checkpoint(key)
-            if append.logits is not None:
-                try:
-                    request.accept(append.logits[0].float().cpu().numpy())
-                except Exception as error:  # such as from a logits_processor: it is its owner's alone
-                    request.error = error
+        new = self._sample(running, list(appends.values()))
+        if self._speculation:
+            self._speculation.settle(running, appends, new)
         seconds = time.perf_counter() - start
         for request, is_decoding in zip(running, decoding, strict=True):
             request.backend = self.pool.model.backend
@@ -94,6 +99,23 @@ class Engine:
             request.decode_seconds += seconds * is_decoding
             request.prefill_seconds += seconds * (not is_decoding)
         self._retire()
+
+    def _sample(self, running: Sequence[Request], appends: Sequence[Append]) -> list[list[int]]:
+        """Each request's new tokens. The first rank chooses them, and any others are told."""
+        ranks, outcomes = self.pool.model.ranks, []
+        for request, append in zip(running, appends, strict=True) if ranks.index == 0 else ():
+            length = len(request.tokens)
+            try:
+                _accept(request, append, ())
+            except Exception as error:  # such as from a logits_processor: it is its owner's alone
+                request.error = error
+            outcomes.append((request.tokens[length:], request.error and first_line(request.error)))
+        outcomes = ranks.decide(outcomes)
+        for request, append, (tokens, problem) in zip(running, appends, outcomes, strict=True) if ranks.index else ():
+            if tokens:
+                _accept(request, append, tokens)
+            request.error = LitCacheError(problem) if problem else None
+        return [tokens for tokens, _ in outcomes]
 
     def _retire(self) -> None:
         for request in [request for request in self._requests if request.done]:
@@ -107,7 +129,9 @@ class Engine:
         for request in waiting[:room]:
             if self.prefixes.has_room() and not (self._reuse and self._waits_for_prefix(request)):
                 self.prefixes.drop_unusable()
-                self.prefixes.assign(request)
+                source = self.prefixes.assign(request)
+                if self._speculation and source is not None:
+                    self._speculation.drafter.forked(self.pool, source, request.key)
 
     def _waits_for_prefix(self, request: Request) -> bool:
         """If a running request is about to compute the start of this one, has it pause there, to be forked."""
@@ -138,3 +162,14 @@ class Engine:
                 appends[key] = Append(request.tokens[past:stop], logit_count=int(stop == length))
                 room -= stop - past
         return running, appends
+
+
+def _accept(request: Request, append: Append, chosen: Sequence[int]) -> None:
+    """One token, and another for each drafted token that turns out to be the one sampled."""
+    if append.logits is None:
+        return
+    rows, draft = append.logits.float().cpu().numpy(), append.tokens[1:] if append.tentative else []
+    for index, logits in enumerate(rows[: len(chosen) or None]):
+        request.accept(logits, chosen[index] if chosen else None)
+        if request.finish_reason or request.tokens[-1:] != draft[index : index + 1]:
+            return

@@ -8,19 +8,12 @@ from litcache.errors import CacheError
 from litcache.generate.request import Request
 from litcache.kvcache import saved
 from litcache.kvcache.pool import Pool
+from litcache.kvcache.sequence import common_length
 
 MAX_IDLE_BYTES = 2**30  # beside the conversation used last
 
 _REWRITTEN_TAIL = 4  # tokens at a prompt's end that a template may change in the next turn, such as an open <think>
 _RECENT_BOUNDARIES = 3
-
-
-def common_length(a: list[int], b: list[int]) -> int:
-    low, high = 0, min(len(a), len(b))
-    while low < high:  # comparing slices is far quicker than a loop over tokens
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low
 
 
 @dataclass(eq=False)
@@ -52,8 +45,11 @@ class Prefixes:
                 best, reach = slot, usable
         return best, reach, longest
 
-    def assign(self, request: Request) -> None:
-        """Gives the request a sequence that holds as much of it as any can. There must be room."""
+    def assign(self, request: Request) -> Slot | None:
+        """Gives the request a sequence that holds as much of it as any can. There must be room.
+
+        Returns the slot that it was forked from, if it was.
+        """
         source, reach, diverged = self.best(request.tokens)
         slot = source if source is not None and self._is_continued(source, request) else self._vacancy(source)
         if slot.request is not None:
@@ -72,6 +68,7 @@ class Prefixes:
         if request.cached_tokens is None:
             request.cached_tokens = reach
             request.pauses |= self._checkpoint_lengths(request, diverged) if self._reuse else set()
+        return None if slot is source else source
 
     def release(self, request: Request) -> None:
         slot, request.key = request.key, None
@@ -131,7 +128,8 @@ class Prefixes:
         self._slots.remove(slot)
 
     def _bytes_in(self, keys: Iterable[Hashable]) -> int:
-        return sum(self._pool.sequences[key].storage.nbytes for key in keys if key in self._pool.sequences)
+        own = sum(self._pool.sequences[key].storage.nbytes for key in keys if key in self._pool.sequences)
+        return max(self._pool.model.ranks.collect(own))
 
     def _checkpoint_lengths(self, request: Request, diverged: int) -> set[int]:
         """Where a later prompt is likely to part from this one."""

@@ -72,8 +72,8 @@ class Request:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None or self.abandoned
 
-    def accept(self, logits: np.ndarray) -> None:
-        token = self.sampler.choose(logits, self.tokens)
+    def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
+        token = self.sampler.choose(logits, self.tokens) if chosen is None else chosen
         self.tokens.append(token)
         if self.alternatives is not None:
             self.logprobs.append(token_logprob(logits, token, self.alternatives))

@@ -17,6 +17,7 @@ from litcache.kvcache.base import Inputs
 from litcache.kvcache.batch import Feed
 from litcache.kvcache.sequence import Checkpoint, Sequence
 from litcache.kvcache.storage import Layout, Storage
+from litcache.ranks import Ranks
 
 MICRO_BATCH_TOKENS = 512
 MAX_TENTATIVE = 16
@@ -35,6 +36,7 @@ class Model(Protocol):
 
     vocab_size: int
     long_rope_after: int | None
+    ranks: Ranks
 
     @property
     def backend(self) -> str: ...

@@ -11,6 +11,14 @@ from litcache.kvcache.batch import Batch, Feed
 from litcache.kvcache.storage import Key, Storage
 
 
+def common_length(a: list[int], b: list[int]) -> int:
+    low, high = 0, min(len(a), len(b))
+    while low < high:  # comparing slices is far quicker than a loop over tokens
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
 @dataclass(eq=False)
 class Checkpoint:
     """A copy of the tensors that later tokens overwrite. It never changes, so forks share it."""
