@@ -8,16 +8,18 @@ from torch import Tensor
 
 from litcache.ops.codec import FORMATS, Codec
 from litcache.ops.delta_rule import Gates
+from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS, Operators
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+_GROUP_BYTES = {8: 8 + 2 * GROUP, 4: 8 + GROUP}  # of a `Group` in csrc/packed.h
 _SPLIT_UP_TO_TOKENS = 16  # beyond, blocks of tokens keep the threads busy
 
 
-def _require(condition: bool, operator: str, *operands: Tensor | None) -> None:
+def _require(condition: bool, operator: str, *operands: Weight | None) -> None:
     if not condition:
         found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in operands if x is not None)
         raise ValueError(f"The operands of {operator} do not fit together: {found}.")
@@ -27,13 +29,18 @@ def _is_weight(weight: Tensor | None, *shape: int) -> bool:
     return weight is None or (weight.shape == shape and weight.dtype in FLOAT_TYPES and weight.is_contiguous())
 
 
+def _is_matrix(weight: Weight, stack: int, rows: int, columns: int) -> bool:
+    if isinstance(weight, Tensor):
+        return _is_weight(weight, stack * rows, columns)
+    fits = weight.bits in _GROUP_BYTES and weight.shape == (rows, columns) and weight.codes.is_contiguous()
+    return fits and weight.codes.shape == storage_shape(stack, stack * rows, columns, weight.bits)
+
+
 def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
 
 
 class NativeOperators(Operators):
-    """The cached operators take a `Batch.table`, and the index of the layer whose storage they are to use."""
-
     def __init__(self, target: Immediate) -> None:
         super().__init__(target.constants)
         self._target = target
@@ -42,19 +49,33 @@ class NativeOperators(Operators):
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return self._target.call(function, inputs, shape)
 
-    def lookup(self, table: Tensor, indices: Tensor) -> Tensor:
-        fits = table.ndim == 2 and table.dtype in FLOAT_TYPES and indices.dtype == torch.int64
-        _require(fits, "lookup", table, indices)
-        out = self._new(*indices.shape, table.size(1))
-        self._emit("lookup", out, table, indices.view(-1))
+    def lookup(self, table: Weight, indices: Tensor) -> Tensor:
+        if isinstance(table, Packed):
+            _require(table.bits == 8 and _is_matrix(table, 1, table.rows, table.columns), "lookup", table)
+        else:
+            _require(table.ndim == 2 and table.dtype in FLOAT_TYPES, "lookup", table)
+        _require(indices.dtype == torch.int64, "lookup", indices)
+        out = self._new(*indices.shape, table.shape[1])
+        if isinstance(table, Packed):
+            self._emit("lookup_8", out, table.codes[0].flatten(1), indices.view(-1), table.rows)
+        else:
+            self._emit("lookup", out, table, indices.view(-1))
         return out
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        outputs = weight.size(0)
-        _require(_is_weight(weight, outputs, x.size(-1)) and _is_weight(bias, outputs), "linear", x, weight, bias)
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        outputs = weight.shape[0]
+        _require(_is_matrix(weight, 1, outputs, x.size(-1)) and _is_weight(bias, outputs), "linear", x, weight, bias)
         out = self._new(*x.shape[:-1], outputs)
-        self._emit("linear", out, self._activation(x), weight, bias, work=x.numel() * outputs)
+        self._multiply("linear", out, self._activation(x), weight, bias)
         return out
+
+    def _multiply(self, kernel: str, out: Tensor, x: Tensor, weight: Weight, last: Tensor | None) -> None:
+        work = x.numel() * out.size(-1)
+        if isinstance(weight, Tensor):
+            return self._emit(kernel, out, x, weight, last, work=work)
+        groups = self._new(_rows(x), weight.codes.size(2) * _GROUP_BYTES[weight.bits], dtype=torch.uint8)
+        self._emit(f"quantize_rows_{weight.bits}", groups, x)
+        return self._emit(f"{kernel}_{weight.bits}", out, groups, weight.codes.flatten(2), last, work=work)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         _require(a.size(-1) == b.size(-1) and a.numel() == b.numel(), "add", a, b)
@@ -126,29 +147,34 @@ class NativeOperators(Operators):
         return out
 
     def experts(
-        self, x: Tensor, scores: Tensor, weights: Sequence[Tensor], function: str, top_k: int, renormalize: bool
+        self, x: Tensor, scores: Tensor, weights: Sequence[Weight], function: str, top_k: int, renormalize: bool
     ) -> Tensor:
         gate, up, down = weights
         tokens, width, experts = _rows(x), x.size(-1), scores.size(-1)
-        hidden, rows = gate.size(0) // experts, tokens * top_k
-        fits = all(_is_weight(w, experts * hidden, width) for w in (gate, up)) and _is_weight(
-            down, experts * width, hidden
+        hidden, rows = down.shape[1], tokens * top_k
+        fits = all(_is_matrix(w, experts, hidden, width) for w in (gate, up)) and _is_matrix(
+            down, experts, width, hidden
         )
         _require(fits and _rows(scores) == tokens and 0 < top_k <= experts, "experts", x, scores, *weights)
         sources, places = self._new(rows, dtype=torch.int64), self._new(tokens, top_k, dtype=torch.int64)
         shares, groups = self._new(tokens, top_k), self._new(min(experts, rows), 3, dtype=torch.int64)
         self._emit("route", sources, places, shares, groups, self._activation(scores), renormalize)
 
-        def project(inputs: Tensor, weight: Tensor) -> Tensor:
-            out = self._new(rows, weight.size(0) // experts)
-            self._emit("grouped_linear", out, inputs, weight, groups, work=inputs.numel() * out.size(1))
+        def project(inputs: Tensor, weight: Weight, outputs: int) -> Tensor:
+            out = self._new(rows, outputs)
+            self._multiply("grouped_linear", out, inputs, weight, groups)
             return out
 
         by_expert = self.lookup(self._activation(x).view(tokens, width), sources)
-        results = project(self.activate(project(by_expert, gate), function, project(by_expert, up)), down)
+        results = project(
+            self.activate(project(by_expert, gate, hidden), function, project(by_expert, up, hidden)), down, width
+        )
         mixed = self._new(*x.shape)
         self._emit("mix_experts", mixed, results, places, shares)
         return mixed
+
+    def reads_storage(self, tokens: int, codecs: Sequence[Codec]) -> bool:
+        return True
 
     def cached_attention(
         self,
@@ -161,7 +187,6 @@ class NativeOperators(Operators):
         window: int | None,
         codecs: Sequence[Codec],
     ) -> Tensor:
-        """Stores k and v, then attends. Inputs and output are [tokens, heads, size]."""
         (tokens, heads, size), kv_heads = q.shape, k.size(1)
         fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0
         _require(fits and [codec.size for codec in codecs] == [size, size], "attention", q, k, v)
@@ -181,7 +206,6 @@ class NativeOperators(Operators):
         return out.view(tokens, heads, size)
 
     def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, layer: int) -> Tensor:
-        """Convolves q, k and v, then runs the delta rule. Inputs and output are [tokens, heads, size]."""
         (tokens, heads, value_size), key_size, weight = v.shape, k.size(2), gates.conv_weight
         widths = [x[0].numel() for x in (q, k, v)]
         fits = q.shape == k.shape and k.size(0) == tokens and heads % k.size(1) == 0

@@ -29,6 +29,10 @@ class Packed(NamedTuple):
     dtype: torch.dtype = torch.float32  # of the activations that a lookup starts
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
     def bits(self) -> int:
         return (self.codes.size(-1) // PANEL - 2) * 8 // GROUP
 
@@ -66,7 +70,7 @@ def quantize(weight: Tensor, bits: int) -> Tensor:
     codes = torch.empty(storage_shape(1, *weight.shape, bits)[1:], dtype=torch.uint8)
     weight = weight.float() if weight.dtype == torch.float64 else weight
     operands = codes.flatten(1), weight.contiguous(), torch.tensor(_PEAKS[bits], dtype=torch.float32)
-    Immediate(library, torch.get_num_threads()).emit("quantize_weights", *operands, bits)
+    Immediate(library, torch.get_num_threads()).emit(f"quantize_weights_{bits}", *operands)
     return codes
 
 

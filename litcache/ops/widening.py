@@ -13,7 +13,7 @@ _WIDENED_AT_ONCE = 2**22  # weights
 
 
 def _blocks(weight: Weight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    rows, columns = (weight.rows, weight.columns) if isinstance(weight, Packed) else weight.shape
+    rows, columns = weight.shape
     step = max(1, _WIDENED_AT_ONCE // columns // PANEL) * PANEL
     for start in range(0, rows, step):
         stop = min(rows, start + step)

@@ -1,7 +1,7 @@
 // A mixture of experts: sort the tokens by expert, multiply each group by its expert's weights, and mix.
 #pragma once
 
-#include "linear.h"
+#include "vec.h"
 
 namespace litcache {
 
@@ -55,6 +55,7 @@ struct Route {
 };
 
 // Multiplies each group of rows by its expert's rows of `weight`.
+template <class Linear>
 struct GroupedLinear {
   Matrix out, x, weight, groups;
 
@@ -65,8 +66,9 @@ struct GroupedLinear {
     const Int* group = groups.row<Int>(task / blocks());
     const Int expert = group[0], row = group[1], count = group[2], first = task % blocks() * Linear::kColumns;
     if (count == 0) return;
+    const Int rows = Linear::weight_rows(out.cols);
     const Linear linear{out.row_range(row, count), x.row_range(row, count),
-                        weight.row_range(expert * out.cols, out.cols), {}};
+                        weight.row_range(expert * rows, rows), {}};
     linear.compute(first, std::min(Linear::kColumns, out.cols - first), scratch);
   }
 };

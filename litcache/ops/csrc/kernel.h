@@ -11,7 +11,7 @@ namespace litcache {
 
 using Int = int64_t;
 
-enum class DType : Int { f32, bf16, f16, i64 };
+enum class DType : Int { f32, bf16, f16, i64, u8 };
 
 // Rows of adjacent elements, `stride` elements apart. An absent operand has no data.
 struct Matrix {
@@ -23,9 +23,9 @@ struct Matrix {
   T* row(Int index) const {
     return static_cast<T*>(data) + index * stride;
   }
+  Int row_bytes() const { return stride * (dtype == DType::f32 ? 4 : dtype == DType::i64 ? 8 : dtype == DType::u8 ? 1 : 2); }
   Matrix row_range(Int first, Int count) const {
-    const Int width = dtype == DType::f32 ? 4 : dtype == DType::i64 ? 8 : 2;
-    return {static_cast<char*>(data) + first * stride * width, count, cols, stride, dtype};
+    return {static_cast<char*>(data) + first * row_bytes(), count, cols, stride, dtype};
   }
   explicit operator bool() const { return data != nullptr; }
 };
@@ -57,6 +57,7 @@ inline const Span& span_at(const Matrix& table, Int index) { return *reinterpret
 // Tasks are independent, and each may use `scratch` floats of its thread's own.
 struct Plan {
   Int tasks, scratch = 0;
+  Matrix streamed = {};  // what the tasks read from memory, in their order
 };
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }

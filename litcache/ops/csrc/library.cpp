@@ -8,6 +8,7 @@
 #include "delta.h"
 #include "experts.h"
 #include "linear.h"
+#include "packed.h"
 #include "rowwise.h"
 #include "scheduler.h"
 
@@ -36,7 +37,16 @@ constexpr Kernel kKernels[] = {
     kernel<LogDecay>("log_decay"),
     kernel<DeltaRule>("delta_rule"),
     kernel<Route>("route"),
-    kernel<GroupedLinear>("grouped_linear"),
+    kernel<GroupedLinear<Linear>>("grouped_linear"),
+    kernel<QuantizeWeights<8>>("quantize_weights_8"),
+    kernel<QuantizeWeights<4>>("quantize_weights_4"),
+    kernel<EachRow<QuantizeRows<8>>>("quantize_rows_8"),
+    kernel<EachRow<QuantizeRows<4>>>("quantize_rows_4"),
+    kernel<PackedLinear<8>>("linear_8"),
+    kernel<PackedLinear<4>>("linear_4"),
+    kernel<GroupedLinear<PackedLinear<8>>>("grouped_linear_8"),
+    kernel<GroupedLinear<PackedLinear<4>>>("grouped_linear_4"),
+    kernel<EachRow<PackedLookup>>("lookup_8"),
     kernel<EachRow<MixExperts>>("mix_experts"),
     kernel<EachRow<Lookup>>("lookup"),
     kernel<EachRow<Add>>("add"),

@@ -14,8 +14,9 @@ struct Linear {
   static constexpr Int kPrefetchBytes = 2048;
   static constexpr Int kScratch = kColumns * kDepth + kTileRows * kColumns;
 
+  static Int weight_rows(Int outputs) { return outputs; }
   Int columns_per_task() const { return x.rows <= kFewRows ? 48 : kColumns; }
-  Plan plan() const { return {ceil_div(out.cols, columns_per_task()), kScratch}; }
+  Plan plan() const { return {ceil_div(out.cols, columns_per_task()), kScratch, weight}; }
 
   void run(Int task, float* scratch) const {
     const Int first = task * columns_per_task();
@@ -28,9 +29,7 @@ struct Linear {
       using T = decltype(type);
       x.rows <= kFewRows ? stream<T>(first, count) : blocked<T>(first, count, scratch);
     });
-    if (!bias) return;
-    widen(bias, 0, first, count, scratch);
-    for (Int m = 0; m < x.rows; ++m) add_scaled(scratch, 1.f, count, out.row(m) + first);
+    if (bias) add_bias(out, bias, first, count);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The vector layer: the only file that knows an instruction set. Arithmetic is the compiler's vector extension.
+// The vector layer: with integers.h, all that knows an instruction set. Arithmetic is the compiler's vector extension.
 #pragma once
 
 #include <cmath>
@@ -32,7 +32,10 @@ constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 struct BF16 {
   uint16_t bits;
@@ -84,7 +87,6 @@ struct Code {
 
 template <int Shift, int Top>
 LITCACHE_INLINE Vec load(const Code<Shift, Top>* p) {
-  using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 #if defined(LITCACHE_AVX512)
   const Ints bytes = Ints(_mm512_cvtepu8_epi32(read_as<__m128i>(p)));
 #elif defined(LITCACHE_AVX2)
@@ -203,7 +205,6 @@ LITCACHE_INLINE float max_lanes(Vec v) {
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2. It is zero below -87, saturates above 88, and keeps NaN.
 LITCACHE_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Vec bounded = x > 88.f ? splat(88.f) : x;
   const Vec shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
@@ -230,6 +231,17 @@ inline void scale(const float* in, float factor, Int count, float* out) {
 
 inline void add_scaled(const float* in, float factor, Int count, float* out) {
   for_vectors(count, [&](Int i, auto n) { store(out + i, load(out + i, n) + load(in + i, n) * factor, n); });
+}
+
+// To columns [first, first + count) of every row.
+inline void add_bias(const Matrix& out, const Matrix& bias, Int first, Int count) {
+  with_type(bias.dtype, [&](auto type) {
+    for (Int r = 0; r < out.rows; ++r) {
+      float* y = out.row(r) + first;
+      const auto* in = bias.row<decltype(type)>(0) + first;
+      for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) + load(in + i, n), n); });
+    }
+  });
 }
 
 }  // namespace litcache

@@ -1,0 +1,48 @@
+"""KL divergence from float32 of our quantised weights, beside llama.cpp's formats as the `gguf` package makes them."""
+
+from pathlib import Path
+
+import gguf
+import torch
+import torch.nn.functional as F
+from jsonargparse import auto_cli
+
+from litcache import LLM
+
+
+def logprobs(llm: LLM, ids: list[int]) -> torch.Tensor:
+    llm.model.set_kv_caches(kv_dtype="float32")
+    return llm.model.step({0: ids})[0].log_softmax(-1)
+
+
+@torch.no_grad()
+def rounded_as_gguf(model: str, kind: str) -> LLM:
+    """Only the weights are rounded, which flatters it. As in llama.cpp, the embedding and the head stay wider."""
+    llm = LLM.load(model, precision="32-true")
+    for name, weight in llm.model.named_parameters():
+        if weight.ndim == 2 and weight.size(1) % 32 == 0:
+            form = gguf.GGMLQuantizationType[kind if ".h." in name else "Q8_0"]
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), form), form)))
+    return llm
+
+
+def main(text: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", passages: int = 4, tokens: int = 512) -> None:
+    exact = LLM.load(model, precision="32-true")
+    ids = exact.tokenizer.encode(text.read_text(encoding="utf-8"))
+    samples = [ids[len(ids) * (2 * n + 1) // (2 * passages) :][:tokens] for n in range(passages)]
+    truths = [logprobs(exact, sample) for sample in samples]
+
+    def divergence(llm: LLM) -> float:
+        pairs = zip(samples, truths, strict=True)
+        return (
+            sum(float(F.kl_div(logprobs(llm, x), y, reduction="batchmean", log_target=True)) for x, y in pairs)
+            / passages
+        )
+
+    for ours, theirs in (("int8", "Q8_0"), ("int4", "Q4_0")):
+        own, peer = divergence(LLM.load(model, quantize=ours)), divergence(rounded_as_gguf(model, theirs))
+        print(f"{ours}: {own:.5f}; {theirs}: {peer:.5f}", flush=True)
+
+
+if __name__ == "__main__":
+    auto_cli(main)
