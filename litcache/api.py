@@ -1,5 +1,6 @@
 """`LLM`: a model with its tokenizer and its decode loop."""
 
+import contextlib
 import inspect
 import os
 import threading
@@ -17,6 +18,7 @@ from litcache.drafters.load import load_drafter
 from litcache.errors import LitCacheError, check_choice, check_integer
 from litcache.files import as_path
 from litcache.generate.engine import Engine
+from litcache.generate.grammar import Schema
 from litcache.generate.job import Job, Prompt
 from litcache.generate.request import Completion
 from litcache.generate.sampling import LogitsProcessor
@@ -26,6 +28,8 @@ from litcache.kvcache.select import CacheChoice, DTypeChoice
 from litcache.model.caches import choose_strategies
 from litcache.model.config import Config
 from litcache.model.gpt import GPT
+from litcache.parallel.spread import STRATEGIES, spread
+from litcache.parallel.world import count_devices
 from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -141,29 +145,49 @@ class LLM:
         accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto",
         devices: int | Literal["auto"] = "auto",
         precision: str | int | None = None,
-        *,
+        quantize: Literal["int8", "int4"] | None = None,
+        generate_strategy: Literal["sequential", "tensor_parallel"] | None = None,
         fixed_kv_cache_size: int | Literal["max_model_supported"] | None = None,
+        *,
+        num_nodes: int | None = None,
     ) -> None:
-        """Moves the model to one device, and starts with empty caches.
+        """Moves the model to one device or spreads it over several, and starts with empty caches.
+
+        With several, Lightning Fabric starts the program again for each, and all must make the same calls.
 
         Args:
             accelerator: "auto" is CUDA if there is such a device, and otherwise the CPU.
-            devices: How many; only one is supported.
+            devices: How many on each node. "auto" is one, or with a generate_strategy all that there are.
             precision: As in `load`; None leaves the weights as they are.
+            quantize: As in `load`.
+            generate_strategy: "sequential", the default for several devices, gives each some of the blocks, and
+                "tensor_parallel" a part of every block.
             fixed_kv_cache_size: Allocate this many tokens for each of `batch_size` sequences now, and never more.
+            num_nodes: How many machines. Defaults to as many as torchrun or SLURM has started, or one.
         """
-        device, dtype = choose_device(accelerator), weight_dtype(precision)
-        check_choice("devices", devices, (1, "auto"))
+        device, dtype, bundle = choose_device(accelerator), weight_dtype(precision), self._bundle
+        check_choice("generate_strategy", generate_strategy, (*STRATEGIES, None))
+        check_choice("quantize", quantize, (bundle.quantize, None) if bundle.quantize else (*BITS, None))
+        alone = devices == "auto" and generate_strategy is None and num_nodes is None
+        count, nodes = (1, 1) if alone else count_devices(device, devices, num_nodes)
         length = self.config.block_size if fixed_kv_cache_size == "max_model_supported" else fixed_kv_cache_size
         if length is not None:
             check_integer("fixed_kv_cache_size", length, maximum=self.config.block_size)
         with self._lock, torch.inference_mode(False):
-            self.model.clear_kv_caches()
-            self.model.to(device=device, dtype=dtype)
+            bundle.require_whole("distribute", floats=False)
+            bundle.model.clear_kv_caches()
+            bundle.model.to(dtype=dtype)
+            self._unapplied_quantize = None if bundle.quantize else quantize or self._unapplied_quantize
+            if count * nodes > 1:
+                strategy = generate_strategy or "sequential"
+                device = spread(bundle, device.type, count, nodes, strategy, self._unapplied_quantize)
+                self._unapplied_quantize = None
+            self.model.to(device)
             if self._drafter is not None:
                 self._drafter.move(device)
             self._precision = precision or self._precision
             self._cache_options |= {"max_seq_length": length or self._endless_length, "fixed": length is not None}
+            self._check_cache_options()
             if length is not None:
                 self._engine()
 
@@ -215,6 +239,7 @@ class LLM:
         ignore_eos: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         logprobs: int | None = None,
+        json_schema: Schema | None = None,
     ) -> Any:
         """The reply's text; for a batch or several samples, a list of them. Takes the arguments of `complete`.
 
@@ -253,6 +278,7 @@ class LLM:
         ignore_eos: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         logprobs: int | None = None,
+        json_schema: Schema | None = None,
     ) -> Any:
         """A `Completion`; for a batch or several samples, one list of them, with each prompt's samples together.
 
@@ -274,6 +300,7 @@ class LLM:
             ignore_eos: Go on past end-of-sequence tokens.
             template_kwargs: More variables for the chat template, such as enable_thinking.
             logprobs: Report each token's log-probability, and this many alternatives.
+            json_schema: The reply is JSON that follows this schema: a dict, its JSON text, or a file.
         """
         job = self._job(locals())
         completions = list(self._completions(job))
@@ -325,12 +352,12 @@ class LLM:
     def _finetune(self, plan: "Plan[MethodArgs]") -> list[dict[str, float]]:
         from litcache.finetune.finetuning import finetune  # Fabric is slow to import
 
-        def reply(ids: list[int], length: int) -> str:
-            text: str = self.generate(ids[1 - self.memory.max_seq_length :], max_new_tokens=length, temperature=0)
-            return text
-
         with self._lock:
-            return finetune(self._realized(), plan, reply)
+            return finetune(self._realized(), plan, self._sample_reply)
+
+    def _sample_reply(self, ids: list[int], length: int) -> str:
+        text: str = self.generate(ids[1 - self.memory.max_seq_length :], max_new_tokens=length, temperature=0)
+        return text
 
     def _save_cache(self, path: Path, note: bytes) -> None:
         engine = self._engine()
@@ -349,10 +376,10 @@ class LLM:
                 self._current_engine = Engine(pool, self._prefix_reuse, self._drafter, self._draft_tokens)
             return self._current_engine
 
-    def _job(self, arguments: Mapping[str, Any]) -> Job:
+    def _job(self, arguments: Mapping[str, Any], check_weights: bool = True) -> Job:
         """From the arguments of `complete`, by name. Any others are passed over, and missing ones take defaults."""
         memory = self.memory
-        with memory._pool.access(thorough=True):
+        with memory._pool.access(thorough=True) if check_weights else contextlib.nullcontext():
             length, limit = memory.max_seq_length, self.model.max_seq_length
             length = min(length, limit) if limit < self.config.block_size else length
         return Job(self._bundle.assets, self.config.vocab_size, length, DEFAULTS | dict(arguments))

@@ -4,15 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-
-from litcache.model.gpt import GPT
-
-
-def device_for(model: GPT) -> torch.device:
-    """By a norm, since the matrices may not have been read yet."""
-    return model.transformer.ln_f.weight.device
 
 
 class Float32Module(nn.Module):

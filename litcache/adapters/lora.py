@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.adapters.base import Float32Module, device_for
+from litcache.adapters.base import Float32Module
 from litcache.checkpoint import layouts
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.table import Rows
@@ -61,6 +61,25 @@ class LowRank(Float32Module):
         narrow = operators.linear(x.to(down.dtype), down).split([len(a) for a in downs], dim=-1)
         return operators.add_products(y, list(zip(self.starts, narrow, ups, strict=True)))
 
+    def for_outputs(self, columns: Sequence[int]) -> "LowRank | None":
+        """For a layer that keeps only these outputs, in order."""
+        kept, part = torch.tensor(columns), LowRank(self.dropout).train(self.training)
+        for start, down, up, scale in self.updates():
+            inside = kept[(start <= kept) & (kept < start + up.size(1))]
+            if len(inside):
+                part.attach(int((kept < start).sum()), down, nn.Parameter(up.detach()[:, inside - start]), scale)
+        return part if part.starts else None
+
+    def for_inputs(self, columns: range) -> "LowRank":
+        part = LowRank(self.dropout).train(self.training)
+        for start, down, up, scale in self.updates():
+            part.attach(start, nn.Parameter(down.detach()[:, columns.start : columns.stop].clone()), up, scale)
+        return part
+
+    def updates(self) -> Iterator[tuple[int, nn.Parameter, nn.Parameter, float]]:
+        for index, (start, scale) in enumerate(zip(self.starts, self.scales, strict=True)):
+            yield start, getattr(self, f"down_{index}"), getattr(self, f"up_{index}"), scale
+
     def extra_repr(self) -> str:
         """Part of a saved cache's fingerprint."""
         return ", ".join(f"{start}: {scale:.6g}" for start, scale in zip(self.starts, self.scales, strict=True))
@@ -78,7 +97,7 @@ class Pair:
     @classmethod
     def new(cls, model: GPT, target: Target, ranges: Sequence[Rows], down: Tensor, scale: float) -> "Pair":
         """With B at zero. It has no effect before `attach`."""
-        device = device_for(model)
+        device = model._device
         ups = {rows: nn.Parameter(torch.zeros(len(down), rows.size, device=device)) for rows in joined(ranges)}
         return cls(target, scale, nn.Parameter(down.to(device, torch.float32, copy=True)), ups)
 
@@ -197,7 +216,6 @@ def merge(model: GPT) -> None:
     for linear in [module for module in model.modules() if isinstance(module, Linear)]:
         if isinstance(update := linear.adapter, LowRank):
             weight = linear.weight.to(torch.float32, copy=True)
-            for index, (start, scale) in enumerate(zip(update.starts, update.scales, strict=True)):
-                up, down = getattr(update, f"up_{index}"), getattr(update, f"down_{index}")
+            for start, down, up, scale in update.updates():
                 weight[start : start + up.size(1)] += scale * up.T @ down
             linear.weight, linear.adapter = nn.Parameter(weight.to(linear.weight.dtype)), None  # this unties a head

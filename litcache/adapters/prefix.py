@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.adapters.base import Adapter, Float32Module, device_for
+from litcache.adapters.base import Adapter, Float32Module
 from litcache.attention import MultiHeadSelfAttention
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from litcache.errors import LitCacheError, check_choice, check_integer
@@ -69,11 +69,11 @@ class PrefixAdapter(Adapter):
         generator = torch.Generator().manual_seed(seed)
         for mixer in mixers:
             prompt = torch.randn(prompt_length, model.config.n_embd, generator=generator)
-            mixer.adapter = Prefix(prompt.to(device_for(model)), mixer.layer.query_heads).train(mixer.training)
+            mixer.adapter = Prefix(prompt.to(model._device), mixer.layer.query_heads).train(mixer.training)
         self._norms: list[nn.Module] = []
         for name, module in list(model.named_modules()) if method == "adapter_v2" else ():
             if isinstance(module, Linear):
-                module.adapter = Rescale(module.out_features, device_for(model)).train(module.training)
+                module.adapter = Rescale(module.out_features, model._device).train(module.training)
             elif isinstance(module, Norm) and ".attn." not in name:
                 self._norms.append(module.float())
 

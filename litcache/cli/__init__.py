@@ -3,13 +3,14 @@
 import io
 import os
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from litcache import __version__
 from litcache.errors import LitCacheError, first_line, suggestion
-from litcache.ranks import is_first_process
+from litcache.ranks import LOST_RANK, is_first_process, is_lost_rank, stop_children
 
 _COMMANDS = {
     "generate": "Reply to a prompt, or to a file of prompts.",
@@ -17,11 +18,15 @@ _COMMANDS = {
     "finetune": "Train a model on a file, by LoRA, adapter, adapter v2 or in full.",
     "export": "Merge a LoRA into a folder that transformers loads.",
     "train_draft": "Train a DFlash drafter for a model, to speed up its decoding.",
+    "serve": "Serve a model through OpenAI's HTTP interface.",
     "bench": "Measure what each cache costs in memory, speed and quality.",
 }
 # LitGPT's names, and the command and flag that each stands for.
 _ALIASES = {
     f"finetune_{method}": ["finetune", f"--method={method}"] for method in ("lora", "adapter", "adapter_v2", "full")
+} | {
+    "generate_tp": ["generate", "--generate_strategy=tensor_parallel"],
+    "generate_sequentially": ["generate", "--generate_strategy=sequential"],
 }
 
 
@@ -47,10 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("Interrupted.", 130)
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stop_children()
         return 141
     except OSError as error:
         return _fail(first_line(error), 1)
     except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and is_lost_rank(error):
+            return _fail(LOST_RANK, 1)
         if isinstance(error, RuntimeError) and "memory" not in str(error):  # PyTorch's allocators raise these
             raise
         return _fail("Out of memory. Lower the batch size or the sequence length, or use a smaller model.", 1)
@@ -68,5 +76,8 @@ def _warn(message: object, *_: object, **__: object) -> None:
 
 
 def _fail(message: str, status: int) -> int:
+    if not is_first_process():
+        time.sleep(1)  # if the first has the same error, it says so and stops this one
+    stop_children()
     print(f"litcache: {message}", file=sys.stderr)
     return status

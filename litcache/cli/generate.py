@@ -17,6 +17,7 @@ from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing
 from litcache.generate.job import Job
 from litcache.generate.request import Completion
+from litcache.ranks import is_first_process
 from litcache.text.prompts import Question
 
 
@@ -57,19 +58,19 @@ def main(argv: Sequence[str]) -> None:
     command = Command("generate", "Reply to a prompt, or to a file of prompts.")
     command.add("Input and output", InputAndOutput)
     shared.add_decoding_options(command)
-    shared.add_model_options(command)
+    shared.add_model_options(command, several_devices=True)
     command.parse(argv)
     io, arguments = InputAndOutput(**command.arguments(InputAndOutput)), shared.decoding_arguments(command)
     if arguments["logprobs"] is not None and not io.json:
         raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
     if io.prompt_cache is not None and not command.values["prefix_reuse"]:
         raise LitCacheError("--prompt_cache needs --prefix_reuse. Leave one out.")
-    prompt = io.read()
+    prompt = io.read() if is_first_process() else None
 
     if io.prompts is None and io.prompt_cache is None and arguments["num_samples"] == 1:
         command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
     llm = shared.load_llm(command)
-    job = llm._job(arguments | {"prompt": prompt})
+    job = llm._job(arguments | {"prompt": llm.model._ranks.decide(prompt)})
     cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
     replaceable = cache is not None and _open_cache(llm, job, cache)
     (_print_one if job.gives_one else _print_many)(llm, job, io.json)
@@ -79,7 +80,9 @@ def main(argv: Sequence[str]) -> None:
 
 def _open_cache(llm: LLM, job: Job, path: Path) -> bool:
     """Loads the file if there is one. Returns whether it may be written afterwards without a loss."""
-    if not path.exists() or not path.stat().st_size:
+    if llm.model._ranks.decide(not path.exists() or not path.stat().st_size):
+        if not is_first_process():
+            return True
         with replacing(path) as temporary:  # finds out now, not after a long prefill, if it cannot be written
             temporary.touch()
         path.unlink()
@@ -119,7 +122,7 @@ def _print_one(llm: LLM, job: Job, as_json: bool) -> None:
 
 def _print_many(llm: LLM, job: Job, as_json: bool) -> None:
     totals, start = shared.Totals(), time.perf_counter()
-    with tqdm(total=len(job), unit="reply", leave=False, disable=None) as progress:
+    with tqdm(total=len(job), unit="reply", leave=False, disable=None if is_first_process() else True) as progress:
         for reply in llm._completions(job):
             with tqdm.external_write_mode(sys.stdout):
                 shared.write((_as_json(reply) if as_json else "\n" * bool(totals.replies) + reply.text) + "\n")

@@ -69,7 +69,8 @@ class Command:
             self._defaults[name] = parameter.default
             inner = (choice for kind in kinds for choice in typing.get_args(kind))
             choices = " or ".join(sorted({choice for choice in inner if isinstance(choice, str)}))
-            self._expected[name] = choices or next((words for kind, words in _TYPES.items() if kind in kinds), _MAPPING)
+            forms = [choices, *(words for kind, words in _TYPES.items() if kind in kinds)]
+            self._expected[name] = " or ".join(filter(None, forms)) or _MAPPING
             self._owners[function].append(name)
 
     def parse(self, argv: Sequence[str]) -> None:
@@ -136,8 +137,8 @@ class Command:
             if name not in self._defaults:
                 raise LitCacheError(f"{path} has the unknown option {name!r}.{suggestion(name, self._defaults)}")
             if name in self._texts:
-                if name == "kv_dtype" and isinstance(value, list):
-                    continue  # one for keys and one for values
+                if isinstance(value, {"kv_dtype": list, "json_schema": dict}.get(name, ())):
+                    continue
                 if isinstance(value, dict) or (isinstance(value, list) and name not in self._lists):
                     raise LitCacheError(f"In {path}, {name} must be text. Put it in quotes.")
                 unset = value is None and (name != "prompt" or not as_written[name])

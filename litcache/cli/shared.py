@@ -3,29 +3,24 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from litcache.api import DEFAULTS, LLM
 from litcache.cli.parser import Command
 from litcache.devices import choose_device
 from litcache.generate.job import Options
 from litcache.generate.request import Completion
-
-
-def _placement(accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto") -> None:
-    """
-    Args:
-        accelerator: "auto" is CUDA if there is such a device, and otherwise the CPU.
-    """
+from litcache.ranks import is_first_process
 
 
 def add_decoding_options(command: Command, skip: Iterable[str] = ()) -> None:
     command.add("Decoding", LLM.complete, skip={"logits_processor", *skip})
 
 
-def add_model_options(command: Command, skip: Iterable[str] = ()) -> None:
+def add_model_options(command: Command, skip: Iterable[str] = (), several_devices: bool = False) -> None:
     command.add("Model and caches", LLM.load, skip={"distribute", *skip})
-    command.add("Device", _placement)
+    others = ("devices", "generate_strategy", "num_nodes") if several_devices else ()
+    command.add("Devices", LLM.distribute, only=("accelerator", *others))
 
 
 def decoding_arguments(command: Command) -> dict[str, Any]:
@@ -39,16 +34,18 @@ def load_llm(command: Command, **options: Any) -> LLM:
     accelerator = command.values["accelerator"]
     choose_device(accelerator)
     llm = LLM.load(command.values["model"], distribute=None, **command.arguments(LLM.load), **options)
-    llm.distribute(accelerator)
+    llm.distribute(**command.arguments(LLM.distribute))
     return llm
 
 
 def write(text: str) -> None:
-    print(text, end="", flush=True)
+    if is_first_process():
+        print(text, end="", flush=True)
 
 
 def report(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    if is_first_process():
+        print(line, file=sys.stderr, flush=True)
 
 
 def _per_step(tokens: int, steps: int, drafting: bool) -> str:

@@ -30,7 +30,7 @@ class _Target:
             key: Append(x.ids[:-1].tolist(), 0) for key, x in zip(keys, examples, strict=True) if key not in self._kept
         }
         pool, made = (self.model._memory or self.model.set_kv_caches())._pool, {}
-        with torch.autocast(pool.layout.layers[0].device.type, enabled=False), pool.access():
+        with torch.autocast(pool.layout.device.type, enabled=False), pool.access():
             try:
                 pool.step(dict(missing.items()), tuple(self._drafter.config.target_layer_ids))
             finally:
@@ -48,7 +48,7 @@ class BlockFilling(Objective):
     def __init__(self, drafter: DFlash, target: GPT, anchors: int) -> None:
         super().__init__()
         self._target, self._anchors = _Target(target, drafter), anchors
-        self.drafter = drafter.to(target.transformer.ln_f.weight.device)
+        self.drafter = drafter.to(target._device)
         self._head = drafter.head_for(target)
         if isinstance(self._head, Tensor):
             self._head = self._head.detach()
@@ -81,7 +81,7 @@ class BlockFilling(Objective):
     @torch.no_grad()
     def tokens_per_step(self, drafter: DFlash, examples: Sequence[Example]) -> float:
         """What greedy decoding of these replies would give, with whole blocks."""
-        drafter.to(self._target.model.transformer.ln_f.weight.device)
+        drafter.to(self._target.model._device)
         tokens = steps = 0
         for example in examples:
             anchors, features, runs = _anchors_of(example), self._target.features([example]), []

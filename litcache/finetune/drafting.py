@@ -113,8 +113,10 @@ def _examples(
         raise LitCacheError(f"The run in {plan.folder.path} had another model or other prompts. Use a new out_dir.")
     else:
         own, world = prompts[fabric.global_rank :: fabric.world_size], fabric.world_size
+        if fabric.is_global_zero:
+            say(f"The model is replying to {len(prompts)} prompts.")
         hidden = None if fabric.is_global_zero else True
-        made = list(tqdm(replies(own, length), "Replying", len(own), unit="reply", disable=hidden)) if own else []
+        made = list(tqdm(replies(own, length), total=len(own), unit="reply", disable=hidden)) if own else []
         shares = [fabric.broadcast(made, rank) for rank in range(world)]
         answers = [shares[index % world][index // world] for index in range(len(prompts))]
         if fabric.is_global_zero:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 import torch
+from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from litcache.adapters.base import Adapter
@@ -32,7 +33,13 @@ _RATE_FROM_SCRATCH = (5e-3, 128)
 
 
 @torch.inference_mode(False)
-def finetune(bundle: Bundle, plan: Plan[MethodArgs], reply: Reply) -> list[Metrics]:
+def finetune(
+    bundle: Bundle,
+    plan: Plan[MethodArgs],
+    reply: Reply,
+    fabric: Fabric | None = None,
+    objective: type[NextToken] = NextToken,
+) -> list[Metrics]:
     dataset = encode_rows(plan.rows, bundle.assets, bundle.model.config, plan.options, bundle.untrained)
     method = plan.method.method or (bundle.adapter.method if bundle.adapter else "full" if bundle.untrained else "lora")
     bundle.require_whole(f"Finetuning by the method {method}", floats=method == "full" or bundle.source is None)
@@ -48,8 +55,8 @@ def finetune(bundle: Bundle, plan: Plan[MethodArgs], reply: Reply) -> list[Metri
     if bundle.adapter is None and method != "full":
         bundle.adapter = _new_adapter(bundle, method, plan)
     bundle.assets = dataset.assets
-    fabric = launch(plan.options)
-    task = _Finetuning(bundle, dataset, method, plan, reply)
+    fabric = fabric or launch(plan.options)
+    task = _Finetuning(bundle, dataset, method, plan, reply, objective)
     weights, history = train(fabric, task, plan.options, plan.folder)
     task.apply(weights)
     if fabric.is_global_zero:
@@ -83,12 +90,20 @@ def working_copy(model: GPT, trained: Sequence[nn.Parameter]) -> GPT:
 
 
 class _Finetuning(Task):
-    def __init__(self, bundle: Bundle, dataset: Dataset, method: str, plan: Plan[MethodArgs], reply: Reply) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        dataset: Dataset,
+        method: str,
+        plan: Plan[MethodArgs],
+        reply: Reply,
+        objective: type[NextToken],
+    ) -> None:
         self._bundle, self._reply, self._sample_length = bundle, reply, plan.options.eval.max_new_tokens
         self.train, self.validation = dataset.train, dataset.validation
         model = bundle.model
         trained = bundle.adapter.parameters() if bundle.adapter else list(model.parameters())
-        self.objective = NextToken(working_copy(model, trained))
+        self.objective = objective(working_copy(model, trained))
         rate, width = _RATE_FROM_SCRATCH if bundle.untrained and method == "full" else _RATES[method]
         self.default_lr = rate * min(1, width / model.config.n_embd)
         # The weights in training change, so only the others can tell which model this is.

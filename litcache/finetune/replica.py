@@ -12,12 +12,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from litcache.devices import choose_device, weight_dtype
-from litcache.errors import LitCacheError, first_line
+from litcache.errors import LitCacheError
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective
 from litcache.finetune.options import Options
 from litcache.finetune.schedule import micro_batches
 from litcache.finetune.state import State
+from litcache.launching import launch_fabric
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _MIXED = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
@@ -38,20 +39,9 @@ def launch(options: Options) -> Fabric:
     if strategy == "fsdp":
         strategy = ModelParallelStrategy(_shard, loop.devices * loop.num_nodes, tensor_parallel_size=1)
     precision = training_precision(loop.precision, device)
-    try:
-        fabric = Fabric(
-            accelerator=device.type,
-            strategy=strategy,
-            devices=loop.devices,
-            num_nodes=loop.num_nodes,
-            precision=precision,
-        )
-    except Exception as error:  # Fabric refuses with several types
-        raise LitCacheError(
-            f"Fabric cannot run so: {first_line(error)} Change devices, strategy or precision."
-        ) from error
-    fabric.launch()
-    return fabric
+    return launch_fabric(
+        accelerator=device.type, strategy=strategy, devices=loop.devices, num_nodes=loop.num_nodes, precision=precision
+    )
 
 
 def _shard(objective: Objective, mesh: Any) -> Objective:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 from litcache.drafters.base import Drafter
@@ -50,38 +51,51 @@ class Engine:
             sent = 0
             while not request.done or sent < len(request.pieces):
                 if sent == len(request.pieces):
-                    self._advance([request])
+                    self._advance([request], by_pieces=True)
                     continue
-                with self.pool.access():  # raises if the caches have been replaced meanwhile
+                with self.pool.access(watch=False):  # raises if the caches have been replaced meanwhile
                     piece, sent = request.pieces[sent], sent + 1
                 yield piece
             self._result(request)
         finally:
             request.abandoned = True
 
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._requests += requests
+
+    def step(self, requests: Sequence[Request], room: int) -> None:
+        """One step for submitted requests, in which prompts take up to `room` tokens. The model must not change."""
+        with self._serving(requests), self.pool.access(watch=False):
+            self._step(room)
+
     def _result(self, request: Request) -> Completion:
         with self.pool.access():  # another thread may still be writing down its last step
             return request.completion()
 
-    def _advance(self, requests: Sequence[Request]) -> None:
+    def _advance(self, requests: Sequence[Request], by_pieces: bool = False) -> None:
+        """Until the first is done, or has a new piece. The caller cannot change the model in between."""
+        first, pieces, watch = requests[0], len(requests[0].pieces), True
+        with self._serving(requests):
+            while not first.done and not (by_pieces and len(first.pieces) > pieces):
+                with self.pool.access(watch=watch):
+                    self._step()
+                watch = False
+
+    @contextmanager
+    def _serving(self, requests: Sequence[Request]) -> Iterator[None]:
         for request in requests:
             request.wanted = True
         try:
-            while not requests[0].done:
-                pieces = len(requests[0].pieces)
-                with self.pool.access():
-                    self._step()
-                if len(requests) == 1 and len(requests[0].pieces) > pieces:
-                    return
+            yield
         finally:
             for request in requests:
                 request.wanted = False
 
-    def _step(self) -> None:
+    def _step(self, room: int = MICRO_BATCH_TOKENS) -> None:
         start = time.perf_counter()
         self._retire()
         self._admit()
-        running, appends = self._plan()
+        running, appends = self._plan(room)
         decoding = [len(request.tokens) > request.prompt_length for request in running]
         if self._speculation:
             self._speculation.extend(running, appends)
@@ -128,6 +142,8 @@ class Engine:
         room = self.pool.batch_size - sum(request.wanted and request.key is not None for request in self._requests)
         for request in waiting[:room]:
             if self.prefixes.has_room() and not (self._reuse and self._waits_for_prefix(request)):
+                if len(set(self.pool.model.ranks.collect(hash((*request.tokens, request.max_length))))) > 1:
+                    raise LitCacheError("The ranks were given different prompts or lengths. Give each the same.")
                 self.prefixes.drop_unusable()
                 source = self.prefixes.assign(request)
                 if self._speculation and source is not None:
@@ -147,11 +163,11 @@ class Engine:
                 return True
         return False
 
-    def _plan(self) -> tuple[list[Request], dict[Hashable, Append]]:
-        """Every reply gets its token, and prompts share what is left of one micro-batch."""
-        running, appends, room = [], dict[Hashable, Append](), MICRO_BATCH_TOKENS
+    def _plan(self, room: int) -> tuple[list[Request], dict[Hashable, Append]]:
+        """Every reply gets its token, and prompts share the room, the shortest first."""
+        running, appends = [], dict[Hashable, Append]()
         active = [request for request in self._requests if request.wanted and request.key is not None]
-        for request in sorted(active, key=lambda request: len(request.tokens) == request.prompt_length):
+        for request in sorted(active, key=lambda request: len(request.tokens) - len(self.pool.tokens(request.key))):
             key, length = request.key, len(request.tokens)
             if len(self.pool.tokens(key)) >= length:  # interrupted between a step and its sampling
                 self.pool.truncate(key, self.pool.reachable(key, length - 1))
@@ -160,7 +176,7 @@ class Engine:
             if stop > past:
                 running.append(request)
                 appends[key] = Append(request.tokens[past:stop], logit_count=int(stop == length))
-                room -= stop - past
+                room -= (stop - past) * (past < request.prompt_length)
         return running, appends
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from litcache.errors import LitCacheError, check_integer, is_integer
+from litcache.generate.grammar import Grammar, read_schema
 from litcache.generate.request import Request
 from litcache.generate.sampling import LogitsProcessor, Sampler, Sampling
 from litcache.kvcache.memory import token_list
@@ -50,6 +51,9 @@ class Options:
         self.template_kwargs: Mapping[str, Any] | None = arguments["template_kwargs"]
         self.logprobs: int | None = arguments["logprobs"]
         self.sampling = Sampling.resolve(generation_config, **{f.name: arguments[f.name] for f in fields(Sampling)})
+        self.schema = None if arguments["json_schema"] is None else read_schema(arguments["json_schema"])
+        if self.schema and self.ignore_eos:
+            raise LitCacheError("json_schema cannot go with ignore_eos, since nothing may follow the JSON. Drop one.")
         check_integer("max_new_tokens", self.max_new_tokens)
         check_integer("num_samples", self.num_samples)
         if self.logprobs is not None:
@@ -77,6 +81,7 @@ class Job:
         if self.options.stops:
             assets.require_tokenizer()
 
+        self._grammar = Grammar.of(self.options.schema, assets, vocab_size) if self.options.schema else None
         prompt = _as_list(arguments["prompt"])
         self._batched = not is_single(prompt)
         self._prompts: Sequence[Any] = prompt if self._batched else [prompt]
@@ -104,7 +109,9 @@ class Job:
                     boundaries=boundaries,
                     max_length=min(len(ids) + options.max_new_tokens, self.max_seq_length),
                     stop_ids=() if options.ignore_eos else self.assets.stop_ids,
-                    sampler=Sampler(options.sampling, seed, sample, options.logits_processor),
+                    sampler=Sampler(
+                        options.sampling, seed, sample, options.logits_processor, self._grammar and self._grammar.copy()
+                    ),
                     text=TextStream(tokenizer, options.stops, ids if continued else ()) if tokenizer else None,
                     alternatives=options.logprobs,
                 )

@@ -24,7 +24,7 @@ class Completion:
         steps: Passes of the model after the one that gave the first token.
         prefill_seconds: Spent in steps up to the first token.
         decode_seconds: Spent in the later steps.
-        backend: What really ran: "native" or "torch".
+        backend: What really ran: "native", "cuda" or "torch".
     """
 
     text: str

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from litcache.errors import LitCacheError, check_integer, check_number
+from litcache.generate.grammar import Grammar
 
 LogitsProcessor = Callable[[list[int], Tensor], Tensor]
 
@@ -58,20 +59,35 @@ class Sampling:
 class Sampler:
     """For one reply. Its randomness depends on the seed, the sample and the position, and on nothing else."""
 
-    def __init__(self, sampling: Sampling, seed: int, sample: int, processor: LogitsProcessor | None) -> None:
-        self._sampling, self._processor = sampling, processor
+    def __init__(
+        self,
+        sampling: Sampling,
+        seed: int,
+        sample: int,
+        processor: LogitsProcessor | None,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self._sampling, self.processor = sampling, processor
+        self._grammar = grammar
         self._key = (seed % 2**64, sample)
 
     def choose(self, logits: np.ndarray, tokens: list[int]) -> int:
         """`tokens` is the prompt and the reply so far."""
+        token = self._choose(logits, tokens)
+        if self._grammar is not None:
+            self._grammar.advance(token)
+        return token
+
+    def _choose(self, logits: np.ndarray, tokens: list[int]) -> int:
         sampling, best = self._sampling, int(logits.argmax())  # NaN counts as the largest
         if not math.isfinite(logits[best]):
             raise LitCacheError(
                 "The model's logits are not finite: its weights are damaged, or a value overflowed 16 bits. "
                 "Try precision='32-true'."
             )
-        if sampling.repetition_penalty != 1 or self._processor is not None:
+        if sampling.repetition_penalty != 1 or self.processor is not None or self._grammar is not None:
             logits = self._adjust(logits.copy(), tokens)
+            logits = logits if self._grammar is None else self._grammar.restrict(logits)
             best = int(logits.argmax())
             if not math.isfinite(logits[best]):
                 raise LitCacheError(
@@ -86,9 +102,9 @@ class Sampler:
         if (penalty := self._sampling.repetition_penalty) != 1:
             seen = logits[tokens]
             logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if self._processor is None:
+        if self.processor is None:
             return logits
-        result = self._processor(list(tokens), torch.from_numpy(logits))
+        result = self.processor(list(tokens), torch.from_numpy(logits))
         if not isinstance(result, Tensor) or result.shape != logits.shape:
             raise LitCacheError(
                 f"logits_processor must return a tensor of the shape it is given, {list(logits.shape)}."

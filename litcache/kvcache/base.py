@@ -13,9 +13,10 @@ from torch import Tensor
 from litcache import ops
 from litcache.errors import CacheError
 from litcache.kvcache.batch import Batch
+from litcache.kvcache.share import Place, Share
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates
-from litcache.ops.native import NativeOperators
+from litcache.ops.reference import Operators
 
 Strategy = TypeVar("Strategy", bound="KVCache")
 
@@ -41,6 +42,7 @@ class LayerSpec:
     # positions on, if anything does.
     _formats: tuple[str, str] | None = None
     _rotation: Callable[[int], Tensor | None] | None = field(default=None, compare=False, repr=False)
+    _share: Share | None = field(default=None, compare=False, repr=False)  # if other ranks have the other heads
 
     @cached_property
     def _codecs(self) -> tuple[Codec, Codec]:
@@ -168,7 +170,7 @@ class KVCache(ABC):
         methods = (self.allocate, self.attend)
         return self._methods_with_kernels == tuple(getattr(method, "__func__", None) for method in methods)
 
-    def _attend_natively(self, kernels: NativeOperators, inputs: Inputs, table: Tensor, layer: LayerSpec) -> Tensor:
+    def _attend_natively(self, kernels: Operators, inputs: Inputs, table: Tensor, layer: LayerSpec) -> Tensor:
         raise NotImplementedError
 
     def _addresses(self, state: State) -> "Addresses":
@@ -196,7 +198,9 @@ class KVCache(ABC):
             )
         if index in batch.logged_layers:
             batch.inputs[index] = inputs
-        if isinstance(operators, NativeOperators) and self._has_kernels():
+        if self._has_kernels() and operators.reads_storage(
+            batch.size, layer._codecs if layer.kind == "attention" else ()
+        ):
             return self._attend_natively(operators, inputs, batch.table, layer)
         shape = (max(layer.query_heads, layer.value_heads), layer.value_size)
 
@@ -216,6 +220,16 @@ class KVCache(ABC):
         # Without the tensors, so that a recording does not keep their buffers from being reused.
         inputs_of = inputs.with_tensors([torch.empty(0)] * len(inputs.per_token())).with_tensors
         return operators.call(attend_each, inputs.per_token(), (batch.size, *shape))
+
+    def _saved_name(self) -> str:
+        return type(self).__name__
+
+    def _place(self, layer: LayerSpec, name: str, shape: torch.Size) -> Place:
+        """Where what `_read` gives on this rank belongs in the tensor of all heads."""
+        raise CacheError(
+            f"kv_cache {type(self).__name__} cannot be saved or loaded under generate_strategy tensor_parallel, since "
+            f"the layout of its {name!r} is its own. Use sequential."
+        )
 
     def _read(self, state: State, name: str, length: int, floor: int) -> Tensor:
         """A tensor as files hold it (perhaps a view), with what the lengths from `floor` to `length` need."""

@@ -38,10 +38,9 @@ class Batch:
         self.size, sequences, logits = self.shape_of(feeds)
         sizes = [self.size] * 3 + [logits, 4 * sequences]
         self._buffer = np.empty(sum(sizes), np.int64)
-        self.load(feeds)
-        self.tokens, self.positions, self.long_rope, self.logit_rows, table = (
-            torch.from_numpy(self._buffer).to(device).split(sizes)
-        )
+        self._fill(feeds)
+        self._on_device = torch.from_numpy(self._buffer).to(device)
+        self.tokens, self.positions, self.long_rope, self.logit_rows, table = self._on_device.split(sizes)
         self.table = table.view(sequences, 4)  # rows of `Span` in csrc/kernel.h
 
     @staticmethod
@@ -49,6 +48,11 @@ class Batch:
         return sum(len(feed.tokens) for feed in feeds), len(feeds), sum(feed.logits for feed in feeds)
 
     def load(self, feeds: list[Feed]) -> None:
+        self._fill(feeds)
+        if not self._on_device.is_cpu:
+            self._on_device.copy_(torch.from_numpy(self._buffer))
+
+    def _fill(self, feeds: list[Feed]) -> None:
         self.feeds = feeds
         tokens: list[int] = []
         positions: list[int] = []

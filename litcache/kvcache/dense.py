@@ -7,8 +7,8 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.kvcache.base import Addresses, AppendOnly, Inputs, KVCache, LayerSpec, Mutable, Ring, State, with_kernels
-from litcache.ops.attention import KEY_TILE, attention, causal_mask, untile, write_tiled
-from litcache.ops.native import NativeOperators
+from litcache.kvcache.share import Place
+from litcache.ops.attention import KEY_TILE, untile, write_tiled
 from litcache.ops.reference import Operators
 
 SIDES = (("keys", "key_scales"), ("values", "value_scales"))  # the scales exist only beside codes
@@ -76,7 +76,7 @@ def _slot_ranges(state: State, start: int, stop: int) -> list[tuple[int, int]]:
     return [(first, end)] if end <= slots else [(first, slots), (0, end - slots)]
 
 
-def _in_stored_basis(operators: Operators, layer: LayerSpec, inputs: Inputs, attend: Callable[..., Tensor]) -> Tensor:
+def in_stored_basis(operators: Operators, layer: LayerSpec, inputs: Inputs, attend: Callable[..., Tensor]) -> Tensor:
     q, k, v = (change_basis(operators, layer, side, x) for side, x in ((0, inputs.q), (0, inputs.k), (1, inputs.v)))
     return change_basis(operators, layer, 1, attend(q, k, v))
 
@@ -102,10 +102,12 @@ class DenseKVCache(KVCache):
             for side, x in enumerate((k, v)):
                 write_encoded(state, side, start, x.transpose(0, 1))
             keys, values = (read_decoded(state, side, _oldest_needed(layer, start), end) for side in (0, 1))
-            mask = causal_mask(len(q), keys.size(1), layer.window, q.device) if len(q) > 1 else None
-            return attention(q.transpose(0, 1)[None], keys[None], values[None], layer.scale, mask)[0].transpose(0, 1)
+            heard = ops.current().causal_attention(
+                q.transpose(0, 1)[None], keys[None], values[None], layer.scale, layer.window
+            )
+            return heard[0].transpose(0, 1)
 
-        return _in_stored_basis(ops.REFERENCE, layer, Inputs(q, k, v), attend_as_stored)
+        return in_stored_basis(ops.REFERENCE, layer, Inputs(q, k, v), attend_as_stored)
 
     def _entries(self, length: int) -> int:
         """How many entries there are once this many tokens have been seen."""
@@ -114,15 +116,18 @@ class DenseKVCache(KVCache):
     def _observe(self, q: Tensor, state: State) -> None:
         """Sees each step's queries, in the basis of the stored keys."""
 
-    def _attend_natively(self, kernels: NativeOperators, inputs: Inputs, table: Tensor, layer: LayerSpec) -> Tensor:
+    def _attend_natively(self, kernels: Operators, inputs: Inputs, table: Tensor, layer: LayerSpec) -> Tensor:
         def attend_as_stored(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return kernels.cached_attention(q, k, v, table, layer.index, layer.scale, layer.window, layer._codecs)
 
-        return _in_stored_basis(kernels, layer, inputs, attend_as_stored)
+        return in_stored_basis(kernels, layer, inputs, attend_as_stored)
 
     def _addresses(self, state: State) -> Addresses:
         pointers = [state[name].data_ptr() if name in state else 0 for name in STORED]
         return Addresses(*pointers)._replace(slots=state["values"].size(1))
+
+    def _place(self, layer: LayerSpec, name: str, shape: torch.Size) -> Place:
+        return {0: layer._share.key_heads} if layer._share and name in STORED else super()._place(layer, name, shape)
 
     def _read(self, state: State, name: str, length: int, floor: int) -> Tensor:
         """Stored tensors are [heads, entries, width], oldest first."""

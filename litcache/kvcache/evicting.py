@@ -13,6 +13,7 @@ from litcache import ops
 from litcache.errors import CacheError, check_integer
 from litcache.kvcache import dense
 from litcache.kvcache.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, State, with_kernels
+from litcache.kvcache.share import Place
 from litcache.ops.attention import causal_mask
 
 MIN_BUDGET = 8
@@ -130,6 +131,11 @@ class EvictingKVCache(dense.DenseKVCache):
     def _addresses(self, state: State) -> Addresses:
         queries = state["queries"].data_ptr() if "queries" in state else 0
         return super()._addresses(state)._replace(budget=self.budget, interval=self.interval, queries=queries)
+
+    def _place(self, layer: LayerSpec, name: str, shape: torch.Size) -> Place:
+        if layer._share and name in ("queries", "positions", "received", "sinks"):
+            return {1: layer._share.query_heads} if name == "queries" else {0: layer._share.key_heads}
+        return super()._place(layer, name, shape)
 
     def _next_pause(self, past: int) -> float:
         return (max(past, 0 if self.uses_received else self.budget) // self.interval + 1) * self.interval

@@ -166,7 +166,7 @@ class Memory:
             self._pool.step(appends, tuple(hidden_layers))
         output = StepOutput()
         for seq, append in zip(tokens, appends.values(), strict=True):
-            device = self._pool.layout.layers[-1].device
+            device = self._pool.layout.device
             output[seq] = torch.empty(0, vocab_size, device=device) if append.logits is None else append.logits
             if append.hidden is not None:
                 output.hidden[seq] = append.hidden

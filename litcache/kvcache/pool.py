@@ -82,12 +82,12 @@ class Pool:
         self._spare = [Storage(self.layout, self.layout.max_length) for _ in range(self.batch_size * self._fixed)]
 
     @contextmanager
-    def access(self, thorough: bool = False) -> Iterator[None]:
-        """Locks the pool, and drops whatever a change to the model has made stale."""
+    def access(self, thorough: bool = False, watch: bool = True) -> Iterator[None]:
+        """Locks the pool, and if it is to `watch`, drops whatever a change to the model has made stale."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self.closed:
                 raise CacheError("These caches have been cleared or set again. Use the model's current Memory.")
-            if change := self.model.changes(thorough):
+            if watch and (change := self.model.changes(thorough)):
                 stale = [key for key in self.sequences if change == "weights" or not is_users(key)]
                 for key in stale:
                     self.free(key)

@@ -15,6 +15,7 @@ from litcache.errors import CacheError, LitCacheError, first_line
 from litcache.files import replacing
 from litcache.kvcache.pool import Pool
 from litcache.kvcache.sequence import Checkpoint, Sequence
+from litcache.kvcache.share import Place, part_of, whole_of
 from litcache.kvcache.storage import Key
 
 FORMAT = "litcache.cache"
@@ -30,15 +31,33 @@ def save(pool: Pool, key: Hashable, path: Path, note: bytes = b"") -> None:
     """The note is the caller's: a chat keeps its messages there."""
     if key not in pool.sequences:
         raise CacheError(f"There is nothing to save to {path}: the sequence is empty. Feed it some tokens first.")
-    check_replaceable(path)
-    sequence = pool.sequences[key]
+    sequence, ranks, problem = pool.sequences[key], pool.model.ranks, None
     live = sequence.storage.read(pool.layout.keys, len(sequence), sequence.floor)
-    tensors = {"tokens": torch.tensor(sequence.tokens), **{_name(key): tensor for key, tensor in live}}
+    own = [(key, None, tensor) for key, tensor in live]
+    saved = [(key, length, x) for length, copy in sequence.checkpoints.items() for key, x in copy.tensors.items()]
+    parts = {_name(key, at): (x.cpu(), _place(pool, key, x)) for key, at, x in (*own, *saved) if not x.is_meta}
+    if everyone := ranks.gather(parts):
+        names = {name for each in everyone for name in each}
+        try:
+            _write(pool, sequence, {n: whole_of([x[n] for x in everyone if n in x]) for n in names}, path, note)
+        except CacheError as error:
+            problem = str(error)
+    if problem := ranks.decide(problem):
+        raise CacheError(problem)
+    sequence.tentative = None
+
+
+def _place(pool: Pool, key: Key, tensor: Tensor) -> Place:
+    layer = pool.layout.layers[key[0]]
+    return pool.layout.strategies[key[0]]._place(layer, key[1], tensor.shape) if layer._share else {}
+
+
+def _write(pool: Pool, sequence: Sequence, tensors: dict[str, Tensor], path: Path, note: bytes) -> None:
+    check_replaceable(path)
+    tensors["tokens"] = torch.tensor(sequence.tokens)
     if note:
         tensors["note"] = torch.frombuffer(bytearray(note), dtype=torch.uint8)
-    for length, checkpoint in sequence.checkpoints.items():
-        tensors |= {_name(key, length): tensor for key, tensor in checkpoint.tensors.items()}
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     by_use = sorted(sequence.checkpoints.values(), key=lambda checkpoint: checkpoint.last_used)
     metadata = {
         "format": FORMAT,
@@ -57,7 +76,6 @@ def save(pool: Pool, key: Hashable, path: Path, note: bytes = b"") -> None:
         raise CacheError(f"Cannot write {path}: {first_line(error)}. Choose another path, or make room.") from error
     except LitCacheError as error:
         raise CacheError(str(error)) from error
-    sequence.tentative = None
 
 
 def check_replaceable(path: Path) -> None:
@@ -84,7 +102,7 @@ def load(pool: Pool, key: Hashable, path: Path) -> Loaded:
         if _checksum(metadata["sequence"], tensors) != metadata["crc32"]:
             raise ValueError("its checksum does not match")
         sequence = _rebuild(pool, metadata["sequence"], tensors, path)
-    except (SafetensorError, OSError, KeyError, ValueError, TypeError, RecursionError) as error:
+    except (SafetensorError, OSError, LookupError, ValueError, TypeError, RecursionError) as error:
         raise CacheError(
             f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
         ) from error
@@ -102,7 +120,7 @@ def _describe_cache(pool: Pool) -> str:
         formats = "/".join(dict.fromkeys(codec.format for codec in layer._codecs))
         options = strategy.options() | ({"kv_dtype": formats} if layer.kind == "attention" else {})
         listed = ", ".join(f"{name}={value}" for name, value in sorted(options.items()))
-        descriptions.append(f"{type(strategy).__name__}({listed})")
+        descriptions.append(f"{strategy._saved_name()}({listed})")
     # Each run of equal layers once, under the index of its first.
     runs = [f"{i}: {text}" for i, text in enumerate(descriptions) if i == 0 or text != descriptions[i - 1]]
     return "; ".join(runs)
@@ -149,7 +167,7 @@ def _rebuild(pool: Pool, description: str, tensors: Mapping[str, Tensor], path: 
     def checked(keys: list[Key], length: int, floor: int, checkpoint: int | None = None) -> dict[Key, Tensor]:
         found = {}
         for key, like in sequence.storage.read(keys, length, floor):
-            tensor = tensors[_name(key, checkpoint)]
+            tensor = part_of(tensors[_name(key, checkpoint)], _place(pool, key, like))
             # A user's cache may size a mutable tensor by its capacity.
             exact = layout.strategies[key[0]]._has_kernels() or key in layout.append_only
             if (tensor.dtype, tensor.ndim) != (like.dtype, like.ndim) or (exact and tensor.shape != like.shape):

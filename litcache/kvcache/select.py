@@ -14,6 +14,8 @@ from litcache.kvcache.evicting import EvictingKVCache
 from litcache.kvcache.hybrid import HybridKVCache
 from litcache.kvcache.policies import H2OKVCache, SnapKVCache, WindowKVCache
 from litcache.kvcache.recurrent import RecurrentKVCache
+from litcache.kvcache.sharded import ShardedKVCache
+from litcache.kvcache.share import Peers
 from litcache.ops.codec import FORMATS
 
 CacheChoice = str | KVCache | Callable[[int], KVCache] | None
@@ -122,4 +124,16 @@ def _checked(strategy: KVCache, layer: LayerSpec, max_length: int) -> KVCache:
             )
         if "int4" in layer._formats and layer.key_size % 2:
             raise CacheError(f"kv_dtype int4 needs an even head size, not {layer.key_size}. Use int8.")
-    return strategy
+    return (
+        strategy if layer._share is None or layer._share.peers is None else _among(layer._share.peers, strategy, layer)
+    )
+
+
+def _among(peers: Peers, strategy: KVCache, layer: LayerSpec) -> KVCache:
+    """Ranks with the same KV head split it by position if it grows without bound, and otherwise each keep it all."""
+    if isinstance(strategy, EvictingKVCache) and (strategy.uses_attention or strategy.uses_received):
+        raise CacheError(
+            f"kv_cache {type(strategy).__name__} cannot go with tensor_parallel on more devices than KV heads, since "
+            "it needs all the queries of a head. Use fewer devices, sequential, or the window cache."
+        )
+    return ShardedKVCache(peers) if type(strategy) is DenseKVCache and not layer.window else strategy

@@ -129,7 +129,7 @@ class Sequence:
             if count == 0:
                 break
             feeds = [self.feed(self.tokens[past : past + count], past, logits=0)]
-            batch = Batch(feeds, self.layout.layers, (), self.layout.layers[0].device)
+            batch = Batch(feeds, self.layout.layers, (), self.layout.device)
             for index, inputs in step.items():
                 accepted = inputs.with_tensors([x[:count] for x in inputs.per_token()])
                 self.layout.strategies[index]._attend_batch(accepted, batch, index)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from litcache.errors import CacheError
@@ -21,6 +22,7 @@ class Layout:
     def __init__(self, layers: Sequence[LayerSpec], strategies: Sequence[KVCache], max_length: int) -> None:
         self.layers, self.strategies, self.max_length = layers, strategies, max_length
         marked = {(layer.index, name): x for layer in layers for name, x in self.allocate(layer.index, 1).items()}
+        self.device = next((layer.device for layer in layers if layer.device.type != "meta"), layers[0].device)
         self.keys = list(marked)
         self.append_only = [key for key, x in marked.items() if isinstance(x, AppendOnly)]
         self.overwritten = [key for key, x in marked.items() if isinstance(x, Mutable)]  # what a checkpoint copies
@@ -63,24 +65,27 @@ class Storage:
         self.states = [State(layer, layout.allocate(layer.index, self.capacity)) for layer in layout.layers]
         self._table = np.zeros((len(self.states), len(Addresses._fields)), np.int64)
         self._table_is_current = False
-        self._table_address = self._table.ctypes.data
+        self._on_device = torch.from_numpy(self._table)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for state in self.states for tensor in state.values())
+        own = (state for state in self.states if state.layer.device == self.layout.device)
+        return sum(tensor.nbytes for state in own for tensor in state.values())
 
     def addresses(self) -> int:
         """Where the kernels find this storage."""
         if not self._table_is_current:
             for row, strategy, state in zip(self._table, self.layout.strategies, self.states, strict=True):
                 row[:] = strategy._addresses(state) if strategy._has_kernels() else 0
+            if self.layout.device.type == "cuda":
+                self._on_device = torch.from_numpy(self._table).to(self.layout.device)
             self._table_is_current = True
-        return self._table_address
+        return self._on_device.data_ptr()
 
     def upkeep(self, past: int) -> None:
         if due := [strategy for strategy in self.layout.pausing if past and strategy._next_pause(past - 1) == past]:
             for strategy, state in zip(self.layout.strategies, self.states, strict=True):
-                if strategy in due:
+                if strategy in due and state.layer.device == self.layout.device:
                     strategy._upkeep(state, past)
 
     def reserve(self, length: int) -> None:

@@ -77,13 +77,10 @@ def open_memory(model: "GPT", **options: Any) -> tuple[Memory, list[KVCache]]:
 
 
 def _describe(model: "GPT", mixer: Mixer, formats: tuple[str, str] | None, max_length: int) -> LayerSpec:
-    rope, device, weights = (
-        model._ropes[mixer.layer.index],
-        next(model.transformer.ln_f.parameters()).device,
-        model._dtype,
-    )
+    rope, device, weights = model._ropes[mixer.layer.index], model._device, model._dtype
+    device = mixer.layer.device if mixer.layer.device.type == "meta" else device  # the block is another rank's
     # On a CPU the arithmetic is float32, so 16 bits are best spent on precision.
-    dtype = torch.float32 if weights.itemsize > 2 else torch.float16 if device.type == "cpu" else weights
+    dtype = torch.float32 if weights.itemsize > 2 else torch.float16 if model._device.type == "cpu" else weights
     if formats and formats[0] == formats[1] and "float" in formats[0]:
         dtype, formats = getattr(torch, formats[0]), None
     movable = not model.config.learned_positions and max_length <= (model._long_rope_after or max_length)

@@ -41,13 +41,15 @@ class Block(nn.Module):
         self.norm_2 = norm("pre")
         self.mlp = make_mlp(config, block_idx)
         self.post_mlp_norm = norm("post")
+        self.sum_over_ranks: nn.Module | None
+        self.register_module("sum_over_ranks", None)
 
     def forward(
         self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | Packing | None = None
     ) -> Tensor:
-        add = ops.current().add
-        mixed = add(x, self.post_attention_norm(self.attn(self.norm_1(x), rotation, mha, batch)))
-        return add(mixed, self.post_mlp_norm(self.mlp(self.norm_2(x if self.parallel_residual else mixed))))
+        add, whole = ops.current().add, self.sum_over_ranks or (lambda y: y)
+        mixed = add(x, self.post_attention_norm(whole(self.attn(self.norm_1(x), rotation, mha, batch))))
+        return add(mixed, self.post_mlp_norm(whole(self.mlp(self.norm_2(x if self.parallel_residual else mixed)))))
 
 
 class Transformer(nn.Module):
@@ -65,7 +67,7 @@ class GPT(nn.Module):
     """A decoder whose blocks mix tokens by softmax attention or by the delta rule.
 
     Attributes:
-        backend: "auto" lets `step` use the native kernels on a CPU; "torch" keeps it on the reference operators.
+        backend: "auto" lets `step` use our kernels, on a CPU or a GPU; "torch" keeps it on the reference operators.
         threads: For `step` on a CPU. None takes PyTorch's number.
     """
 
@@ -198,6 +200,11 @@ class GPT(nn.Module):
 
     def _mixers(self) -> list[Mixer]:
         return [module for module in self.transformer.h.modules() if isinstance(module, Mixer)]
+
+    @property
+    def _device(self) -> torch.device:
+        """By a norm, since the matrices may not have been read yet."""
+        return next(self.transformer.ln_f.parameters(), next(self.parameters())).device
 
     @property
     def _dtype(self) -> torch.dtype:

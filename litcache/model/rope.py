@@ -72,10 +72,14 @@ class Rope:
                 self.amplitude = math.sqrt(1 + math.log(max(scaling["factor"], 1), scaling[ORIGINAL_LENGTH]))
         self.amplitude = scaling.get("attention_factor", self.amplitude)
         self._frequencies = torch.stack([frequencies, frequencies if long_frequencies is None else long_frequencies])
+        self._copies: dict[torch.device, Tensor] = {}
 
     def rotation(self, positions: Tensor, long: Tensor) -> Tensor:
         """[positions, cosines | sines]. `long` is 1 for the tokens of a long sequence, and otherwise 0."""
-        angles = positions.unsqueeze(-1) * self._frequencies.to(positions.device)[long]
+        if positions.device not in self._copies:  # once, since a CUDA graph cannot hold a copy from the host
+            with torch.inference_mode(False):
+                self._copies[positions.device] = self._frequencies.to(positions.device)
+        angles = positions.unsqueeze(-1) * self._copies[positions.device][long]
         rotation = torch.cat([angles.cos(), angles.sin()], dim=-1)
         return rotation if self.amplitude == 1 else rotation * self.amplitude
 

@@ -1,27 +1,30 @@
 """Runs a model's cached steps: recorded and replayed on the CPU kernels, or directly on the reference operators."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
-from litcache.errors import CacheError, check_choice, check_integer
+from litcache.errors import CacheError, check_choice, check_integer, first_line
 from litcache.kvcache import Batch
 from litcache.kvcache.batch import Feed
 from litcache.kvcache.pool import Result
 from litcache.kvcache.storage import Layout
+from litcache.model.accelerated import Graph, disagreement, trial_logits
 from litcache.model.fingerprint import fingerprint
 from litcache.model.recordable import needs_python
 from litcache.model.watch import Watch
+from litcache.ops import gpu
 from litcache.ops.library import best_library
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
-from litcache.ops.reference import Operators
+from litcache.ops.reference import GATHERED_EXPERTS, Operators
 
 if TYPE_CHECKING:
     from litcache.model.gpt import GPT
@@ -34,7 +37,7 @@ _KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their bu
 
 
 class Recording(NamedTuple):
-    program: Program
+    program: Program | Graph[Any]
     batch: Batch
     logits: Tensor | None
     hidden: list[Tensor]
@@ -50,7 +53,7 @@ class Runner:
 
     @property
     def backend(self) -> str:
-        return "torch" if self._immediate is None else "native"
+        return "native" if self._immediate else "cuda" if self._gpu else "torch"
 
     def changes(self, thorough: bool) -> Literal["weights", "code"] | None:
         change = self._watch.changes(thorough)
@@ -73,7 +76,7 @@ class Runner:
         try:
             if self._model.threads not in (None, threads):
                 torch.set_num_threads(self._threads())
-            with ops.using(self._reference):
+            with ops.using(self._gpu or self._reference), self._on_device():
                 yield
         finally:
             if torch.get_num_threads() != threads:
@@ -85,23 +88,16 @@ class Runner:
                 "A block's kv_cache has been replaced since the caches were set. Call set_kv_caches again."
             )
 
-        def new_batch() -> Batch:
-            return Batch(feeds, layout.layers, layout.logged_layers if log else (), layout.layers[0].device)
-
-        if self._immediate is None:
-            with self.operators(), _evaluating(self._model):
-                batch = new_batch()
-                logits, hidden = self._forward(batch, hidden_layers)
-            return _result(logits, hidden, batch)
-
+        if self._gpu and not self._tried:
+            self._try_gpu(layout)
         key = (Batch.shape_of(feeds), log, hidden_layers)
-        recording = self._recordings.pop(key, None)
-        if recording is None:
-            program, batch = Program(self._immediate), new_batch()
-            with ops.using(NativeOperators(program)):
-                recording = Recording(program, batch, *self._forward(batch, hidden_layers))
-        else:
+        if (recording := self._recordings.pop(key, None)) is not None:
             recording.batch.load(feeds)
+        else:
+            batch = Batch(feeds, layout.layers, layout.logged_layers if log else (), layout.device)
+            if (recording := self._record(key, batch, layout, hidden_layers)) is None:
+                with self.operators(), _evaluating(self._model):
+                    return _result(*self._forward(batch, hidden_layers), batch)
         with self.operators(), _evaluating(self._model):
             recording.program.run()
         recording.batch.feeds = []  # or freed sequences would stay allocated
@@ -110,8 +106,50 @@ class Runner:
             self._recordings[key] = recording
             while self._keeps_too_many():
                 self._recordings.popitem(last=False)
-            logits = None if logits is None else torch.from_numpy(logits.numpy().copy())
+            if logits is not None:
+                logits = torch.from_numpy(logits.numpy().copy()) if logits.is_cpu else logits.clone()
         return _result(logits, recording.hidden, recording.batch)
+
+    def _record(self, key: object, batch: Batch, layout: Layout, hidden_layers: tuple[int, ...]) -> Recording | None:
+        if self._immediate is not None:
+            program = Program(self._immediate)
+            with ops.using(NativeOperators(program)):
+                return Recording(program, batch, *self._forward(batch, hidden_layers))
+        if not self._can_capture(batch, layout):
+            return None
+        if key not in self._shapes_run:
+            self._shapes_run.add(key)
+            return None
+        with self.operators(), _evaluating(self._model):
+            graph = Graph(lambda: self._forward(batch, hidden_layers))
+        return Recording(graph, batch, *graph.outputs)
+
+    def _can_capture(self, batch: Batch, layout: Layout) -> bool:
+        """A graph cannot hold Python, nor a routing that is read back. Collectives are left out, as untried."""
+        model = self._model
+        if not self._gpu or layout.device.type != "cuda" or self._in_python or self.ranks.count > 1:
+            return False
+        choices, coded = batch.size * model.config.n_expert_per_token, not model.lm_head.weight.is_floating_point()
+        codecs = [codec for layer in layout.layers if layer.kind == "attention" for codec in layer._codecs]
+        served = self._gpu.reads_storage(batch.size, codecs) and all(s._has_kernels() for s in layout.strategies)
+        return served and choices <= (0 if coded else GATHERED_EXPERTS)
+
+    def _try_gpu(self, layout: Layout) -> None:
+        fast, self._gpu, self._tried = self._gpu, None, True
+        expected = trial_logits(self, layout)
+        try:
+            self._gpu = fast
+            problem = disagreement(trial_logits(self, layout), expected, self._model._dtype)
+        except Exception as error:  # a compiler or a driver can raise anything
+            problem = first_line(error)
+        if problem := next(filter(None, self.ranks.collect(problem)), None):
+            self._gpu = None
+            self._recordings.clear()
+            warnings.warn(f"The GPU kernels failed their check ({problem}), so PyTorch's operators run.", stacklevel=2)
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton and CUDA graphs use the current device."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def fingerprint(self) -> str:
         return fingerprint(self._model)
@@ -131,10 +169,13 @@ class Runner:
         check_choice("backend", model.backend, ("auto", "torch"))
         if model.threads is not None:
             check_integer("threads", model.threads, maximum=MAX_THREADS)
+        self._gpu, self._tried = gpu.operators_for(model._device) if model.backend == "auto" else None, False
+        self._shapes_run: set[object] = set()
+        self._device = model._device
         plain = all(
             w.is_cpu and w.dtype in (*FLOAT_TYPES, torch.uint8) and w.is_contiguous() for w in model.parameters()
         )
-        library = best_library() if model.backend == "auto" and plain else None
+        library = best_library() if model.backend == "auto" and plain and not self._gpu else None
         self._immediate = None if library is None else Immediate(library, self._threads())
         self._reference = Operators(constants={})
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
@@ -146,7 +187,7 @@ class Runner:
             or hooks._global_forward_pre_hooks
         )
         parts = [*model.transformer.children(), *model.transformer.h, model.lm_head]
-        self._in_python = {part for part in parts if everything or needs_python(part)}
+        self._in_python = {part for part in parts if everything or needs_python(part)} - {model.transformer.h}
         self._watch, self._settings = Watch(model), self._current_settings()
 
     def _call(self, module: Callable[..., Tensor], shape: Sequence[int], x: Tensor, *arguments: object) -> Tensor:

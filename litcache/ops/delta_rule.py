@@ -5,6 +5,7 @@ For each head and token, with q and k normalised and q scaled:
     S = diag(exp(log_decay)) S;   S += k (write * v - S'(erase * k))';   output = S'q
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -75,14 +76,15 @@ def convolve_and_recur(
     gates: Gates,
     conv_state: Tensor | None = None,
     state: Tensor | None = None,
+    rule: Callable[..., tuple[Tensor, Tensor]] | None = None,
     chunk_size: int = CHUNK_SIZE,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """All of a layer's token mixing. Returns the output, the convolution's state and the delta rule's."""
-    parts = [x.flatten(2) for x in (q, k, v)]
+    parts, dtype = [x.flatten(2) for x in (q, k, v)], q.dtype
     mixed, conv_state = convolve(torch.cat(parts, dim=-1), gates.conv_weight, conv_state)
     parts = list(mixed.split([part.size(-1) for part in parts], dim=-1))
     q, k, v = (part.unflatten(-1, x.shape[2:]) for part, x in zip(parts, (q, k, v), strict=True))
-    output, state = delta_rule(q, k, v, gates.log_decay, gates.erase, gates.write, state, chunk_size)
+    output, state = rule(q, k, v, gates, state, dtype) if rule else delta_rule(q, k, v, *gates[:3], state, chunk_size)
     return output, conv_state, state
 
 

@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.ops.attention import attention
+from litcache.ops.attention import attention, causal_mask
+from litcache.ops.codec import Codec
+from litcache.ops.delta_rule import Gates, delta_rule
 from litcache.ops.packed import Packed, Weight
 from litcache.ops.widening import widening_linear
 
-_GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
+GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
 
 # In the order of `Activate::Function` in csrc/rowwise.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -65,6 +67,38 @@ class Operators:
         """With no cache. All are [batch, heads, tokens, size]."""
         return attention(q, k, v, scale, mask, causal)
 
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        """The queries belong to the last of the keys, which go back no further than the first query's window."""
+        return attention(q, k, v, scale, causal_mask(q.size(2), k.size(2), window, q.device) if q.size(2) > 1 else None)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """After the convolution, before which the inputs had this `dtype`."""
+        return delta_rule(q, k, v, *gates[:3], state)
+
+    def reads_storage(self, tokens: int, codecs: Sequence[Codec]) -> bool:
+        """Whether the next two serve such a step. They take a `Batch.table`, and the index of a layer in it."""
+        return False
+
+    def cached_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None,
+        codecs: Sequence[Codec],
+    ) -> Tensor:
+        """Stores k and v, then attends. Inputs and output are [tokens, heads, size]."""
+        raise NotImplementedError
+
+    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, layer: int) -> Tensor:
+        """Convolves q, k and v, then runs the delta rule. Inputs and output are [tokens, heads, size]."""
+        raise NotImplementedError
+
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
         """factor * function(x) * times, where x may have a single feature."""
         y = ACTIVATIONS[function](x)
@@ -112,7 +146,7 @@ class Operators:
         tokens = x.flatten(0, -2)
         shares, chosen = scores.flatten(0, -2).float().softmax(-1).topk(top_k)
         shares = (shares / shares.sum(-1, keepdim=True) if renormalize else shares).to(x.dtype)
-        if not x.is_cpu and chosen.numel() <= _GATHERED_EXPERTS and not isinstance(weights[0], Packed):
+        if not x.is_cpu and chosen.numel() <= GATHERED_EXPERTS and not isinstance(weights[0], Packed):
             return self._gathered_experts(tokens, shares, chosen, scores.size(-1), weights, function).view_as(x)
         gates, ups, downs = (_unstack(weight, scores.size(-1)) for weight in weights)
         y = torch.zeros_like(tokens)

@@ -22,6 +22,9 @@ class Question(str):
         text.document = document.rstrip()
         return text
 
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.document, self[len(self.document) + 2 :]
+
 
 class Encoded(NamedTuple):
     ids: list[int]
@@ -65,7 +68,7 @@ def encode_prompt(
         content = (message.get("content") or "").strip()
         if content and (start := text.find(content, position)) >= 0:  # a template may drop or rewrite a message
             position = start + len(content)
-            document = [given["content"].document.strip()] if isinstance(given["content"], Question) else []
+            document = [given["content"].document.strip()] if isinstance(given.get("content"), Question) else []
             marks += [*(start + len(tokenizer._escape(part)) for part in document), position]
     return Encoded(*tokenizer._encode_escaped(text, marks))
 
@@ -76,9 +79,9 @@ def checked_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> l
 
 def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras: Mapping[str, Any]) -> str:
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer._named}
-    return render(
-        tokenizer._chat_template or "", variables | _plain(extras, "template_kwargs") | {"messages": messages}
-    )
+    variables |= _plain(extras, "template_kwargs") | {"messages": messages}
+    variables |= {name: _escaped(variables[name], tokenizer) for name in ("tools", "documents")}
+    return render(tokenizer._chat_template or "", variables)
 
 
 def _plain(value: Any, source: str) -> Any:
@@ -102,4 +105,13 @@ def _checked(given: Message, number: int, tokenizer: Tokenizer) -> dict[str, Any
     ):
         raise LitCacheError(f"Message {number} needs a role and content, as in {{'role': 'user', 'content': 'Hi'}}.")
     message["role"] = message["role"].strip().lower()  # a template may silently skip a role that it does not know
-    return message if content is None else message | {"content": tokenizer._escape(content)}
+    escaped: dict[str, Any] = _escaped(message if content is None else message | {"content": content}, tokenizer)
+    return escaped
+
+
+def _escaped(value: Any, tokenizer: Tokenizer) -> Any:
+    if isinstance(value, dict):
+        return {tokenizer._escape(key): _escaped(item, tokenizer) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item, tokenizer) for item in value]
+    return tokenizer._escape(value) if isinstance(value, str) else value

@@ -1,0 +1,87 @@
+"""Generation and adapter finetuning on one XLA device, through Lightning Fabric. See README.md."""
+
+import sys
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import torch_xla
+from jsonargparse import auto_cli
+from lightning_fabric import Fabric
+from lightning_fabric.accelerators import XLAAccelerator
+from lightning_fabric.plugins import XLAPrecision
+from lightning_fabric.strategies import SingleDeviceXLAStrategy
+from static_cache import StaticKVCache
+
+from litcache import LLM, LitCacheError
+from litcache.finetune import finetuning
+from litcache.finetune.objective import NextToken
+from litcache.finetune.options import MethodArgs
+from litcache.finetune.plan import read_plan
+
+LENGTH_STEP = 64
+
+
+class AnyXLADevice(XLAAccelerator):
+    """Fabric's own looks only for TPUs, and PJRT has other devices."""
+
+    @staticmethod
+    def auto_device_count():
+        return 1
+
+    @staticmethod
+    def is_available():
+        return True
+
+
+def launch():
+    strategy = SingleDeviceXLAStrategy(0, accelerator=AnyXLADevice(), precision=XLAPrecision("32-true"))
+    fabric = Fabric(strategy=strategy, devices=1)
+    fabric.launch()
+    return fabric
+
+
+class PaddedNextToken(NextToken):
+    """Packed examples would give each step a shape of its own to compile."""
+
+    def forward(self, examples):
+        length = -(-max(len(example.ids) for example in examples) // LENGTH_STEP) * LENGTH_STEP
+        length = min(length, self.model.max_seq_length)
+        ids, trained = (
+            torch.from_numpy(np.stack([np.pad(x, (0, length - len(x))) for x in column])).long().to(self.model._device)
+            for column in zip(*examples, strict=True)
+        )
+        losses = F.cross_entropy(self.model(ids)[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none")
+        return (losses * trained[:, 1:].flatten()).sum()
+
+
+def load(model, max_seq_length=1024, **options):
+    """An `LLM` on the device. Prefix reuse is off, since it would cut prompts into more shapes."""
+    fixed = {"kv_cache": StaticKVCache(max_seq_length), "max_seq_length": max_seq_length, "prefix_reuse": False}
+    llm = LLM.load(model, distribute=None, **{"precision": "32-true"} | fixed | options)
+    launch().to_device(llm.model)
+    # Without this, each step's graph would also hold the cache writes of all earlier steps.
+    llm.model.transformer.ln_f.register_forward_hook(lambda *_: torch_xla.sync())
+    return llm
+
+
+def generate(model: str, prompt: str, max_new_tokens: int = 64, max_seq_length: int = 1024) -> None:
+    print(load(model, max_seq_length).generate(prompt, max_new_tokens=max_new_tokens))
+
+
+def finetune(model: str, data: str, out_dir: str, options: dict | None = None) -> list:
+    """
+    Args:
+        options: The keywords of `LLM.finetune`, as JSON.
+    """
+    keywords = {"method": "adapter_v2", "eval": {"max_new_tokens": 0}} | (options or {})
+    keywords["train"] = {"micro_batch_size": 4} | keywords.get("train", {})
+    plan, llm = read_plan(MethodArgs, data, out_dir, keywords), LLM.load(model, distribute=None)
+    return finetuning.finetune(llm._realized(), plan, llm._sample_reply, launch(), PaddedNextToken)
+
+
+if __name__ == "__main__":
+    try:
+        auto_cli([generate, finetune])
+    except LitCacheError as error:
+        sys.exit(str(error))

@@ -1,0 +1,96 @@
+"""What test_parallel.py runs in several processes: `python on_ranks.py DEVICES FOLDER`. Each rank is its own oracle."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+
+from litcache import LLM, CacheError
+
+DEVICES, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+IDS = tiny.tokens(21)
+STRATEGIES = ("sequential", "tensor_parallel")
+
+
+def pair(name, strategy, **options):
+    one, many = (LLM.load(FOLDER / name, distribute=None, **{"precision": "32-true"} | options) for _ in range(2))
+    many.distribute("cpu", DEVICES, generate_strategy=strategy)
+    return one, many
+
+
+def exercise(llm):
+    """Ragged steps from a single token, a rewind that empties shards, a fork, and the blocks' outputs."""
+    model, memory = llm.model, llm.memory
+    results = [model.step({0: IDS[:1], 1: IDS[:9]})[0]]
+    for state in memory._pool.sequences[0].storage.states:
+        if "values" in state and state["values"].is_floating_point() and not state.layer.window:
+            state["values"][:, 1:] = torch.nan
+    model.step({0: IDS[1:7]}, tentative=True)
+    memory.truncate(0, 1)
+    memory.fork(1, 2)
+    output = model.step({0: IDS[1:], 2: IDS[3:5]}, hidden_layers=[0, 2])
+    return torch.cat([x.flatten() for x in (*results, *output.values(), output.hidden[0])])
+
+
+def check_logits(strategy):
+    for name in ("dense", "hybrid", "gdn2", "experts", "olmo", "neox", "lora", "adapter_v2"):
+        one, many = pair(name, strategy, backend="torch" if name == "gdn2" else "auto")
+        assert_close(exercise(many), exercise(one))
+    assert_close(tiny.uncached(many.model, IDS), tiny.uncached(one.model, IDS))
+
+
+def check_caches_and_saving(strategy):
+    cases = [{}, {"kv_dtype": "int8"}, {"kv_cache": "window", "kv_budget": 8}, {"quantize": "int8"}]
+    cases += [{"kv_cache": "h2o", "kv_budget": 8}] * (DEVICES == 2 or strategy == "sequential")
+    for number, options in enumerate(cases):
+        one, many = pair("hybrid", strategy, **options)
+        tolerance, rank = 0.05 if options.keys() & {"kv_dtype", "quantize"} else 1e-4, many.model._ranks.index
+        for writer, reader, path in ((many, one, f"all-{number}"), (one, many, f"{rank}-{number}")):
+            writer.memory.reset()
+            writer.model.step({0: IDS[:5]})
+            writer.memory.checkpoint(0)
+            writer.model.step({0: IDS[5:]})
+            writer.memory.save(0, FOLDER / path)
+            reader.memory.load(1, FOLDER / path)
+            for length in (len(IDS), 5):
+                writer.memory.truncate(0, length)
+                reader.memory.truncate(1, length)
+                assert_close(reader.model.step({1: [3, 4]})[1], writer.model.step({0: [3, 4]})[0], tolerance)
+
+
+def check_decoding(strategy):
+    for draft in ({"draft": "ngram"}, {"draft": FOLDER / "hybrid", "draft_tokens": 3}):
+        one, many = pair("hybrid", strategy, **draft)
+        prompts, options = [IDS, [*IDS[:17], 4], [5]], {"max_new_tokens": 6, "temperature": 1, "seed": 2}
+        actual, expected = (
+            [(x.token_ids, x.cached_tokens) for x in y.complete(prompts, **options)] for y in (many, one)
+        )
+        assert actual == expected and actual[1][1] == 17
+    ranks = many.model._ranks
+    torch.manual_seed(ranks.index)
+    assert len(set(ranks.collect(tuple(many.complete(IDS, max_new_tokens=5, temperature=1).token_ids)))) == 1
+
+
+def check_shares(strategy):
+    one, many = pair("dense", strategy)
+    for llm in (one, many):
+        llm.model.step({0: tiny.tokens(128)})
+    weights = [sum(x.numel() for x in llm.model.transformer.h.parameters() if x.ndim == 2) for llm in (one, many)]
+    if strategy == "tensor_parallel":
+        assert many.memory.nbytes * DEVICES == one.memory.nbytes and weights[1] * DEVICES < 1.2 * weights[0]
+    else:
+        ranks = many.model._ranks
+        assert sum(ranks.collect(many.memory.nbytes)) == one.memory.nbytes
+        assert sum(ranks.collect(weights[1])) == weights[0] and weights[1]
+    if (strategy, DEVICES) == ("tensor_parallel", 4):
+        with pytest.raises(CacheError, match="H2OKVCache cannot go with tensor_parallel"):
+            many.model.set_kv_caches(kv_cache="h2o", kv_budget=8)
+
+
+for strategy in STRATEGIES:
+    for check in (check_logits, check_caches_and_saving, check_decoding, check_shares):
+        check(strategy)
+print("passed", flush=True)

@@ -1,0 +1,110 @@
+"""Several CPU processes against one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import oracles
+import psutil
+import pytest
+import tiny
+from test_adapters import adapt
+
+from litcache import LLM, LitCacheError
+from litcache.checkpoint.sources import SafetensorsSource
+from litcache.cli import main
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
+
+
+def start(*arguments):
+    return subprocess.Popen([sys.executable, *map(str, arguments)], stdin=subprocess.PIPE, **PIPES)
+
+
+def output(process, given=""):
+    out, err = process.communicate(given, timeout=400)
+    assert process.returncode == 0, err[-3000:]
+    return out, err
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_ranks_equal_one_process(devices, tmp_path):
+    configs = {
+        "dense": tiny.config("dense", n_layer=5, attn_bias=True, attn_proj_bias=True, mlp_bias=True),
+        "hybrid": tiny.config("hybrid", attn_bias=True),
+        "gdn2": tiny.config("windowed_hybrid", layer_types=["gdn2", "sliding_attention", "kda", "attention"]),
+    }
+    for name, config in configs.items():
+        llm = LLM.load(config, "random")
+        tiny.randomize(llm.model)
+        llm.save(tmp_path / name)
+    for name, family in {"experts": "qwen3_next", "olmo": "olmo_hybrid", "neox": "gpt_neox"}.items():
+        oracles.make(family).save_pretrained(tmp_path / name)
+    for method in ("lora", "adapter_v2"):
+        adapt(LLM.load(tmp_path / "hybrid"), method).save(tmp_path / method)
+    out, _ = output(start(Path(__file__).with_name("on_ranks.py"), devices, tmp_path))
+    assert out.count("passed") == devices
+
+
+@pytest.mark.hub
+def test_three_ranks_on_a_real_model():
+    flags = ["--prompt", "What do llamas eat?", "--max_new_tokens", 8, "--precision", "32-true", "--json"]
+    out, _ = output(
+        start("-m", "litcache", "generate_tp", SMOL, "--devices", 3, "--accelerator", "cpu", *flags, "--logprobs", 0)
+    )
+    expected = LLM.load(SMOL, precision="32-true").complete("What do llamas eat?", max_new_tokens=8, logprobs=0)
+    assert json.loads(out)["token_ids"] == expected.token_ids
+    assert [x["logprob"] for x in json.loads(out)["logprobs"]] == pytest.approx(
+        [x.logprob for x in expected.logprobs], abs=1e-3
+    )
+
+
+def test_piped_text_is_answered_once(folder, tmp_path):
+    flags = ["--devices", 2, "--prompt", "Why?", "--max_new_tokens", 6, "--prompt_cache", tmp_path / "cache"]
+    out, err = output(start("-m", "litcache", "generate_sequentially", folder, *flags), "A text.")
+    llm = LLM.load(folder)
+    llm.load_cache(tmp_path / "cache")
+    reply = llm.complete("A text.\n\nWhy?", max_new_tokens=6)
+    assert (out, err.count("\n")) == (reply.text + "\n", 1) and reply.cached_tokens
+
+
+def test_two_launches_join_as_two_nodes(folder):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    command = ["-m", "litcache", "generate_tp", folder, "--prompt", "Hi", "--max_new_tokens", 6]
+    nodes = [start(*torchrun, "--node-rank", rank, *command) for rank in range(2)]
+    try:
+        assert [output(node)[0] for node in nodes] == [LLM.load(folder).generate("Hi", max_new_tokens=6) + "\n", ""]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+@pytest.mark.parametrize("victim", ["first", "second"])
+def test_a_dying_rank_ends_the_run(victim, folder):
+    flags = ["--devices", 2, "--prompt", "Hi", "--max_new_tokens", 4000, "--ignore_eos", "--temperature", 1]
+    process = start("-m", "litcache", "generate_tp", folder, *flags)
+    process.stdin.close()
+    assert process.stdout.read(1)
+    (child,) = psutil.Process(process.pid).children()
+    (process if victim == "first" else child).kill()
+    error = process.stderr.read()  # it ends only when every process that has it is gone
+    assert process.wait(20) != 0 and "Traceback" not in error
+    assert victim == "first" or (process.returncode == 1 and "Another rank has died" in error)
+
+
+def test_an_impossible_size_is_refused_before_weights_are_read(folder, capsys, monkeypatch):
+    llm = LLM.load(folder, distribute=None)
+    with monkeypatch.context() as patch:
+        patch.setattr(SafetensorsSource, "read", None)
+        with pytest.raises(LitCacheError, match="use 1, 2, 4, or"):
+            llm.distribute("cpu", 3, generate_strategy="tensor_parallel")
+    assert llm.generate("Hi", max_new_tokens=1) is not None
+    assert main(["generate", str(folder), "--prompt", "Hi", "--devices", "5"]) == 1
+    assert "Use 1 to 4" in capsys.readouterr().err
