@@ -1,4 +1,4 @@
-"""Tokens a second beside llama.cpp and transformers. docs/performance.md has the method."""
+"""Tokens a second beside llama.cpp, at the same width of weights. docs/performance.md has the method."""
 
 import json
 import random
@@ -28,6 +28,7 @@ WORK = {
     "batch": Work(1, 16, sequences=8),
     "prefill": Work(512, 0),
 }
+GGUF_SUFFIXES = {"16-bit": "", "int8": "-Q8_0", "int4": "-Q4_0"}
 
 
 def litcache_speed(llm: LLM, work: Work) -> float:
@@ -36,41 +37,18 @@ def litcache_speed(llm: LLM, work: Work) -> float:
     return work.sequences * reply.steps / reply.decode_seconds if work.steps else work.prompt / reply.prefill_seconds
 
 
-def llama_cpp_speed(binaries: Path, gguf: Path, threads: int, work: Work, flash_attention: int) -> float:
+def llama_cpp_speed(binaries: Path, gguf: Path, work: Work, flash_attention: int) -> float:
     if work.sequences > 1:
         program, field = "llama-batched-bench", "speed_tg"
-        flags = [
-            "-c",
-            2048,
-            "-npp",
-            work.prompt,
-            "-ntg",
-            work.steps,
-            "-npl",
-            work.sequences,
-            "--output-format",
-            "jsonl",
-        ]
+        flags = f"-c 2048 -npp {work.prompt} -ntg {work.steps} -npl {work.sequences} --output-format jsonl"
     else:
         program, field = "llama-bench", "avg_ts"
-        flags = ["-p", 0, "-d", work.prompt - (work.prompt == 1)] if work.steps else ["-p", work.prompt]
-        flags += ["-n", work.steps, "-r", 1, "-o", "jsonl"]
-    command = [binaries / program, "-m", gguf, "-t", threads, "-fa", flash_attention, *flags]
+        flags = f"-p 0 -d {work.prompt - (work.prompt == 1)}" if work.steps else f"-p {work.prompt}"
+        flags += f" -n {work.steps} -r 1 -o jsonl"
+    command = [binaries / program, "-m", gguf, "-t", torch.get_num_threads(), "-fa", flash_attention, *flags.split()]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     line = next(line for line in (result.stdout + result.stderr).splitlines() if field in line)
     return json.loads(line[line.index("{") :])[field]
-
-
-@torch.inference_mode()
-def transformers_speed(model: torch.nn.Module, work: Work) -> float:
-    start = time.perf_counter()
-    output = model(torch.randint(100, 1000, (work.sequences, work.prompt)), logits_to_keep=1)
-    if not work.steps:
-        return work.prompt / (time.perf_counter() - start)
-    start, steps = time.perf_counter(), 8
-    for _ in range(steps):
-        output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
-    return work.sequences * steps / (time.perf_counter() - start)
 
 
 def bandwidth(buffer: torch.Tensor) -> float:
@@ -83,47 +61,49 @@ def bandwidth(buffer: torch.Tensor) -> float:
     return best
 
 
+def measure(llm: LLM, gguf: Path, llama_cpp: Path, row: str, runs: int, buffer: torch.Tensor) -> dict[str, float]:
+    work, ours, limits, theirs = WORK[row], [], [], defaultdict(list)
+    litcache_speed(llm, work._replace(prompt=min(work.prompt, 64)))
+    for _ in range(runs):
+        # A setting of llama.cpp that is a fifth behind in the first run is not run again.
+        best = max((speeds[0] for speeds in theirs.values()), default=0)
+        settings = [setting for setting in (0, 1) if not best or theirs[setting][0] > 0.8 * best]
+        theirs[settings[0]].append(llama_cpp_speed(llama_cpp, gguf, work, settings[0]))
+        ours.append(litcache_speed(llm, work))
+        limits += [bandwidth(buffer)] if row in ("decode", "deep") else []
+        for setting in settings[1:]:
+            theirs[setting].append(llama_cpp_speed(llama_cpp, gguf, work, setting))
+    result = {"litcache": statistics.median(ours)}
+    result["llama.cpp"] = max(statistics.median(speeds) for speeds in theirs.values() if len(speeds) == runs)
+    if limits:
+        read = sum(weight.nbytes for weight in llm.model.parameters()) + llm.memory.nbytes
+        result |= {"read": result["litcache"] * read, "bandwidth": statistics.median(limits)}
+    return result
+
+
 def main(
     model: str,
     gguf: Path,
     llama_cpp: Path,
     rows: tuple[str, ...] = tuple(WORK),
+    widths: tuple[str, ...] = tuple(GGUF_SUFFIXES),
     runs: int = 5,
     threads: int = torch.get_num_threads(),
-    with_transformers: bool = True,
 ) -> None:
-    """
+    """Prints a line of JSON for each row and width, which plot.py turns into a table and a plot.
+
     Args:
         model: A Hugging Face id or folder.
-        gguf: The same model as F16.
+        gguf: The same model as F16, as in smol.gguf, with smol-Q8_0.gguf and smol-Q4_0.gguf beside it.
         llama_cpp: The folder of llama-bench and llama-batched-bench.
     """
     torch.set_num_threads(threads)
-    llm = LLM.load(model, distribute=None, prefix_reuse=False)
-    if with_transformers:
-        from transformers import AutoModelForCausalLM
-
-        peer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     buffer = torch.from_numpy(np.ones((2**18, 2**10), np.float32))  # NumPy asks for huge pages
-    weight_bytes = sum(weight.nbytes for weight in llm.model.parameters())
-    print("| Work | litcache | llama.cpp | Ratio | transformers | GB/s read | GB/s measured |\n" + "|---" * 7 + "|")
-    for row in rows:
-        work, results = WORK[row], defaultdict(list)
-        litcache_speed(llm, work._replace(prompt=min(work.prompt, 64)))
-        for _ in range(runs):
-            results["fa0"].append(llama_cpp_speed(llama_cpp, gguf, threads, work, 0))
-            results["ours"].append(litcache_speed(llm, work))
-            results["bandwidth"].append(bandwidth(buffer))
-            results["fa1"].append(llama_cpp_speed(llama_cpp, gguf, threads, work, 1))
-            if with_transformers and row != "deep":
-                results["transformers"].append(transformers_speed(peer, work))
-        median = {name: statistics.median(values) for name, values in results.items()}
-        ours, theirs = median["ours"], max(median["fa0"], median["fa1"])
-        cells = [row, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}x"]
-        cells.append(f"{median['transformers']:.1f}" if "transformers" in median else "")
-        read = ours * (weight_bytes + llm.memory.nbytes * (row == "deep"))
-        cells += [f"{x / 1e9:.1f}" if row in ("decode", "deep") else "" for x in (read, median["bandwidth"])]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    for width in widths:
+        llm = LLM.load(model, distribute=None, quantize=None if width == "16-bit" else width, prefix_reuse=False)
+        for row in rows:
+            result = measure(llm, gguf.with_stem(gguf.stem + GGUF_SUFFIXES[width]), llama_cpp, row, runs, buffer)
+            print(json.dumps({"model": gguf.stem, "work": row, "width": width} | result), flush=True)
 
 
 if __name__ == "__main__":

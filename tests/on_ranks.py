@@ -77,6 +77,7 @@ def check_decoding(strategy):
 def check_shares(strategy):
     one, many = pair("dense", strategy)
     for llm in (one, many):
+        llm.model.set_kv_caches()
         llm.model.step({0: tiny.tokens(128)})
     weights = [sum(x.numel() for x in llm.model.transformer.h.parameters() if x.ndim == 2) for llm in (one, many)]
     if strategy == "tensor_parallel":

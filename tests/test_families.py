@@ -40,11 +40,11 @@ def test_cached_and_ragged(family, backend):
     assert llm.complete(IDS, max_new_tokens=2).backend == {"auto": "native", "torch": "torch"}[backend]
 
 
-def test_no_python_runs_inside_a_recorded_step_but_rope(family):
+def test_no_python_runs_inside_a_recorded_step(family):
     llm = LLM.load(family[0], distribute=None)
     llm.complete([1], max_new_tokens=2)
     (recording,) = llm.memory._pool.model._recordings.values()
-    assert sum(map(callable, recording.program._steps)) == len(set(llm.model._ropes) - {None})
+    assert sum(map(callable, recording.program._steps)) == 0
 
 
 def test_saved_folder_opens_in_both_libraries(family, tmp_path):

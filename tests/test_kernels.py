@@ -99,6 +99,7 @@ def test_rowwise_operators(native, dtype, size):
     check(native, "norm", x, weight, None, 1e-5, offset=1.0)
     check(native, "norm", x, weight, bias, 1e-5, centered=True)
     check(native, "rope", x, torch.randn(300, max(2, size // 4 * 2)), 3 * size)
+    check(native, "rotation", torch.tensor([0, 7, 99999]), torch.tensor([0, 1, 0]), torch.rand(2, size), 1.2)
     check(native, "log_decay", x * 10, torch.randn(3), other[0])
     for function in ACTIVATIONS:
         check(native, "activate", x * 4, function, other, 2.0)

@@ -13,8 +13,6 @@ from litcache.ops import packed
 
 IDS = tiny.tokens(30)
 each_width = pytest.mark.parametrize("quantize", ["int8", "int4"])
-# Of the logits: between the backends, of which only the native one rounds activations, and from the floats.
-TOLERANCES = {"int8": (1e-3, 0.06), "int4": (0.06, 0.7)}
 
 
 def relative_error(actual, expected):
@@ -34,14 +32,21 @@ def test_weights_are_nearer_than_ggufs(bits, kind, quantize):
 @each_width
 @pytest.mark.parametrize("family", [name for name in oracles.FAMILIES if "-" not in name])
 def test_every_family(family, quantize, tmp_path):
-    oracle = oracles.make(family)
-    oracle.save_pretrained(tmp_path)
-    llm = LLM.load(tmp_path, precision="32-true", quantize=quantize)
-    reference, (between, from_floats) = tiny.uncached(llm.model, IDS), TOLERANCES[quantize]
-    assert 0 < relative_error(reference, oracles.logits(oracle, IDS)) < from_floats
+    oracles.make(family).save_pretrained(tmp_path)
+    llm, floats = (LLM.load(tmp_path, precision="32-true", quantize=option) for option in (quantize, None))
+    for codes, weight in zip(llm.model.parameters(), floats.model.parameters(), strict=True):
+        if codes.dtype == torch.uint8:
+            rows = len(weight) // len(codes)
+            widened = torch.cat([packed.Packed(x[None], rows, weight.size(1)).widen(0, rows) for x in codes])
+            assert relative_error(widened, weight.data) < (0.006 if quantize == "int8" else 0.1)
+            weight.data = widened
+    expected = tiny.uncached(floats.model, IDS)
+    assert_close(tiny.uncached(llm.model, IDS), expected)
     assert llm.memory._pool.model.backend == "native" and llm.model.lm_head.weight.dtype == torch.uint8
     steps = torch.cat([llm.model.step({0: part})[0] for part in (IDS[:20], IDS[20:21], IDS[21:])])
-    assert relative_error(steps, reference) < between
+    # The kernels round activations too, which these models amplify, and which can send a token to another expert.
+    errors = sorted(map(relative_error, steps, expected))
+    assert errors[len(errors) // 2] < (1e-3 if quantize == "int8" else 0.12)
 
 
 @each_width

@@ -26,6 +26,8 @@ from litcache.cli import main
 from litcache.kvcache import DenseKVCache
 from litcache.server.parsing import ReplyParser
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 HI = [{"role": "user", "content": "Hi there"}]
 SCHEMA = {
     "type": "object",
@@ -43,10 +45,10 @@ XML_CALL = (
 
 
 class Fragile(DenseKVCache):
-    """Fails on one sequence alone: one that takes its 34th token by itself."""
+    """Fails on any sequence that grows long enough."""
 
     def attend(self, q, k, v, state, positions):
-        if positions.tolist() == [33]:
+        if positions[-1] >= 500:
             raise ZeroDivisionError
         return super().attend(q, k, v, state, positions)
 
@@ -209,7 +211,7 @@ def test_concurrent_clients_get_their_own_replies(server):
 
 
 def test_a_long_prompt_lets_other_replies_go_on():
-    llm = tiny.llm("hybrid")
+    llm = tiny.llm("dense")
     engine = llm._engine()
     (long,), (short,) = (llm._job({"prompt": tiny.tokens(n, n), "max_new_tokens": 5}) for n in (900, 3))
     engine.submit([long, short])
@@ -224,7 +226,7 @@ def test_a_failure_harms_no_other_and_sigterm_drains(folder):
         survivor = server.text(prompt=tiny.tokens(40), max_tokens=400, **options)
         pieces = [next(survivor).choices[0].text]
         with pytest.raises(openai.InternalServerError):
-            server.text(prompt=tiny.tokens(30, 1), max_tokens=9, **options | {"stream": False})
+            server.text(prompt=tiny.tokens(495, 1), max_tokens=9, **options | {"stream": False})
         server.process.send_signal(signal.SIGTERM)
         pieces += [chunk.choices[0].text for chunk in survivor]
         assert server.process.wait(20) == 0

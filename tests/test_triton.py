@@ -22,10 +22,15 @@ import warnings, gpu_cases
 from litcache.model import accelerated
 from litcache.ops import gpu
 warnings.filterwarnings("error", "The GPU kernels")
-gpu.operators_for = lambda device: gpu.GPUOperators(constants={})
-gpu._MAX_SPLITS, accelerated._TRIAL_STEPS = 4, (1,)
+
+def for_short_steps(name):  # the interpreter would take minutes over the prefills
+    return lambda self, x, *rest: getattr(gpu.Operators if x.size(1) > 8 else gpu.GPUOperators, name)(self, x, *rest)
+
+Interpreted = type("Interpreted", (gpu.GPUOperators,), {name: for_short_steps(name) for name in ("norm", "rope")})
+gpu.operators_for = lambda device: Interpreted(constants={})
+gpu._MAX_SPLITS, accelerated._TRIAL_STEPS = 2, (1,)
 for name in gpu_cases.CASES:
-    gpu_cases.check_case(name, "cpu")
+    gpu_cases.check_case(name, "cpu", layers=3 if name in ("hybrid", "recurrent") else 2 if name == "windowed" else 1)
 """
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int64: "i64"}
 

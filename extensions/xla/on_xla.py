@@ -23,7 +23,15 @@ LENGTH_STEP = 64
 
 
 class AnyXLADevice(XLAAccelerator):
-    """Fabric's own looks only for TPUs, and PJRT has other devices."""
+    """Fabric's own looks only for TPUs, and asks the cloud's metadata server about them. PJRT has other devices."""
+
+    @staticmethod
+    def parse_devices(devices):
+        return devices
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.device("xla", 0)]
 
     @staticmethod
     def auto_device_count():
@@ -35,8 +43,8 @@ class AnyXLADevice(XLAAccelerator):
 
 
 def launch():
-    strategy = SingleDeviceXLAStrategy(0, accelerator=AnyXLADevice(), precision=XLAPrecision("32-true"))
-    fabric = Fabric(strategy=strategy, devices=1)
+    strategy = SingleDeviceXLAStrategy(0, precision=XLAPrecision("32-true"))
+    fabric = Fabric(accelerator=AnyXLADevice(), strategy=strategy, devices=1)
     fabric.launch()
     return fabric
 

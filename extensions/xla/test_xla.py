@@ -13,6 +13,11 @@ sys.path.append(str(Path(__file__).parents[2] / "tests"))
 import tiny
 
 
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    monkeypatch.setattr("socket.getaddrinfo", lambda host, *_, **__: pytest.fail(f"It looked for {host}."))
+
+
 def compilations():
     return (metrics.metric_data("CompileTime") or [0])[0]
 

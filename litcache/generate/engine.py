@@ -11,7 +11,7 @@ from litcache.errors import LitCacheError, first_line
 from litcache.generate.prefixes import Prefixes
 from litcache.generate.request import Completion, Request
 from litcache.generate.speculation import Speculation
-from litcache.kvcache.pool import MICRO_BATCH_TOKENS, Append, Pool
+from litcache.kvcache.pool import MICRO_BATCH_TOKENS, Append, Pool, without_autograd
 from litcache.kvcache.sequence import common_length
 
 _LOOKAHEAD = 32  # batches' worth of requests that may overtake a slow one, and wait to be returned in order
@@ -75,7 +75,7 @@ class Engine:
     def _advance(self, requests: Sequence[Request], by_pieces: bool = False) -> None:
         """Until the first is done, or has a new piece. The caller cannot change the model in between."""
         first, pieces, watch = requests[0], len(requests[0].pieces), True
-        with self._serving(requests):
+        with self._serving(requests), without_autograd():
             while not first.done and not (by_pieces and len(first.pieces) > pieces):
                 with self.pool.access(watch=watch):
                     self._step()
@@ -99,7 +99,7 @@ class Engine:
         decoding = [len(request.tokens) > request.prompt_length for request in running]
         if self._speculation:
             self._speculation.extend(running, appends)
-        self.pool.step(appends, self._speculation.drafter.hidden_layers if self._speculation else ())
+        self.pool.step(appends, self._speculation.drafter.hidden_layers if self._speculation else (), borrow=True)
         for request, (key, append) in zip(running, appends.items(), strict=True):
             if len(self.pool.tokens(key)) in request.pauses and not append.tentative:
                 self.pool.checkpoint(key)

@@ -24,11 +24,12 @@ MAX_TENTATIVE = 16
 
 
 class Result(NamedTuple):
-    """Of one micro-batch. The logits and hidden states are the caller's; the inputs last until the next one."""
+    """Of one micro-batch. The inputs last until the next one, and so do logits that are `reused`."""
 
     logits: Tensor | None
     hidden: Tensor | None
     inputs: dict[int, Inputs]
+    reused: bool = False
 
 
 class Model(Protocol):
@@ -55,6 +56,16 @@ class Append:
     tentative: bool = False
     logits: Tensor | None = None
     hidden: Tensor | None = None
+
+
+@contextmanager
+def without_autograd() -> Iterator[None]:
+    """Nor inference mode, whose tensors could not be changed outside it. Asking is far cheaper than switching."""
+    if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def is_users(key: Hashable) -> bool:
@@ -84,7 +95,7 @@ class Pool:
     @contextmanager
     def access(self, thorough: bool = False, watch: bool = True) -> Iterator[None]:
         """Locks the pool, and if it is to `watch`, drops whatever a change to the model has made stale."""
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        with self._lock, without_autograd():
             if self.closed:
                 raise CacheError("These caches have been cleared or set again. Use the model's current Memory.")
             if watch and (change := self.model.changes(thorough)):
@@ -131,8 +142,11 @@ class Pool:
         self._recycle(old)
         self._make_room(0, for_key=key)
 
-    def step(self, appends: Mapping[Hashable, Append], hidden_layers: tuple[int, ...] = ()) -> None:
-        """Checks everything, then runs micro-batches. If one fails, each sequence goes back or is dropped."""
+    def step(self, appends: Mapping[Hashable, Append], hidden_layers: tuple[int, ...] = (), borrow: bool = False) -> None:
+        """Checks everything, then runs micro-batches. If one fails, each sequence goes back or is dropped.
+
+        With `borrow`, the logits may be overwritten by the next step.
+        """
         for key, append in appends.items():
             self._check_room(key, append)
         before = {key: len(self.tokens(key)) for key in appends}
@@ -148,7 +162,7 @@ class Pool:
                 self.sequences[key].storage.reserve(length)
                 if append.tentative:
                     self.sequences[key].begin_tentative()
-            self._run(appends, before, hidden_layers, started)
+            self._run(appends, before, hidden_layers, started, borrow)
         except BaseException:
             for key, append in appends.items():
                 if key in started or not before[key]:
@@ -278,10 +292,11 @@ class Pool:
         before: Mapping[Hashable, int],
         hidden_layers: tuple[int, ...],
         started: set[Hashable],
+        borrow: bool = False,
     ) -> None:
         logits: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
         hidden: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
-        for pieces in self._plan(appends, before):
+        for pieces in (plan := self._plan(appends, before)):
             feeds = []
             started.update(pieces)
             for key, piece in pieces.items():
@@ -289,6 +304,8 @@ class Pool:
                 wanted = max(0, piece.stop - max(piece.start, len(append.tokens) - append.logit_count))
                 feeds.append(sequence.feed(append.tokens[piece], len(sequence), wanted))
             result = self.model.run(feeds, self.layout, any(appends[key].tentative for key in pieces), hidden_layers)
+            if result.logits is not None and result.reused and not (borrow and len(plan) == 1):
+                result = result._replace(logits=result.logits.clone())
             row = logit_row = 0
             for key, feed in zip(pieces, feeds, strict=True):
                 rows = slice(row, row + len(feed.tokens))

@@ -231,10 +231,7 @@ class GPT(nn.Module):
             x = operators.activate(x, "identity", factor=width**0.5)
         if parts.wpe is not None:
             x = operators.add(x, call(parts.wpe, (len(positions), width), positions))
-        shape = (len(positions), self.config.rope_n_elem)
-        rotations = {
-            rope: operators.call(rope.rotation, (positions, long_rope), shape) for rope in set(self._ropes) if rope
-        }
+        rotations = {rope: rope.rotation(positions, long_rope) for rope in set(self._ropes) if rope}
         hidden = {}
         for index, (block, rope) in enumerate(zip(parts.h, self._ropes, strict=True)):
             x = call(block, x.shape, x, rotations[rope] if rope else None, self.mha, batch)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from litcache import ops
 from litcache.errors import LitCacheError, check_choice, check_integer, check_number
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -79,9 +80,7 @@ class Rope:
         if positions.device not in self._copies:  # once, since a CUDA graph cannot hold a copy from the host
             with torch.inference_mode(False):
                 self._copies[positions.device] = self._frequencies.to(positions.device)
-        angles = positions.unsqueeze(-1) * self._copies[positions.device][long]
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=-1)
-        return rotation if self.amplitude == 1 else rotation * self.amplitude
+        return ops.current().rotation(positions, long, self._copies[positions.device], self.amplitude)
 
     def rotation_by(self, distance: int, device: torch.device) -> Tensor:
         """What moves a key that is already rotated by this many positions."""

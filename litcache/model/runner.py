@@ -101,14 +101,11 @@ class Runner:
         with self.operators(), _evaluating(self._model):
             recording.program.run()
         recording.batch.feeds = []  # or freed sequences would stay allocated
-        logits = recording.logits
-        if recording.batch.size <= _KEPT_UP_TO_TOKENS:
+        if kept := recording.batch.size <= _KEPT_UP_TO_TOKENS:
             self._recordings[key] = recording
             while self._keeps_too_many():
                 self._recordings.popitem(last=False)
-            if logits is not None:
-                logits = torch.from_numpy(logits.numpy().copy()) if logits.is_cpu else logits.clone()
-        return _result(logits, recording.hidden, recording.batch)
+        return _result(recording.logits, recording.hidden, recording.batch)._replace(reused=kept)
 
     def _record(self, key: object, batch: Batch, layout: Layout, hidden_layers: tuple[int, ...]) -> Recording | None:
         if self._immediate is not None:

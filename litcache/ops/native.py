@@ -127,6 +127,13 @@ class NativeOperators(Operators):
         self._emit("norm", out, self._activation(x), weight, bias, centered, float(eps), float(offset))
         return out
 
+    def rotation(self, positions: Tensor, long: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        fits = positions.ndim == 1 and positions.shape == long.shape and positions.dtype == long.dtype == torch.int64
+        _require(fits and frequencies.shape[:-1] == (2,), "rotation", positions, long, frequencies)
+        out = self._new(len(positions), 2 * frequencies.size(1))
+        self._emit("rotation", out, positions, long, self._activation(frequencies), float(amplitude))
+        return out
+
     def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
         fits = x.size(-1) % head_size == 0 and rotation.size(-1) <= head_size and rotation.size(-1) % 2 == 0
         _require(fits and _rows(x) == _rows(rotation), "rope", x, rotation)
@@ -217,7 +224,10 @@ class NativeOperators(Operators):
             gate_arguments += [self._activation(gate).view(tokens, -1), gate.size(1)]
         inputs = [self._activation(x).view(tokens, -1) for x in (q, k, v)]
         mixed = self._new(tokens, sum(widths))
-        self._emit("convolution", mixed, *inputs, weight, table, layer)
+        by_tap = self._target.constants
+        if weight not in by_tap:
+            by_tap[weight] = weight.detach().float().T.contiguous()
+        self._emit("convolution", mixed, *inputs, by_tap[weight], table, layer)
         out = self._new(tokens, heads * value_size)
         self._emit("delta_rule", out, *mixed.split(widths, dim=1), *gate_arguments, table, layer, key_size, value_size)
         return out.view(tokens, heads, value_size)

@@ -114,6 +114,12 @@ class Operators:
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
         return (y if bias is None else y + bias).flatten(-2).to(x.dtype)
 
+    def rotation(self, positions: Tensor, long: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        """[positions, cosines | sines]. `long` picks, for each, one of the two rows of `frequencies`."""
+        angles = positions.unsqueeze(-1) * frequencies[long]
+        rotation = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return rotation if amplitude == 1 else rotation * amplitude
+
     def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
         """Rotates the start of each head in half-split pairs. `rotation` is [tokens, cosines | sines]."""
         cos, sin = rotation.unsqueeze(-2).chunk(2, dim=-1)

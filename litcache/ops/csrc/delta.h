@@ -6,7 +6,7 @@
 namespace litcache {
 
 // Depthwise causal convolution, then SiLU, of q, k and v side by side. The state is the last (taps - 1) inputs:
-// [taps - 1][channel].
+// [taps - 1][channel]. The weight is float32 [taps][channel].
 struct Convolution {
   Matrix out, parts[3], weight, table;
   Int layer;
@@ -15,20 +15,15 @@ struct Convolution {
 
   static Int blocks(const Matrix& part) { return ceil_div(part.cols, kChannels); }
   Int blocks() const { return blocks(parts[0]) + blocks(parts[1]) + blocks(parts[2]); }
-  Plan plan() const { return {table.rows * blocks(), 2 * weight.cols * kChannels}; }
+  Plan plan() const { return {table.rows * blocks()}; }
 
-  void run(Int task, float* scratch) const {
+  void run(Int task, float*) const {
     const Span& span = span_at(table, task / blocks());
     const Matrix* x = parts;
     Int block = task % blocks(), first = 0;
     for (; block >= blocks(*x); ++x) block -= blocks(*x), first += x->cols;
-    const Int column = block * kChannels, count = std::min(kChannels, x->cols - column), taps = weight.cols;
+    const Int column = block * kChannels, count = std::min(kChannels, x->cols - column), taps = weight.rows;
     first += column;
-    float *by_tap = scratch, *by_channel = scratch + taps * kChannels;
-    widen(weight, first, 0, count * taps, by_channel);
-    for (Int tap = 0; tap < taps; ++tap) {
-      for (Int c = 0; c < count; ++c) by_tap[tap * kChannels + c] = by_channel[c * taps + tap];
-    }
     float* state = static_cast<float*>(span.layers[layer].first.data) + first;
     const auto input = [&](Int t) {
       return t < 0 ? state + (t + taps - 1) * out.cols : x->row(span.start + t) + column;
@@ -37,7 +32,7 @@ struct Convolution {
       float* y = out.row(span.start + t) + first;
       std::fill_n(y, count, 0.f);
       for (Int tap = 0; tap < taps; ++tap) {
-        const float *in = input(t + tap + 1 - taps), *w = by_tap + tap * kChannels;
+        const float *in = input(t + tap + 1 - taps), *w = weight.row(tap) + first;
         for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) + load(in + i, n) * load(w + i, n), n); });
       }
       for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) * sigmoid(load(y + i, n)), n); });
@@ -88,7 +83,7 @@ struct DeltaRule {
   Matrix table;
   Int layer, key_size, value_size;
 
-  static constexpr int kVectors = 4;
+  static constexpr int kVectors = 4, kBands = 4;
   static constexpr Int kStrip = kVectors * kLanes, kTokens = 32;
 
   Int heads() const { return v.cols / value_size; }
@@ -100,6 +95,10 @@ struct DeltaRule {
     const Int head = task % heads();
     float* state = static_cast<float*>(span.layers[layer].second.data) + head * key_size * value_size;
     float *strip = scratch, *prepared = scratch + key_size * kStrip;
+    if (span.count == 1 && key_size % kBands == 0) {
+      prepare(span.start, head, token_at(prepared, 0));
+      return advance_in_place(state, token_at(prepared, 0), out.row(span.start) + head * value_size);
+    }
     for (Int i = 0; i < key_size * value_size; i += 16) __builtin_prefetch(state + i, 1, 2);
     for (Int row = span.start; row < span.start + span.count; row += kTokens) {
       const Int tokens = std::min(kTokens, span.start + span.count - row);
@@ -143,6 +142,28 @@ struct DeltaRule {
     write.expand(row, head, heads(), value_size, token.value);
     for (Int i = 0; i < value_size; ++i) token.value[i] *= value[i];
     std::fill(token.value + value_size, token.value + round_up(value_size, kStrip), 0.f);
+  }
+
+  // One token is bound by memory, so it takes whole rows, from a few bands at once as `Linear` does.
+  void advance_in_place(float* state, const Token token, float* output) const {
+    const Int band = key_size / kBands, width = value_size;
+    for (Int i = 0; i < band; ++i) {
+      for_vectors(width, [&](Int c, auto n) {
+        Vec update = load(token.value + c, n);
+        LITCACHE_UNROLL
+        for (int b = 0; b < kBands; ++b) update -= token.probe[b * band + i] * load(state + (b * band + i) * width + c, n);
+        store(token.value + c, update, n);
+      });
+    }
+    std::fill_n(output, width, 0.f);
+    for (Int i = 0; i < key_size; ++i) {
+      const float decay = token.decay[i], key = token.key[i], query = token.query[i];
+      for_vectors(width, [&](Int c, auto n) {
+        const Vec cell = decay * load(state + i * width + c, n) + key * load(token.value + c, n);
+        store(state + i * width + c, cell, n);
+        store(output + c, load(output + c, n) + query * cell, n);
+      });
+    }
   }
 
   void advance(float* __restrict strip, const Token token, Int column, float* result) const {

@@ -59,17 +59,17 @@ template <class Linear>
 struct GroupedLinear {
   Matrix out, x, weight, groups;
 
-  Int blocks() const { return ceil_div(out.cols, Linear::kColumns); }
+  Int blocks() const { return ceil_div(out.cols, Linear::kLeastColumns); }
   Plan plan() const { return {groups.rows * blocks(), Linear::kScratch}; }
 
   void run(Int task, float* scratch) const {
     const Int* group = groups.row<Int>(task / blocks());
-    const Int expert = group[0], row = group[1], count = group[2], first = task % blocks() * Linear::kColumns;
+    const Int expert = group[0], row = group[1], count = group[2];
     if (count == 0) return;
     const Int rows = Linear::weight_rows(out.cols);
     const Linear linear{out.row_range(row, count), x.row_range(row, count),
                         weight.row_range(expert * rows, rows), {}};
-    linear.compute(first, std::min(Linear::kColumns, out.cols - first), scratch);
+    if (task % blocks() < linear.tasks()) linear.run(task % blocks(), scratch);
   }
 };
 

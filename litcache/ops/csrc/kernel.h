@@ -57,7 +57,6 @@ inline const Span& span_at(const Matrix& table, Int index) { return *reinterpret
 // Tasks are independent, and each may use `scratch` floats of its thread's own.
 struct Plan {
   Int tasks, scratch = 0;
-  Matrix streamed = {};  // what the tasks read from memory, in their order
 };
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }

@@ -53,6 +53,7 @@ constexpr Kernel kKernels[] = {
     kernel<EachRow<Activate>>("activate"),
     kernel<EachRow<Norm, 2>>("norm"),
     kernel<EachRow<Hadamard>>("hadamard"),
+    kernel<EachRow<Rotation>>("rotation"),
     kernel<EachRow<Rope>>("rope"),
     kernel<AddProduct>("add_product"),
     kernel<EachRow<Affine>>("affine"),

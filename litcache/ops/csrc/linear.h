@@ -14,35 +14,34 @@ struct Linear {
   static constexpr Int kPrefetchBytes = 2048;
   static constexpr Int kScratch = kColumns * kDepth + kTileRows * kColumns;
 
+  static constexpr Int kOnePass = 3, kLeastColumns = 24;
+
   static Int weight_rows(Int outputs) { return outputs; }
-  Int columns_per_task() const { return x.rows <= kFewRows ? 48 : kColumns; }
-  Plan plan() const { return {ceil_div(out.cols, columns_per_task()), kScratch, weight}; }
+  Int columns_per_task() const { return x.rows <= kOnePass ? kLeastColumns : x.rows <= kFewRows ? 48 : kColumns; }
+  Int tasks() const { return ceil_div(out.cols, columns_per_task()); }
+  Plan plan() const { return {tasks(), kScratch}; }
 
   void run(Int task, float* scratch) const {
-    const Int first = task * columns_per_task();
-    compute(first, std::min(columns_per_task(), out.cols - first), scratch);
-  }
-
-  // Output columns [first, first + count), at most kColumns of them.
-  void compute(Int first, Int count, float* scratch) const {
+    const Int first = task * columns_per_task(), count = std::min(columns_per_task(), out.cols - first);
     with_type(weight.dtype, [&](auto type) {
       using T = decltype(type);
-      x.rows <= kFewRows ? stream<T>(first, count) : blocked<T>(first, count, scratch);
+      if (x.rows <= kOnePass) return with_count<kOnePass>(x.rows, [&](auto rows) { one_pass<T, rows>(task); });
+      x.rows <= kFewRows ? several_passes<T>(first, count) : blocked<T>(first, count, scratch);
+      if (bias) add_bias(out, bias, first, count);
     });
-    if (bias) add_bias(out, bias, first, count);
   }
 
  private:
-  // Dot products of `Weights` weight rows with `Inputs` input rows, widening in registers.
-  template <class T, int Weights, int Inputs>
-  LITCACHE_INLINE void dots(Int n, Int m, Prefetcher& prefetcher) const {
+  // Dot products of `Weights` weight rows, `spacing` apart, with `Inputs` input rows, widening in registers.
+  template <class T, int Weights, int Inputs, class Ahead>
+  LITCACHE_INLINE void dots(Int n, Int spacing, Int m, Ahead&& prefetcher) const {
     const T* w = weight.row<T>(n);
     const float* in = x.row(m);
-    const Int w_stride = weight.stride, in_stride = x.stride;
+    const Int w_stride = weight.stride * spacing, in_stride = x.stride;
     Vec sums[Weights][Inputs] = {};
-    Prefetcher ahead = prefetcher;
+    auto ahead = prefetcher;
     for_vectors(x.cols, [&](Int k, auto lanes) __attribute__((always_inline)) {
-      ahead.advance<Weights * kLanes * sizeof(T)>();
+      ahead.template advance<Weights * kLanes * sizeof(T)>();
       Vec wide[Weights];
       LITCACHE_UNROLL
       for (int i = 0; i < Weights; ++i) wide[i] = load(w + i * w_stride + k, lanes);
@@ -60,13 +59,29 @@ struct Linear {
     LITCACHE_UNROLL
     for (int j = 0; j < Inputs; ++j) {
       LITCACHE_UNROLL
-      for (int i = 0; i < Weights; ++i) out.row(m + j)[n + i] = sum_lanes(sums[i][j]);
+      for (int i = 0; i < Weights; ++i) out.row(m + j)[n + i * spacing] = sum_lanes(sums[i][j]);
     }
   }
 
-  // Few rows: bound by memory, so the weights are read once, in order, with the prefetch spread over every pass.
+  // Bound by memory, which is fastest as a few long streams that the processor prefetches by itself. So a task takes
+  // some rows from each of a few bands, and the next task carries on in each.
+  template <class T, int Inputs>
+  void one_pass(Int task) const {
+    constexpr int kBands = kRegisters == 32 || Inputs <= 2 ? 4 : 3, kEach = kLeastColumns / kBands;
+    const Int spacing = tasks() * kEach, first = task * kEach;
+    for (Int n = first; n < first + kEach; ++n) {
+      if (n + (kBands - 1) * spacing < out.cols) {
+        dots<T, kBands, Inputs>(n, spacing, 0, NoPrefetcher{});
+      } else {
+        for (Int row = n; row < out.cols; row += spacing) dots<T, 1, Inputs>(row, 0, 0, NoPrefetcher{});
+      }
+    }
+    for (Int n = first; bias && n < out.cols; n += spacing) add_bias(out, bias, n, std::min<Int>(kEach, out.cols - n));
+  }
+
+  // The weights are still read once, but in bursts, so their prefetch is spread over every pass.
   template <class T>
-  void stream(Int first, Int count) const {
+  void several_passes(Int first, Int count) const {
     constexpr int kWeights = kRegisters == 32 ? 4 : 3, kInputs = 4;
     const Int passes = ceil_div(x.rows, kInputs), row_bytes = weight.stride * sizeof(T);
     const Int step = ceil_div(kWeights * kLanes * sizeof(T), passes);
@@ -76,7 +91,7 @@ struct Linear {
       for (Int m = 0; m < x.rows; m += kInputs) {
         with_count<kInputs>(x.rows - m, [&](auto inputs) {
           constexpr int kCount = decltype(inputs)::value;
-          whole ? dots<T, kWeights, kCount>(n, m, ahead) : dots<T, 1, kCount>(n, m, ahead);
+          whole ? dots<T, kWeights, kCount>(n, 1, m, ahead) : dots<T, 1, kCount>(n, 1, m, ahead);
         });
       }
       n += whole ? kWeights : 1;

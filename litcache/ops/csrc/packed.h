@@ -153,84 +153,86 @@ template <int Width>
 struct PackedLinear {
   Matrix out, x, weight, bias;
 
-  static constexpr int kRows = std::min(8, (kRegisters - 4) / kPanelVectors);
-  static constexpr Int kColumns = 4 * kPanelRows, kScratch = kRows * kPanelRows, kPrefetchBytes = 2048;
+  static constexpr int kRows = std::min(8, kRegisters / 2 / kPanelVectors), kOnePass = 2;
+  static constexpr Int kBands = 3, kLeastColumns = kBands * kPanelRows, kScratch = kRows * kLeastColumns;
 
   static Int weight_rows(Int outputs) { return ceil_div(outputs, kPanelRows); }
-  Int columns_per_task() const { return x.rows <= kRows ? 2 * kPanelRows : kColumns; }
-  Plan plan() const { return {ceil_div(out.cols, columns_per_task()), kScratch, weight}; }
+  Int tasks() const { return ceil_div(out.cols, kLeastColumns); }
+  Plan plan() const { return {tasks(), kScratch}; }
 
-  void run(Int task, float* scratch) const {
-    const Int first = task * columns_per_task();
-    compute(first, std::min(columns_per_task(), out.cols - first), scratch);
-  }
-
-  void compute(Int first, Int count, float* sums) const {
-    const Int passes = ceil_div(x.rows, kRows), panels = weight_rows(count);
-    // With one pass, the weights just ahead are fetched. With more, the next task's are, a little in each.
-    const Int lead = passes == 1 ? kPrefetchBytes : panels * weight.stride;
-    Prefetcher ahead(weight.row<uint8_t>(first / kPanelRows), lead, ceil_div(sizeof(Block<Width>), passes));
-    for (Int pass = 0; pass < passes; ++pass) {
-      const Int m = pass * x.rows / passes, rows = (pass + 1) * x.rows / passes - m;
-      for (Int n = first; n < first + count; n += kPanelRows) {
-        with_count<kRows>(rows, [&](auto constant) { tile<decltype(constant)::value>(m, n / kPanelRows, sums, ahead); });
-        const Int width = std::min(kPanelRows, first + count - n);
-        for (Int r = 0; r < rows; ++r) scale(sums + r * kPanelRows, 1.f, width, out.row(m + r) + n);
-      }
+  // As in `Linear`: very few rows take a panel from each of a few bands, and more take adjacent panels and prefetch.
+  void run(Int task, float* sums) const {
+    if (x.rows <= kOnePass) {
+      const Int panels = ceil_div(weight.rows - task, tasks());
+      return with_count<kOnePass>(x.rows, [&](auto rows) { tile<rows>(0, task, tasks(), panels, sums, NoPrefetcher{}); });
     }
-    if (bias) add_bias(out, bias, first, count);
+    const Int passes = ceil_div(x.rows, kRows), first = task * kBands, panels = std::min(kBands, weight.rows - first);
+    Prefetcher ahead(weight.row<uint8_t>(first), panels * weight.stride, ceil_div(sizeof(Block<Width>), passes));
+    for (Int pass = 0; pass < passes; ++pass) {
+      const Int m = pass * x.rows / passes;
+      with_count<kRows>((pass + 1) * x.rows / passes - m, [&](auto rows) { tile<rows>(m, first, 1, panels, sums, ahead); });
+    }
   }
 
  private:
-  template <int Rows>
-  __attribute__((noinline)) void tile(Int m, Int panel, float* sums, Prefetcher& prefetcher) const {
-    const auto* block = reinterpret_cast<const Block<Width>*>(weight.row<uint8_t>(panel));
-    const auto* const end = block + weight.cols / sizeof *block;
+  template <int Rows, class Ahead>
+  __attribute__((noinline)) void tile(Int m, Int first, Int spacing, Int panels, float* sums, Ahead&& prefetcher) const {
+    const auto* blocks = reinterpret_cast<const Block<Width>*>(weight.row<uint8_t>(first));
+    const Int groups = weight.cols / sizeof *blocks, stride = x.stride;
     const uint8_t* inputs = x.row<uint8_t>(m);
-    const Int stride = x.stride;
-    const auto group = [&](int r) { return reinterpret_cast<const Group<Width>*>(inputs + r * stride); };
-    Prefetcher ahead = prefetcher;
-    std::fill_n(sums, Rows * kPanelRows, 0.f);
-    for (; block < end; ++block, inputs += sizeof(Group<Width>)) {
-      Rows <= 4 ? ahead.advance<sizeof *block>() : ahead.advance<sizeof *block / 2>();
-      Ints totals[Rows][kPanelVectors];
-      LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        LITCACHE_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) totals[r][v] = Width == 4 ? repeated(&group(r)->start) : Ints{};
-      }
-      LITCACHE_UNROLL
-      for (int turn = 0; turn < (Width == 8 ? 16 : 8); ++turn) {
-        Ints weights[kPanelVectors];
-        LITCACHE_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          if constexpr (Width == 8) weights[v] = load_as_shorts(block->codes[turn][v * kLanes]);
-          if constexpr (Width == 4) weights[v] = load_nibbles(block->codes[turn / 2][v * kLanes], turn % 2);
-        }
-        LITCACHE_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const Ints codes = repeated(reinterpret_cast<const uint8_t*>(group(r)->codes) + 4 * turn);
-          LITCACHE_UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) {
-            totals[r][v] = Width == 8 ? add_short_products(totals[r][v], weights[v], codes)
-                                      : add_byte_products(totals[r][v], weights[v], codes);
-          }
-        }
-      }
-      Vec scales[kPanelVectors];
-      LITCACHE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) scales[v] = load(block->scales + v * kLanes);
-      LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        LITCACHE_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          const Vec total = __builtin_convertvector(Width == 8 ? totals[r][v] : byte_sums(totals[r][v]), Vec);
-          float* sum = sums + r * kPanelRows + v * kLanes;
-          store(sum, load(sum) + total * scales[v] * group(r)->scale);
-        }
+    auto ahead = prefetcher;
+    std::fill_n(sums, panels * Rows * kPanelRows, 0.f);
+    for (Int group = 0; group < groups; ++group, inputs += sizeof(Group<Width>)) {
+      for (Int i = 0; i < panels; ++i) {
+        ahead.template advance<sizeof *blocks>();
+        add_block<Rows>(blocks[i * spacing * groups + group], inputs, stride, sums + i * Rows * kPanelRows);
       }
     }
     prefetcher = ahead;
+    for (Int i = 0; i < panels; ++i) {
+      const Int n = (first + i * spacing) * kPanelRows, count = std::min(kPanelRows, out.cols - n);
+      for (Int r = 0; r < Rows; ++r) scale(sums + (i * Rows + r) * kPanelRows, 1.f, count, out.row(m + r) + n);
+      if (bias) add_bias(out.row_range(m, Rows), bias, n, count);
+    }
+  }
+
+  template <int Rows>
+  static LITCACHE_INLINE void add_block(const Block<Width>& block, const uint8_t* inputs, Int stride, float* sums) {
+    const auto group = [=](int r) { return reinterpret_cast<const Group<Width>*>(inputs + r * stride); };
+    Ints totals[Rows][kPanelVectors];
+    LITCACHE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      LITCACHE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) totals[r][v] = Width == 4 ? repeated(&group(r)->start) : Ints{};
+    }
+    LITCACHE_UNROLL
+    for (int turn = 0; turn < (Width == 8 ? 16 : 8); ++turn) {
+      Ints weights[kPanelVectors];
+      LITCACHE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        if constexpr (Width == 8) weights[v] = load_as_shorts(block.codes[turn][v * kLanes]);
+        if constexpr (Width == 4) weights[v] = load_nibbles(block.codes[turn / 2][v * kLanes], turn % 2);
+      }
+      LITCACHE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Ints codes = repeated(reinterpret_cast<const uint8_t*>(group(r)->codes) + 4 * turn);
+        LITCACHE_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          totals[r][v] = Width == 8 ? add_short_products(totals[r][v], weights[v], codes)
+                                    : add_byte_products(totals[r][v], weights[v], codes);
+        }
+      }
+    }
+    LITCACHE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Vec scales = load(block.scales + v * kLanes);
+      LITCACHE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec total = __builtin_convertvector(Width == 8 ? totals[r][v] : byte_sums(totals[r][v]), Vec);
+        float* sum = sums + r * kPanelRows + v * kLanes;
+        store(sum, load(sum) + total * scales * group(r)->scale);
+      }
+    }
   }
 };
 

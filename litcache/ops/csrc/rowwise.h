@@ -138,6 +138,20 @@ struct Hadamard {
   }
 };
 
+// [cos | sin] of each position times a row of `frequencies`: the second if the token's sequence is long.
+struct Rotation {
+  Matrix out, positions, is_long, frequencies;
+  double amplitude;
+
+  void row(Int r, float*) const {
+    const float position = positions.row<Int>(0)[r], *rates = frequencies.row(is_long.row<Int>(0)[r] != 0);
+    for (Int i = 0; i < frequencies.cols; ++i) {
+      const float angle = position * rates[i];
+      out.row(r)[i] = std::cos(angle) * amplitude, out.row(r)[frequencies.cols + i] = std::sin(angle) * amplitude;
+    }
+  }
+};
+
 // Rotates the first rotation.cols dimensions of each head, in half-split pairs. A row of `rotation` is [cos | sin].
 struct Rope {
   Matrix out, x, rotation;

@@ -85,21 +85,25 @@ inline void run_calls(const std::vector<Call>& calls, int threads) {
   in_parallel(threads, [&](int thread) {
     [[maybe_unused]] const FlushSubnormals flush;
     Counter* claimed = counters.data();
-    for (const Call& call : calls) {
+    float* const own_scratch = reinterpret_cast<float*>(scratch + thread * lines);
+    for (auto first = calls.begin(), end = first; first != calls.end(); first = end) {
+      // A run of calls with one task each is one task, so that its data stays with one core.
+      const Int tasks = first->plan.tasks;
+      for (++end; tasks == 1 && end != calls.end() && end->plan.tasks == 1;) ++end;
       Int finished = 0;
       for (int i = 0; i < threads; ++i) {
         const int owner = (thread + i) % threads;
-        const Int begin = ceil_div(call.plan.tasks * owner, threads);
-        const Int count = ceil_div(call.plan.tasks * (owner + 1), threads) - begin;
+        const Int begin = ceil_div(tasks * owner, threads);
+        const Int count = ceil_div(tasks * (owner + 1), threads) - begin;
         auto& next = claimed[owner].value;
         for (Int task; next.load(std::memory_order_relaxed) < count &&
                        (task = next.fetch_add(1, std::memory_order_relaxed)) < count;
              ++finished) {
-          call.run(call.arguments, begin + task, reinterpret_cast<float*>(scratch + thread * lines));
+          for (auto call = first; call != end; ++call) call->run(call->arguments, begin + task, own_scratch);
         }
       }
       if (finished) claimed[threads].value.fetch_add(finished, std::memory_order_release);
-      wait_until(claimed[threads].value, call.plan.tasks);
+      wait_until(claimed[threads].value, tasks);
       claimed += threads + 1;
     }
   });

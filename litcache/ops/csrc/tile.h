@@ -25,6 +25,11 @@ struct Prefetcher {
   }
 };
 
+struct NoPrefetcher {
+  template <int MaxStep>
+  void advance() {}
+};
+
 // out[r][c] (+)= sum over k of a[r][k] * b[k][c], where b is read in vectors of adjacent columns.
 struct Product {
   float* out;
