@@ -44,7 +44,7 @@ def fill(module: nn.Module, stored: StoredWeights | None, forms: Mapping[str, Fo
     shapes = {name: _shape(old[name], form) for name, form in forms.items()}
     new = _allocate(
         {
-            name: (packed.storage_shape(form.stack, *shapes[name], form.bits), torch.uint8)
+            name: (packed.storage_shape(form.stack, shapes[name][0], shapes[name][1], form.bits), torch.uint8)
             if form.bits
             else (shapes[name], old[name].dtype)
             for name, form in forms.items()

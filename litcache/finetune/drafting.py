@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -106,7 +107,9 @@ def _examples(
     """The replies are kept, since a batch rounds differently on another run, and resuming needs the same ones."""
     path, length = plan.folder.path / REPLIES_FILE, plan.method.max_new_tokens
     asked = {"model": model, "max_new_tokens": length, "prompts": prompts}
-    stored = fabric.broadcast(parse_json(read_text(path), str(path)) if fabric.is_global_zero and path.exists() else {})
+    stored: Any = fabric.broadcast(
+        parse_json(read_text(path), str(path)) if fabric.is_global_zero and path.exists() else {}
+    )
     if isinstance(stored, dict) and asked.items() <= stored.items():
         answers = stored["replies"]
     elif stored:

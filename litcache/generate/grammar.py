@@ -31,7 +31,7 @@ def read_schema(schema: Schema) -> str:
         schema = read_json_object(as_path(schema))
     check_nesting(schema, "json_schema")
     try:
-        return json.dumps({**schema}, allow_nan=False)  # type: ignore[dict-item]
+        return json.dumps({**schema}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise LitCacheError(f"json_schema must be a dict of plain data, its JSON or a file: {error}.") from error
 

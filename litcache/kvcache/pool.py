@@ -142,7 +142,9 @@ class Pool:
         self._recycle(old)
         self._make_room(0, for_key=key)
 
-    def step(self, appends: Mapping[Hashable, Append], hidden_layers: tuple[int, ...] = (), borrow: bool = False) -> None:
+    def step(
+        self, appends: Mapping[Hashable, Append], hidden_layers: tuple[int, ...] = (), borrow: bool = False
+    ) -> None:
         """Checks everything, then runs micro-batches. If one fails, each sequence goes back or is dropped.
 
         With `borrow`, the logits may be overwritten by the next step.

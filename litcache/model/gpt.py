@@ -47,7 +47,8 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | Packing | None = None
     ) -> Tensor:
-        add, whole = ops.current().add, self.sum_over_ranks or (lambda y: y)
+        add = ops.current().add
+        whole: Callable[[Tensor], Tensor] = self.sum_over_ranks or (lambda y: y)
         mixed = add(x, self.post_attention_norm(whole(self.attn(self.norm_1(x), rotation, mha, batch))))
         return add(mixed, self.post_mlp_norm(whole(self.mlp(self.norm_2(x if self.parallel_residual else mixed)))))
 

@@ -49,6 +49,7 @@ class Runner:
         self.vocab_size = model.config.vocab_size
         self.long_rope_after = model._long_rope_after
         self.ranks = model._ranks
+        self._gpu: gpu.GPUOperators | None
         self._refresh()
 
     @property

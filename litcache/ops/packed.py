@@ -67,7 +67,7 @@ def quantize(weight: Tensor, bits: int) -> Tensor:
     library = best_library()
     if library is None:
         return quantize_in_torch(weight, bits)
-    codes = torch.empty(storage_shape(1, *weight.shape, bits)[1:], dtype=torch.uint8)
+    codes = torch.empty(storage_shape(1, len(weight), weight.size(1), bits)[1:], dtype=torch.uint8)
     weight = weight.float() if weight.dtype == torch.float64 else weight
     operands = codes.flatten(1), weight.contiguous(), torch.tensor(_PEAKS[bits], dtype=torch.float32)
     Immediate(library, torch.get_num_threads()).emit(f"quantize_weights_{bits}", *operands)

@@ -136,7 +136,7 @@ class Cutter:
         own = [_scaled(*pair) for pair in zip(heads, sizes, strict=True)]
         rows = [_scaled(part, 1, sum(mixer.widths[:index])) for index, part in enumerate(own)]
         sharing = self._world.count // layer.key_heads if layer.kind == "attention" else 1
-        share = Share(*heads, rows, self._neighbours(sharing) if sharing > 1 else None)
+        share = Share(heads[0], heads[1], heads[2], rows, self._neighbours(sharing) if sharing > 1 else None)
         counts = dict(zip(("query_heads", "key_heads", "value_heads"), map(len, heads), strict=True))
         self._set(mixer, layer=replace(layer, **counts, _share=share), widths=list(map(len, own)))  # type: ignore[arg-type]
         self._outputs(mixer.qkv, *rows)

@@ -53,7 +53,7 @@ class DFlash(nn.Module):
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
         self.config, layers = config, config.layers
-        self.transformer = nn.Module()
+        self.transformer: Any = nn.Module()
         self.transformer.wte = Embedding(layers.vocab_size, layers.n_embd) if config.has_embedding else None
         self.transformer.h = nn.ModuleList(Block(layers, index) for index in range(layers.n_layer))
         self.transformer.ln_f = Norm.of(layers, layers.n_embd)
@@ -92,7 +92,7 @@ class DFlash(nn.Module):
         mixer = _BlockAttention(self.config, scenes)
         for block in self.blocks:
             x = block(x, rotation, mixer)
-        slots: Tensor = self.get_submodule("transformer.ln_f")(x).view(len(anchors), size, -1)[:, 1:]
+        slots: Tensor = self.transformer.ln_f(x).view(len(anchors), size, -1)[:, 1:]
         return slots
 
     def logits(self, slots: Tensor, head: Weight) -> Tensor:

@@ -3,7 +3,7 @@
 // Each head has a run of slots. Entry p lives in slot p % slots, which makes the storage of a sliding window a ring.
 #pragma once
 
-#include "formats.h"
+#include "bands.h"
 
 namespace litcache {
 
@@ -43,7 +43,7 @@ struct Attention {
   Codec key_codec, value_codec;
   double score_scale;
 
-  static constexpr Int kPositions = 128;
+  static constexpr Int kPositions = 128, kScores = std::max(2 * kTileRows * kPositions, kBandRows * kLongestRun);
 
   Int group() const { return q.cols / head_size / kv_heads; }
   Int block_tokens() const { return kTileRows * ceil_div(16, group()); }
@@ -51,7 +51,7 @@ struct Attention {
   Plan plan() const {
     Int blocks = 0;
     for (Int s = 0; s < table.rows; ++s) blocks += ceil_div(span_at(table, s).count, block_tokens());
-    return {blocks * kv_heads * splits, 2 * kTileRows * kPositions + block_tokens() * group() * (2 * head_size + 2)};
+    return {blocks * kv_heads * splits, kScores + block_tokens() * group() * (2 * head_size + 2)};
   }
 
   void run(Int task, float* scratch) const {
@@ -145,11 +145,27 @@ struct Attention {
     });
   }
 
+  void attend_in_bands(float* scores, const float* queries, Int rows, const Slots& keys, const Slots& values, Int count,
+                       float* peaks, float* totals, float* sums) const {
+    with_count<kBandRows>(rows, [&](auto constant) {
+      constexpr int kRows = decltype(constant)::value;
+      with_type(DType(key_codec.format), [&](auto type) {
+        score_bands<kRows>(scores, queries, reinterpret_cast<decltype(type)*>(keys.data), head_size, count);
+      });
+      for (Int r = 0; r < rows; ++r) {
+        reweigh(scores + r * kLongestRun, count, 0, count, peaks[r], totals[r], sums + r * head_size);
+      }
+      with_type(DType(value_codec.format), [&](auto type) {
+        gather_bands<kRows>(sums, scores, reinterpret_cast<decltype(type)*>(values.data), head_size, count);
+      });
+    });
+  }
+
   void attend(const Span& span, Int first_token, Int head, Int split, float* scratch) const {
     const Storage& storage = span.layers[layer];
     const Int heads = group(), tokens = std::min(block_tokens(), span.count - first_token), rows = tokens * heads;
     const Int first_row = span.start + first_token, first_position = storage.held(span.past) + first_token;
-    float *scores = scratch, *queries = scores + 2 * kTileRows * kPositions, *sums = queries + rows * head_size;
+    float *scores = scratch, *queries = scores + kScores, *sums = queries + rows * head_size;
     float *peaks = sums + rows * head_size, *totals = peaks + rows;
     for (Int t = 0; t < tokens; ++t) {
       const Int width = heads * head_size;
@@ -165,6 +181,11 @@ struct Attention {
     for (Int position = aligned + split * share, count; position < end; position += count) {
       const Int slot = position % storage.slots, first_slot = head * storage.slots + slot;
       const Slots keys(key_codec, storage.first, first_slot), values(value_codec, storage.second, first_slot);
+      count = std::min({kLongestRun, end - position, storage.slots - slot}) / kRunStep * kRunStep;
+      if (count && tokens == 1 && rows <= kBandRows && position >= oldest && !key_codec.groups && !value_codec.groups) {
+        attend_in_bands(scores, queries, rows, keys, values, count, peaks, totals, sums);
+        continue;
+      }
       count = std::min({kPositions, end - position, storage.slots - slot});
       const Int width = round_up(count, kKeyTile), skipped = std::max<Int>(0, oldest - position);
       for (Int r = 0; r < rows; r += kTileRows) {

@@ -25,6 +25,9 @@ struct Prefetcher {
   }
 };
 
+// Near enough that the processor's own prefetcher stays in front.
+LITCACHE_INLINE void prefetch_just_ahead(const void* p) { __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(p) + 512)); }
+
 struct NoPrefetcher {
   template <int MaxStep>
   void advance() {}
@@ -54,14 +57,19 @@ LITCACHE_INLINE void multiply_tile(const Product& p, Int first, Locate locate, P
   _Pragma("GCC unroll 2")
   for (Int k = 0; k < p.depth; ++k) {
     ahead.advance<Vectors * kLanes * sizeof(*b[0])>();
-    Vec columns[Vectors];
+    // The shorter side is held in registers, and the other passes through one.
+    const auto column = [&](int c) __attribute__((always_inline)) { return load(b[c] + k * p.b_stride); };
+    const auto factor = [&](int r) __attribute__((always_inline)) { return splat(p.a[r * p.a_stride + k]); };
+    constexpr bool kHoldsRows = Rows < Vectors;
+    constexpr int kHeld = std::min(Rows, Vectors), kPassing = std::max(Rows, Vectors);
+    Vec held[kHeld];
     LITCACHE_UNROLL
-    for (int c = 0; c < Vectors; ++c) columns[c] = load(b[c] + k * p.b_stride);
+    for (int i = 0; i < kHeld; ++i) held[i] = kHoldsRows ? factor(i) : column(i);
     LITCACHE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(p.a[r * p.a_stride + k]);
+    for (int j = 0; j < kPassing; ++j) {
+      const Vec passing = kHoldsRows ? column(j) : factor(j);
       LITCACHE_UNROLL
-      for (int c = 0; c < Vectors; ++c) sums[r][c] += factor * columns[c];
+      for (int i = 0; i < kHeld; ++i) (kHoldsRows ? sums[i][j] : sums[j][i]) += held[i] * passing;
     }
   }
   prefetcher = ahead;
