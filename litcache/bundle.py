@@ -20,8 +20,9 @@ from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing, staging
 from litcache.model.config import Config
-from litcache.model.fingerprint import Origin, fingerprint
+from litcache.model.fingerprint import Parts, parts_of, set_origin
 from litcache.model.gpt import GPT
+from litcache.model.watch import sample_values
 from litcache.text.assets import TextAssets
 from litcache.text.tokenizer import TOKENIZER_FILE
 
@@ -36,6 +37,7 @@ class Bundle:
     adapter: Adapter | None = None
     stored: StoredWeights | None = None  # until `realize`, the matrices are there, and on the meta device here
     quantize: str | None = None
+    _sampled: torch.Tensor | None = None  # of the matrices, when `source` was known to hold them
 
     @classmethod
     def open(
@@ -64,21 +66,40 @@ class Bundle:
         attached = None if folder is None or without_values else attach_adapter(loaded, folder)
         return cls(loaded.model, loaded.family, assets, source, random, attached, loaded.stored)
 
-    def origin(self) -> str:
-        """The fingerprint of the whole model, with its weights as floats."""
-        return fingerprint(self.model, read=partial(read_rows, self.model, self.stored))
+    def origin(self) -> Parts:
+        """For the fingerprint: the whole model, with its weights as floats."""
+        return parts_of(self.model, partial(read_rows, self.model, self.stored))
 
     def realize(self, quantize: str | None = None, shares: Mapping[str, Form] | None = None) -> None:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""
+        self.check_source()
         origin = self.origin() if quantize and shares is None else None
         forms = {name: Form() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(shares or {})
         fill(self.model, self.stored, quantized_forms(self.model, forms, quantize) if quantize else forms)
         self.stored, self.quantize = None, quantize or self.quantize
+        self.set_source(self.source)
         if origin:
-            self.model._origin = Origin.of(self.model, origin, quantize)
+            set_origin(self.model, origin, quantize)
+
+    def set_source(self, source: str | None) -> None:
+        self.source, self._sampled = source, self._sample()
+
+    def check_source(self) -> None:
+        """An adapter must not name a base whose weights the user has since replaced. A cast is no change."""
+        if self.source is not None and self._sampled is not None:
+            now = self._sample()
+            if now.shape != self._sampled.shape or not torch.allclose(now, self._sampled, rtol=2**-7, atol=1e-6):
+                self.source = None
+
+    def remove_adapter(self) -> None:
+        for module in list(self.model.modules()):
+            if "adapter" in module._modules:
+                module.register_module("adapter", None)
+        self.adapter = None
 
     def save(self, folder: Path) -> None:
         """The model or, if it has one, its adapter, as a new folder."""
+        self.check_source()
         self.require_whole("Saving", floats=self.adapter is None or self.source is None)
         if self.adapter is None:
             return self._save_model(folder)
@@ -110,6 +131,10 @@ class Bundle:
             raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
         if floats and self.quantize:
             raise LitCacheError(f"{action} needs the weights as floats. Load the model without quantize.")
+
+    def _sample(self) -> torch.Tensor:
+        matrices = (x for name, x in self.model.named_parameters() if x.ndim > 1 and ".adapter." not in name)
+        return torch.cat([sample_values(matrix, 8).cpu() for matrix in matrices])
 
     def _save_model(self, folder: Path) -> None:
         save_model(self.model, folder, self.family, self.assets.token_ids(), self.assets.files())

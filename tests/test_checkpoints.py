@@ -236,3 +236,14 @@ def test_a_config_file_as_people_write_it(tmp_path):
     assert (config.norm_eps, config.layer_types) == (2e-5, ("gdn", "attention") * 2)
     with pytest.raises(LitCacheError, match="Did you mean 'n_layer'"):
         Config.from_file(tmp_path / "c.yaml", n_layers=2)
+
+
+def test_weights_read_late_come_from_the_same_file_or_not_at_all(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    moved, stale = (LLM.load(folder.name, distribute=None) for _ in range(2))
+    monkeypatch.chdir(folder)
+    assert torch.equal(moved.model.lm_head.weight, LLM.load(folder).model.lm_head.weight)
+    tiny.llm("hybrid").save(tmp_path / "other")
+    (tmp_path / "other/model.safetensors").replace(folder / "model.safetensors")
+    with pytest.raises(LitCacheError, match="has changed since"):
+        stale.generate("Hi")

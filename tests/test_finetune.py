@@ -211,3 +211,24 @@ def test_a_stored_run_resumes(tmp_path):
         ["abcabc"], tmp_path / "out", lora_r=1, lora_targets="v_proj", train={"max_steps": 3}, resume=True
     )
     assert before.step == 2 and log[:2] == before.history and len(log) == 3
+
+
+def test_a_refused_resume_leaves_the_model_as_it_was(folder, tmp_path):
+    options = {"method": "full", "train": {"max_steps": 2}, "resume": True, **QUIET}
+    LLM.load(folder).finetune(ROWS, tmp_path / "full", **options)
+    other = LLM.load(folder)
+    tiny.randomize(other.model, seed=5)
+    other.save(tmp_path / "other")
+    llm = LLM.load(tmp_path / "other")
+    with pytest.raises(LitCacheError, match="other first weights"):
+        llm.finetune(ROWS, tmp_path / "full", **options)
+    with pytest.raises(LitCacheError, match="had method full"):
+        llm.finetune(ROWS, tmp_path / "full", **options | {"method": "lora", "lr": 2e-4})
+    assert llm._bundle.adapter is None and not any(".adapter." in name for name in llm.model.state_dict())
+
+
+def test_an_adapter_does_not_name_a_base_that_was_changed(folder, tmp_path):
+    llm = LLM.load(folder)
+    tiny.randomize(llm.model, seed=5)
+    llm.finetune(ROWS, tmp_path / "out", train={"max_steps": 1}, **QUIET)
+    assert_close(tiny.uncached(LLM.load(tmp_path / "out").model, [4, 5]), tiny.uncached(llm.model, [4, 5]))

@@ -90,3 +90,14 @@ def test_lora_trains_on_quantised_weights(folder, tmp_path):
     log = llm.finetune(rows, tmp_path / "out", lr=0.01, train={"max_steps": 10})
     assert log[-1]["train_loss"] < log[0]["train_loss"] / 2
     assert_close(tiny.uncached(LLM.load(tmp_path / "out", quantize="int4").model, IDS), tiny.uncached(llm.model, IDS))
+
+
+@pytest.mark.parametrize(("method", "quantize"), [("lora", None), ("lora", "int8"), ("adapter_v2", "int4")])
+def test_a_cache_from_just_after_finetuning_fits_the_saved_result(method, quantize, folder, tmp_path):
+    llm = LLM.load(folder, quantize=quantize)
+    llm.finetune([{"prompt": "a", "completion": "b"}], tmp_path / "out", method=method, train={"max_steps": 1})
+    llm.complete(IDS, max_new_tokens=1)
+    llm.save_cache(tmp_path / "cache")
+    again = LLM.load(tmp_path / "out", quantize=quantize)
+    again.load_cache(tmp_path / "cache")
+    assert again.complete(IDS, max_new_tokens=1).cached_tokens == 29

@@ -73,7 +73,8 @@ def test_cells_are_text(tmp_path):
 def test_a_folder_has_its_own_validation(tmp_path):
     for name, count in (("train.jsonl", 3), ("valid.jsonl", 2), ("test.jsonl", 1)):
         (tmp_path / name).write_text(f"{LINE}\n" * count)
-    assert list(map(len, read_rows(tmp_path, DataArgs()))) == [3, 2]
+    with pytest.warns(UserWarning, match=r"not used: test\.jsonl"):
+        assert list(map(len, read_rows(tmp_path, DataArgs()))) == [3, 2]
 
 
 @pytest.mark.parametrize(
@@ -131,3 +132,23 @@ def test_rows_whose_prompt_fills_the_limit_are_named(folder, tmp_path):
         assert len(LLM.load(folder).finetune(rows, tmp_path / "out", **options)) == 1
     with pytest.raises(LitCacheError, match="In all 1 rows the prompt fills"):
         LLM.load(folder).finetune(rows[1:2], tmp_path / "other", **options)
+
+
+def test_no_field_of_the_prompt_is_lost(tmp_path):
+    record = {"question": "q", "context": "c", "answer": "a", "system_prompt": "s", "history": [["h", "i"]]}
+    assert [m["content"] for m in read(tmp_path, "a.json", json.dumps(record))[0].messages] == [*"shi", "q\n\nc", "a"]
+    with pytest.warns(UserWarning, match="plain text, without 'label'"):
+        read(tmp_path, "a.csv", "text,label\nCold soup,bad")
+    with pytest.raises(LitCacheError, match="columns 'review', 'label'"):
+        read(tmp_path, "a.csv", "review,label\nCold soup,bad\ntext,good\nother,x")
+
+
+def test_a_tsv_that_quotes_nothing(tmp_path):
+    rows = read(tmp_path, "a.tsv", 'prompt\tcompletion\na\t"open\nb\t"Hi" she said\n')
+    assert [row.messages[1]["content"] for row in rows] == ['"open', '"Hi" she said']
+
+
+def test_only_whole_words_sort_a_folder(tmp_path):
+    for name in ("alice.txt", "constraints.txt", "interval.txt"):
+        (tmp_path / name).write_text(name)
+    assert len(read_rows(tmp_path, DataArgs()).train) == 3

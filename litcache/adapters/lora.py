@@ -47,10 +47,12 @@ class LowRank(Float32Module):
         self.scales: list[float] = []
 
     def attach(self, start: int, down: nn.Parameter, up: nn.Parameter, scale: float) -> None:
-        self.register_parameter(f"down_{len(self.starts)}", down)
-        self.register_parameter(f"up_{len(self.starts)}", up)
-        self.starts.append(start)
-        self.scales.append(scale)
+        """They are kept in order of `start`, so that their names do not depend on the order of a file."""
+        updates = sorted([*self.updates(), (start, down, up, scale)], key=lambda update: update[0])
+        self.starts, self.scales = [update[0] for update in updates], [update[3] for update in updates]
+        for index, (_, down, up, _) in enumerate(updates):
+            self.register_parameter(f"down_{index}", down)
+            self.register_parameter(f"up_{index}", up)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         if self.dropout and self.training and torch.is_grad_enabled():

@@ -41,8 +41,9 @@ class SafetensorsSource(Source):
         self._files: dict[str, Path] = {}
         self._open: tuple[Path, Any] | None = None
         self._bytes_mapped = 0
-        for file in files:
-            handle = _open_safetensors(file)
+        self._versions: dict[Path, tuple[int, ...]] = {}
+        for file in map(Path.absolute, files):
+            handle, self._versions[file] = _open_safetensors(file), _version(file)
             for name in handle.keys():  # noqa: SIM118  (not a dict)
                 if name in self._files:
                     raise LitCacheError(
@@ -53,9 +54,12 @@ class SafetensorsSource(Source):
                 self.dtypes[name] = _SAFETENSORS_TYPES.get(view.get_dtype(), view.get_dtype())
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
+        file = self._files[name]
         # Pages read through a mapping count as this process's memory until it is closed.
-        if self._open is None or self._open[0] != self._files[name] or self._bytes_mapped > _MAPPED_BYTES:
-            self._open, self._bytes_mapped = (self._files[name], _open_safetensors(self._files[name])), 0
+        if self._open is None or self._open[0] != file or self._bytes_mapped > _MAPPED_BYTES:
+            self._open, self._bytes_mapped = (file, _open_safetensors(file)), 0
+        if _version(file) != self._versions[file]:
+            raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
         part: Tensor = self._open[1].get_slice(name)[start:stop]
         self._bytes_mapped += part.nbytes
         return part
@@ -113,6 +117,14 @@ def open_safetensors_folder(folder: Path) -> Source:
     pickled = any(folder.glob("pytorch_model*.bin"))
     remedy = "Its .bin files are pickles: save them again as safetensors." if pickled else "Download the model again."
     raise LitCacheError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. {remedy}")
+
+
+def _version(file: Path) -> tuple[int, ...]:
+    try:
+        status = file.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _open_safetensors(file: Path) -> Any:

@@ -48,24 +48,39 @@ def finetune(
             f"This model has an adapter of method {bundle.adapter.method}, so it cannot train {method}. "
             "Start from the base model, or from a merged one, which `litcache export` makes."
         )
-    if bundle.adapter is not None and plan.method != MethodArgs(plan.method.method):
-        warnings.warn(
-            "The model's adapter is trained further as it is: lora_ and adapter_ options make a new one.", stacklevel=4
-        )
-    if bundle.adapter is None and method != "full":
-        bundle.adapter = _new_adapter(bundle, method, plan)
-    bundle.assets = dataset.assets
-    fabric = fabric or launch(plan.options)
-    task = _Finetuning(bundle, dataset, method, plan, reply, objective)
-    weights, history = train(fabric, task, plan.options, plan.folder)
+    _warn_of_idle_options(plan.method, method, bundle.adapter is not None)
+    adapter, assets, task = bundle.adapter, bundle.assets, None
+    bundle.check_source()
+    try:
+        if adapter is None and method != "full":
+            bundle.adapter = _new_adapter(bundle, method, plan)
+        bundle.assets = dataset.assets
+        fabric = fabric or launch(plan.options)
+        task = _Finetuning(bundle, dataset, method, plan, reply, objective)
+        weights, history = train(fabric, task, plan.options, plan.folder)
+    except BaseException:
+        if task is None or not task.has_applied:
+            bundle.assets = assets
+            if adapter is None:
+                bundle.remove_adapter()
+        raise
     task.apply(weights)
     if fabric.is_global_zero:
         bundle.save_into(plan.folder.path)
         say(f"Saved in {plan.folder.path}.")
     if method == "full":
-        bundle.source, bundle.untrained = str(plan.folder.path.resolve()), False
+        bundle.set_source(str(plan.folder.path.resolve()))
+        bundle.untrained = False
     fabric.barrier()
     return history
+
+
+def _warn_of_idle_options(given: MethodArgs, method: str, continuing: bool) -> None:
+    used = "" if continuing else {"lora": "lora_", "full": ""}.get(method, "adapter_")
+    changed = [name for name, value in asdict(given).items() if value != getattr(MethodArgs, name) and name != "method"]
+    if idle := [name for name in changed if not (used and name.startswith(used))]:
+        cause = "the model's own adapter is trained further" if continuing else f"the method is {method}"
+        warnings.warn(f"{', '.join(idle)} will have no effect, since {cause}.", stacklevel=2)
 
 
 def _new_adapter(bundle: Bundle, method: str, plan: Plan[MethodArgs]) -> Adapter:
@@ -109,9 +124,13 @@ class _Finetuning(Task):
         # The weights in training change, so only the others can tell which model this is.
         frozen = {name for name, weight in self.objective.model.named_parameters() if not weight.requires_grad}
         self.identity = asdict(plan.method) | {"method": method, "weights": fingerprint(model, frozen)}
+        if method == "full" and bundle.source not in (None, str(plan.folder.path.resolve())):
+            self.identity |= {"first weights": fingerprint(model)}
+        self.has_applied = False
 
     @torch.no_grad()
     def apply(self, weights: Mapping[str, Tensor]) -> None:
+        self.has_applied = True
         for name, weight in weights.items():
             self._bundle.model.get_parameter(name.removeprefix("model.")).copy_(weight)
         if self._bundle.adapter is None:

@@ -5,7 +5,8 @@ import math
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -58,16 +59,22 @@ def train(fabric: Fabric, task: Task, options: Options, folder: RunFolder) -> tu
     identity["train.global_batch_size"] = options.train.global_batch_size
     done, history = 0, list[Metrics]()
     if (state := folder.read_state(identity)) is not None:
+        if state.step > schedule.steps:
+            raise LitCacheError(f"The run in {folder.path} is already at step {state.step}. Ask for at least so many.")
         replica.restore(state)
         done, history, state = state.step, state.history, None
     fabric.barrier()
     if first:
         folder.start_log([*_COLUMNS, *task.columns], history)
         count = sum(weight.numel() for weight in task.objective.parameters() if weight.requires_grad)
-        say(f"Training {count:,} weights on {len(task.train)} examples, steps {done + 1} to {schedule.steps}.")
+        say(f"Training {count:,} weights on {len(task.train)} examples, from step {done} to {schedule.steps}.")
     save_at = time.monotonic() + _SAVE_SECONDS
     progress = tqdm(total=schedule.steps, initial=done, unit="step", disable=None if first else True)
-    with progress, torch.random.fork_rng([fabric.device] if fabric.device.type == "cuda" else []):
+    with (
+        _naming_resume(first),
+        progress,
+        torch.random.fork_rng([fabric.device] if fabric.device.type == "cuda" else []),
+    ):
         while done < schedule.steps and not task.is_finished(history):
             row = _step(replica, schedule, done, [seed, done, fabric.global_rank])
             done += 1
@@ -94,6 +101,16 @@ def train(fabric: Fabric, task: Task, options: Options, folder: RunFolder) -> tu
                 state, now = None, time.monotonic()
                 save_at = now + max(_SAVE_SECONDS, 20 * (now - began))
     return replica.weights(), history
+
+
+@contextmanager
+def _naming_resume(speak: bool) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if speak:
+            say("With --resume, the same command carries on from the last saved state.")
+        raise
 
 
 def _step(replica: Replica, schedule: Schedule, step: int, randomness: list[int]) -> Metrics:

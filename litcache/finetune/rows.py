@@ -1,6 +1,7 @@
 """From a user's files to conversations and texts. A bad row is named here, before any model is needed."""
 
 import json
+import math
 import os
 import re
 import warnings
@@ -17,6 +18,7 @@ Data = str | os.PathLike[str] | Sequence[Any]
 
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _REPLIES = ("output", "completion", "response", "answer")
+_SYSTEMS = ("system", "system_prompt")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -26,7 +28,6 @@ _ROLES = {
 }
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _TEXT_SUFFIXES = (".txt", ".md")
-_VALIDATION = re.compile(r"(^|[^a-z])(val|valid|validation|dev|eval)([^a-z]|$)")
 _NAMED_ROWS = 5
 
 
@@ -63,10 +64,15 @@ def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> Rows:
 def _sort_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     suffixes = (*JSON_SUFFIXES, *_TABLE_SUFFIXES, *_TEXT_SUFFIXES)
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.name[0] != ".")
-    validation = [path for path in files if _VALIDATION.search(path.stem.lower())]
+
+    def named(paths: list[Path], *words: str) -> list[Path]:
+        return [path for path in paths if set(words) & set(re.findall("[a-z]+", path.stem.lower()))]
+
+    validation = named(files, "val", "valid", "validation", "dev", "eval")
     others = [path for path in files if path not in validation and path.stem.lower() not in ("readme", "license")]
-    train = [path for path in others if "train" in path.stem.lower()]
-    train = train or [path for path in others if not re.search(r"(^|[^a-z])test([^a-z]|$)", path.stem.lower())]
+    train = named(others, "train", "training") or [path for path in others if path not in named(others, "test")]
+    if train and (unused := [path.name for path in others if path not in train]):
+        warnings.warn(f"By their names, these files in {folder} are not used: {name_places(unused)}.", stacklevel=2)
     if not train:
         raise LitCacheError(f"{folder} has no file to train on. Add one that ends in {', '.join(suffixes)}.")
     return train, validation
@@ -81,6 +87,7 @@ class _Reader:
             usual if column is None else (field_name(column),)
             for column, usual in zip(columns, (_PROMPTS, _REPLIES, ("text",)), strict=True)
         )
+        self._beside_text: set[str] = set()
         self._only_text = options.text_column is not None
 
     def files(self, paths: Sequence[Path]) -> list[Row]:
@@ -92,6 +99,13 @@ class _Reader:
         if len(empty) == len(rows):
             cause = f" Empty: {name_places(empty)}." if empty else ""
             raise LitCacheError(f"{source} has no examples.{cause} Check the file.")
+        if others := ", ".join(map(repr, sorted(self._beside_text)[:_NAMED_ROWS])):
+            self._beside_text.clear()
+            warnings.warn(
+                f"{source} is taken as plain text, without {others}. To learn one as a reply, give prompt_column text "
+                "and response_column.",
+                stacklevel=2,
+            )
         if empty:
             warnings.warn(f"Left out {len(empty)} of {len(rows)} rows as empty: {name_places(empty)}.", stacklevel=2)
         return [row for row in rows.values() if isinstance(row, Row)]
@@ -111,12 +125,12 @@ class _Reader:
             return table_records(text, str(path), self._is_header, remedy)
         return {str(path): text}
 
-    def _is_header(self, names: Collection[str]) -> bool:
+    def _is_header(self, names: Collection[str], below_data: bool) -> bool:
         groups = (self._prompts, self._replies) if self._need_replies else (self._prompts,)
         paired = all(set(group) & set(names) for group in groups)
         if self._named:
             return set(self._named) <= set(names) and (paired or self._only_text)
-        return paired or bool({"text", "chosen", *_CONVERSATIONS} & set(names))
+        return paired or (not below_data and bool({"text", "chosen", *_CONVERSATIONS} & set(names)))
 
     def _row(self, record: Any, place: str) -> Row | str:
         """A row or, if it is empty, the name of its empty field."""
@@ -132,20 +146,22 @@ class _Reader:
         prompt, reply = (next((n for n in names if n in fields), None) for names in (self._prompts, self._replies))
         if self._only_text or (not self._named and not listed and not (prompt and reply) and "text" in fields):
             text = _text(fields, self._texts[0], place)
+            self._beside_text |= set() if self._only_text else {name for name in fields if name and name != "text"}
             return Row(place, text=text) if text.strip() else self._texts[0]
         if listed:
             messages = _messages(_unpacked(fields[listed], f"{place}, field {listed!r}"), f"{place}, field {listed!r}")
         else:
             messages = _turns(fields, prompt or self._prompts[0], "user", place)
-            extras = [name for name in ("input", "context") if prompt == "instruction" and name != reply]
+            extras = [name for name in ("input", "context") if name not in (prompt, reply)]
             for name in filter(fields.get, extras):
                 messages[-1]["content"] = f"{messages[-1]['content']}\n\n{_text(fields, name, place)}".strip("\n")
             if not messages[-1]["content"].strip():
                 return prompt or ""
+            messages = _history(fields, place) + messages
             if self._need_replies:
                 messages += _turns(fields, reply or self._replies[0], "assistant", place)
-        if fields.get("system") and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": _text(fields, "system", place)})
+        if (system := next(filter(fields.get, _SYSTEMS), None)) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": _text(fields, system, place)})
         replies = [message for message in messages[1:] if message["role"] == "assistant"]
         if self._need_replies and not replies:
             raise LitCacheError(f"{place}, field {listed!r}: no assistant replies to a message. Add a reply to learn.")
@@ -175,7 +191,7 @@ def _text(fields: Mapping[str, Any], name: str, place: str) -> str:
     value = fields.get(name)
     if isinstance(value, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in value):
         return "".join(part["text"] for part in value)
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # as pandas writes a blank
         others = ", ".join(repr(other) for other, given in fields.items() if given is not None) or "nothing"
         raise LitCacheError(
             f"{place}, field {name!r}: it is missing, and the row has {others}. "
@@ -184,6 +200,15 @@ def _text(fields: Mapping[str, Any], name: str, place: str) -> str:
     if isinstance(value, list | dict) and name in ("content", "value"):
         raise LitCacheError(f"{place}, field {name!r}: it has a part that is not text. Only text is supported.")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _history(fields: Mapping[str, Any], place: str) -> list[dict[str, Any]]:
+    """Alpaca's earlier turns."""
+    where = f"{place}, field 'history'"
+    pairs = _unpacked(fields.get("history") or [], where)
+    if not isinstance(pairs, list) or not all(isinstance(x, list) and list(map(type, x)) == [str, str] for x in pairs):
+        raise LitCacheError(f"{where}: it must be a list of [prompt, reply] pairs. Repair it.")
+    return [{"role": role, "content": x} for pair in pairs for role, x in zip(("user", "assistant"), pair, strict=True)]
 
 
 def _turns(fields: Mapping[str, Any], name: str, role: str, place: str) -> list[dict[str, Any]]:

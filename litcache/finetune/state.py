@@ -54,7 +54,7 @@ class RunFolder:
                     raise LitCacheError(f"{path} is from a newer litcache, or another program. Upgrade litcache.")
                 for name, then in json.loads(metadata["identity"]).items():
                     if (now := json.loads(json.dumps(identity.get(name, then)))) != then:
-                        change = "other " + name if name in ("data", "weights") else f"{name} {then}, not {now}"
+                        change = "other " + name if name.endswith(("data", "weights")) else f"{name} {then}, not {now}"
                         raise LitCacheError(f"The run in {self.path} had {change}. Use the same, or a new out_dir.")
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
                 return State(int(metadata["step"]), tensors, *(json.loads(metadata[x]) for x in ("history", "scaler")))

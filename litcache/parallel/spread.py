@@ -4,7 +4,7 @@ import torch
 
 from litcache.bundle import Bundle
 from litcache.errors import LitCacheError
-from litcache.model.fingerprint import Origin
+from litcache.model.fingerprint import set_origin
 from litcache.parallel import sequential, tensor
 from litcache.parallel.world import World, join
 
@@ -21,7 +21,7 @@ def spread(
     device = join(accelerator, devices, num_nodes)
     world = World() if strategy == "tensor_parallel" else sequential.Pipeline(model.config.n_layer)
     origin = bundle.origin()
-    if len(set(world.collect(origin))) > 1:
+    if any(other != origin for other in world.collect(origin)):
         raise LitCacheError("The ranks have different weights. Load the same files, or seed a random model alike.")
     if isinstance(world, sequential.Pipeline):
         sequential.keep_own_blocks(model, world)
@@ -31,7 +31,8 @@ def spread(
         bundle.realize(quantize, cutter.forms)
         cutter.finish()
     model.requires_grad_(False)  # no gradient crosses between ranks
-    model._ranks, model._origin = world, Origin.of(model, origin, quantize)
+    model._ranks = world
+    set_origin(model, origin, bundle.quantize)
     return device
 
 

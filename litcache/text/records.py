@@ -12,6 +12,8 @@ from typing import Any
 from litcache.errors import LitCacheError
 from litcache.files import MAX_TEXT_BYTES, parse_json
 
+IsHeader = Callable[[Collection[str], bool], bool]  # given a row, and whether a full one stands above it
+
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 _JSON_START = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*[{"])')
@@ -79,38 +81,49 @@ def _long_cells() -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-def table_records(
-    text: str, name: str, is_header: Callable[[Collection[str]], bool], remedy: str
-) -> dict[str, dict[str, str]]:
+def table_records(text: str, name: str, is_header: IsHeader, remedy: str) -> dict[str, dict[str, str]]:
     """The header is the first row that `is_header` accepts, under any delimiter."""
     with _long_cells():
-        delimiter, header_line, header = _find_header(text, name, is_header, remedy)
-        padded = any(cell[:1] == " " for cell in header[1:])
-        names, records, line = list(map(field_name, header)), {}, header_line
-        if repeated := [cell for cell in names if cell and names.count(cell) > 1]:
-            raise LitCacheError(f"{name}, line {line}: two columns are named {repeated[0]!r}. Rename one.")
-        body = islice(io.StringIO(text), header_line, None)
-        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=delimiter != "\t")
+        delimiter, line, header = _find_header(text, name, is_header, remedy)
         try:
-            for cells in reader:
-                place, line = f"{name}, line {line + 1}", header_line + reader.line_num
-                if any(cell.strip() for cell in cells[len(names) :]):
-                    raise LitCacheError(
-                        f"{place} has {len(cells)} cells under {len(names)} columns. "
-                        f"Put quotes around any cell that contains {delimiter!r}."
-                    )
-                if any(cell.strip() for cell in cells) and list(map(field_name, cells)) != names:
-                    records[place] = dict(zip(names, cells, strict=False))
-        except csv.Error as error:
-            raise LitCacheError(
-                f"{name}, line {line + 1}: a quoted cell does not end properly ({error}). Double each quote inside it."
-            ) from error
+            return _rows_below(text, name, line, header, delimiter, quoted=True)
+        except LitCacheError:
+            if delimiter != "\t":
+                raise
+            return _rows_below(text, name, line, header, delimiter, quoted=False)  # many such files quote nothing
+
+
+def _rows_below(
+    text: str, name: str, header_line: int, header: list[str], delimiter: str, quoted: bool
+) -> dict[str, dict[str, str]]:
+    names, records, line = list(map(field_name, header)), {}, header_line
+    if repeated := [cell for cell in names if cell and names.count(cell) > 1]:
+        raise LitCacheError(f"{name}, line {line}: two columns are named {repeated[0]!r}. Rename one.")
+    reader = csv.reader(
+        islice(io.StringIO(text), header_line, None),
+        delimiter=delimiter,
+        skipinitialspace=any(cell[:1] == " " for cell in header[1:]),
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            place, line = f"{name}, line {line + 1}", header_line + reader.line_num
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise LitCacheError(
+                    f"{place} has {len(cells)} cells under {len(names)} columns. "
+                    f"Put quotes around any cell that contains {delimiter!r}."
+                )
+            if any(cell.strip() for cell in cells) and list(map(field_name, cells)) != names:
+                records[place] = dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise LitCacheError(
+            f"{name}, line {line + 1}: a quoted cell does not end properly ({error}). Double each quote inside it."
+        ) from error
     return records
 
 
-def _find_header(
-    text: str, name: str, is_header: Callable[[Collection[str]], bool], remedy: str
-) -> tuple[str, int, list[str]]:
+def _find_header(text: str, name: str, is_header: IsHeader, remedy: str) -> tuple[str, int, list[str]]:
     lines = list(islice(io.StringIO(text), _ROWS_ABOVE_HEADER))
     rows = [
         (delimiter, number, next(csv.reader([line], delimiter=delimiter), []))
@@ -118,7 +131,9 @@ def _find_header(
         for delimiter in _DELIMITERS
     ]
     for delimiter, number, cells in rows:
-        if is_header([field_name(cell.strip(' "')) for cell in cells]):
+        above = [x for other, earlier, x in rows if other == delimiter and earlier < number]
+        below_data = any(len(x) == len(cells) > 1 and all(x) for x in above)
+        if is_header([field_name(cell.strip(' "')) for cell in cells], below_data):
             return delimiter, number, [cell.replace('"', "") for cell in cells]
     widest = max((cells for _, _, cells in rows[: len(_DELIMITERS)]), key=len, default=[])
     raise LitCacheError(f"{name} has the columns {', '.join(repr(cell[:30]) for cell in widest[:12])}. {remedy}")

@@ -29,7 +29,8 @@ def encode_replies(
         raise LitCacheError("The chat template changes how a message ends, so its reply cannot be found. Use raw.")
     marks: list[int] = []
     for number, message in enumerate(messages):
-        if message["role"] != "assistant" or not number or not (number in ends or message.get("tool_calls")):
+        wanted = message["role"] == "assistant" and message.get("weight") != 0  # OpenAI's mark for a bad example
+        if not wanted or not number or not (number in ends or message.get("tool_calls")):
             continue
         asking = render_messages(tokenizer, marked[:number], extras | {"add_generation_prompt": True})
         prompt, prompt_ends = _without_marks(asking)
