@@ -154,8 +154,11 @@ def test_the_ring_equals_a_rebuild(size, moves):
 
 def test_a_trained_drafter_speeds_decoding_and_loads_in_dflash(tokenizer_dir, tmp_path, capsys):
     target = oracles.make("qwen3")
+    with torch.no_grad():  # replies then depend on the last token alone, so held-out prompts can be drafted for too
+        for layer in target.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
     target.save_pretrained(tmp_path / "target")
-    (tmp_path / "data.csv").write_text("q\n" + "ab\ncd\nef\n" * 8)
+    (tmp_path / "data.csv").write_text("q\n" + "".join(f"{a}{b}\n" for a in "abcdef" for b in "uvwx") * 2)
     flags = ["--data", tmp_path / "data.csv", "--prompt_column", "q", "--out_dir", tmp_path / "drafter", "--lr", 0.01]
     flags += ["--tokenizer_dir", tokenizer_dir, "--max_new_tokens", 13, "--block_size", 4, "--anchors", 6]
     command = list(
@@ -173,6 +176,16 @@ def test_a_trained_drafter_speeds_decoding_and_loads_in_dflash(tokenizer_dir, tm
     tokens, logits = our_logits(llm, tiny.tokens(9))
     vocabulary = json.loads((tmp_path / "drafter/draft_vocabulary.json").read_text())["token_ids"]
     assert_close(logits, their_logits(target, drafter, tokens)[:, vocabulary])
+
+
+def test_training_with_the_whole_head_and_a_prompt_that_is_too_long(folder, tmp_path, capsys):
+    (tmp_path / "data.json").write_text(json.dumps([{"prompt": text} for text in ("a", "b", "a", "c", "d" * 99)]))
+    flags = ["--data", tmp_path / "data.json", "--out_dir", tmp_path / "out", "--draft_vocab_size", 0]
+    flags += ["--max_new_tokens", 5, "--train.max_steps", 2, "--train.max_seq_length", 40]
+    assert main(["train_draft", str(folder), *map(str, flags)]) == 0
+    report = capsys.readouterr().err
+    assert "replying to 3 prompts" in report and "1 prompts are left out" in report
+    assert LLM.load(folder, draft=tmp_path / "out")._drafter._model.config.vocabulary is None
 
 
 def test_a_stored_drafter_opens():

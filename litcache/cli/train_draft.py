@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
     llm = load_for_training(command, batch_size=_REPLIES_AT_ONCE)
 
     def replies(prompts: list[list[int]], length: int) -> Iterator[list[int]]:
-        job = llm._job({"prompt": prompts, "max_new_tokens": length})
+        job = llm._job({"prompt": prompts, "max_new_tokens": length, "temperature": 0})
         return (reply.token_ids for reply in llm._completions(job))
 
     from litcache.finetune.drafting import train_draft  # Fabric is slow to import

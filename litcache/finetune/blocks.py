@@ -49,9 +49,8 @@ class BlockFilling(Objective):
         super().__init__()
         self._target, self._anchors = _Target(target, drafter), anchors
         self.drafter = drafter.to(target._device)
-        self._head = drafter.head_for(target)
-        if isinstance(self._head, Tensor):
-            self._head = self._head.detach()
+        head = drafter.head_for(target)
+        self._head = head.detach() if isinstance(head, Tensor) else head
         vocabulary = drafter.config.vocabulary or range(target.config.vocab_size)
         self._classes, self._labels = len(vocabulary), np.full(target.config.vocab_size, -1)
         self._labels[list(vocabulary)] = np.arange(len(vocabulary))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -21,17 +22,18 @@ from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_i
 from litcache.errors import LitCacheError
 from litcache.files import parse_json, read_text, replacing, staging
 from litcache.finetune.blocks import BlockFilling
-from litcache.finetune.examples import Example, hold_out
+from litcache.finetune.examples import MAX_HELD_OUT, Example, hold_out
 from litcache.finetune.loop import Task, say, train
 from litcache.finetune.options import DraftArgs
 from litcache.finetune.plan import Plan
 from litcache.finetune.replica import launch
-from litcache.finetune.rows import Row
+from litcache.finetune.rows import Row, name_places
 from litcache.finetune.state import Metrics
 from litcache.model.config import Config
 from litcache.model.fingerprint import fingerprint
 from litcache.model.gpt import GPT
 from litcache.text.prompts import encode_prompt
+from litcache.text.tokenizer import Tokenizer
 
 Replies = Callable[[list[list[int]], int], Iterator[list[int]]]  # from the ids of prompts, and a length
 
@@ -67,38 +69,50 @@ def train_draft(bundle: Bundle, plan: Plan[DraftArgs], replies: Replies) -> list
 
 
 def _prompts(bundle: Bundle, plan: Plan[DraftArgs]) -> tuple[list[list[int]], list[list[int]]]:
+    """For training and for validation. None occurs twice."""
     tokenizer, options = bundle.assets.require_tokenizer(), plan.options
     limit = min(options.train.max_seq_length or 2048, bundle.model.max_seq_length - 2)
+    seen: set[tuple[int, ...]] = set()
 
-    def encode(rows: Sequence[Row]) -> list[list[int]]:
-        prompts = []
-        for index in np.random.default_rng(options.loop.seed).permutation(len(rows))[: plan.method.max_prompts]:
-            row = rows[index]
-            messages = list(row.messages)
-            while messages and messages[-1]["role"] == "assistant":
-                messages.pop()
-            try:
-                if not messages:
-                    ids = tokenizer.encode(row.text)
-                    starts = range(0, len(ids), _TEXT_PROMPT)
-                    prompts += [ids[start : start + _TEXT_PROMPT] for start in starts]
-                elif options.data.raw or not tokenizer._chat_template:
-                    prompts.append(tokenizer.encode(messages[-1]["content"]))
-                else:
-                    prompts.append(encode_prompt(tokenizer, messages, None, False, {"tools": row.tools}).ids)
-            except LitCacheError as error:
-                raise LitCacheError(f"{row.place}: {error}") from error
-        return [prompt for prompt in prompts if len(prompt) <= limit][: plan.method.max_prompts]
+    def draw(rows: Sequence[Row], count: int) -> list[list[int]]:
+        prompts, too_long = list[list[int]](), []
+        for index in np.random.default_rng(options.loop.seed).permutation(len(rows)):
+            if len(prompts) >= count:
+                break
+            for ids in _encode(rows[index], tokenizer, options.data.raw, min(_TEXT_PROMPT, limit)):
+                if len(ids) > limit:
+                    too_long.append(rows[index].place)
+                elif tuple(ids) not in seen and len(prompts) < count:
+                    seen.add(tuple(ids))
+                    prompts.append(ids)
+        if too_long:
+            problem = f"{len(too_long)} prompts are left out, as longer than train.max_seq_length ({limit} tokens)"
+            warnings.warn(f"{problem}: {name_places(too_long)}.", stacklevel=2)
+        return prompts
 
-    prompts = encode(plan.rows.train)
-    if plan.rows.validation is None:
-        held = hold_out(len(prompts), options) or {0}
-        split = [x for i, x in enumerate(prompts) if i not in held], [x for i, x in enumerate(prompts) if i in held]
-    else:
-        split = prompts, encode(plan.rows.validation)[:200]
-    if not all(split):
-        raise LitCacheError(f"A drafter needs at least two prompts of up to {limit} tokens, one to hold out. Add some.")
-    return split
+    validation = draw(plan.rows.validation or [], MAX_HELD_OUT)
+    training = draw(plan.rows.train, plan.method.max_prompts)
+    if not validation:
+        held = hold_out(len(training), options) or {0}
+        training, validation = ([x for i, x in enumerate(training) if (i in held) == side] for side in (False, True))
+    if not training or not validation:
+        raise LitCacheError(f"A drafter needs at least two different prompts of up to {limit} tokens. Add some.")
+    return training, validation
+
+
+def _encode(row: Row, tokenizer: Tokenizer, raw: bool, piece: int) -> list[list[int]]:
+    messages = list(row.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    try:
+        if not messages:
+            ids = tokenizer.encode(row.text)
+            return [ids[start : start + piece] for start in range(0, len(ids), piece)]
+        if raw or not tokenizer._chat_template:
+            return [tokenizer.encode(messages[-1]["content"])]
+        return [encode_prompt(tokenizer, messages, None, False, {"tools": row.tools}).ids]
+    except LitCacheError as error:
+        raise LitCacheError(f"{row.place}: {error}") from error
 
 
 def _examples(

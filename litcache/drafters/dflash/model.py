@@ -53,10 +53,11 @@ class DFlash(nn.Module):
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
         self.config, layers = config, config.layers
-        self.transformer: Any = nn.Module()
-        self.transformer.wte = Embedding(layers.vocab_size, layers.n_embd) if config.has_embedding else None
-        self.transformer.h = nn.ModuleList(Block(layers, index) for index in range(layers.n_layer))
-        self.transformer.ln_f = Norm.of(layers, layers.n_embd)
+        parts: Any = nn.Module()
+        parts.wte = Embedding(layers.vocab_size, layers.n_embd) if config.has_embedding else None
+        parts.h = nn.ModuleList(Block(layers, index) for index in range(layers.n_layer))
+        parts.ln_f = Norm.of(layers, layers.n_embd)
+        self.transformer = parts
         self.lm_head = Linear(layers.n_embd, layers.vocab_size, bias=False) if config.has_head else None
         self.fc = Linear(len(config.target_layer_ids) * layers.n_embd, layers.n_embd, bias=False)
         self.hidden_norm = Norm.of(layers, layers.n_embd)
