@@ -159,7 +159,7 @@ class LLM:
             accelerator: "auto" is CUDA if there is such a device, and otherwise the CPU.
             devices: How many on each node. "auto" is one, or with a generate_strategy all that there are.
             precision: As in `load`; None leaves the weights as they are.
-            quantize: As in `load`.
+            quantize: As in `load`. Neither this nor `precision` changes a drafter.
             generate_strategy: "sequential", the default for several devices, gives each some of the blocks, and
                 "tensor_parallel" a part of every block.
             fixed_kv_cache_size: Allocate this many tokens for each of `batch_size` sequences now, and never more.

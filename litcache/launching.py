@@ -16,6 +16,7 @@ from litcache.ranks import CHILDREN, LOST_RANK, stop_children
 
 _PARENT = "LITCACHE_PARENT_PID"
 _POLL_SECONDS, _GRACE_SECONDS = 0.2, 5
+_FINISHING_SECONDS = 120
 
 
 def launch_fabric(**options: Any) -> Fabric:
@@ -45,8 +46,17 @@ def launch_fabric(**options: Any) -> Fabric:
     finally:
         logger.setLevel(level)
     if CHILDREN:
-        atexit.register(stop_children, patience=2 * _GRACE_SECONDS)
+        atexit.register(_wait_for_children)
     return fabric
+
+
+def _wait_for_children() -> None:
+    """Their failure is this program's too."""
+    failed = hasattr(sys, "last_value")  # with a traceback, which has said why
+    if not stop_children(1 if failed else _FINISHING_SECONDS) and not failed:
+        print(f"litcache: Another rank failed, or was still running {_FINISHING_SECONDS} s later.", file=sys.stderr)
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def _check_program(fabric: Fabric) -> None:

@@ -25,15 +25,17 @@ def is_lost_rank(error: RuntimeError) -> bool:
     return bool(re.search(r"Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error)))
 
 
-def stop_children(patience: float = 0) -> None:
-    deadline = time.monotonic() + patience
+def stop_children(patience: float = 0) -> bool:
+    """Returns whether all ended well by themselves."""
+    deadline, well = time.monotonic() + patience, True
     while CHILDREN:
         child = CHILDREN.pop()
         try:
             child.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             child.kill()
-            child.wait()
+        well &= child.wait() == 0
+    return well
 
 
 class Ranks:

@@ -13,7 +13,7 @@ from litcache.model.gpt import GPT
 
 __all__ = ["check_kv_cache"]
 
-_VOCABULARY = 97
+_VOCABULARY = 641
 _LONGEST_BUDGET = 512
 # Of the mean error, relative to the mean logit. A stored value that is rounded the other way moves later logits.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "int8": 1e-2, "int4": 5e-2}
@@ -35,12 +35,12 @@ def check_kv_cache(
 
     Args:
         kv_cache: As for `set_kv_caches`, like `kv_budget` and `kv_dtype`. A small budget makes the check quick.
-        exact: The cache must also give the logits of a forward pass without one.
+        exact: The cache must also give the logits of a forward pass without one, also in a sliding window.
         config: Check on this shape instead.
     """
     tolerance = max(_TOLERANCES[name] for name in select_formats(kv_dtype) or ["float32"])
     length = 100 + min(kv_budget or getattr(kv_cache, "budget", 0), _LONGEST_BUDGET)
-    for model in map(_random_model, _configs(kv_cache) if config is None else [config]):
+    for model in map(_random_model, _configs(kv_cache, exact) if config is None else [config]):
         for model.backend in ("torch", "auto"):
             where = f"layers {', '.join(model.config.layer_types)}; backend {model.backend}"
             model.set_kv_caches(4, length, kv_cache=kv_cache, kv_budget=kv_budget, kv_dtype=kv_dtype)
@@ -50,12 +50,15 @@ def check_kv_cache(
                     raise AssertionError(f"{promise}, but the logits are off by {error:.1e} ({where}).")
 
 
-def _configs(kv_cache: CacheChoice) -> list[Config]:
+def _configs(kv_cache: CacheChoice, exact: bool) -> list[Config]:
     kinds = getattr(resolve(kv_cache) if isinstance(kv_cache, str) else kv_cache, "layer_kinds", ("attention",))
     patterns = [["attention"], ["gdn", "attention"]] if "attention" in kinds else []
     patterns += [["gdn", "gdn2"]] if "recurrent" in kinds else []
     sizes = {"vocab_size": _VOCABULARY, "n_layer": 2, "n_embd": 40, "n_head": 4, "n_query_groups": 2, "head_size": 16}
-    return [Config(layer_types=pattern, delta_key_heads=2, delta_value_heads=4, **sizes) for pattern in patterns]  # type: ignore[arg-type]
+    configs = [Config(layer_types=pattern, delta_key_heads=2, delta_value_heads=4, **sizes) for pattern in patterns]  # type: ignore[arg-type]
+    if exact and "attention" in kinds:
+        configs.append(Config(layer_types=["sliding_attention"], sliding_window_size=7, **sizes))  # type: ignore[arg-type]
+    return configs
 
 
 @torch.no_grad()
@@ -76,7 +79,9 @@ def _comparisons(model: GPT, length: int, exact: bool) -> Iterator[Comparison]:
     memory = model._memory
     assert memory is not None
     generator = torch.Generator().manual_seed(0)
-    text, other = torch.randint(model.config.vocab_size, (2, length), generator=generator)
+    # A token that came twice would tie with itself in a policy's scores, and rounding would choose which stays.
+    size = model.config.vocab_size
+    text, other = (torch.randperm(max(size, length), generator=generator)[:length] % size for _ in range(2))
 
     def feed(seq: int, tokens: Tensor, size: int = length) -> Tensor:
         return torch.cat([model.step({seq: part})[seq] for part in tokens.split(size)])

@@ -1,8 +1,12 @@
 import os
+import signal
 
 import pytest
 import tiny
 import torch
+
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a background job, whose children could not be interrupted
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores; tests of threading ask for their own

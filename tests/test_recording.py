@@ -6,6 +6,7 @@ import torch
 from tiny import assert_close
 from torch import nn
 
+from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
 from litcache.model.mixers import CausalSelfAttention
 from litcache.ops import library
@@ -92,7 +93,7 @@ def test_threads_are_the_models_own(backend):
 
 
 def test_without_kernels_the_reference_runs_and_says_so_once(monkeypatch):
-    monkeypatch.setattr(library.ops, "__path__", [])
+    monkeypatch.setattr(ops, "__path__", [])
     monkeypatch.setattr(library, "runnable_libraries", library.functools.cache(library.runnable_libraries.__wrapped__))
     with pytest.warns(UserWarning, match="Install GCC or Clang") as caught:
         backends = [tiny.llm("hybrid").complete(IDS, max_new_tokens=2).backend for _ in range(2)]

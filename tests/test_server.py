@@ -147,6 +147,7 @@ def test_a_schema_in_python_and_on_the_command_line(folder, tmp_path, capsys):
         replies.append(capsys.readouterr().out)
     for reply in replies:
         jsonschema.validate(json.loads(reply), SCHEMA)
+    assert LLM.load(folder).generate("Hi", json_schema={"const": "a <|im_end|>"}) == '"a <|im_end|>"'
     with pytest.raises(LitCacheError, match="json_schema"):
         LLM.load(folder).generate("Hi", json_schema={"type": "colour"})
 

@@ -142,8 +142,8 @@ class Engine:
         room = self.pool.batch_size - sum(request.wanted and request.key is not None for request in self._requests)
         for request in waiting[:room]:
             if self.prefixes.has_room() and not (self._reuse and self._waits_for_prefix(request)):
-                if len(set(self.pool.model.ranks.collect(hash((*request.tokens, request.max_length))))) > 1:
-                    raise LitCacheError("The ranks were given different prompts or lengths. Give each the same.")
+                if any(other != request.terms for other in self.pool.model.ranks.collect(request.terms)):
+                    raise LitCacheError("The ranks were given different prompts, lengths or stops. Give each the same.")
                 self.prefixes.drop_unusable()
                 source = self.prefixes.assign(request)
                 if self._speculation and source is not None:

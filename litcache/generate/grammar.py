@@ -64,11 +64,14 @@ class Grammar:
         if not assets.stop_ids:
             raise LitCacheError("json_schema needs an end-of-sequence token, and this model names none. Set one.")
         # With free whitespace, a small model may never write anything else.
-        options: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=options)
-        except ValueError as error:
-            raise LitCacheError(f"json_schema cannot be used: {first_line(error)}. Repair it.") from error
+        given, options = (
+            json.loads(schema),
+            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+        )
+        if isinstance(own := given.get("x-guidance", {}), dict):
+            given["x-guidance"] = options | own
+        # Forced text would be tokenised, and a string such as "<think>" in it taken for a special token.
+        grammar = f'%llguidance {{"no_forcing": true}}\nstart: %json {json.dumps(given)}'
         return cls(LLMatcher(vocabulary(assets, vocab_size), grammar, log_level=0))._checked()
 
     def copy(self) -> "Grammar":
@@ -81,9 +84,11 @@ class Grammar:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._checked()
 
     def _checked(self) -> "Grammar":
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().split())[:200]
+            reason = "it has a oneOf whose options overlap, so use anyOf" if "coerce_one_of" in reason else reason
             raise LitCacheError(f"json_schema cannot be followed: {reason}. Simplify or repair it.")
         return self

@@ -72,6 +72,11 @@ class Request:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None or self.abandoned
 
+    @property
+    def terms(self) -> tuple[object, ...]:
+        """What decides when it ends, given its tokens."""
+        return self.tokens, self.max_length, set(self.stop_ids), self.text and self.text.stop
+
     def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
         token = self.sampler.choose(logits, self.tokens) if chosen is None else chosen
         self.tokens.append(token)

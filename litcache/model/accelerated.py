@@ -18,9 +18,12 @@ _TRIAL_STEPS = (70, 1, 1, 1, 3)
 class Graph(Generic[Value]):
     """Nothing is computed before `run`. The same step must have been run once directly, to compile its kernels."""
 
-    def __init__(self, forward: Callable[[], Value]) -> None:
+    def __init__(self, forward: Callable[[], Value], sibling: "Graph[Value] | None") -> None:
+        """It shares its `sibling`'s memory, so the outputs of either last only until one runs again."""
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(
+            self._graph, sibling._graph.pool() if sibling else None, capture_error_mode="thread_local"
+        ):
             self.outputs = forward()
 
     def run(self) -> None:

@@ -119,7 +119,8 @@ class Runner:
             self._shapes_run.add(key)
             return None
         with self.operators(), _evaluating(self._model):
-            graph = Graph(lambda: self._forward(batch, hidden_layers))
+            sibling: Any = next((other.program for other in self._recordings.values()), None)
+            graph = Graph(lambda: self._forward(batch, hidden_layers), sibling)
         return Recording(graph, batch, *graph.outputs)
 
     def _can_capture(self, batch: Batch, layout: Layout) -> bool:
@@ -133,14 +134,23 @@ class Runner:
         return served and choices <= (0 if coded else GATHERED_EXPERTS)
 
     def _try_gpu(self, layout: Layout) -> None:
-        fast, self._gpu, self._tried = self._gpu, None, True
-        expected = trial_logits(self, layout)
+        fast, self._tried = self._gpu, True
+        assert fast is not None
         try:
-            self._gpu = fast
-            problem = disagreement(trial_logits(self, layout), expected, self._model._dtype)
-        except Exception as error:  # a compiler or a driver can raise anything
-            problem = first_line(error)
-        if problem := next(filter(None, self.ranks.collect(problem)), None):
+            self._gpu = None
+            expected = trial_logits(self, layout)
+            self._gpu, fast.failures = fast, []
+            try:
+                problem = disagreement(trial_logits(self, layout), expected, self._model._dtype)
+            except Exception as error:  # a compiler or a driver can raise anything
+                problem = first_line(error)
+            problem = next(filter(None, self.ranks.collect(fast.failures[0] if fast.failures else problem)), None)
+        except BaseException:
+            self._gpu, self._tried = fast, False
+            raise
+        finally:
+            fast.failures = None
+        if problem:
             self._gpu = None
             self._recordings.clear()
             warnings.warn(f"The GPU kernels failed their check ({problem}), so PyTorch's operators run.", stacklevel=2)

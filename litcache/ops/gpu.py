@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litcache.errors import first_line
 from litcache.ops.attention import causal_mask
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates
@@ -38,10 +39,17 @@ def _fla_kernel(name: str) -> Any:
 
 
 class GPUOperators(Operators):
+    failures: list[str] | None = None  # during a trial they are only noted, so that every rank reaches its collectives
+
     def _launch(self, name: str, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         from litcache.ops import triton_kernels  # slow, and TRITON_INTERPRET is read as it is imported
 
-        getattr(triton_kernels, name)[grid](*arguments, **constants)
+        try:
+            getattr(triton_kernels, name)[grid](*arguments, **constants)
+        except Exception as error:
+            if self.failures is None:
+                raise
+            self.failures.append(first_line(error))
 
     def reads_storage(self, tokens: int, codecs: Sequence[Codec]) -> bool:
         return tokens <= SHORT_STEP and not any(codec.bits for codec in codecs)

@@ -192,7 +192,7 @@ class ChatBody(Body):
             function = tool.get("function")
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 raise Refusal("Each of tools needs a function with a name.", "tools")
-            if function.get("strict"):
+            if function.get("strict") and self.tool_choice == "auto":
                 raise _unsupported("tools", "Arguments are not constrained, so leave out strict.")
         if self.functions and "tools" not in template:
             raise _unsupported("tools", "This model's chat template has no place for them.")

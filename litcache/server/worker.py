@@ -37,6 +37,12 @@ class Order:
         for request in self.requests:
             request.abandoned = True
 
+    def active(self, share: int) -> list[Request]:
+        """Those that run, and more up to its share of the batch, so that a call for many replies takes turns."""
+        running = [request for request in self.requests if not request.done and request.key is not None]
+        waiting = [request for request in self.requests if not request.done and request.key is None]
+        return running + waiting[: max(0, share - len(running))]
+
     def report(self) -> bool:
         """Returns whether there is more to come."""
         events: list[Progress | Exception | None] = []
@@ -83,7 +89,8 @@ class Worker:
                     return
                 self._orders.append(order)
                 self._engine.submit(order.requests)
-            requests = [request for order in self._orders for request in order.requests if not request.done]
+            share = max(1, self._engine.pool.batch_size // len(self._orders))
+            requests = [request for order in self._orders for request in order.active(share)]
             try:
                 self._step(requests)
             except Exception:

@@ -12,7 +12,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], context: Sequence[int] = ()) -> None:
         self.stopped = False
-        self._tokenizer, self._stop = tokenizer, stop
+        self._tokenizer, self.stop = tokenizer, stop
         # A token's text depends on whether one came before it, so each is decoded behind those already released.
         self._window = [token for token in context[-_CONTEXT_TOKENS:] if not tokenizer._is_silent(token)]
         while self._window and tokenizer._is_byte(self._window[0]):
@@ -28,7 +28,7 @@ class TextStream:
         before = tokenizer.decode(self._window[: self._released])
         new = tokenizer.decode(self._window)[len(before) :]
         text = self._held + new
-        starts = [start for stop in self._stop if (start := text.find(stop)) >= 0]
+        starts = [start for stop in self.stop if (start := text.find(stop)) >= 0]
         if starts or last:
             self.stopped = bool(starts)
             return text[: min(starts, default=len(text))]
@@ -36,8 +36,8 @@ class TextStream:
             return ""
         del self._window[: self._released]
         self._released = len(self._window)
-        longest = max(map(len, self._stop), default=0)
+        longest = max(map(len, self.stop), default=0)
         tails = range(max(0, len(text) - longest), len(text))
-        cut = next((i for i in tails if any(stop.startswith(text[i:]) for stop in self._stop)), len(text))
+        cut = next((i for i in tails if any(stop.startswith(text[i:]) for stop in self.stop)), len(text))
         self._held = text[cut:]
         return text[:cut]
