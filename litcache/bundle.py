@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from litcache.adapters import lora
 from litcache.adapters.base import Adapter
 from litcache.adapters.folder import BASE_FOLDER, attach_adapter, find_adapter, split_off_adapter
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.filling import Form, fill, read_rows
+from litcache.checkpoint.filling import Form, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, locate
 from litcache.checkpoint.load import load_pretrained, load_random
 from litcache.checkpoint.quantizing import quantized_forms
@@ -68,7 +67,7 @@ class Bundle:
 
     def origin(self) -> Parts:
         """For the fingerprint: the whole model, with its weights as floats."""
-        return parts_of(self.model, partial(read_rows, self.model, self.stored))
+        return parts_of(self.model, self.stored.pick if self.stored else None)
 
     def realize(self, quantize: str | None = None, shares: Mapping[str, Form] | None = None) -> None:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""

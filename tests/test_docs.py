@@ -13,17 +13,24 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted(
     path for pattern in ("*.md", "docs/*.md", "config_hub/*.md", "extensions/*.md") for path in ROOT.glob(pattern)
 )
+RUN_ELSEWHERE = ("devices", "serving")  # by test_parallel.py and test_server.py, since they need other processes
 REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+def examples_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() and page.stem not in RUN_ELSEWHERE],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
+    exec(examples_of(page), names)
     assert isinstance(names["llm"], LLM)
 
 

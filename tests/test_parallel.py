@@ -1,6 +1,5 @@
 """Several CPU processes against one."""
 
-import json
 import os
 import socket
 import subprocess
@@ -11,7 +10,9 @@ import oracles
 import psutil
 import pytest
 import tiny
+import torch
 from test_adapters import adapt
+from test_docs import examples_of
 
 from litcache import LLM, LitCacheError
 from litcache.checkpoint.sources import SafetensorsSource
@@ -52,16 +53,15 @@ def test_ranks_equal_one_process(devices, tmp_path):
 
 
 @pytest.mark.hub
-def test_three_ranks_on_a_real_model():
-    flags = ["--prompt", "What do llamas eat?", "--max_new_tokens", 8, "--precision", "32-true", "--json"]
-    out, _ = output(
-        start("-m", "litcache", "generate_tp", SMOL, "--devices", 3, "--accelerator", "cpu", *flags, "--logprobs", 0)
-    )
-    expected = LLM.load(SMOL, precision="32-true").complete("What do llamas eat?", max_new_tokens=8, logprobs=0)
-    assert json.loads(out)["token_ids"] == expected.token_ids
-    assert [x["logprob"] for x in json.loads(out)["logprobs"]] == pytest.approx(
-        [x.logprob for x in expected.logprobs], abs=1e-3
-    )
+def test_the_manuals_three_ranks_on_a_real_model(tmp_path):
+    logits = "llm.model.set_kv_caches(kv_dtype='float32')\nlogits = llm.model.step({0: list(range(5, 25))})[0]\n"
+    saving = f"__import__('torch').save(logits, f'{tmp_path}/{{llm.model._ranks.index}}.pt')"
+    (tmp_path / "example.py").write_text(examples_of("docs/devices.md") + logits + saving)
+    out, _ = output(start(tmp_path / "example.py"))
+    one = LLM.load(SMOL)
+    assert out.count(one.generate("What do llamas eat?", max_new_tokens=8)) == 3
+    for rank in range(3):
+        tiny.assert_close(torch.load(tmp_path / f"{rank}.pt"), tiny.uncached(one.model, list(range(5, 25))))
 
 
 def test_piped_text_is_answered_once(folder, tmp_path):

@@ -20,6 +20,7 @@ import jsonschema
 import openai
 import pytest
 import tiny
+from test_docs import examples_of
 
 from litcache import LLM, LitCacheError
 from litcache.cli import main
@@ -116,6 +117,12 @@ def test_replies_equal_generate(server):
     assert reply.usage.completion_tokens == sum(len(x.token_ids) for x in expected)
     assert last.usage.prompt_tokens_details.cached_tokens == expected[0].prompt_tokens - 1
     assert server.client.models.retrieve(reply.model).id == server.client.models.list().data[0].id
+
+
+def test_the_manuals_example(server):
+    example, names = examples_of("docs/serving.md").replace("http://127.0.0.1:8000", server.url), {}
+    exec(example.replace('"none"', '"secret"').replace('model="any"', 'model="any", max_tokens=5'), names)
+    assert names["reply"].choices[0].message.content == server.llm.generate("Hi", max_new_tokens=5)
 
 
 def test_text_completions(server):

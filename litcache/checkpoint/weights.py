@@ -55,6 +55,15 @@ class StoredWeights:
                 parts.append(items.reshape((last - first) * each, -1)[begin - first * each : end - first * each])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def pick(self, target: str, rows: Tensor, columns: Tensor) -> Tensor:
+        """Single values, touching no more of the file than their pages."""
+        values = torch.empty(len(rows), dtype=torch.float32)
+        for run, *_ in self._runs[target]:
+            if (inside := (run.start <= rows) & (rows < run.start + run.size)).any():
+                view = self.read(target, run.start, run.start + run.size)
+                values[inside] = view[rows[inside] - run.start, columns[inside]].float()
+        return values
+
 
 def weight_table(model: nn.Module, config: Config, layout: Layout, found: Mapping[str, Shape]) -> dict[str, Entry]:
     table = Table({name: tuple(weight.shape) for name, weight in model.named_parameters()}, found)

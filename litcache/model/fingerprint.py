@@ -15,10 +15,9 @@ from litcache.model.watch import sample_indices, sample_values
 if TYPE_CHECKING:
     from litcache.model.gpt import GPT
 
-ReadRows = Callable[[str, int, int], Tensor]
+Pick = Callable[[str, Tensor, Tensor], Tensor]  # from a weight's name, rows and columns
 
 _SAMPLES = 256
-_READ_AT_ONCE = 2**22  # values
 
 
 class Parts(NamedTuple):
@@ -36,11 +35,11 @@ class Origin(NamedTuple):
     quantize: str | None
 
 
-def parts_of(model: "GPT", read: ReadRows | None = None) -> Parts:
-    """Weights on the meta device are `read`."""
+def parts_of(model: "GPT", pick: Pick | None = None) -> Parts:
+    """The values of weights on the meta device come from `pick`."""
     weights = {}
     for name, weight in model.named_parameters():
-        sampled = _read_sample(name, weight, read) if read and weight.is_meta else sample_values(weight, _SAMPLES)
+        sampled = _picked(name, weight, pick) if pick and weight.is_meta else sample_values(weight, _SAMPLES)
         weights[name] = f"{name}{list(weight.shape)}".encode() + sampled.cpu().numpy().astype("<f4").tobytes()
     adapters = {name: x.extra_repr().encode() for name, x in model.named_modules() if name.endswith(".adapter")}
     if (origin := model._origin) is None:
@@ -71,11 +70,6 @@ def fingerprint(model: "GPT", only: Collection[str] | None = None) -> str:
     return f"1:{digest.hexdigest()}" + (f"+{quantize}" if quantize else "")
 
 
-def _read_sample(name: str, weight: Tensor, read: ReadRows) -> Tensor:
+def _picked(name: str, weight: Tensor, pick: Pick) -> Tensor:
     width, indices = math.prod(weight.shape[1:]), sample_indices(weight.numel(), _SAMPLES, torch.device("cpu"))
-    rows, values, step = indices // width, torch.empty(len(indices)), max(1, _READ_AT_ONCE // width)
-    for start in (rows // step * step).unique().tolist():
-        inside = (start <= rows) & (rows < start + step)
-        piece = read(name, start, min(start + step, len(weight)))
-        values[inside] = piece[rows[inside] - start, indices[inside] % width].float()
-    return values
+    return pick(name, indices // width, indices % width).to(weight.dtype).float()

@@ -55,7 +55,7 @@ def runnable_libraries() -> dict[str, Library]:
     except OSError as error:
         reason = first_line(error)
     warnings.warn(
-        f"litcache is running on PyTorch's operators, several times slower than its own kernels ({reason}). "
+        f"Running on PyTorch's operators, several times slower than litcache's own kernels ({reason}). "
         "Install GCC or Clang, then install litcache again.",
         stacklevel=2,
     )
