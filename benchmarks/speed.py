@@ -70,7 +70,7 @@ def measure(llm: LLM, gguf: Path, llama_cpp: Path, row: str, runs: int, buffer: 
         settings = [setting for setting in (0, 1) if not best or theirs[setting][0] > 0.8 * best]
         theirs[settings[0]].append(llama_cpp_speed(llama_cpp, gguf, work, settings[0]))
         ours.append(litcache_speed(llm, work))
-        limits += [bandwidth(buffer)] if row in ("decode", "deep") else []
+        limits += [bandwidth(buffer)] if row == "decode" else []
         for setting in settings[1:]:
             theirs[setting].append(llama_cpp_speed(llama_cpp, gguf, work, setting))
     result = {"litcache": statistics.median(ours)}
