@@ -20,7 +20,7 @@ def main(model: str, text: Path, tokens: int = 2048) -> None:
     Args:
         text: A UTF-8 file, of which the first `tokens` are the document.
     """
-    llm = LLM.load(model, distribute=None)
+    llm = LLM.load(model)
     document = llm.tokenizer.decode(llm.tokenizer.encode(text.read_text(encoding="utf-8"))[:tokens])
 
     def ask(question: str) -> tuple[float, str]:
@@ -32,7 +32,7 @@ def main(model: str, text: Path, tokens: int = 2048) -> None:
         path, results = Path(folder, "document.cache"), {"cold": ask(QUESTIONS[0])}
         llm.save_cache(path)
         results["same process"] = ask(QUESTIONS[1])
-        llm = LLM.load(model, distribute=None)
+        llm = LLM.load(model)
         start = time.perf_counter()
         llm.load_cache(path)
         loading = time.perf_counter() - start
