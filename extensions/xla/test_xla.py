@@ -43,6 +43,7 @@ def test_an_adapter_trains_as_on_the_cpu(folder, tmp_path):
     options, before = {"method": "adapter_v2", "train": {"max_steps": 12}}, compilations()
     log = on_xla.finetune(folder, rows, tmp_path / "xla", options)
     assert 0 < compilations() - before < 12
+    assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}  # reading the loss
     expected = LLM.load(folder).finetune(rows, tmp_path / "cpu", **options)
     assert [row["train_loss"] for row in log] == pytest.approx([row["train_loss"] for row in expected], rel=1e-2)
     replies = [

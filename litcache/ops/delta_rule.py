@@ -111,6 +111,13 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_de
         overlap, scores = ((kept * k.unsqueeze(2)) @ torch.stack([probe, q], dim=-1)).unbind(-1)
     since_start = log_decay.cumsum(2).exp()
     system = overlap.tril(-1) + torch.eye(len(order), device=q.device)
-    updates = torch.linalg.solve_triangular(system, v - (probe * since_start) @ state, upper=False)
+    updates = _solve_lower(system, v - (probe * since_start) @ state)
     output = (q * since_start) @ state + scores @ updates
     return output, state * since_start[:, :, -1:].mT + (k * kept[:, :, -1]).mT @ updates
+
+
+def _solve_lower(system: Tensor, right: Tensor) -> Tensor:
+    if system.device.type == "xla":  # it lowers only the older operator, and would cut its graph at every chunk
+        return torch.triangular_solve(right, system, upper=False).solution
+    solution: Tensor = torch.linalg.solve_triangular(system, right, upper=False)
+    return solution
