@@ -8,8 +8,8 @@ from litcache.errors import CacheError, LitCacheError
 if TYPE_CHECKING:
     from litcache.api import LLM
     from litcache.generate.request import Completion
+    from litcache.gpt import GPT, Block
     from litcache.model.config import Config
-    from litcache.model.gpt import GPT, Block
 
 __all__ = ["GPT", "LLM", "Block", "CacheError", "Completion", "Config", "LitCacheError"]
 __version__ = "0.1.0"
@@ -19,8 +19,8 @@ _HOMES = {
     "LLM": "api",
     "Completion": "generate.request",
     "Config": "model.config",
-    "GPT": "model.gpt",
-    "Block": "model.gpt",
+    "GPT": "gpt",
+    "Block": "gpt",
 }
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from litcache.bundle import Bundle
+from litcache.caches import saved
+from litcache.caches.select import CacheChoice, DTypeChoice
 from litcache.checkpoint.quantizing import BITS
 from litcache.devices import choose_device, weight_dtype
 from litcache.drafters.base import MAX_DRAFT, Drafter
@@ -23,11 +24,11 @@ from litcache.generate.job import Job, Prompt
 from litcache.generate.request import Completion
 from litcache.generate.sampling import LogitsProcessor
 from litcache.generate.stream import Stream
-from litcache.kvcache import Memory, saved
-from litcache.kvcache.select import CacheChoice, DTypeChoice
+from litcache.gpt import GPT
+from litcache.kvcache import Memory
+from litcache.loading import LoadedModel
 from litcache.model.caches import choose_strategies
 from litcache.model.config import Config
-from litcache.model.gpt import GPT
 from litcache.parallel.spread import STRATEGIES, spread
 from litcache.parallel.world import count_devices
 from litcache.text.tokenizer import Tokenizer
@@ -40,8 +41,8 @@ if TYPE_CHECKING:
 class LLM:
     """Make one with `LLM.load`. It may be used from several threads, whose replies then share steps."""
 
-    def __init__(self, bundle: Bundle, cache_options: dict[str, Any], prefix_reuse: bool) -> None:
-        self._bundle = bundle
+    def __init__(self, loaded: LoadedModel, cache_options: dict[str, Any], prefix_reuse: bool) -> None:
+        self._loaded = loaded
         self._cache_options, self._prefix_reuse = cache_options, prefix_reuse
         self._precision: str | int | None = None
         self._unapplied_quantize: str | None = None
@@ -117,9 +118,11 @@ class LLM:
             check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT)
             if draft is None and draft_tokens:
                 raise LitCacheError("draft_tokens needs a drafter. Give draft too, such as 'ngram'.")
-        bundle = Bundle.open(model, init == "random", tokenizer_dir, access_token, weight_dtype(precision), adapter)
-        bundle.model.backend, bundle.model.threads = backend, threads
-        bundle.model.max_seq_length = min(filter(None, (max_seq_length, bundle.model.config.block_size)))
+        loaded = LoadedModel.open(
+            model, init == "random", tokenizer_dir, access_token, weight_dtype(precision), adapter
+        )
+        loaded.model.backend, loaded.model.threads = backend, threads
+        loaded.model.max_seq_length = min(filter(None, (max_seq_length, loaded.model.config.block_size)))
         options = {
             "batch_size": batch_size,
             "kv_cache": kv_cache,
@@ -127,14 +130,14 @@ class LLM:
             "kv_dtype": kv_dtype,
             "checkpoint_bytes": checkpoint_bytes,
         }
-        llm = cls(bundle, options, prefix_reuse)
+        llm = cls(loaded, options, prefix_reuse)
         llm._precision = precision
         llm._endless_length = max_seq_length if (max_seq_length or 0) > llm.config.block_size else None
         llm._unapplied_quantize = quantize
         llm._cache_options |= {"max_seq_length": llm._endless_length, "fixed": False}
         llm._check_cache_options()
         if draft is not None:
-            llm._drafter = load_drafter(draft, bundle, access_token, weight_dtype(precision), quantize)
+            llm._drafter = load_drafter(draft, loaded, access_token, weight_dtype(precision), quantize)
             llm._draft_tokens = draft_tokens
         if distribute:
             llm.distribute()
@@ -165,22 +168,22 @@ class LLM:
             fixed_kv_cache_size: Allocate this many tokens for each of `batch_size` sequences now, and never more.
             num_nodes: How many machines. Defaults to as many as torchrun or SLURM has started, or one.
         """
-        device, dtype, bundle = choose_device(accelerator), weight_dtype(precision), self._bundle
+        device, dtype, loaded = choose_device(accelerator), weight_dtype(precision), self._loaded
         check_choice("generate_strategy", generate_strategy, (*STRATEGIES, None))
-        check_choice("quantize", quantize, (bundle.quantize, None) if bundle.quantize else (*BITS, None))
+        check_choice("quantize", quantize, (loaded.quantize, None) if loaded.quantize else (*BITS, None))
         alone = devices == "auto" and generate_strategy is None and num_nodes is None
         count, nodes = (1, 1) if alone else count_devices(device, devices, num_nodes)
         length = self.config.block_size if fixed_kv_cache_size == "max_model_supported" else fixed_kv_cache_size
         if length is not None:
             check_integer("fixed_kv_cache_size", length, maximum=self.config.block_size)
         with self._lock, torch.inference_mode(False):
-            bundle.require_whole("distribute", floats=False)
-            bundle.model.clear_kv_caches()
-            bundle.model.to(dtype=dtype)
-            self._unapplied_quantize = None if bundle.quantize else quantize or self._unapplied_quantize
+            loaded.require_whole("distribute", floats=False)
+            loaded.model.clear_kv_caches()
+            loaded.model.to(dtype=dtype)
+            self._unapplied_quantize = None if loaded.quantize else quantize or self._unapplied_quantize
             if count * nodes > 1:
                 strategy = generate_strategy or "sequential"
-                device = spread(bundle, device.type, count, nodes, strategy, self._unapplied_quantize)
+                device = spread(loaded, device.type, count, nodes, strategy, self._unapplied_quantize)
                 self._unapplied_quantize = None
             self.model.to(device)
             if self._drafter is not None:
@@ -197,11 +200,11 @@ class LLM:
 
     @property
     def config(self) -> Config:
-        return self._bundle.model.config
+        return self._loaded.model.config
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._bundle.assets.require_tokenizer()
+        return self._loaded.assets.require_tokenizer()
 
     @property
     def memory(self) -> Memory:
@@ -216,7 +219,7 @@ class LLM:
             return self.model._open_memory(**options)
 
     def kv_cache_initialized(self) -> bool:
-        return self._bundle.model._memory is not None
+        return self._loaded.model._memory is not None
 
     def generate(
         self,
@@ -249,7 +252,7 @@ class LLM:
         """
         job = self._job(locals())
         if not return_as_token_ids:
-            self._bundle.assets.require_tokenizer()
+            self._loaded.assets.require_tokenizer()
         if stream:
             if not job.gives_one or return_as_token_ids:
                 raise LitCacheError(
@@ -336,17 +339,17 @@ class LLM:
         """Makes a saved conversation warm: later prompts skip whatever beginning they share with it."""
         self._load_cache(as_path(path))
 
-    def _realized(self) -> Bundle:
+    def _realized(self) -> LoadedModel:
         with self._lock:
-            if self._bundle.stored is not None or self._unapplied_quantize:
-                self._bundle.model.clear_kv_caches()
-                self._bundle.realize(self._unapplied_quantize)
+            if self._loaded.stored is not None or self._unapplied_quantize:
+                self._loaded.model.clear_kv_caches()
+                self._loaded.realize(self._unapplied_quantize)
                 self._unapplied_quantize = None
-            return self._bundle
+            return self._loaded
 
     def _check_cache_options(self) -> None:
         """Refuses impossible ones before the weights are read, rather than at the first prompt."""
-        _, make_layout = choose_strategies(self._bundle.model, **self._cache_options)
+        _, make_layout = choose_strategies(self._loaded.model, **self._cache_options)
         make_layout()
 
     def _finetune(self, plan: "Plan[MethodArgs]") -> list[dict[str, float]]:
@@ -382,7 +385,7 @@ class LLM:
         with memory._pool.access(thorough=True) if check_weights else contextlib.nullcontext():
             length, limit = memory.max_seq_length, self.model.max_seq_length
             length = min(length, limit) if limit < self.config.block_size else length
-        return Job(self._bundle.assets, self.config.vocab_size, length, DEFAULTS | dict(arguments))
+        return Job(self._loaded.assets, self.config.vocab_size, length, DEFAULTS | dict(arguments))
 
     def _completions(self, job: Job) -> Iterator[Completion]:
         return self._engine().completions(job)

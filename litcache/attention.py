@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from litcache import ops
+from litcache.caches.base import Inputs, KVCache, LayerSpec
+from litcache.caches.batch import Batch
+from litcache.caches.packing import Packing
 from litcache.errors import CacheError, check_integer
-from litcache.kvcache.base import Inputs, KVCache, LayerSpec
-from litcache.kvcache.batch import Batch
-from litcache.kvcache.packing import Packing
 from litcache.ops.attention import causal_mask
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates, convolve_and_recur
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from litcache.kvcache.select import CacheChoice, DTypeChoice, resolve, select_formats
+from litcache.caches.select import CacheChoice, DTypeChoice, resolve, select_formats
+from litcache.gpt import GPT
 from litcache.model.config import Config
-from litcache.model.gpt import GPT
 
 __all__ = ["check_kv_cache"]
 

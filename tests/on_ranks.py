@@ -47,7 +47,7 @@ def check_caches_and_saving(strategy):
     cases += [{"kv_cache": "h2o", "kv_budget": 8}] * (DEVICES == 2 or strategy == "sequential")
     for number, options in enumerate(cases):
         one, many = pair("hybrid", strategy, **options)
-        tolerance, rank = 0.05 if options.keys() & {"kv_dtype", "quantize"} else 1e-4, many.model._ranks.index
+        tolerance, rank = 0.05 if options.keys() & {"kv_dtype", "quantize"} else 1e-4, many.model.ranks.index
         for writer, reader, path in ((many, one, f"all-{number}"), (one, many, f"{rank}-{number}")):
             writer.memory.reset()
             writer.model.step({0: IDS[:5]})
@@ -69,7 +69,7 @@ def check_decoding(strategy):
             [(x.token_ids, x.cached_tokens) for x in y.complete(prompts, **options)] for y in (many, one)
         )
         assert actual == expected and actual[1][1] == 17
-    ranks = many.model._ranks
+    ranks = many.model.ranks
     torch.manual_seed(ranks.index)
     assert len(set(ranks.collect(tuple(many.complete(IDS, max_new_tokens=5, temperature=1).token_ids)))) == 1
 
@@ -83,7 +83,7 @@ def check_shares(strategy):
     if strategy == "tensor_parallel":
         assert many.memory.nbytes * DEVICES == one.memory.nbytes and weights[1] * DEVICES < 1.2 * weights[0]
     else:
-        ranks = many.model._ranks
+        ranks = many.model.ranks
         assert sum(ranks.collect(many.memory.nbytes)) == one.memory.nbytes
         assert sum(ranks.collect(weights[1])) == weights[0] and weights[1]
     if (strategy, DEVICES) == ("tensor_parallel", 4):

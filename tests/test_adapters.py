@@ -31,13 +31,13 @@ def shake(weights, seed=1):
 
 
 def adapt(llm, method="lora", roles=lora.ROLES[:-1], seed=1):
-    bundle = llm._bundle
+    loaded = llm._loaded
     if method == "lora":
-        targets = lora.linear_targets(llm.model, bundle.family)
-        bundle.adapter = LoRA(llm.model, lora.new_pairs(llm.model, targets, [], roles, 3, 5, 0), targets, 0.1)
+        targets = lora.linear_targets(llm.model, loaded.family)
+        loaded.adapter = LoRA(llm.model, lora.new_pairs(llm.model, targets, [], roles, 3, 5, 0), targets, 0.1)
     else:
-        bundle.adapter = PrefixAdapter(llm.model, method, 3, 1)
-    shake(bundle.adapter.parameters(), seed)
+        loaded.adapter = PrefixAdapter(llm.model, method, 3, 1)
+    shake(loaded.adapter.parameters(), seed)
     return llm
 
 
@@ -107,11 +107,11 @@ def test_every_tensor_is_used_or_loading_fails(tmp_path):
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_merging_moves_only_the_adapted_rows(kind, roles):
     llm = adapt(tiny.llm(kind), roles=[role for role in lora.ROLES[:3] if role[0] in roles])
-    unmerged, before = tiny.uncached(llm.model, IDS), [m.qkv.weight.clone() for m in llm.model._mixers()]
+    unmerged, before = tiny.uncached(llm.model, IDS), [m.qkv.weight.clone() for m in llm.model.mixers()]
     for _ in range(2):
         lora.merge(llm.model)
         assert_close(tiny.uncached(llm.model, IDS), unmerged)
-    for mixer, weight in zip(llm.model._mixers(), before, strict=True):
+    for mixer, weight in zip(llm.model.mixers(), before, strict=True):
         moved = [bool(part.any()) for part in (mixer.qkv.weight != weight).split(mixer.widths)]
         assert moved == [letter in roles for letter in "qkv"]
 

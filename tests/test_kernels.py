@@ -9,10 +9,10 @@ import torch
 from tiny import assert_close
 
 from litcache import ops
+from litcache.caches.base import Inputs
+from litcache.caches.batch import Feed
+from litcache.caches.storage import Layout, Storage
 from litcache.kvcache import Batch, DenseKVCache, LayerSpec, RecurrentKVCache
-from litcache.kvcache.base import Inputs
-from litcache.kvcache.batch import Feed
-from litcache.kvcache.storage import Layout, Storage
 from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates

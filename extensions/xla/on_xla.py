@@ -56,7 +56,9 @@ class PaddedNextToken(NextToken):
         length = -(-max(len(example.ids) for example in examples) // LENGTH_STEP) * LENGTH_STEP
         length = min(length, self.model.max_seq_length)
         ids, trained = (
-            torch.from_numpy(np.stack([np.pad(x, (0, length - len(x))) for x in column])).long().to(self.model._device)
+            torch.from_numpy(np.stack([np.pad(x, (0, length - len(x))) for x in column]))
+            .long()
+            .to(self.model.weights_device)
             for column in zip(*examples, strict=True)
         )
         losses = F.cross_entropy(self.model(ids)[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none")

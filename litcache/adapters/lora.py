@@ -16,7 +16,7 @@ from litcache.checkpoint.family import Family
 from litcache.checkpoint.table import Rows
 from litcache.checkpoint.weights import weight_table
 from litcache.errors import LitCacheError, suggestion
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 from litcache.model.layers import Linear
 from litcache.model.mixers import Mixer
 from litcache.model.recordable import recordable
@@ -99,7 +99,7 @@ class Pair:
     @classmethod
     def new(cls, model: GPT, target: Target, ranges: Sequence[Rows], down: Tensor, scale: float) -> "Pair":
         """With B at zero. It has no effect before `attach`."""
-        device = model._device
+        device = model.weights_device
         ups = {rows: nn.Parameter(torch.zeros(len(down), rows.size, device=device)) for rows in joined(ranges)}
         return cls(target, scale, nn.Parameter(down.to(device, torch.float32, copy=True)), ups)
 

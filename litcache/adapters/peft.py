@@ -17,7 +17,7 @@ from litcache.checkpoint.filling import read_rows
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from litcache.checkpoint.load import Loaded
 from litcache.errors import LitCacheError, check_integer, check_number
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.(lora_A|lora_B|base_layer)(?:\.default)?\.weight")
 _PATTERN = re.compile(r"[\w.^$|\\*+?()\[\]-]{1,300}")

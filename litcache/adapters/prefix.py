@@ -14,7 +14,7 @@ from litcache.adapters.base import Adapter, Float32Module
 from litcache.attention import MultiHeadSelfAttention
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from litcache.errors import LitCacheError, check_choice, check_integer
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 from litcache.model.layers import Linear, Norm
 from litcache.model.mixers import CausalSelfAttention
 from litcache.model.recordable import recordable
@@ -34,7 +34,7 @@ class Prefix(Float32Module):
 
     def forward(self, y: Tensor, query: Tensor, mha: MultiHeadSelfAttention, owner: CausalSelfAttention) -> Tensor:
         def project() -> tuple[Tensor, Tensor, Tensor]:
-            _, k, v = owner._split_heads(*owner.qkv(self.adapter_wte.to(y.dtype)[None]).split(owner.widths, dim=-1))
+            _, k, v = owner.split_heads(*owner.qkv(self.adapter_wte.to(y.dtype)[None]).split(owner.widths, dim=-1))
             return k.transpose(1, 2), v.transpose(1, 2), self.gating_factor.flatten().repeat_interleave(y.size(-1))
 
         (k, v, gates), operators = ops.constant(self, project), ops.current()
@@ -58,7 +58,7 @@ class PrefixAdapter(Adapter):
     def __init__(self, model: GPT, method: str, prompt_length: int, start_layer: int, seed: int = 0) -> None:
         check_integer("adapter_prompt_length", prompt_length, maximum=MAX_PROMPT_LENGTH)
         check_integer("adapter_start_layer", start_layer, minimum=0)
-        mixers = [mixer for mixer in model._mixers()[start_layer:] if isinstance(mixer, CausalSelfAttention)]
+        mixers = [mixer for mixer in model.mixers()[start_layer:] if isinstance(mixer, CausalSelfAttention)]
         if not mixers and method == "adapter":
             raise LitCacheError(
                 f"The method 'adapter' needs softmax attention in block {start_layer} or later, and this model has "
@@ -69,11 +69,11 @@ class PrefixAdapter(Adapter):
         generator = torch.Generator().manual_seed(seed)
         for mixer in mixers:
             prompt = torch.randn(prompt_length, model.config.n_embd, generator=generator)
-            mixer.adapter = Prefix(prompt.to(model._device), mixer.layer.query_heads).train(mixer.training)
+            mixer.adapter = Prefix(prompt.to(model.weights_device), mixer.layer.query_heads).train(mixer.training)
         self._norms: list[nn.Module] = []
         for name, module in list(model.named_modules()) if method == "adapter_v2" else ():
             if isinstance(module, Linear):
-                module.adapter = Rescale(module.out_features, model._device).train(module.training)
+                module.adapter = Rescale(module.out_features, model.weights_device).train(module.training)
             elif isinstance(module, Norm) and ".attn." not in name:
                 self._norms.append(module.float())
 

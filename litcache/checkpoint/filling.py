@@ -19,7 +19,7 @@ _LARGE_BYTES = 2**16
 _PAGE = 4096
 
 
-class Form(NamedTuple):
+class WeightSpec(NamedTuple):
     """What becomes of a weight. The default keeps all of it, as it is."""
 
     rows: Sequence[range] | None = None
@@ -38,7 +38,7 @@ def read_rows(module: nn.Module, stored: StoredWeights | None, name: str, start:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def fill(module: nn.Module, stored: StoredWeights | None, forms: Mapping[str, Form]) -> None:
+def fill(module: nn.Module, stored: StoredWeights | None, forms: Mapping[str, WeightSpec]) -> None:
     """Replaces each parameter in `forms` by one on the CPU. If it fails, none is replaced."""
     old = {name: module.get_parameter(name) for name in forms}
     shapes = {name: _shape(old[name], form) for name, form in forms.items()}
@@ -72,7 +72,7 @@ def fill(module: nn.Module, stored: StoredWeights | None, forms: Mapping[str, Fo
             part._parameters[name] = replacements.get(id(weight), weight)
 
 
-def _shape(weight: Tensor, form: Form) -> Shape:
+def _shape(weight: Tensor, form: WeightSpec) -> Shape:
     rows = len(weight) if form.rows is None else sum(map(len, form.rows))
     return (rows, *(weight.shape[1:] if form.columns is None else [len(form.columns)]))
 

@@ -14,8 +14,8 @@ from litcache.checkpoint.sources import TorchSource, open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, plan_model
 from litcache.errors import LitCacheError
 from litcache.files import read_json_object
+from litcache.gpt import GPT
 from litcache.model.config import Config, presets
-from litcache.model.gpt import GPT
 
 
 @dataclass

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from litcache.checkpoint.filling import Form
-from litcache.model.gpt import GPT
+from litcache.checkpoint.filling import WeightSpec
+from litcache.gpt import GPT
 from litcache.model.layers import Linear, MixtureOfExperts
 
 BITS = {"int8": 8, "int4": 4}
 
 
-def quantized_forms(model: GPT, forms: Mapping[str, Form], quantize: str) -> dict[str, Form]:
+def quantized_forms(model: GPT, forms: Mapping[str, WeightSpec], quantize: str) -> dict[str, WeightSpec]:
     """The embedding and the head lose most by rounding, so they keep 8 bits. Routers and narrow gates stay floats."""
     routers = [module.gate for module in model.modules() if isinstance(module, MixtureOfExperts)]
     coded: dict[int, tuple[int, int]] = {}
@@ -24,5 +24,5 @@ def quantized_forms(model: GPT, forms: Mapping[str, Form], quantize: str) -> dic
     for name, weight in model.named_parameters():
         if id(weight) in coded:
             bits, stack = coded[id(weight)]
-            result[name] = forms.get(name, Form())._replace(bits=bits, stack=stack)
+            result[name] = forms.get(name, WeightSpec())._replace(bits=bits, stack=stack)
     return result

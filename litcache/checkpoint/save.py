@@ -21,8 +21,8 @@ from litcache.checkpoint.table import Entry
 from litcache.checkpoint.weights import weight_table
 from litcache.errors import LitCacheError, first_line
 from litcache.files import replacing
+from litcache.gpt import GPT
 from litcache.model.config import Config
-from litcache.model.gpt import GPT
 
 OWN_MODEL_TYPE = "litcache"
 OWN_VERSION = 1
@@ -36,7 +36,7 @@ def read_own_config(raw: Mapping[str, Any], path: Path) -> Config:
         raise LitCacheError(f"{path} lacks format_version or config. Restore the original file.")
     if version > OWN_VERSION:
         raise LitCacheError(f"{path} has format version {version}, newer than this litcache reads. Upgrade litcache.")
-    return Config._from_mapping(raw["config"], str(path))
+    return Config.from_mapping(raw["config"], str(path))
 
 
 def check_vacant(folder: Path) -> None:

@@ -12,8 +12,8 @@ from litcache.checkpoint.layouts import Layout
 from litcache.checkpoint.sources import Source, pieces
 from litcache.checkpoint.table import Entry, Rows, Shape, Table
 from litcache.errors import LitCacheError
+from litcache.gpt import GPT
 from litcache.model.config import Config
-from litcache.model.gpt import GPT
 
 _ALWAYS_FLOAT32 = (".A_log", ".dt_bias")
 _HEAD, _EMBEDDING = "lm_head.weight", "transformer.wte.weight"

@@ -9,11 +9,11 @@ from pathlib import Path
 from litcache.api import LLM
 from litcache.bench import report
 from litcache.bench.measure import Bench, Choice
+from litcache.caches.select import resolve, takes_budget
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError, check_integer
 from litcache.files import as_path, replacing
-from litcache.kvcache.select import resolve, takes_budget
 
 _MIN_TOKENS = 16
 _FILES = ("bench.json", "bench.png")

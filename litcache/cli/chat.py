@@ -137,7 +137,7 @@ def main(argv: Sequence[str]) -> None:
     command.parse(argv)
     arguments = shared.decoding_arguments(command)
     llm = shared.load_llm(command)
-    if not llm.tokenizer._chat_template:
+    if not llm.tokenizer.chat_template:
         raise LitCacheError("This model has no chat template. Choose an instruction model, or use `litcache generate`.")
     chat = Chat(llm, arguments)
     for line in _lines([*chat.commands, "/exit"]):

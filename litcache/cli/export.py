@@ -8,7 +8,6 @@ import torch
 
 from litcache.adapters.folder import split_off_adapter
 from litcache.api import LLM
-from litcache.bundle import Bundle
 from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.checkpoint.save import OWN_MODEL_TYPE, check_vacant
 from litcache.cli import shared
@@ -16,6 +15,7 @@ from litcache.cli.parser import Command
 from litcache.devices import weight_dtype
 from litcache.errors import LitCacheError
 from litcache.files import as_path, read_json_object
+from litcache.loading import LoadedModel
 
 
 @dataclass
@@ -44,10 +44,10 @@ def main(argv: Sequence[str]) -> None:
     check_vacant(folder := as_path(values["out_dir"]))
     merging = values["adapter"] is not None or split_off_adapter(values["model"])[1] is not None
     dtype = weight_dtype(values["precision"]) or (torch.float32 if merging else None)
-    bundle = Bundle.open(
+    loaded = LoadedModel.open(
         values["model"], False, values["tokenizer_dir"], values["access_token"], dtype, values["adapter"]
     )
-    bundle.merge()
-    bundle.save(folder)
+    loaded.merge()
+    loaded.save(folder)
     ours = read_json_object(folder / CONFIG_FILE)["model_type"] == OWN_MODEL_TYPE
     shared.report(f"Saved in {folder}." + " transformers has no such architecture, so only litcache loads it." * ours)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from litcache.api import LLM
-from litcache.bundle import Bundle
 from litcache.cli import shared
 from litcache.cli.parser import DEFAULT_MODEL, Command
 from litcache.devices import weight_dtype
@@ -18,6 +17,7 @@ from litcache.finetune.examples import encode_rows
 from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs, read_options
 from litcache.finetune.plan import read_plan
 from litcache.finetune.rows import read_rows
+from litcache.loading import LoadedModel
 from litcache.model.config import presets
 
 _CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "adapter", "threads")
@@ -86,8 +86,8 @@ def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
     options, _ = read_options(keywords | {"val_split_fraction": 0}, MethodArgs)
     rows = read_rows(values["data"], options.data)
     with torch.device("meta"):
-        bundle = Bundle.open(
+        loaded = LoadedModel.open(
             values["model"], True, values["tokenizer_dir"], values["access_token"], adapter=values["adapter"]
         )
-    for example in encode_rows(rows, bundle.assets, bundle.model.config, options, values["init"] == "random").preview():
+    for example in encode_rows(rows, loaded.assets, loaded.model.config, options, values["init"] == "random").preview():
         shared.write(json.dumps(example, ensure_ascii=False) + "\n")

@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
     if io.prompts is None and io.prompt_cache is None and arguments["num_samples"] == 1:
         command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
     llm = shared.load_llm(command)
-    job = llm._job(arguments | {"prompt": llm.model._ranks.decide(prompt)})
+    job = llm._job(arguments | {"prompt": llm.model.ranks.decide(prompt)})
     cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
     replaceable = cache is not None and _open_cache(llm, job, cache)
     (_print_one if job.gives_one else _print_many)(llm, job, io.json)
@@ -80,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _open_cache(llm: LLM, job: Job, path: Path) -> bool:
     """Loads the file if there is one. Returns whether it may be written afterwards without a loss."""
-    if llm.model._ranks.decide(not path.exists() or not path.stat().st_size):
+    if llm.model.ranks.decide(not path.exists() or not path.stat().st_size):
         if not is_first_process():
             return True
         with replacing(path) as temporary:  # finds out now, not after a long prefill, if it cannot be written

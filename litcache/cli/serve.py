@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
 
     with _bound(settings) as listener:  # before the model, which may take minutes to come
         llm = shared.load_llm(command)
-        llm._bundle.assets.require_tokenizer()
+        llm._loaded.assets.require_tokenizer()
         service = Service(llm, command.values["model"], settings.api_key, settings.max_body_bytes, settings.max_queue)
         config = uvicorn.Config(service.app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         server = uvicorn.Server(config)

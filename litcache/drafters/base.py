@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.kvcache.pool import MAX_TENTATIVE, Pool
+from litcache.caches.pool import MAX_TENTATIVE, Pool
 
 MAX_DRAFT = MAX_TENTATIVE - 1
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 from litcache.adapters.folder import split_off_adapter
-from litcache.bundle import Bundle
 from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
 from litcache.drafters.base import Drafter
 from litcache.drafters.dflash.drafter import DFlashDrafter
@@ -14,10 +13,11 @@ from litcache.drafters.ngram import NgramDrafter
 from litcache.drafters.small import ModelDrafter
 from litcache.errors import LitCacheError
 from litcache.files import read_json_object
+from litcache.loading import LoadedModel
 
 
 def load_drafter(
-    name: str | Path, target: Bundle, token: str | None, dtype: torch.dtype | None, quantize: str | None
+    name: str | Path, target: LoadedModel, token: str | None, dtype: torch.dtype | None, quantize: str | None
 ) -> Drafter:
     if name == "ngram":
         return NgramDrafter()
@@ -27,19 +27,19 @@ def load_drafter(
         raise LitCacheError(f"draft must be 'ngram', a small model or a DFlash drafter. {error}") from error
     if split_off_adapter(folder)[1] is None and is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
         return DFlashDrafter(read_dflash(folder, target.model.config, dtype), target.model)
-    small = Bundle.open(folder, token=token, dtype=dtype)
+    small = LoadedModel.open(folder, token=token, dtype=dtype)
     _check_vocabulary(name, small, target)
     small.realize(quantize)
     small.model.backend, small.model.threads = target.model.backend, target.model.threads
     return ModelDrafter(small.model)
 
 
-def _check_vocabulary(name: str | Path, small: Bundle, target: Bundle) -> None:
+def _check_vocabulary(name: str | Path, small: LoadedModel, target: LoadedModel) -> None:
     """Special tokens may differ, as between a base model and its instruction model."""
     theirs, ours = small.assets.tokenizer, target.assets.tokenizer
     if theirs is None or ours is None:
         agree = small.model.config.vocab_size == target.model.config.vocab_size
     else:
-        agree = theirs._core.get_vocab(with_added_tokens=False) == ours._core.get_vocab(with_added_tokens=False)
+        agree = theirs.core.get_vocab(with_added_tokens=False) == ours.core.get_vocab(with_added_tokens=False)
     if not agree:
         raise LitCacheError(f"The drafter {name} has another vocabulary than the model. Choose one of its own family.")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from litcache.caches.pool import Pool
 from litcache.drafters.base import Ask, Draft, Drafter
-from litcache.kvcache.pool import Pool
 
 _SEARCHED = 8192  # the latest tokens
 _LONGEST_MATCH = 16

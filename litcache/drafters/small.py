@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from litcache.caches.pool import Append, Pool
+from litcache.caches.sequence import common_length
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
-from litcache.kvcache.pool import Append, Pool
-from litcache.kvcache.sequence import common_length
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 
 
 class ModelDrafter(Drafter):

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from litcache.drafters.dflash.model import DFlash, Scene
+from litcache.caches.pool import Append
+from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective, summed_loss
-from litcache.kvcache.pool import Append
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 
 _KEPT_FEATURE_BYTES = 2**31
 _BLOCKS_AT_ONCE = 64
@@ -48,7 +48,7 @@ class BlockFilling(Objective):
     def __init__(self, drafter: DFlash, target: GPT, anchors: int) -> None:
         super().__init__()
         self._target, self._anchors = _Target(target, drafter), anchors
-        self.drafter = drafter.to(target._device)
+        self.drafter = drafter.to(target.weights_device)
         head = drafter.head_for(target)
         self._head = head.detach() if isinstance(head, Tensor) else head
         vocabulary = drafter.config.vocabulary or range(target.config.vocab_size)
@@ -80,7 +80,7 @@ class BlockFilling(Objective):
     @torch.no_grad()
     def tokens_per_step(self, drafter: DFlash, examples: Sequence[Example]) -> float:
         """What greedy decoding of these replies would give, with whole blocks."""
-        drafter.to(self._target.model._device)
+        drafter.to(self._target.model.weights_device)
         tokens = steps = 0
         for example in examples:
             anchors, features, runs = _anchors_of(example), self._target.features([example]), []
@@ -99,13 +99,13 @@ class BlockFilling(Objective):
         device, lengths = features[0].device, list(map(len, features))
         positions = torch.cat([torch.arange(length, device=device) for length in lengths])
         stored = drafter.keys_and_values(drafter.context(torch.cat(features).float()), positions)
-        scenes = [
-            Scene(own, places, *(torch.from_numpy(x).to(device, torch.int64) for x in (some, example.ids[some])))
+        contexts = [
+            DraftContext(own, places, *(torch.from_numpy(x).to(device, torch.int64) for x in (some, example.ids[some])))
             for own, places, some, example in zip(
                 stored.split(lengths, dim=3), positions.split(lengths), anchors, examples, strict=True
             )
         ]
-        slots: Tensor = drafter(scenes, lambda ids: self._target.embedding(ids).detach().float())
+        slots: Tensor = drafter(contexts, lambda ids: self._target.embedding(ids).detach().float())
         return slots
 
     def _labels_after(self, example: Example, anchors: np.ndarray) -> np.ndarray:

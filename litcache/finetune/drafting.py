@@ -15,7 +15,6 @@ from lightning_fabric import Fabric
 from torch import Tensor
 from tqdm import tqdm
 
-from litcache.bundle import Bundle
 from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.drafters.dflash.files import dflash_files
 from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_ids
@@ -29,9 +28,10 @@ from litcache.finetune.plan import Plan
 from litcache.finetune.replica import launch
 from litcache.finetune.rows import Row, name_places
 from litcache.finetune.state import Metrics
+from litcache.gpt import GPT
+from litcache.loading import LoadedModel
 from litcache.model.config import Config
 from litcache.model.fingerprint import fingerprint
-from litcache.model.gpt import GPT
 from litcache.text.prompts import encode_prompt
 from litcache.text.tokenizer import Tokenizer
 
@@ -45,12 +45,12 @@ _WORTHWHILE = 1.005
 
 
 @torch.inference_mode(False)
-def train_draft(bundle: Bundle, plan: Plan[DraftArgs], replies: Replies) -> list[Metrics]:
-    training, validation = _prompts(bundle, plan)
-    config = _config(bundle.model, plan.method)
+def train_draft(loaded: LoadedModel, plan: Plan[DraftArgs], replies: Replies) -> list[Metrics]:
+    training, validation = _prompts(loaded, plan)
+    config = _config(loaded.model, plan.method)
     fabric = launch(plan.options)
-    bundle.model.to(fabric.device)
-    examples = _examples(fabric, training + validation, plan, replies, fingerprint(bundle.model))
+    loaded.model.to(fabric.device)
+    examples = _examples(fabric, training + validation, plan, replies, fingerprint(loaded.model))
     train_set, held_out = (
         [x for x in part if x.trained.sum() > 1] for part in (examples[: len(training)], examples[len(training) :])
     )
@@ -58,9 +58,9 @@ def train_draft(bundle: Bundle, plan: Plan[DraftArgs], replies: Replies) -> list
         raise LitCacheError(
             "The model's replies are a single token long, so there is nothing to draft. Check the data."
         )
-    config.vocabulary, config.mask_token_id = _vocabulary(train_set, plan.method, bundle)
+    config.vocabulary, config.mask_token_id = _vocabulary(train_set, plan.method, loaded)
     torch.manual_seed(plan.options.loop.seed)
-    task = _Drafting(bundle.model, DFlash(config), train_set, held_out, plan)
+    task = _Drafting(loaded.model, DFlash(config), train_set, held_out, plan)
     _, history = train(fabric, task, plan.options, plan.folder)
     if fabric.is_global_zero:
         say(f"Saved in {plan.folder.path}, at {max(_rates(history)):.2f} tokens a step on held-out prompts.")
@@ -68,10 +68,10 @@ def train_draft(bundle: Bundle, plan: Plan[DraftArgs], replies: Replies) -> list
     return history
 
 
-def _prompts(bundle: Bundle, plan: Plan[DraftArgs]) -> tuple[list[list[int]], list[list[int]]]:
+def _prompts(loaded: LoadedModel, plan: Plan[DraftArgs]) -> tuple[list[list[int]], list[list[int]]]:
     """For training and for validation. None occurs twice."""
-    tokenizer, options = bundle.assets.require_tokenizer(), plan.options
-    limit = min(options.train.max_seq_length or 2048, bundle.model.max_seq_length - 2)
+    tokenizer, options = loaded.assets.require_tokenizer(), plan.options
+    limit = min(options.train.max_seq_length or 2048, loaded.model.max_seq_length - 2)
     seen: set[tuple[int, ...]] = set()
 
     def draw(rows: Sequence[Row], count: int) -> list[list[int]]:
@@ -108,7 +108,7 @@ def _encode(row: Row, tokenizer: Tokenizer, raw: bool, piece: int) -> list[list[
         if not messages:
             ids = tokenizer.encode(row.text)
             return [ids[start : start + piece] for start in range(0, len(ids), piece)]
-        if raw or not tokenizer._chat_template:
+        if raw or not tokenizer.chat_template:
             return [tokenizer.encode(messages[-1]["content"])]
         return [encode_prompt(tokenizer, messages, None, False, {"tools": row.tools}).ids]
     except LitCacheError as error:
@@ -162,11 +162,11 @@ def _config(target: GPT, given: DraftArgs) -> DFlashConfig:
     )
 
 
-def _vocabulary(examples: Iterable[Example], given: DraftArgs, bundle: Bundle) -> tuple[list[int] | None, int]:
+def _vocabulary(examples: Iterable[Example], given: DraftArgs, loaded: LoadedModel) -> tuple[list[int] | None, int]:
     """The frequent tokens, and as the mask the rarest; a special one if any is unused."""
     counts = Counter(token for example in examples for token in example.ids[example.trained].tolist())
-    special = bundle.assets.require_tokenizer()._special
-    mask = min(range(bundle.model.config.vocab_size), key=lambda token: (counts[token], token not in special))
+    special = loaded.assets.require_tokenizer()._special
+    mask = min(range(loaded.model.config.vocab_size), key=lambda token: (counts[token], token not in special))
     return sorted(token for token, _ in counts.most_common(given.draft_vocab_size)) or None, mask
 
 
@@ -188,7 +188,7 @@ class _Drafting(Task):
         self.default_lr = 2e-3 * min(1, 576 / target.config.n_embd)
         self.identity = asdict(plan.method)
         self._folder: Path = plan.folder.path
-        self._dtype = torch.float32 if target._dtype.itemsize > 2 else torch.bfloat16
+        self._dtype = torch.float32 if target.weights_dtype.itemsize > 2 else torch.bfloat16
 
     def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
         with torch.device("meta"):

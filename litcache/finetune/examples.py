@@ -66,8 +66,8 @@ def encode_rows(rows: Rows, assets: TextAssets, config: Config, options: Options
     tokenizer = copy.copy(assets.require_tokenizer())
     conversations = any(row.messages for row in rows.train)
     if options.data.raw or (untrained and not conversations):
-        tokenizer._chat_template = ""
-    elif conversations and not tokenizer._chat_template:
+        tokenizer.chat_template = ""
+    elif conversations and not tokenizer.chat_template:
         tokenizer._set_bare_template(_PLAIN_TEMPLATE)
     encoder = _Encoder(replace(assets, tokenizer=tokenizer), config, options.train.max_seq_length)
     train = encoder.examples(rows.train)
@@ -116,7 +116,7 @@ class _Encoder:
         return Example.of(ids, [range(len(ids))])
 
     def _conversation(self, row: Row) -> Example:
-        if self._tokenizer._chat_template:
+        if self._tokenizer.chat_template:
             ids, replies = encode_replies(self._tokenizer, row.messages, {"tools": row.tools}, self.assets.stop_ids)
         elif [message["role"] for message in row.messages] == ["user", "assistant"]:
             prompt, reply = (message["content"] for message in row.messages)

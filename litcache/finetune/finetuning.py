@@ -13,7 +13,6 @@ from litcache.adapters.base import Adapter
 from litcache.adapters.lora import linear_targets, new_pairs
 from litcache.adapters.peft import LoRA
 from litcache.adapters.prefix import PrefixAdapter
-from litcache.bundle import Bundle
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import Dataset, encode_rows
 from litcache.finetune.loop import Task, say, train
@@ -22,8 +21,9 @@ from litcache.finetune.options import MethodArgs
 from litcache.finetune.plan import Plan
 from litcache.finetune.replica import launch
 from litcache.finetune.state import Metrics
+from litcache.gpt import GPT
+from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
-from litcache.model.gpt import GPT
 
 Reply = Callable[[list[int], int], str]  # from a prompt's ids and a length
 
@@ -34,43 +34,43 @@ _RATE_FROM_SCRATCH = (5e-3, 128)
 
 @torch.inference_mode(False)
 def finetune(
-    bundle: Bundle,
+    loaded: LoadedModel,
     plan: Plan[MethodArgs],
     reply: Reply,
     fabric: Fabric | None = None,
     objective: type[NextToken] = NextToken,
 ) -> list[Metrics]:
-    dataset = encode_rows(plan.rows, bundle.assets, bundle.model.config, plan.options, bundle.untrained)
-    method = plan.method.method or (bundle.adapter.method if bundle.adapter else "full" if bundle.untrained else "lora")
-    bundle.require_whole(f"Finetuning by the method {method}", floats=method == "full" or bundle.source is None)
-    if bundle.adapter is not None and bundle.adapter.method != method:
+    dataset = encode_rows(plan.rows, loaded.assets, loaded.model.config, plan.options, loaded.untrained)
+    method = plan.method.method or (loaded.adapter.method if loaded.adapter else "full" if loaded.untrained else "lora")
+    loaded.require_whole(f"Finetuning by the method {method}", floats=method == "full" or loaded.source is None)
+    if loaded.adapter is not None and loaded.adapter.method != method:
         raise LitCacheError(
-            f"This model has an adapter of method {bundle.adapter.method}, so it cannot train {method}. "
+            f"This model has an adapter of method {loaded.adapter.method}, so it cannot train {method}. "
             "Start from the base model, or from a merged one, which `litcache export` makes."
         )
-    _warn_of_idle_options(plan.method, method, bundle.adapter is not None)
-    adapter, assets, task = bundle.adapter, bundle.assets, None
-    bundle.check_source()
+    _warn_of_idle_options(plan.method, method, loaded.adapter is not None)
+    adapter, assets, task = loaded.adapter, loaded.assets, None
+    loaded.check_source()
     try:
         if adapter is None and method != "full":
-            bundle.adapter = _new_adapter(bundle, method, plan)
-        bundle.assets = dataset.assets
+            loaded.adapter = _new_adapter(loaded, method, plan)
+        loaded.assets = dataset.assets
         fabric = fabric or launch(plan.options)
-        task = _Finetuning(bundle, dataset, method, plan, reply, objective)
+        task = _Finetuning(loaded, dataset, method, plan, reply, objective)
         weights, history = train(fabric, task, plan.options, plan.folder)
     except BaseException:
         if task is None or not task.has_applied:
-            bundle.assets = assets
+            loaded.assets = assets
             if adapter is None:
-                bundle.remove_adapter()
+                loaded.remove_adapter()
         raise
     task.apply(weights)
     if fabric.is_global_zero:
-        bundle.save_into(plan.folder.path)
+        loaded.save_into(plan.folder.path)
         say(f"Saved in {plan.folder.path}.")
     if method == "full":
-        bundle.set_source(str(plan.folder.path.resolve()))
-        bundle.untrained = False
+        loaded.set_source(str(plan.folder.path.resolve()))
+        loaded.untrained = False
     fabric.barrier()
     return history
 
@@ -83,11 +83,11 @@ def _warn_of_idle_options(given: MethodArgs, method: str, continuing: bool) -> N
         warnings.warn(f"{', '.join(idle)} will have no effect, since {cause}.", stacklevel=2)
 
 
-def _new_adapter(bundle: Bundle, method: str, plan: Plan[MethodArgs]) -> Adapter:
-    model, given, seed = bundle.model, plan.method, plan.options.loop.seed
+def _new_adapter(loaded: LoadedModel, method: str, plan: Plan[MethodArgs]) -> Adapter:
+    model, given, seed = loaded.model, plan.method, plan.options.loop.seed
     if method != "lora":
         return PrefixAdapter(model, method, given.adapter_prompt_length, given.adapter_start_layer, seed)
-    targets, alpha = linear_targets(model, bundle.family), given.lora_alpha or 2 * given.lora_r
+    targets, alpha = linear_targets(model, loaded.family), given.lora_alpha or 2 * given.lora_r
     pairs = new_pairs(model, targets, given.target_names, given.roles, given.lora_r, alpha, seed)
     return LoRA(model, pairs, targets, given.lora_dropout)
 
@@ -107,24 +107,24 @@ def working_copy(model: GPT, trained: Sequence[nn.Parameter]) -> GPT:
 class _Finetuning(Task):
     def __init__(
         self,
-        bundle: Bundle,
+        loaded: LoadedModel,
         dataset: Dataset,
         method: str,
         plan: Plan[MethodArgs],
         reply: Reply,
         objective: type[NextToken],
     ) -> None:
-        self._bundle, self._reply, self._sample_length = bundle, reply, plan.options.eval.max_new_tokens
+        self._loaded, self._reply, self._sample_length = loaded, reply, plan.options.eval.max_new_tokens
         self.train, self.validation = dataset.train, dataset.validation
-        model = bundle.model
-        trained = bundle.adapter.parameters() if bundle.adapter else list(model.parameters())
+        model = loaded.model
+        trained = loaded.adapter.parameters() if loaded.adapter else list(model.parameters())
         self.objective = objective(working_copy(model, trained))
-        rate, width = _RATE_FROM_SCRATCH if bundle.untrained and method == "full" else _RATES[method]
+        rate, width = _RATE_FROM_SCRATCH if loaded.untrained and method == "full" else _RATES[method]
         self.default_lr = rate * min(1, width / model.config.n_embd)
         # The weights in training change, so only the others can tell which model this is.
         frozen = {name for name, weight in self.objective.model.named_parameters() if not weight.requires_grad}
         self.identity = asdict(plan.method) | {"method": method, "weights": fingerprint(model, frozen)}
-        if method == "full" and bundle.source not in (None, str(plan.folder.path.resolve())):
+        if method == "full" and loaded.source not in (None, str(plan.folder.path.resolve())):
             self.identity |= {"first weights": fingerprint(model)}
         self.has_applied = False
 
@@ -132,14 +132,14 @@ class _Finetuning(Task):
     def apply(self, weights: Mapping[str, Tensor]) -> None:
         self.has_applied = True
         for name, weight in weights.items():
-            self._bundle.model.get_parameter(name.removeprefix("model.")).copy_(weight)
-        if self._bundle.adapter is None:
-            self._bundle.source = None
+            self._loaded.model.get_parameter(name.removeprefix("model.")).copy_(weight)
+        if self._loaded.adapter is None:
+            self._loaded.source = None
 
     def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
         if self._sample_length:
             self.apply(weights)
             prompt = (self.validation or self.train)[0].prompt
-            shown = self._bundle.assets.require_tokenizer().decode(prompt)
+            shown = self._loaded.assets.require_tokenizer().decode(prompt)
             say(f"  Prompt: {shown[-200:]!r}\n  Sample: {self._reply(prompt, self._sample_length)!r}")
         return {}

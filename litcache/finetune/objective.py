@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from litcache.caches.packing import Packing
 from litcache.finetune.examples import Example
-from litcache.kvcache.packing import Packing
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -45,7 +45,7 @@ def packed_blocks(
     """The outputs of the last block, and of `hidden_layers`, each [1, all tokens, width]."""
     device, lengths = next(model.parameters()).device, [len(ids) for ids in sequences]
     packing = Packing(lengths, device)
-    long_rope = np.repeat([length > (model._long_rope_after or length) for length in lengths], lengths)
+    long_rope = np.repeat([length > (model.long_rope_after or length) for length in lengths], lengths)
     ids, long = (torch.from_numpy(x).to(device, torch.int64) for x in (np.concatenate(sequences), long_rope))
     return model._blocks(ids[None], packing.positions, long, packing, hidden_layers, call)
 

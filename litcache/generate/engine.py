@@ -6,13 +6,13 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
+from litcache.caches.pool import MICRO_BATCH_TOKENS, Append, Pool, without_autograd
+from litcache.caches.sequence import common_length
 from litcache.drafters.base import Drafter
 from litcache.errors import LitCacheError, first_line
 from litcache.generate.prefixes import Prefixes
 from litcache.generate.request import Completion, Request
 from litcache.generate.speculation import Speculation
-from litcache.kvcache.pool import MICRO_BATCH_TOKENS, Append, Pool, without_autograd
-from litcache.kvcache.sequence import common_length
 
 _LOOKAHEAD = 32  # batches' worth of requests that may overtake a slow one, and wait to be returned in order
 _WORTH_SHARING = 4  # tokens for which a request waits until another has computed them

@@ -43,9 +43,9 @@ def vocabulary(assets: TextAssets, size: int) -> "LLTokenizer":
     tokenizer = assets.require_tokenizer()
     with _LOCK:
         if tokenizer not in _VOCABULARIES:
-            size, ends = max(size, tokenizer._core.get_vocab_size()), sorted(assets.stop_ids)
+            size, ends = max(size, tokenizer.core.get_vocab_size()), sorted(assets.stop_ids)
             try:
-                _VOCABULARIES[tokenizer] = LLTokenizer(tokenizer._core.to_str(), size, ends or None)
+                _VOCABULARIES[tokenizer] = LLTokenizer(tokenizer.core.to_str(), size, ends or None)
             except ValueError as error:
                 raise LitCacheError(f"llguidance cannot read this model's tokenizer: {first_line(error)}.") from error
         return _VOCABULARIES[tokenizer]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from litcache.caches.memory import token_list
 from litcache.errors import LitCacheError, check_integer, is_integer
 from litcache.generate.grammar import Grammar, read_schema
 from litcache.generate.request import Request
 from litcache.generate.sampling import LogitsProcessor, Sampler, Sampling
-from litcache.kvcache.memory import token_list
 from litcache.text.assets import TextAssets
 from litcache.text.prompts import Encoded, Message, encode_prompt
 from litcache.text.streaming import TextStream

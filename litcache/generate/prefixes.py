@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from litcache.caches import saved
+from litcache.caches.pool import Pool
+from litcache.caches.sequence import common_length
 from litcache.errors import CacheError
 from litcache.generate.request import Request
-from litcache.kvcache import saved
-from litcache.kvcache.pool import Pool
-from litcache.kvcache.sequence import common_length
 
 MAX_IDLE_BYTES = 2**30  # beside the conversation used last
 

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Hashable, Mapping, Sequence
 
+from litcache.caches.pool import MICRO_BATCH_TOKENS, Append, Pool
 from litcache.drafters.base import MAX_DRAFT, Ask, Draft, Drafter
 from litcache.generate.pacing import Pacer
 from litcache.generate.request import Request
-from litcache.kvcache.pool import MICRO_BATCH_TOKENS, Append, Pool
 
 
 class Speculation:

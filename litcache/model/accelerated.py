@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from litcache.kvcache.pool import Append, Model, Pool
-from litcache.kvcache.storage import Layout
+from litcache.caches.pool import Append, Model, Pool
+from litcache.caches.storage import Layout
 
 Value = TypeVar("Value")
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from litcache.caches.policies import WindowKVCache
+from litcache.caches.pool import Pool
+from litcache.caches.select import CacheChoice, DTypeChoice, select_formats, select_strategies
+from litcache.caches.storage import Layout
 from litcache.errors import CacheError, check_integer, first_line
 from litcache.kvcache import HybridKVCache, KVCache, LayerSpec, Memory
-from litcache.kvcache.policies import WindowKVCache
-from litcache.kvcache.pool import Pool
-from litcache.kvcache.select import CacheChoice, DTypeChoice, select_formats, select_strategies
-from litcache.kvcache.storage import Layout
 from litcache.model.mixers import Mixer
 from litcache.model.runner import Runner
 
 if TYPE_CHECKING:
-    from litcache.model.gpt import GPT
+    from litcache.gpt import GPT
 
 MAX_ENDLESS_LENGTH = 2**20  # beyond, float32 no longer resolves RoPE's angles
 
@@ -40,7 +40,7 @@ def choose_strategies(
         "max_seq_length", max_length, maximum=max(model.config.block_size, MAX_ENDLESS_LENGTH), error=CacheError
     )
     check_integer("checkpoint_bytes", checkpoint_bytes or 0, minimum=0, error=CacheError)
-    formats, mixers, exact = select_formats(kv_dtype), model._mixers(), HybridKVCache()
+    formats, mixers, exact = select_formats(kv_dtype), model.mixers(), HybridKVCache()
     choice = (lambda index: mixers[index].kv_cache or exact) if kv_cache is None else kv_cache
 
     def describe_layers() -> list[LayerSpec]:
@@ -62,7 +62,7 @@ def open_memory(model: "GPT", **options: Any) -> tuple[Memory, list[KVCache]]:
     strategies, make_layout = choose_strategies(model, **options)
     batch_size, fixed, checkpoint_bytes = (options[name] for name in ("batch_size", "fixed", "checkpoint_bytes"))
     if checkpoint_bytes is None:  # larger models have larger states
-        weight_bytes = sum(model._ranks.collect(sum(weight.nbytes for weight in model.parameters())))
+        weight_bytes = sum(model.ranks.collect(sum(weight.nbytes for weight in model.parameters())))
         checkpoint_bytes = max(_MIN_CHECKPOINT_BYTES, weight_bytes // 8)
     try:
         with torch.inference_mode(False):
@@ -77,13 +77,13 @@ def open_memory(model: "GPT", **options: Any) -> tuple[Memory, list[KVCache]]:
 
 
 def _describe(model: "GPT", mixer: Mixer, formats: tuple[str, str] | None, max_length: int) -> LayerSpec:
-    rope, device, weights = model._ropes[mixer.layer.index], model._device, model._dtype
+    rope, device, weights = model._ropes[mixer.layer.index], model.weights_device, model.weights_dtype
     device = mixer.layer.device if mixer.layer.device.type == "meta" else device  # the block is another rank's
     # On a CPU the arithmetic is float32, so 16 bits are best spent on precision.
-    dtype = torch.float32 if weights.itemsize > 2 else torch.float16 if model._device.type == "cpu" else weights
+    dtype = torch.float32 if weights.itemsize > 2 else torch.float16 if model.weights_device.type == "cpu" else weights
     if formats and formats[0] == formats[1] and "float" in formats[0]:
         dtype, formats = getattr(torch, formats[0]), None
-    movable = not model.config.learned_positions and max_length <= (model._long_rope_after or max_length)
+    movable = not model.config.learned_positions and max_length <= (model.long_rope_after or max_length)
     rotation = (lambda distance: rope.rotation_by(distance, device) if rope else None) if movable else None
     return replace(mixer.layer, scale=model.mha.scale, dtype=dtype, device=device, _formats=formats, _rotation=rotation)
 

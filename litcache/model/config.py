@@ -102,10 +102,10 @@ class Config:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
         """A YAML file of this class's fields."""
-        return cls._from_mapping({"name": as_path(path).stem} | read_yaml_mapping(as_path(path)) | overrides, str(path))
+        return cls.from_mapping({"name": as_path(path).stem} | read_yaml_mapping(as_path(path)) | overrides, str(path))
 
     @classmethod
-    def _from_mapping(cls, values: dict[str, Any], source: str) -> "Config":
+    def from_mapping(cls, values: dict[str, Any], source: str) -> "Config":
         names = [field.name for field in fields(cls)]
         for key in values:
             if key not in names:

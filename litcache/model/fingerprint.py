@@ -13,7 +13,7 @@ from torch import Tensor
 from litcache.model.watch import sample_indices, sample_values
 
 if TYPE_CHECKING:
-    from litcache.model.gpt import GPT
+    from litcache.gpt import GPT
 
 Pick = Callable[[str, Tensor, Tensor], Tensor]  # from a weight's name, rows and columns
 
@@ -42,7 +42,7 @@ def parts_of(model: "GPT", pick: Pick | None = None) -> Parts:
         sampled = _picked(name, weight, pick) if pick and weight.is_meta else sample_values(weight, _SAMPLES)
         weights[name] = f"{name}{list(weight.shape)}".encode() + sampled.cpu().numpy().astype("<f4").tobytes()
     adapters = {name: x.extra_repr().encode() for name, x in model.named_modules() if name.endswith(".adapter")}
-    if (origin := model._origin) is None:
+    if (origin := model.origin) is None:
         return Parts(weights, adapters)
     return Parts._make(
         before | {name: part for name, part in now.items() if part != after.get(name)}
@@ -51,8 +51,8 @@ def parts_of(model: "GPT", pick: Pick | None = None) -> Parts:
 
 
 def set_origin(model: "GPT", before: Parts, quantize: str | None) -> None:
-    model._origin = None
-    model._origin = Origin(before, parts_of(model), quantize)
+    model.origin = None
+    model.origin = Origin(before, parts_of(model), quantize)
 
 
 def fingerprint(model: "GPT", only: Collection[str] | None = None) -> str:
@@ -66,7 +66,7 @@ def fingerprint(model: "GPT", only: Collection[str] | None = None) -> str:
     weights, adapters = parts_of(model)
     digest.update(b"".join(part for name, part in sorted(weights.items()) if only is None or name in only))
     digest.update(b"".join(adapters.values()))
-    quantize = model._origin and model._origin.quantize
+    quantize = model.origin and model.origin.quantize
     return f"1:{digest.hexdigest()}" + (f"+{quantize}" if quantize else "")
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
+from litcache.caches.packing import Packing
 from litcache.kvcache import Batch, KVCache, LayerSpec
-from litcache.kvcache.packing import Packing
 from litcache.model.config import Config
 from litcache.model.layers import Linear, Norm
 from litcache.model.recordable import recordable
@@ -31,7 +31,7 @@ class Mixer(nn.Module):
         ]
         self.qkv = Linear(config.n_embd, sum(self.widths), bias)
 
-    def _split_heads(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split_heads(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         key_shape, value_shape = (-1, self.layer.key_size), (-1, self.layer.value_size)
         return q.unflatten(-1, key_shape), k.unflatten(-1, key_shape), v.unflatten(-1, value_shape)
 
@@ -70,7 +70,7 @@ class CausalSelfAttention(Mixer):
         q, k = self.norm_q(q), self.norm_k(k)
         if rotation is not None:
             q, k = (operators.rope(part, rotation, self.layer.key_size) for part in (q, k))
-        q, k, v = self._split_heads(q, k, v)
+        q, k, v = self.split_heads(q, k, v)
         y = self._transform_output(mha(q, k, v, self.layer, self.kv_cache, batch), q, mha).flatten(-2)
         if self.gate is not None:
             y = operators.activate(self.gate(x), "sigmoid", times=y)
@@ -130,7 +130,7 @@ class GatedDeltaNet(Mixer):
         self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Batch | Packing | None
     ) -> Tensor:
         operators = ops.current()
-        q, k, v = self._split_heads(*self.qkv(x).split(self.widths, dim=-1))
+        q, k, v = self.split_heads(*self.qkv(x).split(self.widths, dim=-1))
         log_decay = operators.log_decay(self.decay(x), self.A_log, self.dt_bias)
         erase = operators.activate(self.erase(x).float(), "sigmoid", factor=self.erase_limit)
         write = erase if self.write is None else operators.activate(self.write(x).float(), "sigmoid")

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
+from litcache.caches.batch import Feed
+from litcache.caches.pool import Result
+from litcache.caches.storage import Layout
 from litcache.errors import CacheError, check_choice, check_integer, first_line
 from litcache.kvcache import Batch
-from litcache.kvcache.batch import Feed
-from litcache.kvcache.pool import Result
-from litcache.kvcache.storage import Layout
 from litcache.model.accelerated import Graph, disagreement, trial_logits
 from litcache.model.fingerprint import fingerprint
 from litcache.model.recordable import needs_python
@@ -27,7 +27,7 @@ from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import GATHERED_EXPERTS, Operators
 
 if TYPE_CHECKING:
-    from litcache.model.gpt import GPT
+    from litcache.gpt import GPT
 
 MAX_THREADS = 1024
 
@@ -47,8 +47,8 @@ class Runner:
     def __init__(self, model: "GPT") -> None:
         self._model = model
         self.vocab_size = model.config.vocab_size
-        self.long_rope_after = model._long_rope_after
-        self.ranks = model._ranks
+        self.long_rope_after = model.long_rope_after
+        self.ranks = model.ranks
         self._gpu: gpu.GPUOperators | None
         self._refresh()
 
@@ -141,7 +141,7 @@ class Runner:
             expected = trial_logits(self, layout)
             self._gpu, fast.failures = fast, []
             try:
-                problem = disagreement(trial_logits(self, layout), expected, self._model._dtype)
+                problem = disagreement(trial_logits(self, layout), expected, self._model.weights_dtype)
             except Exception as error:  # a compiler or a driver can raise anything
                 problem = first_line(error)
             problem = next(filter(None, self.ranks.collect(fast.failures[0] if fast.failures else problem)), None)
@@ -177,9 +177,9 @@ class Runner:
         check_choice("backend", model.backend, ("auto", "torch"))
         if model.threads is not None:
             check_integer("threads", model.threads, maximum=MAX_THREADS)
-        self._gpu, self._tried = gpu.operators_for(model._device) if model.backend == "auto" else None, False
+        self._gpu, self._tried = gpu.operators_for(model.weights_device) if model.backend == "auto" else None, False
         self._shapes_run: set[object] = set()
-        self._device = model._device
+        self._device = model.weights_device
         plain = all(
             w.is_cpu and w.dtype in (*FLOAT_TYPES, torch.uint8) and w.is_contiguous() for w in model.parameters()
         )
@@ -187,7 +187,7 @@ class Runner:
         self._immediate = None if library is None else Immediate(library, self._threads())
         self._reference = Operators(constants={})
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
-        self._mixers = model._mixers()
+        self._mixers = model.mixers()
         hooks = nn.modules.module
         everything = (
             type(model.mha) is not MultiHeadSelfAttention

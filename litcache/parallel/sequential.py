@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 from litcache.model.mixers import Mixer
 from litcache.model.recordable import recordable
 from litcache.parallel.world import World
@@ -41,6 +41,6 @@ class Elsewhere(Mixer):
 
 
 def keep_own_blocks(model: GPT, pipeline: Pipeline) -> None:
-    for index, (mixer, owner) in enumerate(zip(model._mixers(), pipeline.owners, strict=True)):
+    for index, (mixer, owner) in enumerate(zip(model.mixers(), pipeline.owners, strict=True)):
         if owner != pipeline.index:
             model.transformer.h[index] = Elsewhere(mixer).train(model.training)

@@ -2,8 +2,8 @@
 
 import torch
 
-from litcache.bundle import Bundle
 from litcache.errors import LitCacheError
+from litcache.loading import LoadedModel
 from litcache.model.fingerprint import set_origin
 from litcache.parallel import sequential, tensor
 from litcache.parallel.world import World, join
@@ -12,32 +12,32 @@ STRATEGIES = ("sequential", "tensor_parallel")
 
 
 def spread(
-    bundle: Bundle, accelerator: str, devices: int, num_nodes: int, strategy: str, quantize: str | None
+    loaded: LoadedModel, accelerator: str, devices: int, num_nodes: int, strategy: str, quantize: str | None
 ) -> torch.device:
     """Leaves this rank's share on the CPU, and returns the device that it belongs on."""
-    model = bundle.model
-    _check_size(bundle, devices * num_nodes, strategy)
-    bundle.require_whole(f"The strategy {strategy}", floats=strategy == "tensor_parallel")
+    model = loaded.model
+    _check_size(loaded, devices * num_nodes, strategy)
+    loaded.require_whole(f"The strategy {strategy}", floats=strategy == "tensor_parallel")
     device = join(accelerator, devices, num_nodes)
     world = World() if strategy == "tensor_parallel" else sequential.Pipeline(model.config.n_layer)
-    origin = bundle.origin()
+    origin = loaded.origin()
     if any(other != origin for other in world.collect(origin)):
         raise LitCacheError("The ranks have different weights. Load the same files, or seed a random model alike.")
     if isinstance(world, sequential.Pipeline):
         sequential.keep_own_blocks(model, world)
-        bundle.realize(quantize, {})
+        loaded.realize(quantize, {})
     else:
         cutter = tensor.Cutter(model, world)
-        bundle.realize(quantize, cutter.forms)
+        loaded.realize(quantize, cutter.forms)
         cutter.finish()
     model.requires_grad_(False)  # no gradient crosses between ranks
-    model._ranks = world
-    set_origin(model, origin, bundle.quantize)
+    model.ranks = world
+    set_origin(model, origin, loaded.quantize)
     return device
 
 
-def _check_size(bundle: Bundle, count: int, strategy: str) -> None:
-    config = bundle.model.config
+def _check_size(loaded: LoadedModel, count: int, strategy: str) -> None:
+    config = loaded.model.config
     if strategy == "sequential" and count > config.n_layer:
         raise LitCacheError(f"{config.n_layer} blocks cannot go on {count} devices. Use 1 to {config.n_layer}.")
     if strategy == "tensor_parallel" and not tensor.divides(config, count):

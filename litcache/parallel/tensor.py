@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from litcache import ops
 from litcache.adapters.lora import LowRank
 from litcache.adapters.prefix import Prefix, Rescale
-from litcache.checkpoint.filling import Form
-from litcache.kvcache.share import Share
+from litcache.caches.share import Share
+from litcache.checkpoint.filling import WeightSpec
+from litcache.gpt import GPT, Block
 from litcache.model.config import DELTA_TYPES, Config
-from litcache.model.gpt import GPT, Block
 from litcache.model.layers import GatedMLP, Linear, MixtureOfExperts, Norm, PlainMLP
 from litcache.model.mixers import CausalSelfAttention, GatedDeltaNet, Mixer
 from litcache.model.recordable import recordable
@@ -76,7 +76,7 @@ class Cutter:
     def __init__(self, model: GPT, world: World) -> None:
         self._world, self._neighbours = world, cache(Neighbours)
         self._names = {id(weight): name for name, weight in model.named_parameters()}
-        self.forms: dict[str, Form] = {}
+        self.forms: dict[str, WeightSpec] = {}
         self._changes: list[Callable[[], object]] = []
         for block in model.transformer.h:
             assert isinstance(block, Block)
@@ -94,7 +94,7 @@ class Cutter:
 
     def _keep(self, weight: Tensor | None, rows: Sequence[range] | None, columns: range | None = None) -> None:
         if weight is not None:
-            self.forms[self._names[id(weight)]] = Form(rows, columns)
+            self.forms[self._names[id(weight)]] = WeightSpec(rows, columns)
 
     def _heads(self, total: int) -> range:
         first = self._world.index * total // self._world.count

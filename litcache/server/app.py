@@ -127,7 +127,7 @@ class Service:
 
     def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, list[Request], Reply]:
         llm, body = self._llm, kind.parse(data)
-        arguments = body.arguments(llm.tokenizer._chat_template or "")
+        arguments = body.arguments(llm.tokenizer.chat_template or "")
         requests = list(llm._job(arguments, check_weights=False))
         for request in requests:
             request.sampler.processor = body.processor(request.prompt_length, llm.config.vocab_size)
@@ -144,7 +144,7 @@ class Service:
     def _spell(self, token: int) -> bytes:
         """A token may be part of a character."""
         tokens, special = (
-            vocabulary(self._llm._bundle.assets, self._llm.config.vocab_size),
+            vocabulary(self._llm._loaded.assets, self._llm.config.vocab_size),
             self._llm.tokenizer._special,
         )
         return special[token].encode() if token in special else tokens.decode_bytes([token])

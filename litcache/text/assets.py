@@ -70,6 +70,6 @@ class TextAssets:
         generation = {**self.generation_config, "eos_token_id": self.token_ids()["eos_token_id"]}
         generation.pop("_from_model_config", None)
         files = self._tokenizer_files | {_GENERATION_FILE: json.dumps(generation, indent=2).encode()}
-        if self.tokenizer is not None and self.tokenizer._chat_template is not None:
-            files["chat_template.jinja"] = self.tokenizer._chat_template.encode()
+        if self.tokenizer is not None and self.tokenizer.chat_template is not None:
+            files["chat_template.jinja"] = self.tokenizer.chat_template.encode()
         return files

@@ -42,7 +42,7 @@ def encode_prompt(
     if isinstance(prompt, str):
         if not prompt:
             raise LitCacheError("The prompt is empty. Give some text.")
-        if raw or not tokenizer._chat_template:
+        if raw or not tokenizer.chat_template:
             if sys_prompt is not None or template_kwargs:
                 cause = "raw skips the chat template" if raw else "this model has no chat template"
                 raise LitCacheError(
@@ -54,7 +54,7 @@ def encode_prompt(
         prompt = [{"role": "user", "content": prompt}]
     elif raw:
         raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
-    if not tokenizer._chat_template:
+    if not tokenizer.chat_template:
         raise LitCacheError("This model has no chat template, so it cannot take a conversation. Give it a string.")
     if sys_prompt is not None:
         if prompt[0].get("role") == "system":
@@ -81,7 +81,7 @@ def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer._named}
     variables |= _plain(extras, "template_kwargs") | {"messages": messages}
     variables |= {name: _escaped(variables[name], tokenizer) for name in ("tools", "documents")}
-    return render(tokenizer._chat_template or "", variables)
+    return render(tokenizer.chat_template or "", variables)
 
 
 def _plain(value: Any, source: str) -> Any:

@@ -24,25 +24,23 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / TOKENIZER_FILE
         try:
-            self._core = tokenizers.Tokenizer.from_str(read_text(path))
+            self.core = tokenizers.Tokenizer.from_str(read_text(path))
         except LitCacheError:
             raise
         except Exception as error:  # the library raises nothing narrower
             raise LitCacheError(f"{path} is damaged ({first_line(error)}). Download it again.") from error
-        self._core.no_truncation()
-        self._core.no_padding()
+        self.core.no_truncation()
+        self.core.no_padding()
         settings = read_json_object(folder / "tokenizer_config.json", optional=True)
         given = read_json_object(folder / "special_tokens_map.json", optional=True) | {
             k: v for k, v in settings.items() if v
         }
         contents = {name: _content(given.get(name)) for name in _NAMED_TOKENS}
         self._named = {name: content for name, content in contents.items() if isinstance(content, str)}
-        self._bos_id, self._eos_id = (self._core.token_to_id(self._named.get(name, "")) for name in _NAMED_TOKENS[:2])
+        self._bos_id, self._eos_id = (self.core.token_to_id(self._named.get(name, "")) for name in _NAMED_TOKENS[:2])
         self._adds_bos = settings.get("add_bos_token") is True
-        self._special = {
-            i: token.content for i, token in self._core.get_added_tokens_decoder().items() if token.special
-        }
-        self._chat_template = _read_template(folder, settings)
+        self._special = {i: token.content for i, token in self.core.get_added_tokens_decoder().items() if token.special}
+        self.chat_template = _read_template(folder, settings)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens in the text count as such. `add_special_tokens` adds those that begin a model's input."""
@@ -54,19 +52,19 @@ class Tokenizer:
         ids = [ids] if isinstance(ids, int) else list(ids)
         if not all(map(is_integer, ids)):
             raise LitCacheError("decode takes a flat list of token ids.")
-        text: str = self._core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
+        text: str = self.core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
         return text
 
     def _set_bare_template(self, template: str) -> None:
         """One that is only a format, and leaves the first token to the tokenizer."""
         begins = template and self.encode("")[:1] == [self._bos_id]
-        self._chat_template = ("{{ bos_token }}" if begins else "") + template
+        self.chat_template = ("{{ bos_token }}" if begins else "") + template
 
     def _is_silent(self, token_id: int) -> bool:
-        return token_id in self._special or self._core.id_to_token(token_id) is None
+        return token_id in self._special or self.core.id_to_token(token_id) is None
 
     def _is_byte(self, token_id: int) -> bool:
-        return _BYTE_TOKEN.fullmatch(self._core.id_to_token(token_id) or "") is not None
+        return _BYTE_TOKEN.fullmatch(self.core.id_to_token(token_id) or "") is not None
 
     def _escape(self, text: str) -> str:
         """Hides the special tokens in a message, so that `_encode_escaped` spells them out as the text they are."""
@@ -114,7 +112,7 @@ class Tokenizer:
             raise LitCacheError(
                 f"The text is not valid Unicode at character {error.start}. Supply it as UTF-8."
             ) from error
-        return self._core.encode(text, add_special_tokens=add_special_tokens)
+        return self.core.encode(text, add_special_tokens=add_special_tokens)
 
     @functools.cached_property
     def _escapes(self) -> list[str]:
@@ -126,7 +124,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _spelling(self) -> Any:
-        copy = tokenizers.Tokenizer.from_str(self._core.to_str())
+        copy = tokenizers.Tokenizer.from_str(self.core.to_str())
         copy.encode_special_tokens = True
         return copy
 

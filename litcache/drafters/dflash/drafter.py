@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from litcache import ops
+from litcache.caches import sequence
+from litcache.caches.pool import Pool
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
-from litcache.drafters.dflash.model import DFlash, Scene
+from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.drafters.dflash.window import Ring, Window
-from litcache.kvcache import sequence
-from litcache.kvcache.pool import Pool
-from litcache.model.gpt import GPT
+from litcache.gpt import GPT
 
 MAX_WINDOW = 4096
 
@@ -75,12 +75,12 @@ class DFlashDrafter(Drafter):
             head = ops.constant(model, lambda: model.head_for(self._target))
             return model.logits(slots[:, : max(ask.count for ask in asks)], head)
 
-    def _scene(self, pool: Pool, ask: Ask) -> Scene:
+    def _scene(self, pool: Pool, ask: Ask) -> DraftContext:
         context = self._contexts[pool.sequences[ask.key]]
         self._read(pool, context)
         stored, positions = context.ring.read(context.window, self._model.keys_and_values)
         anchor = positions.new_tensor([[len(ask.tokens) - 1], ask.tokens[-1:]])
-        return Scene(stored, positions, *anchor)
+        return DraftContext(stored, positions, *anchor)
 
     def _read(self, pool: Pool, context: _Context) -> None:
         if context.unread:

@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from litcache.checkpoint import layouts
 from litcache.checkpoint.families import QWEN3
-from litcache.checkpoint.filling import Form, fill
+from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
 from litcache.checkpoint.save import gather
 from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
@@ -47,7 +47,7 @@ def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFla
         model = DFlash(config)
     stored = StoredWeights(_entries(model), source, names)
     stored.set_types(model, dtype)
-    fill(model, stored, {name: Form() for name, _ in model.named_parameters()})
+    fill(model, stored, {name: WeightSpec() for name, _ in model.named_parameters()})
     return model.eval()
 
 

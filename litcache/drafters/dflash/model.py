@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from litcache import ops
+from litcache.gpt import GPT, Block, make_ropes
 from litcache.kvcache import LayerSpec
 from litcache.model.config import Config
-from litcache.model.gpt import GPT, Block, make_ropes
 from litcache.model.layers import Embedding, Linear, Norm
 from litcache.ops.attention import attention
 from litcache.ops.packed import Weight
@@ -32,7 +32,7 @@ class DFlashConfig:
     vocabulary: Sequence[int] | None = None  # the only tokens that it proposes
 
 
-class Scene(NamedTuple):
+class DraftContext(NamedTuple):
     """One sequence's context, and the blocks that are filled in against it."""
 
     keys_and_values: Tensor  # [layers, 2, heads, rows, size], in any order of rows
@@ -83,14 +83,14 @@ class DFlash(nn.Module):
             layers += [operators.rope(attn.norm_k(k), rotation, size), v]
         return torch.stack(layers).view(len(self.blocks), 2, len(context), -1, size).transpose(2, 3)
 
-    def forward(self, scenes: Sequence[Scene], embedding: nn.Module) -> Tensor:
+    def forward(self, contexts: Sequence[DraftContext], embedding: nn.Module) -> Tensor:
         """[blocks, block size - 1, width]. Slot j stands for the token j places after its anchor."""
-        size, anchors = self.config.block_size, torch.cat([scene.anchors for scene in scenes])
+        size, anchors = self.config.block_size, torch.cat([context.anchors for context in contexts])
         tokens = anchors.new_full((len(anchors), size), self.config.mask_token_id)
-        tokens[:, 0] = torch.cat([scene.anchor_tokens for scene in scenes])
+        tokens[:, 0] = torch.cat([context.anchor_tokens for context in contexts])
         x = embedding(tokens.view(1, -1)) * self.config.input_embedding_scale
         rotation = self._rotation((anchors[:, None] + torch.arange(size, device=anchors.device)).flatten())
-        mixer = _BlockAttention(self.config, scenes)
+        mixer = _BlockAttention(self.config, contexts)
         for block in self.blocks:
             x = block(x, rotation, mixer)
         slots: Tensor = self.transformer.ln_f(x).view(len(anchors), size, -1)[:, 1:]
@@ -129,30 +129,30 @@ class DFlash(nn.Module):
 class _BlockAttention:
     """In place of `MultiHeadSelfAttention`: a block sees the context before its anchor, and itself."""
 
-    def __init__(self, config: DFlashConfig, scenes: Sequence[Scene]) -> None:
-        self._config, self._scenes = config, scenes
+    def __init__(self, config: DFlashConfig, contexts: Sequence[DraftContext]) -> None:
+        self._config, self._contexts = config, contexts
         self._masks: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: LayerSpec, *_: object) -> Tensor:
         if layer.window not in self._masks:
-            self._masks[layer.window] = [self._visible(scene, layer.window) for scene in self._scenes]
-        sizes, outputs = [len(scene.anchors) * self._config.block_size for scene in self._scenes], []
+            self._masks[layer.window] = [self._visible(context, layer.window) for context in self._contexts]
+        sizes, outputs = [len(context.anchors) * self._config.block_size for context in self._contexts], []
         own = zip(*(x.transpose(1, 2).split(sizes, dim=2) for x in (q, k, v)), strict=True)
-        for scene, mask, (query, *new) in zip(self._scenes, self._masks[layer.window], own, strict=True):
-            earlier = scene.keys_and_values[layer.index]
+        for context, mask, (query, *new) in zip(self._contexts, self._masks[layer.window], own, strict=True):
+            earlier = context.keys_and_values[layer.index]
             keys, values = (torch.cat([earlier[side][None].to(x.dtype), x], dim=2) for side, x in enumerate(new))
             outputs.append(attention(query, keys, values, layer.key_size**-0.5, mask))
         return torch.cat(outputs, dim=2).transpose(1, 2)
 
-    def _visible(self, scene: Scene, window: int | None) -> Tensor:
+    def _visible(self, context: DraftContext, window: int | None) -> Tensor:
         size = self._config.block_size
-        rows = torch.arange(len(scene.anchors) * size, device=scene.anchors.device)
+        rows = torch.arange(len(context.anchors) * size, device=context.anchors.device)
         block = rows // size
-        visible = torch.cat([scene.positions < scene.anchors[block, None], block == block[:, None]], dim=1)
+        visible = torch.cat([context.positions < context.anchors[block, None], block == block[:, None]], dim=1)
         causal = window is not None if self._config.is_causal is None else self._config.is_causal
         if not causal and window is None:
             return visible
-        positions = scene.anchors[block] + rows % size
-        distance = positions[:, None] - torch.cat([scene.positions, positions])
+        positions = context.anchors[block] + rows % size
+        distance = positions[:, None] - torch.cat([context.positions, positions])
         visible = visible & (distance >= 0) if causal else visible
         return visible if window is None else visible & (distance.abs() < window)

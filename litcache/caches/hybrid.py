@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Mutable, State
+from litcache.caches.dense import DenseKVCache
+from litcache.caches.recurrent import RecurrentKVCache
 from litcache.errors import CacheError
-from litcache.kvcache.base import AppendOnly, KVCache, LayerSpec, Mutable, State
-from litcache.kvcache.dense import DenseKVCache
-from litcache.kvcache.recurrent import RecurrentKVCache
 from litcache.ops.delta_rule import Gates
 
 

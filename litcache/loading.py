@@ -10,7 +10,7 @@ from litcache.adapters import lora
 from litcache.adapters.base import Adapter
 from litcache.adapters.folder import BASE_FOLDER, attach_adapter, find_adapter, split_off_adapter
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.filling import Form, fill
+from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, locate
 from litcache.checkpoint.load import load_pretrained, load_random
 from litcache.checkpoint.quantizing import quantized_forms
@@ -18,16 +18,16 @@ from litcache.checkpoint.save import check_vacant, save_model
 from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing, staging
+from litcache.gpt import GPT
 from litcache.model.config import Config
 from litcache.model.fingerprint import Parts, parts_of, set_origin
-from litcache.model.gpt import GPT
 from litcache.model.watch import sample_values
 from litcache.text.assets import TextAssets
 from litcache.text.tokenizer import TOKENIZER_FILE
 
 
 @dataclass
-class Bundle:
+class LoadedModel:
     model: GPT
     family: Family | None
     assets: TextAssets
@@ -47,33 +47,41 @@ class Bundle:
         token: str | None = None,
         dtype: torch.dtype | None = None,
         adapter: str | Path | None = None,
-    ) -> "Bundle":
+    ) -> "LoadedModel":
         base, own_adapter = (name, None) if isinstance(name, Config) else split_off_adapter(name)
         if own_adapter and adapter is not None:
             raise LitCacheError(f"{name} is itself an adapter, and a model takes only one. Give its base model.")
         adapter = own_adapter or adapter
         folder = None if adapter is None else find_adapter(adapter, token)
-        loaded = (load_random if random else load_pretrained)(base, token, dtype)
+        checkpoint = (load_random if random else load_pretrained)(base, token, dtype)
         overlay = folder if folder and (folder / TOKENIZER_FILE).exists() else None
         tokenizer_folder = overlay if tokenizer_dir is None else locate(tokenizer_dir, token, weights=False)
-        assets = TextAssets.read(loaded.folder, tokenizer_folder, None if overlay else loaded.chat_template, overlay)
+        assets = TextAssets.read(
+            checkpoint.folder, tokenizer_folder, None if overlay else checkpoint.chat_template, overlay
+        )
         path = as_path(str(base))
         source = None if random else str(path.resolve() if path.exists() else base)
-        if loaded.stored is not None:
-            fill(loaded.model, loaded.stored, {n: Form() for n, x in loaded.model.named_parameters() if x.ndim < 2})
-        without_values = loaded.model.transformer.ln_f.weight.is_meta
-        attached = None if folder is None or without_values else attach_adapter(loaded, folder)
-        return cls(loaded.model, loaded.family, assets, source, random, attached, loaded.stored)
+        if checkpoint.stored is not None:
+            fill(
+                checkpoint.model,
+                checkpoint.stored,
+                {n: WeightSpec() for n, x in checkpoint.model.named_parameters() if x.ndim < 2},
+            )
+        without_values = checkpoint.model.transformer.ln_f.weight.is_meta
+        attached = None if folder is None or without_values else attach_adapter(checkpoint, folder)
+        return cls(checkpoint.model, checkpoint.family, assets, source, random, attached, checkpoint.stored)
 
     def origin(self) -> Parts:
         """For the fingerprint: the whole model, with its weights as floats."""
         return parts_of(self.model, self.stored.pick if self.stored else None)
 
-    def realize(self, quantize: str | None = None, shares: Mapping[str, Form] | None = None) -> None:
+    def realize(self, quantize: str | None = None, shares: Mapping[str, WeightSpec] | None = None) -> None:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""
         self.check_source()
         origin = self.origin() if quantize and shares is None else None
-        forms = {name: Form() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(shares or {})
+        forms = {name: WeightSpec() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(
+            shares or {}
+        )
         fill(self.model, self.stored, quantized_forms(self.model, forms, quantize) if quantize else forms)
         self.stored, self.quantize = None, quantize or self.quantize
         self.set_source(self.source)
@@ -126,7 +134,7 @@ class Bundle:
         self.adapter = self.source = None
 
     def require_whole(self, action: str, floats: bool) -> None:
-        if self.model._ranks.count > 1:
+        if self.model.ranks.count > 1:
             raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
         if floats and self.quantize:
             raise LitCacheError(f"{action} needs the weights as floats. Load the model without quantize.")

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from litcache.caches.base import KVCache, LayerSpec
+from litcache.caches.dense import DenseKVCache
+from litcache.caches.evicting import EvictingKVCache
+from litcache.caches.hybrid import HybridKVCache
+from litcache.caches.policies import H2OKVCache, SnapKVCache, WindowKVCache
+from litcache.caches.recurrent import RecurrentKVCache
+from litcache.caches.sharded import ShardedKVCache
+from litcache.caches.share import Peers
 from litcache.errors import CacheError, first_line, suggestion
-from litcache.kvcache.base import KVCache, LayerSpec
-from litcache.kvcache.dense import DenseKVCache
-from litcache.kvcache.evicting import EvictingKVCache
-from litcache.kvcache.hybrid import HybridKVCache
-from litcache.kvcache.policies import H2OKVCache, SnapKVCache, WindowKVCache
-from litcache.kvcache.recurrent import RecurrentKVCache
-from litcache.kvcache.sharded import ShardedKVCache
-from litcache.kvcache.share import Peers
 from litcache.ops.codec import FORMATS
 
 CacheChoice = str | KVCache | Callable[[int], KVCache] | None

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litcache import ops
-from litcache.kvcache import dense
-from litcache.kvcache.base import LayerSpec, State
-from litcache.kvcache.evicting import Entries, EvictingKVCache
+from litcache.caches import dense
+from litcache.caches.base import LayerSpec, State
+from litcache.caches.evicting import Entries, EvictingKVCache
 
 SINKS = 4
 

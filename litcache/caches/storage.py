@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litcache.caches.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, Ring, State, copy_into_corner
 from litcache.errors import CacheError
-from litcache.kvcache.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, Ring, State, copy_into_corner
 
 Key = tuple[int, str]  # a layer, and the name of one of its tensors
 

@@ -12,11 +12,11 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from litcache.caches.base import Inputs
+from litcache.caches.batch import Feed
+from litcache.caches.sequence import Checkpoint, Sequence
+from litcache.caches.storage import Layout, Storage
 from litcache.errors import CacheError
-from litcache.kvcache.base import Inputs
-from litcache.kvcache.batch import Feed
-from litcache.kvcache.sequence import Checkpoint, Sequence
-from litcache.kvcache.storage import Layout, Storage
 from litcache.ranks import Ranks
 
 MICRO_BATCH_TOKENS = 512

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
+from litcache.caches.memory import StepOutput
+from litcache.caches.packing import Packing
+from litcache.caches.select import CacheChoice, DTypeChoice
 from litcache.errors import CacheError, LitCacheError, check_integer
 from litcache.kvcache import Batch, KVCache, Memory
-from litcache.kvcache.memory import StepOutput
-from litcache.kvcache.packing import Packing
-from litcache.kvcache.select import CacheChoice, DTypeChoice
 from litcache.model.caches import open_memory
 from litcache.model.config import DELTA_TYPES, Config
 from litcache.model.fingerprint import Origin
@@ -87,8 +87,8 @@ class GPT(nn.Module):
             self._ropes = make_ropes(config)
         if config.tie_embeddings:
             self.lm_head.weight = self.transformer.wte.weight
-        self._ranks = Ranks()
-        self._origin: Origin | None = None
+        self.ranks = Ranks()
+        self.origin: Origin | None = None
         self._memory: Memory | None = None
         self._assigned: dict[Mixer, tuple[KVCache | None, KVCache]] = {}  # each block's own strategy, and the one set
 
@@ -121,7 +121,7 @@ class GPT(nn.Module):
                 f"The input has ids outside the vocabulary, which is 0 to {self.config.vocab_size - 1}."
             )
         positions = torch.arange(tokens, device=idx.device)
-        long_rope = torch.full_like(positions, tokens > (self._long_rope_after or math.inf))
+        long_rope = torch.full_like(positions, tokens > (self.long_rope_after or math.inf))
         with ops.using(ops.REFERENCE):
             x, _ = self._blocks(idx, positions, long_rope, None, (), _call)
             return self._head(x, _call)
@@ -194,27 +194,27 @@ class GPT(nn.Module):
 
     def _open_memory(self, **options: Any) -> Memory:
         self._memory, strategies = open_memory(self, **options)
-        for mixer, strategy in zip(self._mixers(), strategies, strict=True):
+        for mixer, strategy in zip(self.mixers(), strategies, strict=True):
             self._assigned[mixer] = (mixer.kv_cache, strategy)
             mixer.kv_cache = strategy
         return self._memory
 
-    def _mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Mixer]:
         return [module for module in self.transformer.h.modules() if isinstance(module, Mixer)]
 
     @property
-    def _device(self) -> torch.device:
+    def weights_device(self) -> torch.device:
         """By a norm, since the matrices may not have been read yet."""
         return next(self.transformer.ln_f.parameters(), next(self.parameters())).device
 
     @property
-    def _dtype(self) -> torch.dtype:
+    def weights_dtype(self) -> torch.dtype:
         """Of the weights; of quantised ones, what it was."""
         embedding = next((part for part in self.transformer.wte.modules() if isinstance(part, Embedding)), None)
         return next(self.parameters()).dtype if embedding is None else embedding.dtype
 
     @property
-    def _long_rope_after(self) -> int | None:
+    def long_rope_after(self) -> int | None:
         return next((rope.long_after for rope in self._ropes if rope and rope.long_after), None)
 
     def _blocks(
@@ -236,7 +236,7 @@ class GPT(nn.Module):
         hidden = {}
         for index, (block, rope) in enumerate(zip(parts.h, self._ropes, strict=True)):
             x = call(block, x.shape, x, rotations[rope] if rope else None, self.mha, batch)
-            x = self._ranks.after_block(index, x, index in hidden_layers)
+            x = self.ranks.after_block(index, x, index in hidden_layers)
             if index in hidden_layers:
                 hidden[index] = x
         return x, [hidden[index] for index in hidden_layers]

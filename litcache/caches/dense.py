@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from litcache import ops
-from litcache.kvcache.base import Addresses, AppendOnly, Inputs, KVCache, LayerSpec, Mutable, Ring, State, with_kernels
-from litcache.kvcache.share import Place
+from litcache.caches.base import Addresses, AppendOnly, Inputs, KVCache, LayerSpec, Mutable, Ring, State, with_kernels
+from litcache.caches.share import Place
 from litcache.ops.attention import KEY_TILE, untile, write_tiled
 from litcache.ops.reference import Operators
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from litcache import ops
+from litcache.caches.base import Addresses, AppendOnly, Inputs, KVCache, LayerSpec, Mutable, State, with_kernels
+from litcache.caches.share import Place
 from litcache.errors import CacheError
-from litcache.kvcache.base import Addresses, AppendOnly, Inputs, KVCache, LayerSpec, Mutable, State, with_kernels
-from litcache.kvcache.share import Place
 from litcache.ops.delta_rule import Gates, convolve_and_recur
 from litcache.ops.reference import Operators
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from litcache import ops
+from litcache.caches.batch import Batch
+from litcache.caches.share import Place, Share
 from litcache.errors import CacheError
-from litcache.kvcache.batch import Batch
-from litcache.kvcache.share import Place, Share
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates
 from litcache.ops.reference import Operators

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from litcache.caches import saved
+from litcache.caches.pool import MAX_TENTATIVE, Append, Pool
+from litcache.caches.shift import shifted, why_no_shift
 from litcache.errors import CacheError, check_choice, check_integer, is_integer
 from litcache.files import as_path
-from litcache.kvcache import saved
-from litcache.kvcache.pool import MAX_TENTATIVE, Append, Pool
-from litcache.kvcache.shift import shifted, why_no_shift
 
 
 class StepOutput(dict[int, Tensor]):

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litcache import ops
+from litcache.caches import dense
+from litcache.caches.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, State, with_kernels
+from litcache.caches.share import Place
 from litcache.errors import CacheError, check_integer
-from litcache.kvcache import dense
-from litcache.kvcache.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, State, with_kernels
-from litcache.kvcache.share import Place
 from litcache.ops.attention import causal_mask
 
 MIN_BUDGET = 8

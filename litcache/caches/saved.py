@@ -11,12 +11,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from litcache.caches.pool import Pool
+from litcache.caches.sequence import Checkpoint, Sequence
+from litcache.caches.share import Place, part_of, whole_of
+from litcache.caches.storage import Key
 from litcache.errors import CacheError, LitCacheError, first_line
 from litcache.files import replacing
-from litcache.kvcache.pool import Pool
-from litcache.kvcache.sequence import Checkpoint, Sequence
-from litcache.kvcache.share import Place, part_of, whole_of
-from litcache.kvcache.storage import Key
 
 FORMAT = "litcache.cache"
 VERSION = 1

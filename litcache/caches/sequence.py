@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from litcache.kvcache.base import Inputs
-from litcache.kvcache.batch import Batch, Feed
-from litcache.kvcache.storage import Key, Storage
+from litcache.caches.base import Inputs
+from litcache.caches.batch import Batch, Feed
+from litcache.caches.storage import Key, Storage
 
 
 def common_length(a: list[int], b: list[int]) -> int:

@@ -3,8 +3,8 @@
 import torch
 
 from litcache import ops
-from litcache.kvcache.pool import Pool
-from litcache.kvcache.sequence import Sequence
+from litcache.caches.pool import Pool
+from litcache.caches.sequence import Sequence
 
 
 def why_no_shift(pool: Pool) -> str | None:

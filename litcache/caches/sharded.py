@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from litcache import ops
-from litcache.kvcache import dense
-from litcache.kvcache.base import AppendOnly, Inputs, LayerSpec, Mutable, State
-from litcache.kvcache.share import Peers, Place
+from litcache.caches import dense
+from litcache.caches.base import AppendOnly, Inputs, LayerSpec, Mutable, State
+from litcache.caches.share import Peers, Place
 
 _SCORES_AT_ONCE = 2**24
 

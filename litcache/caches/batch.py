@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 if TYPE_CHECKING:
-    from litcache.kvcache.base import Inputs, LayerSpec, State
+    from litcache.caches.base import Inputs, LayerSpec, State
 
 
 @dataclass(slots=True)

@@ -1,0 +1,1 @@
+"""Cache strategies, and the pool of sequences that they fill. `litcache.kvcache` has the public names."""
