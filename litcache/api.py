@@ -35,7 +35,7 @@ from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from litcache.finetune.options import MethodArgs
-    from litcache.finetune.plan import Plan
+    from litcache.finetune.plan import TrainingPlan
 
 
 class LLM:
@@ -352,7 +352,7 @@ class LLM:
         _, make_layout = choose_strategies(self._loaded.model, **self._cache_options)
         make_layout()
 
-    def _finetune(self, plan: "Plan[MethodArgs]") -> list[dict[str, float]]:
+    def _finetune(self, plan: "TrainingPlan[MethodArgs]") -> list[dict[str, float]]:
         from litcache.finetune.finetuning import finetune  # Fabric is slow to import
 
         with self._lock:

@@ -24,7 +24,7 @@ _CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "ada
 
 
 @dataclass
-class Files:
+class FinetuneFiles:
     """
     Args:
         data: A JSON, JSONL, CSV or text file, or a folder with such files for training and validation.
@@ -66,7 +66,7 @@ def load_for_training(command: Command, **others: Any) -> LLM:
 
 def main(argv: Sequence[str]) -> None:
     command = Command("finetune", "Train a model on a file, and leave a folder that `litcache generate` runs.")
-    command.add("Files", Files)
+    command.add("Files", FinetuneFiles)
     add_training_options(command, MethodArgs)
     command.parse(argv)
     values, keywords = command.values, training_keywords(command, MethodArgs)

@@ -14,7 +14,7 @@ _REPLIES_AT_ONCE = 16
 
 
 @dataclass
-class Files:
+class DraftFiles:
     """
     Args:
         data: Prompts like those to come, in any file that finetune reads. Replies in it are not used.
@@ -27,7 +27,7 @@ class Files:
 
 def main(argv: Sequence[str]) -> None:
     command = Command("train_draft", "Train a DFlash drafter on a model's own replies.")
-    command.add("Files", Files)
+    command.add("Files", DraftFiles)
     add_training_options(command, DraftArgs, eval_skip=["max_new_tokens"])
     command.parse(argv)
     if command.values["train.epochs"] is None and command.values["train.max_steps"] is None:

@@ -24,9 +24,9 @@ from litcache.finetune.blocks import BlockFilling
 from litcache.finetune.examples import MAX_HELD_OUT, Example, hold_out
 from litcache.finetune.loop import Task, say, train
 from litcache.finetune.options import DraftArgs
-from litcache.finetune.plan import Plan
+from litcache.finetune.plan import TrainingPlan
 from litcache.finetune.replica import launch
-from litcache.finetune.rows import Row, name_places
+from litcache.finetune.rows import TrainingRow, name_places
 from litcache.finetune.state import Metrics
 from litcache.gpt import GPT
 from litcache.loading import LoadedModel
@@ -45,7 +45,7 @@ _WORTHWHILE = 1.005
 
 
 @torch.inference_mode(False)
-def train_draft(loaded: LoadedModel, plan: Plan[DraftArgs], replies: Replies) -> list[Metrics]:
+def train_draft(loaded: LoadedModel, plan: TrainingPlan[DraftArgs], replies: Replies) -> list[Metrics]:
     training, validation = _prompts(loaded, plan)
     config = _config(loaded.model, plan.method)
     fabric = launch(plan.options)
@@ -68,13 +68,13 @@ def train_draft(loaded: LoadedModel, plan: Plan[DraftArgs], replies: Replies) ->
     return history
 
 
-def _prompts(loaded: LoadedModel, plan: Plan[DraftArgs]) -> tuple[list[list[int]], list[list[int]]]:
+def _prompts(loaded: LoadedModel, plan: TrainingPlan[DraftArgs]) -> tuple[list[list[int]], list[list[int]]]:
     """For training and for validation. None occurs twice."""
     tokenizer, options = loaded.assets.require_tokenizer(), plan.options
     limit = min(options.train.max_seq_length or 2048, loaded.model.max_seq_length - 2)
     seen: set[tuple[int, ...]] = set()
 
-    def draw(rows: Sequence[Row], count: int) -> list[list[int]]:
+    def draw(rows: Sequence[TrainingRow], count: int) -> list[list[int]]:
         prompts, too_long = list[list[int]](), []
         for index in np.random.default_rng(options.loop.seed).permutation(len(rows)):
             if len(prompts) >= count:
@@ -100,7 +100,7 @@ def _prompts(loaded: LoadedModel, plan: Plan[DraftArgs]) -> tuple[list[list[int]
     return training, validation
 
 
-def _encode(row: Row, tokenizer: Tokenizer, raw: bool, piece: int) -> list[list[int]]:
+def _encode(row: TrainingRow, tokenizer: Tokenizer, raw: bool, piece: int) -> list[list[int]]:
     messages = list(row.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
@@ -116,7 +116,7 @@ def _encode(row: Row, tokenizer: Tokenizer, raw: bool, piece: int) -> list[list[
 
 
 def _examples(
-    fabric: Fabric, prompts: list[list[int]], plan: Plan[DraftArgs], replies: Replies, model: str
+    fabric: Fabric, prompts: list[list[int]], plan: TrainingPlan[DraftArgs], replies: Replies, model: str
 ) -> list[Example]:
     """The replies are kept, since a batch rounds differently on another run, and resuming needs the same ones."""
     path, length = plan.folder.path / REPLIES_FILE, plan.method.max_new_tokens
@@ -178,7 +178,7 @@ class _Drafting(Task):
     columns = ("tokens_per_step",)
 
     def __init__(
-        self, target: GPT, drafter: DFlash, train: list[Example], held_out: list[Example], plan: Plan[DraftArgs]
+        self, target: GPT, drafter: DFlash, train: list[Example], held_out: list[Example], plan: TrainingPlan[DraftArgs]
     ) -> None:
         norm = target.transformer.ln_f
         with torch.no_grad():  # the head expects the scale of the target's own final norm

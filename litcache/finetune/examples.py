@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from litcache.errors import LitCacheError
-from litcache.finetune.options import Options
-from litcache.finetune.rows import Row, Rows, name_places
+from litcache.finetune.options import TrainingOptions
+from litcache.finetune.rows import TrainingRow, TrainingRows, name_places
 from litcache.model.config import Config
 from litcache.text.assets import TextAssets
 from litcache.text.replies import encode_replies
@@ -55,13 +55,15 @@ class Dataset(NamedTuple):
             yield {"text": decode(example.ids, False), "target": decode(example.ids[example.trained], False)}
 
 
-def hold_out(count: int, options: Options) -> set[int]:
+def hold_out(count: int, options: TrainingOptions) -> set[int]:
     """Too few examples for the fraction to reach one leave none for validation."""
     size = min(int(count * options.data.val_split_fraction), MAX_HELD_OUT)
     return set(np.random.default_rng(options.loop.seed).permutation(count)[:size].tolist())
 
 
-def encode_rows(rows: Rows, assets: TextAssets, config: Config, options: Options, untrained: bool) -> Dataset:
+def encode_rows(
+    rows: TrainingRows, assets: TextAssets, config: Config, options: TrainingOptions, untrained: bool
+) -> Dataset:
     """An `untrained` model knows no prompt format, whatever its tokenizer brings."""
     tokenizer = copy.copy(assets.require_tokenizer())
     conversations = any(row.messages for row in rows.train)
@@ -85,7 +87,7 @@ class _Encoder:
         self._length, self._text_length = (length or min(n, config.block_size) for n in (_EXAMPLE_LENGTH, _TEXT_LENGTH))
         self._end = sorted(assets.stop_ids)[:1] if self._tokenizer._eos_id is None else [self._tokenizer._eos_id]
 
-    def examples(self, rows: Sequence[Row]) -> list[Example]:
+    def examples(self, rows: Sequence[TrainingRow]) -> list[Example]:
         examples, cut, lost = [], [], []
         for row in rows:
             try:
@@ -115,7 +117,7 @@ class _Encoder:
         ids = self._tokenizer.encode(text) + self._end
         return Example.of(ids, [range(len(ids))])
 
-    def _conversation(self, row: Row) -> Example:
+    def _conversation(self, row: TrainingRow) -> Example:
         if self._tokenizer.chat_template:
             ids, replies = encode_replies(self._tokenizer, row.messages, {"tools": row.tools}, self.assets.stop_ids)
         elif [message["role"] for message in row.messages] == ["user", "assistant"]:

@@ -18,14 +18,14 @@ from litcache.finetune.examples import Dataset, encode_rows
 from litcache.finetune.loop import Task, say, train
 from litcache.finetune.objective import NextToken
 from litcache.finetune.options import MethodArgs
-from litcache.finetune.plan import Plan
+from litcache.finetune.plan import TrainingPlan
 from litcache.finetune.replica import launch
 from litcache.finetune.state import Metrics
 from litcache.gpt import GPT
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
 
-Reply = Callable[[list[int], int], str]  # from a prompt's ids and a length
+SampleReply = Callable[[list[int], int], str]  # from a prompt's ids and a length
 
 # For each method: the rate that suits a narrow model, and the width beyond which it falls in proportion.
 _RATES = {"lora": (1e-3, 768), "adapter": (2e-2, 2048), "adapter_v2": (5e-3, 768), "full": (2e-4, 576)}
@@ -35,8 +35,8 @@ _RATE_FROM_SCRATCH = (5e-3, 128)
 @torch.inference_mode(False)
 def finetune(
     loaded: LoadedModel,
-    plan: Plan[MethodArgs],
-    reply: Reply,
+    plan: TrainingPlan[MethodArgs],
+    reply: SampleReply,
     fabric: Fabric | None = None,
     objective: type[NextToken] = NextToken,
 ) -> list[Metrics]:
@@ -83,7 +83,7 @@ def _warn_of_idle_options(given: MethodArgs, method: str, continuing: bool) -> N
         warnings.warn(f"{', '.join(idle)} will have no effect, since {cause}.", stacklevel=2)
 
 
-def _new_adapter(loaded: LoadedModel, method: str, plan: Plan[MethodArgs]) -> Adapter:
+def _new_adapter(loaded: LoadedModel, method: str, plan: TrainingPlan[MethodArgs]) -> Adapter:
     model, given, seed = loaded.model, plan.method, plan.options.loop.seed
     if method != "lora":
         return PrefixAdapter(model, method, given.adapter_prompt_length, given.adapter_start_layer, seed)
@@ -110,8 +110,8 @@ class _Finetuning(Task):
         loaded: LoadedModel,
         dataset: Dataset,
         method: str,
-        plan: Plan[MethodArgs],
-        reply: Reply,
+        plan: TrainingPlan[MethodArgs],
+        reply: SampleReply,
         objective: type[NextToken],
     ) -> None:
         self._loaded, self._reply, self._sample_length = loaded, reply, plan.options.eval.max_new_tokens

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective
-from litcache.finetune.options import Options
+from litcache.finetune.options import TrainingOptions
 from litcache.finetune.replica import Replica
 from litcache.finetune.schedule import Schedule
 from litcache.finetune.state import Metrics, RunFolder
@@ -51,7 +51,9 @@ def say(text: str) -> None:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def train(fabric: Fabric, task: Task, options: Options, folder: RunFolder) -> tuple[dict[str, Tensor], list[Metrics]]:
+def train(
+    fabric: Fabric, task: Task, options: TrainingOptions, folder: RunFolder
+) -> tuple[dict[str, Tensor], list[Metrics]]:
     """Returns the trained weights and the rows of the log."""
     lr, seed, first = options.loop.lr or task.default_lr, options.loop.seed, fabric.is_global_zero
     schedule, replica = Schedule(task.train, options.train, lr, seed), Replica(fabric, task.objective, options)

@@ -213,7 +213,7 @@ class DraftArgs:
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainingOptions:
     data: DataArgs
     loop: LoopArgs
     train: TrainArgs
@@ -225,7 +225,7 @@ def take(group: type[Any], given: dict[str, Any]) -> Any:
     return group(**{field.name: given.pop(field.name) for field in fields(group) if field.name in given})
 
 
-def read_options(keywords: Mapping[str, Any], own: type[Any]) -> tuple[Options, Any]:
+def read_options(keywords: Mapping[str, Any], own: type[Any]) -> tuple[TrainingOptions, Any]:
     """The options that all training has, and the dataclass `own`. `train` and `eval` are dicts."""
     given = dict(keywords)
     nested = []
@@ -234,7 +234,7 @@ def read_options(keywords: Mapping[str, Any], own: type[Any]) -> tuple[Options, 
             raise LitCacheError(f"{name} must be a dict of options, not {values!r}.")
         nested.append(take(group, rest := dict(values)))
         _refuse_unknown(rest, [group], f"{name}.")
-    result = Options(take(DataArgs, given), take(LoopArgs, given), *nested), take(own, given)
+    result = TrainingOptions(take(DataArgs, given), take(LoopArgs, given), *nested), take(own, given)
     for name in given.keys() & {field.name for field in fields(TrainArgs)}:
         raise LitCacheError(f"{name} is an option of train. Write train={{{name!r}: {given[name]!r}}}.")
     _refuse_unknown(given, [DataArgs, LoopArgs, own], "")

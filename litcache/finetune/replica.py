@@ -15,9 +15,9 @@ from litcache.devices import choose_device, weight_dtype
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective
-from litcache.finetune.options import Options
+from litcache.finetune.options import TrainingOptions
 from litcache.finetune.schedule import micro_batches
-from litcache.finetune.state import State
+from litcache.finetune.state import TrainingState
 from litcache.launching import launch_fabric
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -33,7 +33,7 @@ def training_precision(given: str | int | None, device: torch.device) -> Any:
     return "bf16-mixed" if device.type == "cpu" and torch.cpu._is_amx_tile_supported() else "32-true"
 
 
-def launch(options: Options) -> Fabric:
+def launch(options: TrainingOptions) -> Fabric:
     loop, device = options.loop, choose_device(options.loop.accelerator)
     strategy: Any = "auto" if loop.devices * loop.num_nodes == 1 else loop.strategy
     if strategy == "fsdp":
@@ -63,7 +63,7 @@ def _like(tensor: Tensor, weight: Tensor) -> Tensor:
 class Replica:
     """Every process must make the same calls, in the same order."""
 
-    def __init__(self, fabric: Fabric, objective: Objective, options: Options) -> None:
+    def __init__(self, fabric: Fabric, objective: Objective, options: TrainingOptions) -> None:
         self._fabric, self._objective, self._options = fabric, objective, options
         self._sharded = fabric.world_size > 1 and options.loop.strategy == "fsdp"
         objective.activation_checkpointing = options.loop.activation_checkpointing
@@ -105,14 +105,14 @@ class Replica:
     def weights(self) -> dict[str, Tensor]:
         return {name: _whole(weight) for name, weight in self._weights.items()}
 
-    def state(self, step: int, history: list[dict[str, float]]) -> State:
+    def state(self, step: int, history: list[dict[str, float]]) -> TrainingState:
         tensors = {f"weights.{name}": weight for name, weight in self.weights().items()}
         for name, weight in self._weights.items():
             tensors |= {f"{kind}.{name}": _whole(value) for kind, value in self._optimizer.state[weight].items()}
-        return State(step, tensors, history, self._scaler.state_dict() if self._scaler else {})
+        return TrainingState(step, tensors, history, self._scaler.state_dict() if self._scaler else {})
 
     @torch.no_grad()
-    def restore(self, state: State) -> None:
+    def restore(self, state: TrainingState) -> None:
         saved = {name: tensor.shape for name, tensor in state.tensors.items() if name.startswith("weights.")}
         if saved != {f"weights.{name}": weight.shape for name, weight in self._weights.items()}:
             raise LitCacheError(

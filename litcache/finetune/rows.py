@@ -31,7 +31,7 @@ _TEXT_SUFFIXES = (".txt", ".md")
 _NAMED_ROWS = 5
 
 
-class Row(NamedTuple):
+class TrainingRow(NamedTuple):
     """A conversation or, if it has no messages, a text."""
 
     place: str
@@ -40,9 +40,9 @@ class Row(NamedTuple):
     tools: Any = None
 
 
-class Rows(NamedTuple):
-    train: list[Row]
-    validation: list[Row] | None
+class TrainingRows(NamedTuple):
+    train: list[TrainingRow]
+    validation: list[TrainingRow] | None
 
 
 def name_places(places: Sequence[str]) -> str:
@@ -50,7 +50,7 @@ def name_places(places: Sequence[str]) -> str:
     return "; ".join(places[:_NAMED_ROWS]) + (f"; and {more} more" if more > 0 else "")
 
 
-def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> Rows:
+def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> TrainingRows:
     reader = _Reader(options, need_replies)
     if isinstance(data, list | tuple):
         train, validation = reader.rows({f"data, item {n}": x for n, x in enumerate(data, start=1)}, "data"), None
@@ -58,7 +58,7 @@ def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> Rows:
         path = as_path(data)  # type: ignore[arg-type]
         train_files, validation_files = _sort_folder(path) if path.is_dir() else ([path], [])
         train, validation = reader.files(train_files), reader.files(validation_files) or None
-    return Rows(train, validation if options.val_data is None else reader.files([as_path(options.val_data)]))
+    return TrainingRows(train, validation if options.val_data is None else reader.files([as_path(options.val_data)]))
 
 
 def _sort_folder(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -90,10 +90,10 @@ class _Reader:
         self._beside_text: set[str] = set()
         self._only_text = options.text_column is not None
 
-    def files(self, paths: Sequence[Path]) -> list[Row]:
+    def files(self, paths: Sequence[Path]) -> list[TrainingRow]:
         return [row for path in paths for row in self.rows(self._records(path), str(path))]
 
-    def rows(self, records: Mapping[str, Any], source: str) -> list[Row]:
+    def rows(self, records: Mapping[str, Any], source: str) -> list[TrainingRow]:
         rows = {place: self._row(record, place) for place, record in records.items()}
         empty = [f"{place}, field {row!r}" for place, row in rows.items() if isinstance(row, str)]
         if len(empty) == len(rows):
@@ -108,7 +108,7 @@ class _Reader:
             )
         if empty:
             warnings.warn(f"Left out {len(empty)} of {len(rows)} rows as empty: {name_places(empty)}.", stacklevel=2)
-        return [row for row in rows.values() if isinstance(row, Row)]
+        return [row for row in rows.values() if isinstance(row, TrainingRow)]
 
     def _records(self, path: Path) -> Mapping[str, Any]:
         suffix = path.suffix.lower()
@@ -132,10 +132,10 @@ class _Reader:
             return set(self._named) <= set(names) and (paired or self._only_text)
         return paired or (not below_data and bool({"text", "chosen", *_CONVERSATIONS} & set(names)))
 
-    def _row(self, record: Any, place: str) -> Row | str:
+    def _row(self, record: Any, place: str) -> TrainingRow | str:
         """A row or, if it is empty, the name of its empty field."""
         if isinstance(record, str):
-            return Row(place, text=record) if record.strip() else "text"
+            return TrainingRow(place, text=record) if record.strip() else "text"
         fields = {"messages": record} if isinstance(record, list) else _fields(record, place)
         if not self._named and {"chosen", "rejected"} & fields.keys():
             raise LitCacheError(
@@ -147,7 +147,7 @@ class _Reader:
         if self._only_text or (not self._named and not listed and not (prompt and reply) and "text" in fields):
             text = _text(fields, self._texts[0], place)
             self._beside_text |= set() if self._only_text else {name for name in fields if name and name != "text"}
-            return Row(place, text=text) if text.strip() else self._texts[0]
+            return TrainingRow(place, text=text) if text.strip() else self._texts[0]
         if listed:
             messages = _messages(_unpacked(fields[listed], f"{place}, field {listed!r}"), f"{place}, field {listed!r}")
         else:
@@ -167,7 +167,7 @@ class _Reader:
             raise LitCacheError(f"{place}, field {listed!r}: no assistant replies to a message. Add a reply to learn.")
         if self._need_replies and not any(m["content"].strip() or m.get("tool_calls") for m in replies):
             return listed or reply or ""
-        return Row(place, messages, tools=_unpacked(fields.get("tools") or None, f"{place}, field 'tools'"))
+        return TrainingRow(place, messages, tools=_unpacked(fields.get("tools") or None, f"{place}, field 'tools'"))
 
 
 def _is_conversation(items: list[Any]) -> bool:

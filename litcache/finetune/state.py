@@ -23,7 +23,7 @@ LOG_FILE = "logs/metrics.csv"
 Metrics = dict[str, float]
 
 
-class State(NamedTuple):
+class TrainingState(NamedTuple):
     step: int
     tensors: dict[str, Tensor]
     history: list[Metrics]  # the rows of the log
@@ -43,7 +43,7 @@ class RunFolder:
             remedy = "Choose another, or delete it" + "; to carry on that run, add --resume" * resumable
             raise LitCacheError(f"out_dir {path} {cause}. {remedy}.")
 
-    def read_state(self, identity: Mapping[str, Any]) -> State | None:
+    def read_state(self, identity: Mapping[str, Any]) -> TrainingState | None:
         path = self.path / STATE_FILE
         if not path.exists():
             return None
@@ -57,11 +57,13 @@ class RunFolder:
                         change = "other " + name if name.endswith(("data", "weights")) else f"{name} {then}, not {now}"
                         raise LitCacheError(f"The run in {self.path} had {change}. Use the same, or a new out_dir.")
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
-                return State(int(metadata["step"]), tensors, *(json.loads(metadata[x]) for x in ("history", "scaler")))
+                return TrainingState(
+                    int(metadata["step"]), tensors, *(json.loads(metadata[x]) for x in ("history", "scaler"))
+                )
         except (SafetensorError, OSError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise LitCacheError(f"{path} is damaged ({first_line(error)}). Start again in a new out_dir.") from error
 
-    def write_state(self, state: State, identity: Mapping[str, Any]) -> None:
+    def write_state(self, state: TrainingState, identity: Mapping[str, Any]) -> None:
         described = {"identity": identity, "history": state.history, "scaler": state.scaler}
         metadata = {"format": FORMAT, "version": str(VERSION), "step": str(state.step)}
         try:
