@@ -13,7 +13,7 @@ from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, locate
 from litcache.checkpoint.load import load_pretrained, load_random
-from litcache.checkpoint.quantizing import quantized_forms
+from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.save import check_vacant, save_model
 from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
@@ -79,10 +79,10 @@ class LoadedModel:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""
         self.check_source()
         origin = self.origin() if quantize and shares is None else None
-        forms = {name: WeightSpec() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(
+        specs = {name: WeightSpec() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(
             shares or {}
         )
-        fill(self.model, self.stored, quantized_forms(self.model, forms, quantize) if quantize else forms)
+        fill(self.model, self.stored, quantized_specs(self.model, specs, quantize) if quantize else specs)
         self.stored, self.quantize = None, quantize or self.quantize
         self.set_source(self.source)
         if origin:

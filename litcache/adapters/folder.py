@@ -8,7 +8,7 @@ from litcache.adapters import prefix
 from litcache.adapters.base import Adapter
 from litcache.adapters.peft import read_lora
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, CONFIG_FILE, locate_adapter
-from litcache.checkpoint.load import Loaded
+from litcache.checkpoint.load import OpenedModel
 from litcache.checkpoint.sources import SafetensorsSource
 from litcache.errors import LitCacheError
 from litcache.files import as_path, read_json_object
@@ -42,7 +42,7 @@ def find_adapter(name: str | Path, token: str | None) -> Path:
 
 
 @torch.inference_mode(False)
-def attach_adapter(loaded: Loaded, folder: Path) -> Adapter:
+def attach_adapter(loaded: OpenedModel, folder: Path) -> Adapter:
     config = read_json_object(folder / ADAPTER_CONFIG_FILE)
     source = SafetensorsSource(folder, [folder / ADAPTER_WEIGHTS_FILE])
     if not source.shapes or not all(source.shapes.values()):

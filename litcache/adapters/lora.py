@@ -13,7 +13,7 @@ from litcache import ops
 from litcache.adapters.base import Float32Module
 from litcache.checkpoint import layouts
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.table import Rows
+from litcache.checkpoint.table import RowRun
 from litcache.checkpoint.weights import weight_table
 from litcache.errors import LitCacheError, suggestion
 from litcache.gpt import GPT
@@ -27,7 +27,7 @@ ROLES = ("query", "key", "value", "projection", "mlp", "head")
 class Target(NamedTuple):
     """A linear module of the checkpoint."""
 
-    runs: Sequence[Rows]  # of our `Linear` modules, in the order of its own rows
+    runs: Sequence[RowRun]  # of our `Linear` modules, in the order of its own rows
     inputs: int
     transposed: bool
 
@@ -94,10 +94,10 @@ class Pair:
     target: Target
     scale: float
     down: nn.Parameter
-    ups: dict[Rows, nn.Parameter]
+    ups: dict[RowRun, nn.Parameter]
 
     @classmethod
-    def new(cls, model: GPT, target: Target, ranges: Sequence[Rows], down: Tensor, scale: float) -> "Pair":
+    def new(cls, model: GPT, target: Target, ranges: Sequence[RowRun], down: Tensor, scale: float) -> "Pair":
         """With B at zero. It has no effect before `attach`."""
         device = model.weights_device
         ups = {rows: nn.Parameter(torch.zeros(len(down), rows.size, device=device)) for rows in joined(ranges)}
@@ -184,8 +184,8 @@ def short_name(name: str) -> str:
     return f"{parent}.{last}" if last.isdigit() else last
 
 
-def joined(ranges: Sequence[Rows]) -> list[Rows]:
-    result: list[Rows] = []
+def joined(ranges: Sequence[RowRun]) -> list[RowRun]:
+    result: list[RowRun] = []
     for rows in sorted(ranges):
         if result and (result[-1].target, result[-1].start + result[-1].size) == rows[:2]:
             result[-1] = result[-1]._replace(size=result[-1].size + rows.size)
@@ -194,7 +194,7 @@ def joined(ranges: Sequence[Rows]) -> list[Rows]:
     return result
 
 
-def _by_role(model: GPT, run: Rows) -> Iterator[tuple[str, Rows]]:
+def _by_role(model: GPT, run: RowRun) -> Iterator[tuple[str, RowRun]]:
     """An attention gate goes with the query that it shares a module with, a delta rule's gates with `projection`."""
     path, _, leaf = run.target.rpartition(".")
     owner = model.get_submodule(path)
@@ -202,7 +202,7 @@ def _by_role(model: GPT, run: Rows) -> Iterator[tuple[str, Rows]]:
         for index, role in enumerate(ROLES[:3]):
             begin = max(run.start, sum(owner.widths[:index]))
             if (end := min(run.start + run.size, sum(owner.widths[: index + 1]))) > begin:
-                yield role, Rows(run.target, begin, end - begin)
+                yield role, RowRun(run.target, begin, end - begin)
     elif ".attn" in path:
         yield (
             "query" if leaf == "gate" and isinstance(owner, Mixer) and not owner.layer.conv_size else "projection",

@@ -15,7 +15,7 @@ from litcache.adapters.base import Adapter
 from litcache.adapters.lora import Pair, Target, linear_targets, matches, short_name
 from litcache.checkpoint.filling import read_rows
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
-from litcache.checkpoint.load import Loaded
+from litcache.checkpoint.load import OpenedModel
 from litcache.errors import LitCacheError, check_integer, check_number
 from litcache.gpt import GPT
 
@@ -78,7 +78,7 @@ class LoRA(Adapter):
         }
 
 
-def read_lora(loaded: Loaded, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path) -> LoRA:
+def read_lora(loaded: OpenedModel, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path) -> LoRA:
     """The tensors say which modules are adapted. Every one is used, or nothing is attached."""
     _check_variant(config, folder)
     model, family = loaded.model, loaded.family
@@ -120,7 +120,7 @@ def _plain(number: float) -> float:
     return round(number) if math.isclose(number, round(number)) else number
 
 
-def _is_unchanged(loaded: Loaded, target: Target, weight: Tensor) -> bool:
+def _is_unchanged(loaded: OpenedModel, target: Target, weight: Tensor) -> bool:
     """PEFT stores a copy of a head that it adapts."""
     parameter = loaded.model.get_parameter(f"{target.runs[0].target}.weight")
     name = next(name for name, other in loaded.model.named_parameters() if other is parameter)  # it may be tied

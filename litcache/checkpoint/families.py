@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from litcache.checkpoint import layouts
-from litcache.checkpoint.family import NEEDED, Family, Json
+from litcache.checkpoint.family import NEEDED, ConfigJson, Family
 from litcache.errors import LitCacheError, check_integer
 from litcache.model.config import Config
 from litcache.model.rope import ORIGINAL_LENGTH
@@ -51,41 +51,41 @@ def _context(length: int) -> dict[str, tuple[str, Any]]:
 def _every(key: str, default: int, other: str) -> Any:
     """Every so many layers one has full attention."""
 
-    def layers(raw: Json, count: int) -> Sequence[str]:
+    def layers(raw: ConfigJson, count: int) -> Sequence[str]:
         check_integer(key, interval := raw.get(key, default))
         return [other if (index + 1) % interval else _FULL for index in range(count)]
 
     return layers
 
 
-def _one_window(raw: Json, count: int) -> Sequence[str]:
+def _one_window(raw: ConfigJson, count: int) -> Sequence[str]:
     return [_SLIDING if raw["sliding_window"] else _FULL]
 
 
-def _without_layer_types(raw: Json) -> Json:
+def _without_layer_types(raw: ConfigJson) -> ConfigJson:
     return {key: value for key, value in raw.items() if key != "layer_types"}
 
 
-def _qwen_layers(raw: Json, count: int) -> Sequence[str]:
+def _qwen_layers(raw: ConfigJson, count: int) -> Sequence[str]:
     windowed = raw.get("use_sliding_window") and raw.get("sliding_window", 4096)
     return [_SLIDING if windowed and index >= raw.get("max_window_layers", 28) else _FULL for index in range(count)]
 
 
-def _silu_only(raw: Json) -> Json:
+def _silu_only(raw: ConfigJson) -> ConfigJson:
     """In a hybrid, the activation is also the convolution's."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise LitCacheError(f"hidden_act={raw['hidden_act']} is not supported in a model with delta-rule layers.")
     return raw
 
 
-def _qwen3_next_settings(raw: Json) -> Json:
+def _qwen3_next_settings(raw: ConfigJson) -> ConfigJson:
     Config(n_layer=(count := raw.get("num_hidden_layers", 1)))
     check_integer("decoder_sparse_step", step := raw.get("decoder_sparse_step", 1))
     dense = [index for index in range(count) if index in (raw.get("mlp_only_layers") or ()) or (index + 1) % step]
     return {**_silu_only(raw), "mlp_only_layers": dense}
 
 
-def _gemma3_settings(raw: Json) -> Json:
+def _gemma3_settings(raw: ConfigJson) -> ConfigJson:
     given = raw.get("rope_parameters") or {}
     if given.keys() - {_FULL, _SLIDING}:
         raise LitCacheError(f"rope_parameters must have an entry for {_FULL} and one for {_SLIDING}.")
@@ -94,7 +94,7 @@ def _gemma3_settings(raw: Json) -> Json:
     return {**raw, "rope_scaling": None, "rope_parameters": {_FULL: full, _SLIDING: local}}
 
 
-def _phi3_settings(raw: Json) -> Json:
+def _phi3_settings(raw: ConfigJson) -> ConfigJson:
     if len(set(raw.get("layer_types") or ())) > 1:
         raise LitCacheError("mixed layer_types are not supported for phi3 models.")
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
@@ -103,17 +103,17 @@ def _phi3_settings(raw: Json) -> Json:
     return {"sliding_window": None, ORIGINAL_LENGTH: 4096, **_without_layer_types(raw), "rope_scaling": rope}
 
 
-def _phi3_file(raw: Json) -> Json:
+def _phi3_file(raw: ConfigJson) -> ConfigJson:
     length = raw["rope_parameters"].get(ORIGINAL_LENGTH, raw["max_position_embeddings"])
     return {**_without_layer_types(raw), ORIGINAL_LENGTH: length}
 
 
-def _neox_settings(raw: Json) -> Json:
+def _neox_settings(raw: ConfigJson) -> ConfigJson:
     old = {"rope_theta": raw.get("rotary_emb_base", 10000), "partial_rotary_factor": raw.get("rotary_pct", 0.25)}
     return {**raw, **old}
 
 
-def _neox_file(raw: Json) -> Json:
+def _neox_file(raw: ConfigJson) -> ConfigJson:
     return {**raw, "rotary_emb_base": raw["rope_theta"], "rotary_pct": raw["partial_rotary_factor"]}
 
 
@@ -283,7 +283,7 @@ FAMILIES = {
 _NESTED = {"qwen3_5": QWEN3_5, "qwen3_5_moe": QWEN3_5_MOE}  # multimodal files, of which the text model is read
 
 
-def read_config(raw: Json) -> tuple[Family, Config]:
+def read_config(raw: ConfigJson) -> tuple[Family, Config]:
     """From the contents of a config.json."""
     model_type = raw.get("model_type")
     family = (FAMILIES | _NESTED).get(model_type) if isinstance(model_type, str) else None

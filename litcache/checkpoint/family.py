@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from litcache.checkpoint.layouts import Layout
+from litcache.checkpoint.layouts import WeightLayout
 from litcache.errors import LitCacheError, check_choice
 from litcache.model.config import Config
 from litcache.model.rope import ORIGINAL_LENGTH
 
-Json = Mapping[str, Any]
+ConfigJson = Mapping[str, Any]
 
 NEEDED = object()  # in place of a default
 
@@ -45,14 +45,14 @@ _IDLE_ROPE_SETTINGS = ("mrope_section", "mrope_interleaved", "finetuned")
 class Family:
     model_type: str
     architecture: str
-    layout: Layout
+    layout: WeightLayout
     settings: Mapping[str, tuple[str, Any]]  # config.json's key -> our field, and the key's default
-    fixed: Json = field(default_factory=dict)  # our fields that the family does not vary
+    fixed: ConfigJson = field(default_factory=dict)  # our fields that the family does not vary
     layer_types: Sequence[str] = ("full_attention",)  # that it may have
-    default_layers: Callable[[Json, int], Sequence[str]] = lambda raw, count: ["full_attention"]
-    rope_defaults: Json | None = field(default_factory=dict)  # None: no RoPE
-    prepare: Callable[[Json], Json] = dict  # rewrites old or implied settings before they are read
-    finish: Callable[[Json], Json] = dict  # adds to a config.json being written
+    default_layers: Callable[[ConfigJson, int], Sequence[str]] = lambda raw, count: ["full_attention"]
+    rope_defaults: ConfigJson | None = field(default_factory=dict)  # None: no RoPE
+    prepare: Callable[[ConfigJson], ConfigJson] = dict  # rewrites old or implied settings before they are read
+    finish: Callable[[ConfigJson], ConfigJson] = dict  # adds to a config.json being written
     renames: Sequence[tuple[str, str]] = ()  # from the names in other files to the layout's
     skipped: str = r"rotary_emb\.inv_freq$"  # tensors that are no part of the language model
 
@@ -63,7 +63,7 @@ class Family:
             name = re.sub(pattern, replacement, name)
         return name
 
-    def read(self, raw: Json) -> Config:
+    def read(self, raw: ConfigJson) -> Config:
         raw = self.prepare(raw)
         gated = {"attn_output_gate": (self.fixed.get("attn_output_gate", False),)}
         for key, neutral in (
@@ -109,7 +109,7 @@ class Family:
             raw["layer_types"] = [_reversed(_LAYER_TYPES).get(kind) for kind in config.layer_types]
         return dict(self.finish(raw))
 
-    def _read_layers(self, raw: Json, count: int) -> list[str]:
+    def _read_layers(self, raw: ConfigJson, count: int) -> list[str]:
         Config(n_layer=count)  # refuses an absurd count before a list that long is made
         names = raw.get("layer_types") or self.default_layers(raw, count)
         if raw.get("layer_types") and len(names) != count:
@@ -123,7 +123,7 @@ def _reversed(names: Mapping[str, str]) -> dict[str, str]:
     return {ours: theirs for theirs, ours in names.items()}
 
 
-def _read_all_rope(raw: Json, defaults: Json, values: Json) -> dict[str, Any]:
+def _read_all_rope(raw: ConfigJson, defaults: ConfigJson, values: ConfigJson) -> dict[str, Any]:
     parameters = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     by_layer_type = bool(parameters.keys() & _LAYER_TYPES.keys())
     full = parameters.get("full_attention") if by_layer_type else parameters
@@ -142,7 +142,7 @@ def _read_all_rope(raw: Json, defaults: Json, values: Json) -> dict[str, Any]:
 
 
 def _read_rope(
-    given: Json | None, raw: Json, defaults: Json, length: int
+    given: ConfigJson | None, raw: ConfigJson, defaults: ConfigJson, length: int
 ) -> tuple[float | None, float, dict[str, Any] | None]:
     if given is None:
         return None, 1.0, None

@@ -38,33 +38,33 @@ def read_rows(module: nn.Module, stored: StoredWeights | None, name: str, start:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def fill(module: nn.Module, stored: StoredWeights | None, forms: Mapping[str, WeightSpec]) -> None:
-    """Replaces each parameter in `forms` by one on the CPU. If it fails, none is replaced."""
-    old = {name: module.get_parameter(name) for name in forms}
-    shapes = {name: _shape(old[name], form) for name, form in forms.items()}
+def fill(module: nn.Module, stored: StoredWeights | None, specs: Mapping[str, WeightSpec]) -> None:
+    """Replaces each parameter in `specs` by one on the CPU. If it fails, none is replaced."""
+    old = {name: module.get_parameter(name) for name in specs}
+    shapes = {name: _shape(old[name], spec) for name, spec in specs.items()}
     new = _allocate(
         {
-            name: (packed.storage_shape(form.stack, shapes[name][0], shapes[name][1], form.bits), torch.uint8)
-            if form.bits
+            name: (packed.storage_shape(spec.stack, shapes[name][0], shapes[name][1], spec.bits), torch.uint8)
+            if spec.bits
             else (shapes[name], old[name].dtype)
-            for name, form in forms.items()
+            for name, spec in specs.items()
         }
     )
-    for name, form in forms.items():
-        rows, columns = shapes[name][0] // form.stack, form.columns
-        target = new[name].flatten(0, 1) if form.bits else new[name].view(shapes[name][0], math.prod(shapes[name][1:]))
+    for name, spec in specs.items():
+        rows, columns = shapes[name][0] // spec.stack, spec.columns
+        target = new[name].flatten(0, 1) if spec.bits else new[name].view(shapes[name][0], math.prod(shapes[name][1:]))
         done = 0
-        for matrix in range(form.stack):
+        for matrix in range(spec.stack):
             for start, stop in pieces((rows, *old[name].shape[1:]), multiple=packed.PANEL):
-                wanted = _locate(form.rows or [range(len(old[name]))], matrix * rows + start, matrix * rows + stop)
+                wanted = _locate(spec.rows or [range(len(old[name]))], matrix * rows + start, matrix * rows + stop)
                 parts = [read_rows(module, stored, name, *span) for span in wanted]
                 parts = parts if columns is None else [part[:, columns.start : columns.stop] for part in parts]
                 values = parts[0] if len(parts) == 1 else torch.cat(parts)
-                values = packed.quantize(values.cpu(), form.bits) if form.bits else values
+                values = packed.quantize(values.cpu(), spec.bits) if spec.bits else values
                 target[done : done + len(values)] = values
                 done += len(values)
     replacements = {
-        id(weight): nn.Parameter(new[name], weight.requires_grad and not forms[name].bits)
+        id(weight): nn.Parameter(new[name], weight.requires_grad and not specs[name].bits)
         for name, weight in old.items()
     }
     for part in module.modules():
@@ -72,9 +72,9 @@ def fill(module: nn.Module, stored: StoredWeights | None, forms: Mapping[str, We
             part._parameters[name] = replacements.get(id(weight), weight)
 
 
-def _shape(weight: Tensor, form: WeightSpec) -> Shape:
-    rows = len(weight) if form.rows is None else sum(map(len, form.rows))
-    return (rows, *(weight.shape[1:] if form.columns is None else [len(form.columns)]))
+def _shape(weight: Tensor, spec: WeightSpec) -> Shape:
+    rows = len(weight) if spec.rows is None else sum(map(len, spec.rows))
+    return (rows, *(weight.shape[1:] if spec.columns is None else [len(spec.columns)]))
 
 
 def _locate(ranges: Sequence[range], start: int, stop: int) -> Iterator[tuple[int, int]]:

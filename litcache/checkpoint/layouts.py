@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from litcache.checkpoint.table import Rows, Table, consecutive, interleaved
+from litcache.checkpoint.table import RowRun, WeightTable, consecutive, interleaved
 from litcache.model.config import DELTA_TYPES, Config
 
-Layout = Callable[[Table, Config], None]
-Part = Callable[[Table, Config, str, str], None]  # given the checkpoint's prefix for a block, and ours
+WeightLayout = Callable[[WeightTable, Config], None]
+BlockLayout = Callable[[WeightTable, Config, str, str], None]  # given the checkpoint's prefix for a block, and ours
 
 _GATED_MLP = {"gate_proj": "fc_1", "up_proj": "fc_2", "down_proj": "proj"}
 _NORMS_BEFORE = {"input_layernorm": "norm_1", "post_attention_layernorm": "norm_2"}
@@ -27,16 +27,16 @@ def _blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, bool]]:
         yield f"{prefix}{index}.", f"transformer.h.{index}.", kind in DELTA_TYPES
 
 
-def _attention(table: Table, config: Config, source: str, target: str) -> None:
+def _attention(table: WeightTable, config: Config, source: str, target: str) -> None:
     source, target, widths = source + "self_attn.", target + "attn.", attention_widths(config)
     table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", widths)
     if config.attn_output_gate:
-        halves = [Rows(target + name, 0, widths[0]) for name in ("qkv", "gate")]
+        halves = [RowRun(target + name, 0, widths[0]) for name in ("qkv", "gate")]
         table.module(source + "q_proj", interleaved(halves, config.n_head))
     table.modules(source, target, {"o_proj": "proj", "q_norm": "norm_q", "k_norm": "norm_k"})
 
 
-def _mlp(table: Table, config: Config, source: str, target: str) -> None:
+def _mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
     source, target = source + "mlp.", target + "mlp."
     table.modules(source, target, _GATED_MLP | {name: name for name in ("fc", "gate", "shared_expert_gate")})
     table.modules(source + "shared_expert.", target + "shared_expert.", _GATED_MLP)
@@ -44,7 +44,7 @@ def _mlp(table: Table, config: Config, source: str, target: str) -> None:
         return
     count, hidden, width = config.n_expert, config.moe_intermediate_size, config.n_embd
     if source + "experts.gate_up_proj" in table.found:
-        halves = [Rows(f"{target}experts_{name}", 0, count * hidden) for name in ("fc_1", "fc_2")]
+        halves = [RowRun(f"{target}experts_{name}", 0, count * hidden) for name in ("fc_1", "fc_2")]
         table.tensor(source + "experts.gate_up_proj", interleaved(halves, count), (count, 2 * hidden, width))
         table.tensor(source + "experts.down_proj", target + "experts_proj", (count, width, hidden))
         return
@@ -52,11 +52,11 @@ def _mlp(table: Table, config: Config, source: str, target: str) -> None:
         rows = width if ours == "proj" else hidden
         for expert in range(count):
             table.tensor(
-                f"{source}experts.{expert}.{theirs}.weight", [Rows(f"{target}experts_{ours}", expert * rows, rows)]
+                f"{source}experts.{expert}.{theirs}.weight", [RowRun(f"{target}experts_{ours}", expert * rows, rows)]
             )
 
 
-def _delta_tensors(table: Table, config: Config, source: str, target: str, separate_convolutions: bool) -> None:
+def _delta_tensors(table: WeightTable, config: Config, source: str, target: str, separate_convolutions: bool) -> None:
     table.tensor(source + "A_log", target + "A_log")
     table.tensor(source + "dt_bias", target + "dt_bias")
     names, sizes = [source + "conv1d.weight"], [sum(delta_widths(config))]
@@ -69,24 +69,24 @@ def _delta_tensors(table: Table, config: Config, source: str, target: str, separ
         table.tensor(name, [run], (run.size, 1, config.delta_conv_size))
 
 
-def _qwen3_5_delta(table: Table, config: Config, source: str, target: str) -> None:
+def _qwen3_5_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     source, target = source + "linear_attn.", target + "attn."
     projections = {"in_proj_qkv": "qkv", "in_proj_z": "gate", "in_proj_b": "erase", "in_proj_a": "decay"}
     table.modules(source, target, projections | {"norm": "norm", "out_proj": "proj"})
     _delta_tensors(table, config, source, target, separate_convolutions=False)
 
 
-def _qwen3_next_delta(table: Table, config: Config, source: str, target: str) -> None:
+def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     source, target, widths = source + "linear_attn.", target + "attn.", delta_widths(config)
-    qkvz = [*consecutive(target + "qkv", widths), Rows(target + "gate", 0, widths[2])]
-    gates = [Rows(target + name, 0, config.delta_value_heads) for name in ("erase", "decay")]
+    qkvz = [*consecutive(target + "qkv", widths), RowRun(target + "gate", 0, widths[2])]
+    gates = [RowRun(target + name, 0, config.delta_value_heads) for name in ("erase", "decay")]
     table.module(source + "in_proj_qkvz", interleaved(qkvz, config.delta_key_heads))
     table.module(source + "in_proj_ba", interleaved(gates, config.delta_key_heads))
     table.modules(source, target, {"norm": "norm", "out_proj": "proj"})
     _delta_tensors(table, config, source, target, separate_convolutions=False)
 
 
-def _fla_delta(table: Table, config: Config, source: str, target: str) -> None:
+def _fla_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     """GDN, KDA and GDN2 under the names that flash-linear-attention gives them."""
     table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", delta_widths(config))
     gates = {"a_proj": "decay", "b_proj": "erase", "w_proj": "write", "g_proj": "gate"}
@@ -97,27 +97,27 @@ def _fla_delta(table: Table, config: Config, source: str, target: str) -> None:
     _delta_tensors(table, config, source, target, separate_convolutions=source + "conv1d.weight" not in table.found)
 
 
-def _olmo_delta(table: Table, config: Config, source: str, target: str) -> None:
+def _olmo_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     _fla_delta(table, config, source + "linear_attn.", target + "attn.")
 
 
-def _phi3_attention(table: Table, config: Config, source: str, target: str) -> None:
+def _phi3_attention(table: WeightTable, config: Config, source: str, target: str) -> None:
     table.modules(source + "self_attn.", target + "attn.", {"qkv_proj": "qkv", "o_proj": "proj"})
 
 
-def _phi3_mlp(table: Table, config: Config, source: str, target: str) -> None:
-    halves = [Rows(f"{target}mlp.{name}", 0, config.intermediate_size) for name in ("fc_1", "fc_2")]
+def _phi3_mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
+    halves = [RowRun(f"{target}mlp.{name}", 0, config.intermediate_size) for name in ("fc_1", "fc_2")]
     table.module(source + "mlp.gate_up_proj", halves)
     table.module(source + "mlp.down_proj", target + "mlp.proj")
 
 
 def _llama_like(
-    attention: Part = _attention,
-    delta: Part = _qwen3_5_delta,
-    mlp: Part = _mlp,
+    attention: BlockLayout = _attention,
+    delta: BlockLayout = _qwen3_5_delta,
+    mlp: BlockLayout = _mlp,
     norms: Mapping[str, str] = _NORMS_BEFORE,
-) -> Layout:
-    def layout(table: Table, config: Config) -> None:
+) -> WeightLayout:
+    def layout(table: WeightTable, config: Config) -> None:
         ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}
         table.modules("", "", ends)
         for source, target, recurrent in _blocks(config, "model.layers."):
@@ -138,7 +138,7 @@ gemma3 = _llama_like(norms=_NORMS_AFTER | {"input_layernorm": "norm_1", "pre_fee
 phi3 = _llama_like(attention=_phi3_attention, mlp=_phi3_mlp)
 
 
-def gpt_neox(table: Table, config: Config) -> None:
+def gpt_neox(table: WeightTable, config: Config) -> None:
     table.modules("gpt_neox.", "transformer.", {"embed_in": "wte", "final_layer_norm": "ln_f"})
     table.module("embed_out", "lm_head")
     names = {"attention.dense": "attn.proj", "mlp.dense_h_to_4h": "mlp.fc", "mlp.dense_4h_to_h": "mlp.proj"}
@@ -147,7 +147,7 @@ def gpt_neox(table: Table, config: Config) -> None:
         table.module(source + "attention.query_key_value", _qkv_by_group(config, target))
 
 
-def gpt2(table: Table, config: Config) -> None:
+def gpt2(table: WeightTable, config: Config) -> None:
     table.modules("transformer.", "transformer.", {"wte": "wte", "wpe": "wpe", "ln_f": "ln_f"})
     table.module("lm_head", "lm_head")
     names = {"attn.c_attn": "attn.qkv", "attn.c_proj": "attn.proj", "mlp.c_fc": "mlp.fc", "mlp.c_proj": "mlp.proj"}
@@ -156,7 +156,7 @@ def gpt2(table: Table, config: Config) -> None:
         table.modules(source, target, names, transposed=True)
 
 
-def own(table: Table, config: Config) -> None:
+def own(table: WeightTable, config: Config) -> None:
     """Our names, which are also LitGPT's. Its older files have `attn.attn`, with the rows by group."""
     for name in table.ours:
         table.tensor(name, name)
@@ -167,7 +167,7 @@ def own(table: Table, config: Config) -> None:
                 table.entries.pop(f"{source}attn.qkv.{kind}", None)
 
 
-def nvlabs(table: Table, config: Config) -> None:
+def nvlabs(table: WeightTable, config: Config) -> None:
     table.modules("", "", {name: name for name in ("transformer.wte", "transformer.ln_f", "lm_head")})
     for source, target, recurrent in _blocks(config, "transformer.h."):
         table.modules(source, target, {"norm_1": "norm_1", "norm_2": "norm_2"})
@@ -179,5 +179,5 @@ def nvlabs(table: Table, config: Config) -> None:
             table.module(source + "attn.proj", target + "attn.proj")
 
 
-def _qkv_by_group(config: Config, target: str) -> list[Rows]:
+def _qkv_by_group(config: Config, target: str) -> list[RowRun]:
     return interleaved(consecutive(target + "attn.qkv", attention_widths(config)), config.n_query_groups)

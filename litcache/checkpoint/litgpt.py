@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from litcache.checkpoint.family import Json
+from litcache.checkpoint.family import ConfigJson
 from litcache.errors import LitCacheError, check_choice
 from litcache.files import read_yaml_mapping
 from litcache.model.config import Config
@@ -122,7 +122,7 @@ def prompt_template(folder: Path) -> str | None:
     )
 
 
-def _translate(raw: Json) -> Config:
+def _translate(raw: ConfigJson) -> Config:
     for key in raw.keys() - _SAME_NAME.keys() - _TRANSLATED - _IDLE:
         if raw[key]:
             raise LitCacheError(f"{key}={str(raw[key])[:60]} is not supported.")
@@ -164,7 +164,7 @@ def _translate(raw: Json) -> Config:
     )
 
 
-def _windows_and_rope(raw: Json, layers: int) -> dict[str, Any]:
+def _windows_and_rope(raw: ConfigJson, layers: int) -> dict[str, Any]:
     Config(n_layer=layers)
     window = raw.get("sliding_window_size")
     sliding = raw.get("sliding_window_indices", [1] * layers)[:layers] if window else [0] * layers

@@ -19,7 +19,7 @@ from litcache.model.config import Config, presets
 
 
 @dataclass
-class Loaded:
+class OpenedModel:
     model: GPT
     stored: StoredWeights | None  # the values of a model that is on the meta device
     folder: Path | None = None  # where its tokenizer is
@@ -27,7 +27,7 @@ class Loaded:
     chat_template: str | None = None  # in place of the tokenizer's; "" for none
 
 
-def load_pretrained(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> Loaded:
+def load_pretrained(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> OpenedModel:
     if isinstance(name, Config):
         raise LitCacheError("A Config has no weights. Pass init='random'.")
     if name in presets() and not Path(name).exists():
@@ -41,11 +41,11 @@ def load_pretrained(name: str | Path | Config, token: str | None, dtype: torch.d
     family, config = _read_config_json(path)
     source = open_safetensors_folder(path)
     if family is None:
-        return Loaded(*plan_model(config, layouts.own, source, dtype), path)
-    return Loaded(*plan_model(config, family.layout, source, dtype, family.canonical_name), path, family)
+        return OpenedModel(*plan_model(config, layouts.own, source, dtype), path)
+    return OpenedModel(*plan_model(config, family.layout, source, dtype, family.canonical_name), path, family)
 
 
-def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> Loaded:
+def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> OpenedModel:
     folder = family = None
     if isinstance(name, Config):
         config = name
@@ -62,7 +62,7 @@ def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype
             (None, litgpt.read_config(folder)) if (folder / litgpt.CONFIG_FILE).exists() else _read_config_json(folder)
         )
     with torch.inference_mode(False):
-        return Loaded(GPT(config).to(dtype or torch.float32).eval(), None, folder, family)
+        return OpenedModel(GPT(config).to(dtype or torch.float32).eval(), None, folder, family)
 
 
 def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
@@ -78,7 +78,7 @@ def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
         raise LitCacheError(f"{path}: {error}") from error
 
 
-def _load_torch_file(path: Path, dtype: torch.dtype | None) -> Loaded:
+def _load_torch_file(path: Path, dtype: torch.dtype | None) -> OpenedModel:
     folder = path if path.is_dir() else path.parent
     litgpt.refuse_unmerged(folder)
     if path.is_dir():
@@ -94,8 +94,10 @@ def _load_torch_file(path: Path, dtype: torch.dtype | None) -> Loaded:
         raise LitCacheError(f"{path} is a file of a kind that cannot be loaded. Give a model's folder.")
     source = TorchSource(path)
     if nvlabs.is_checkpoint(source):
-        return Loaded(
+        return OpenedModel(
             *plan_model(nvlabs.read_config(source), layouts.nvlabs, source, dtype, nvlabs.canonical_name), folder
         )
     config = litgpt.read_config(folder)
-    return Loaded(*plan_model(config, layouts.own, source, dtype), folder, chat_template=litgpt.prompt_template(folder))
+    return OpenedModel(
+        *plan_model(config, layouts.own, source, dtype), folder, chat_template=litgpt.prompt_template(folder)
+    )

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from litcache.checkpoint.litgpt import CONFIG_FILE
-from litcache.checkpoint.sources import Source
+from litcache.checkpoint.sources import TensorSource
 from litcache.errors import LitCacheError, check_integer
 from litcache.files import read_yaml_mapping
 from litcache.model.config import Config
@@ -35,11 +35,11 @@ def canonical_name(name: str) -> str:
     return re.sub(r"^((_orig_mod|_forward_module|module)\.)+", "", name)
 
 
-def is_checkpoint(source: Source) -> bool:
+def is_checkpoint(source: TensorSource) -> bool:
     return any(".mlp.swiglu." in name for name in source.shapes)
 
 
-def read_config(source: Source) -> Config:
+def read_config(source: TensorSource) -> Config:
     path = source.path.with_name(CONFIG_FILE)
     given = read_yaml_mapping(path) if path.exists() else {}
     for key in given.keys() - _PUBLISHED.keys() - _IMPLIED:

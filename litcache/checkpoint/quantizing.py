@@ -9,7 +9,7 @@ from litcache.model.layers import Linear, MixtureOfExperts
 BITS = {"int8": 8, "int4": 4}
 
 
-def quantized_forms(model: GPT, forms: Mapping[str, WeightSpec], quantize: str) -> dict[str, WeightSpec]:
+def quantized_specs(model: GPT, specs: Mapping[str, WeightSpec], quantize: str) -> dict[str, WeightSpec]:
     """The embedding and the head lose most by rounding, so they keep 8 bits. Routers and narrow gates stay floats."""
     routers = [module.gate for module in model.modules() if isinstance(module, MixtureOfExperts)]
     coded: dict[int, tuple[int, int]] = {}
@@ -20,9 +20,9 @@ def quantized_forms(model: GPT, forms: Mapping[str, WeightSpec], quantize: str) 
             coded |= {id(x): (BITS[quantize], model.config.n_expert) for x in module.parameters(recurse=False)}
     coded |= {id(end.weight): (8, 1) for end in (model.transformer.wte, model.lm_head)}
     model.transformer.wte.remember_type()
-    result = dict(forms)
+    result = dict(specs)
     for name, weight in model.named_parameters():
         if id(weight) in coded:
             bits, stack = coded[id(weight)]
-            result[name] = forms.get(name, WeightSpec())._replace(bits=bits, stack=stack)
+            result[name] = specs.get(name, WeightSpec())._replace(bits=bits, stack=stack)
     return result

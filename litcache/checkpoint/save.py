@@ -17,7 +17,7 @@ from litcache.checkpoint.families import FAMILIES, read_config
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE
-from litcache.checkpoint.table import Entry
+from litcache.checkpoint.table import TableEntry
 from litcache.checkpoint.weights import weight_table
 from litcache.errors import LitCacheError, first_line
 from litcache.files import replacing
@@ -94,13 +94,13 @@ def _choose_family(config: Config, preferred: Family | None) -> tuple[Family | N
     return None, {"model_type": OWN_MODEL_TYPE, "format_version": OWN_VERSION, "config": asdict(config)}
 
 
-def gather(entry: Entry, weights: Mapping[str, Tensor]) -> Tensor:
+def gather(entry: TableEntry, weights: Mapping[str, Tensor]) -> Tensor:
     parts = [weights[target][start : start + size].detach().cpu() for target, start, size in entry.runs]
     rows = torch.cat(parts)  # a copy even of one part, since safetensors refuses tensors that share memory
     return rows.T.contiguous() if entry.transposed else rows.reshape(entry.shape).contiguous()
 
 
-def _shards(entries: Mapping[str, Entry], weights: Mapping[str, Tensor]) -> Iterator[list[str]]:
+def _shards(entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) -> Iterator[list[str]]:
     names: list[str] = []
     total = 0
     for name, entry in entries.items():
@@ -113,7 +113,7 @@ def _shards(entries: Mapping[str, Entry], weights: Mapping[str, Tensor]) -> Iter
     yield names
 
 
-def _write_shards(folder: Path, entries: Mapping[str, Entry], weights: Mapping[str, Tensor]) -> None:
+def _write_shards(folder: Path, entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) -> None:
     shards, weight_map = list(_shards(entries, weights)), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -22,7 +22,7 @@ _SAFETENSORS_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch
 _MAPPED_BYTES = 2**26
 
 
-class Source(ABC):
+class TensorSource(ABC):
     """`dtypes` has a description instead of a type for a tensor that is not of plain floats."""
 
     def __init__(self, path: Path) -> None:
@@ -35,7 +35,7 @@ class Source(ABC):
         """Part of a tensor, along its first dimension."""
 
 
-class SafetensorsSource(Source):
+class SafetensorsSource(TensorSource):
     def __init__(self, path: Path, files: list[Path]) -> None:
         super().__init__(path)
         self._files: dict[str, Path] = {}
@@ -65,7 +65,7 @@ class SafetensorsSource(Source):
         return part
 
 
-class TorchSource(Source):
+class TorchSource(TensorSource):
     """A file from torch.save, opened with `weights_only`, which builds tensors and plain data and runs nothing."""
 
     def __init__(self, path: Path) -> None:
@@ -109,7 +109,7 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
-def open_safetensors_folder(folder: Path) -> Source:
+def open_safetensors_folder(folder: Path) -> TensorSource:
     if (folder / SINGLE_FILE).exists():
         return SafetensorsSource(folder, [folder / SINGLE_FILE])
     if (folder / INDEX_FILE).exists():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 
 
-class Rows(NamedTuple):
+class RowRun(NamedTuple):
     """A run of rows in one of our tensors, or in the weight and bias of one of our modules."""
 
     target: str
@@ -14,8 +14,8 @@ class Rows(NamedTuple):
     size: int
 
 
-class Entry(NamedTuple):
-    runs: Sequence[Rows]  # in the order of the checkpoint's rows
+class TableEntry(NamedTuple):
+    runs: Sequence[RowRun]  # in the order of the checkpoint's rows
     shape: Shape  # in the checkpoint
     transposed: bool = False
 
@@ -24,21 +24,21 @@ class Entry(NamedTuple):
         return sum(run.size for run in self.runs)
 
 
-class Table:
+class WeightTable:
     """`ours` has the shapes of our parameters; `found`, those of a file being read, for layouts that vary."""
 
     def __init__(self, ours: Mapping[str, Shape], found: Mapping[str, Shape]) -> None:
         self.ours, self.found = ours, found
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TableEntry] = {}
 
     def tensor(
-        self, source: str, target: str | Sequence[Rows], shape: Shape | None = None, transposed: bool = False
+        self, source: str, target: str | Sequence[RowRun], shape: Shape | None = None, transposed: bool = False
     ) -> None:
-        runs = [Rows(target, 0, self.ours[target][0])] if isinstance(target, str) else target
+        runs = [RowRun(target, 0, self.ours[target][0])] if isinstance(target, str) else target
         natural = (sum(run.size for run in runs), *self.ours[runs[0].target][1:])
-        self.entries[source] = Entry(runs, shape or (natural[::-1] if transposed else natural), transposed)
+        self.entries[source] = TableEntry(runs, shape or (natural[::-1] if transposed else natural), transposed)
 
-    def module(self, source: str, target: str | Sequence[Rows], transposed: bool = False) -> None:
+    def module(self, source: str, target: str | Sequence[RowRun], transposed: bool = False) -> None:
         """The weight and the bias, as far as our model has them."""
         for kind in ("weight", "bias"):
             name = f"{target if isinstance(target, str) else target[0].target}.{kind}"
@@ -58,12 +58,14 @@ class Table:
             self.module(source, [run])
 
 
-def consecutive(target: str, sizes: Sequence[int]) -> list[Rows]:
-    return [Rows(target, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+def consecutive(target: str, sizes: Sequence[int]) -> list[RowRun]:
+    return [RowRun(target, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
-def interleaved(parts: Sequence[Rows], groups: int) -> list[Rows]:
+def interleaved(parts: Sequence[RowRun], groups: int) -> list[RowRun]:
     """The first group's share of each part, then the second's, and so on."""
     return [
-        Rows(target, start + i * size // groups, size // groups) for i in range(groups) for target, start, size in parts
+        RowRun(target, start + i * size // groups, size // groups)
+        for i in range(groups)
+        for target, start, size in parts
     ]

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from litcache.checkpoint.layouts import Layout
-from litcache.checkpoint.sources import Source, pieces
-from litcache.checkpoint.table import Entry, Rows, Shape, Table
+from litcache.checkpoint.layouts import WeightLayout
+from litcache.checkpoint.sources import TensorSource, pieces
+from litcache.checkpoint.table import RowRun, Shape, TableEntry, WeightTable
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 from litcache.model.config import Config
@@ -22,11 +22,11 @@ _HEAD, _EMBEDDING = "lm_head.weight", "transformer.wte.weight"
 class StoredWeights:
     """Checks the file against the table, and then reads only the rows that it is asked for."""
 
-    def __init__(self, entries: Mapping[str, Entry], source: Source, names: Mapping[str, str]) -> None:
+    def __init__(self, entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
         _check(entries, source, names)
         self._source = source
         # For each of our tensors: a run of its rows, the file's tensor that holds it, and where it starts there.
-        self._runs: defaultdict[str, list[tuple[Rows, str, Entry, int]]] = defaultdict(list)
+        self._runs: defaultdict[str, list[tuple[RowRun, str, TableEntry, int]]] = defaultdict(list)
         for key, entry in entries.items():
             offset = 0
             for run in entry.runs:
@@ -65,8 +65,10 @@ class StoredWeights:
         return values
 
 
-def weight_table(model: nn.Module, config: Config, layout: Layout, found: Mapping[str, Shape]) -> dict[str, Entry]:
-    table = Table({name: tuple(weight.shape) for name, weight in model.named_parameters()}, found)
+def weight_table(
+    model: nn.Module, config: Config, layout: WeightLayout, found: Mapping[str, Shape]
+) -> dict[str, TableEntry]:
+    table = WeightTable({name: tuple(weight.shape) for name, weight in model.named_parameters()}, found)
     layout(table, config)
     return table.entries
 
@@ -74,8 +76,8 @@ def weight_table(model: nn.Module, config: Config, layout: Layout, found: Mappin
 @torch.inference_mode(False)
 def plan_model(
     config: Config,
-    layout: Layout,
-    source: Source,
+    layout: WeightLayout,
+    source: TensorSource,
     dtype: torch.dtype | None,
     canonical: Callable[[str], str | None] = str,
 ) -> tuple[GPT, StoredWeights]:
@@ -94,13 +96,15 @@ def plan_model(
     return model.eval(), stored
 
 
-def _plan(config: Config, layout: Layout, source: Source, names: Mapping[str, str]) -> tuple[GPT, dict[str, Entry]]:
+def _plan(
+    config: Config, layout: WeightLayout, source: TensorSource, names: Mapping[str, str]
+) -> tuple[GPT, dict[str, TableEntry]]:
     with torch.device("meta"):
         model = GPT(config)
     return model, weight_table(model, config, layout, {key: source.shapes[name] for key, name in names.items()})
 
 
-def _drop_spare_head(entries: Mapping[str, Entry], source: Source, names: dict[str, str]) -> bool:
+def _drop_spare_head(entries: Mapping[str, TableEntry], source: TensorSource, names: dict[str, str]) -> bool:
     """A tied model's file may have the embedding, the head, or both. Returns False if it has two that differ."""
     head, embedding = (next(key for key, e in entries.items() if e.runs[0].target == t) for t in (_HEAD, _EMBEDDING))
     if head in names and embedding in names:
@@ -114,7 +118,7 @@ def _drop_spare_head(entries: Mapping[str, Entry], source: Source, names: dict[s
     return True
 
 
-def _stored_type(source: Source, name: str) -> torch.dtype:
+def _stored_type(source: TensorSource, name: str) -> torch.dtype:
     dtype = source.dtypes[name]
     if isinstance(dtype, str):
         raise LitCacheError(
@@ -128,7 +132,7 @@ def _listed(names: Iterable[str]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
-def _check(entries: Mapping[str, Entry], source: Source, names: Mapping[str, str]) -> None:
+def _check(entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
     remedy = "The weights do not match the config: download the model again."
     for key in entries.keys() & names.keys():
         _stored_type(source, names[key])

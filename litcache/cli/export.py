@@ -19,7 +19,7 @@ from litcache.loading import LoadedModel
 
 
 @dataclass
-class Output:
+class ExportOptions:
     """
     Args:
         out_dir: A new folder for the model.
@@ -33,7 +33,7 @@ class Output:
 
 def main(argv: Sequence[str]) -> None:
     command = Command("export", "Merge a LoRA, or copy a full finetune, into a folder that transformers loads.", None)
-    command.add("Output", Output)
+    command.add("Output", ExportOptions)
     command.add("Model", LLM.load, only=("tokenizer_dir", "access_token", "adapter"))
     command.parse(argv)
     values = command.values

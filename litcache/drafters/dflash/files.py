@@ -15,7 +15,7 @@ from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
 from litcache.checkpoint.save import gather
 from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
-from litcache.checkpoint.table import Entry, Table
+from litcache.checkpoint.table import TableEntry, WeightTable
 from litcache.checkpoint.weights import StoredWeights, weight_table
 from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_ids
 from litcache.errors import LitCacheError, check_integer, check_number
@@ -67,12 +67,12 @@ def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
     return files | {CONFIG_FILE: (json.dumps(raw, indent=2) + "\n").encode()}
 
 
-def _layout(table: Table, config: Config) -> None:
+def _layout(table: WeightTable, config: Config) -> None:
     layouts.llama(table, config)
     table.modules("", "", {"fc": "fc", "hidden_norm": "hidden_norm"})
 
 
-def _entries(model: DFlash) -> dict[str, Entry]:
+def _entries(model: DFlash) -> dict[str, TableEntry]:
     entries = weight_table(model, model.config.layers, _layout, {})
     return {name.removeprefix("model."): entry for name, entry in entries.items()}
 
