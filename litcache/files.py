@@ -32,10 +32,12 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252; line ends become \\n."""
+def decode_text(data: bytes, source: str, encoding: str | None = None) -> str:
+    """The text in `encoding`, or else in UTF-8, UTF-16, UTF-32 or Windows-1252. Line ends become \\n."""
     if len(data) > MAX_TEXT_BYTES:
         raise LitCacheError(f"{source} is larger than {MAX_TEXT_BYTES // 2**20} MiB. Split it.")
+    if encoding is not None:
+        return _decode_as(data, source, encoding).replace("\r\n", "\n").replace("\r", "\n")
     marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)]
     for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
         try:
@@ -47,10 +49,19 @@ def decode_text(data: bytes, source: str) -> str:
     raise LitCacheError(f"{source} is not text in an encoding that can be recognised. Save it as UTF-8.")
 
 
-def read_text(path: Path) -> str:
+def _decode_as(data: bytes, source: str, encoding: str) -> str:
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise LitCacheError(f"There is no encoding {encoding!r}. Give one such as utf-8, gbk or cp1251.") from None
+    except UnicodeError as error:
+        raise LitCacheError(f"{source} is not in {encoding} ({first_line(error)}). Give another --encoding.") from error
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
     try:
         with path.open("rb") as file:
-            return decode_text(file.read(MAX_TEXT_BYTES + 1), str(path))
+            return decode_text(file.read(MAX_TEXT_BYTES + 1), str(path), encoding)
     except OSError as error:
         raise LitCacheError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
@@ -67,6 +78,15 @@ def check_nesting(value: object, source: str) -> None:
             return
         level = [child for item in containers.values() for child in (item.values() if isinstance(item, dict) else item)]
     raise _too_deep(source)
+
+
+def plain_data(value: Any, source: str) -> Any:
+    """A copy made only of what JSON has, so that a template is handed no object whose methods it could call."""
+    check_nesting(value, source)
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise LitCacheError(f"{source} must be plain data, as in JSON: {first_line(error)}.") from error
 
 
 def parse_json(text: str, source: str) -> Any:

@@ -165,7 +165,7 @@ def _config(target: GPT, given: DraftArgs) -> DFlashConfig:
 def _vocabulary(examples: Iterable[Example], given: DraftArgs, loaded: LoadedModel) -> tuple[list[int] | None, int]:
     """The frequent tokens, and as the mask the rarest; a special one if any is unused."""
     counts = Counter(token for example in examples for token in example.ids[example.trained].tolist())
-    special = loaded.assets.require_tokenizer()._special
+    special = loaded.assets.require_tokenizer().special_tokens
     mask = min(range(loaded.model.config.vocab_size), key=lambda token: (counts[token], token not in special))
     return sorted(token for token, _ in counts.most_common(given.draft_vocab_size)) or None, mask
 

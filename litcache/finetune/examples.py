@@ -70,7 +70,7 @@ def encode_rows(
     if options.data.raw or (untrained and not conversations):
         tokenizer.chat_template = ""
     elif conversations and not tokenizer.chat_template:
-        tokenizer._set_bare_template(_PLAIN_TEMPLATE)
+        tokenizer.set_bare_template(_PLAIN_TEMPLATE)
     encoder = _Encoder(replace(assets, tokenizer=tokenizer), config, options.train.max_seq_length)
     train = encoder.examples(rows.train)
     if rows.validation is not None:
@@ -85,7 +85,7 @@ class _Encoder:
             raise LitCacheError(f"train.max_seq_length is {length}, past the model's {config.block_size}. Lower it.")
         self.assets, self._tokenizer, self._vocab_size = assets, assets.require_tokenizer(), config.vocab_size
         self._length, self._text_length = (length or min(n, config.block_size) for n in (_EXAMPLE_LENGTH, _TEXT_LENGTH))
-        self._end = sorted(assets.stop_ids)[:1] if self._tokenizer._eos_id is None else [self._tokenizer._eos_id]
+        self._end = sorted(assets.stop_ids)[:1] if self._tokenizer.eos_id is None else [self._tokenizer.eos_id]
 
     def examples(self, rows: Sequence[TrainingRow]) -> list[Example]:
         examples, cut, lost = [], [], []
@@ -122,14 +122,14 @@ class _Encoder:
             ids, replies = encode_replies(self._tokenizer, row.messages, {"tools": row.tools}, self.assets.stop_ids)
         elif [message["role"] for message in row.messages] == ["user", "assistant"]:
             prompt, reply = (message["content"] for message in row.messages)
-            ids, (start,) = self._tokenizer._encode(prompt + reply, True, [len(prompt)])
+            ids, (start,) = self._tokenizer.encode_marked(prompt + reply, True, [len(prompt)])
             replies = [range(start, len(ids))]
         else:
             raise LitCacheError("raw joins one prompt and one reply, and this row has more. Leave raw out.")
         if not replies:
             raise LitCacheError("The chat template leaves the reply out. Check the roles.")
         last = replies[-1]
-        if last and ids[last[-1]] in self._tokenizer._special:
+        if last and ids[last[-1]] in self._tokenizer.special_tokens:
             self.assets.stop_ids |= {ids[last[-1]]}
         else:  # a format with no end of turn: the model must still learn to stop
             ids, replies[-1] = ids[: last.stop] + self._end, range(last.start, last.stop + len(self._end))

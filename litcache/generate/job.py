@@ -13,7 +13,8 @@ from litcache.generate.grammar import Grammar, read_schema
 from litcache.generate.request import Request
 from litcache.generate.sampling import LogitsProcessor, Sampler, Sampling
 from litcache.text.assets import TextAssets
-from litcache.text.prompts import Encoded, Message, encode_prompt
+from litcache.text.messages import Message
+from litcache.text.prompts import Encoded, encode_prompt
 from litcache.text.streaming import TextStream
 
 Prompt = str | Sequence[Message] | Sequence[int] | Tensor

@@ -145,7 +145,7 @@ class Service:
         """A token may be part of a character."""
         tokens, special = (
             vocabulary(self._llm._loaded.assets, self._llm.config.vocab_size),
-            self._llm.tokenizer._special,
+            self._llm.tokenizer.special_tokens,
         )
         return special[token].encode() if token in special else tokens.decode_bytes([token])
 

@@ -1,6 +1,5 @@
 """The bodies of requests, and what they mean as arguments of `LLM.complete`."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from litcache.errors import LitCacheError
 from litcache.files import parse_json
 from litcache.generate.sampling import LogitsProcessor
+from litcache.text.messages import read_messages
 
 MAX_CHOICES = 128
 
@@ -179,11 +179,17 @@ class ChatBody(Body):
         if arguments["json_schema"] is not None:
             variables.setdefault("enable_thinking", False)  # the schema binds from the first token
         return arguments | {
-            "prompt": list(map(_for_template, self.messages)),
+            "prompt": self._read_messages(),
             "template_kwargs": variables,
             "logprobs": self.top_logprobs if self.logprobs else None,
             "max_new_tokens": self.max_completion_tokens or self.max_tokens or 2**31,
         }
+
+    def _read_messages(self) -> list[dict[str, Any]]:
+        try:
+            return read_messages(self.messages)
+        except LitCacheError as error:
+            raise Refusal(str(error), "messages") from error
 
     def _check_tools(self, template: str) -> None:
         if self.tool_choice not in ("auto", "none"):
@@ -196,21 +202,3 @@ class ChatBody(Body):
                 raise _unsupported("tools", "Arguments are not constrained, so leave out strict.")
         if self.functions and "tools" not in template:
             raise _unsupported("tools", "This model's chat template has no place for them.")
-
-
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect a call's arguments as an object, where OpenAI has JSON text."""
-    role = message.get("role")
-    if role not in ("system", "developer", "user", "assistant", "tool"):
-        raise Refusal(f"A message's role must be system, developer, user, assistant or tool: {role!r:.40}.", "messages")
-    message = {name: value for name, value in message.items() if value is not None}
-    message |= {"role": "system" if role == "developer" else role}
-    if role == "assistant":
-        message.setdefault("content", "")
-    try:
-        for call in message.get("tool_calls", ()):
-            if isinstance(text := call["function"]["arguments"], str):
-                call["function"]["arguments"] = json.loads(text or "{}")
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise Refusal("Each of a message's tool_calls needs a function whose arguments are JSON.", "messages") from None
-    return message

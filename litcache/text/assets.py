@@ -41,8 +41,8 @@ class TextAssets:
         if tokenizer_folder is not None:
             assets.tokenizer = tokenizer = Tokenizer(tokenizer_folder)
             if chat_template is not None:
-                tokenizer._set_bare_template(chat_template)
-            ends.append(tokenizer._eos_id)
+                tokenizer.set_bare_template(chat_template)
+            ends.append(tokenizer.eos_id)
             paths = (tokenizer_folder / name for name in _TOKENIZER_FILES)
             assets._tokenizer_files = {path.name: path.read_bytes() for path in paths if path.exists()}
         assets.stop_ids = frozenset(end for end in ends if end is not None)
@@ -57,7 +57,7 @@ class TextAssets:
 
     def token_ids(self) -> dict[str, Any]:
         """For a config.json. Left out, they would take a family's defaults, which may not be in the vocabulary."""
-        first = self.tokenizer._bos_id if self.tokenizer else None
+        first = self.tokenizer.bos_id if self.tokenizer else None
         ends = sorted(self.stop_ids)
         return {
             "bos_token_id": first,

@@ -1,15 +1,13 @@
 """From a prompt as the user gave it to token ids."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from litcache.errors import LitCacheError, first_line
-from litcache.files import check_nesting
+from litcache.errors import LitCacheError
+from litcache.files import plain_data
+from litcache.text.messages import Message, read_messages
 from litcache.text.template import render
 from litcache.text.tokenizer import Tokenizer
-
-Message = Mapping[str, Any]
 
 
 class Question(str):
@@ -49,18 +47,20 @@ def encode_prompt(
                     f"sys_prompt and template_kwargs cannot be used, because {cause}. Put it in the prompt."
                 )
             return Encoded(
-                *tokenizer._encode(prompt, True, [len(prompt.document)] if isinstance(prompt, Question) else []), True
+                *tokenizer.encode_marked(prompt, True, [len(prompt.document)] if isinstance(prompt, Question) else []),
+                True,
             )
         prompt = [{"role": "user", "content": prompt}]
     elif raw:
         raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
     if not tokenizer.chat_template:
         raise LitCacheError("This model has no chat template, so it cannot take a conversation. Give it a string.")
+    messages = checked_messages(prompt, tokenizer)
     if sys_prompt is not None:
-        if prompt[0].get("role") == "system":
+        if messages[0]["role"] == "system":
             raise LitCacheError("The conversation has a system message, and sys_prompt gives another. Leave one out.")
         prompt = [{"role": "system", "content": sys_prompt}, *prompt]
-    messages = checked_messages(prompt, tokenizer)
+        messages = checked_messages(prompt[:1], tokenizer) + messages
     text = render_messages(tokenizer, messages, template_kwargs or {})
 
     marks, position = [], 0
@@ -69,49 +69,26 @@ def encode_prompt(
         if content and (start := text.find(content, position)) >= 0:  # a template may drop or rewrite a message
             position = start + len(content)
             document = [given["content"].document.strip()] if isinstance(given.get("content"), Question) else []
-            marks += [*(start + len(tokenizer._escape(part)) for part in document), position]
-    return Encoded(*tokenizer._encode_escaped(text, marks))
+            marks += [*(start + len(tokenizer.escape(part)) for part in document), position]
+    return Encoded(*tokenizer.encode_escaped(text, marks))
 
 
 def checked_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    return [_checked(message, number, tokenizer) for number, message in enumerate(conversation, start=1)]
+    """The messages in the common form, with the text of special tokens escaped."""
+    messages = read_messages(conversation, template=tokenizer.chat_template or "")
+    return [_escaped(message, tokenizer) for message in messages]
 
 
 def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras: Mapping[str, Any]) -> str:
-    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer._named}
-    variables |= _plain(extras, "template_kwargs") | {"messages": messages}
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer.named_tokens}
+    variables |= plain_data(extras, "template_kwargs") | {"messages": messages}
     variables |= {name: _escaped(variables[name], tokenizer) for name in ("tools", "documents")}
     return render(tokenizer.chat_template or "", variables)
 
 
-def _plain(value: Any, source: str) -> Any:
-    """A template must not be handed objects whose methods it could call."""
-    check_nesting(value, source)
-    try:
-        return json.loads(json.dumps(value))
-    except (TypeError, ValueError) as error:
-        raise LitCacheError(f"{source} must be plain data, as in JSON: {first_line(error)}.") from error
-
-
-def _checked(given: Message, number: int, tokenizer: Tokenizer) -> dict[str, Any]:
-    message: dict[str, Any] = _plain(dict(given), f"Message {number}")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise LitCacheError(f"Message {number} has a part that is not text. Only text is supported.")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(message.get("role"), str) or not (
-        isinstance(content, str) or (content is None and message.get("tool_calls"))
-    ):
-        raise LitCacheError(f"Message {number} needs a role and content, as in {{'role': 'user', 'content': 'Hi'}}.")
-    message["role"] = message["role"].strip().lower()  # a template may silently skip a role that it does not know
-    escaped: dict[str, Any] = _escaped(message if content is None else message | {"content": content}, tokenizer)
-    return escaped
-
-
 def _escaped(value: Any, tokenizer: Tokenizer) -> Any:
     if isinstance(value, dict):
-        return {tokenizer._escape(key): _escaped(item, tokenizer) for key, item in value.items()}
+        return {tokenizer.escape(key): _escaped(item, tokenizer) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item, tokenizer) for item in value]
-    return tokenizer._escape(value) if isinstance(value, str) else value
+    return tokenizer.escape(value) if isinstance(value, str) else value

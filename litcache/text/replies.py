@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from litcache.errors import LitCacheError
-from litcache.text.prompts import Message, checked_messages, render_messages
+from litcache.text.messages import Message
+from litcache.text.prompts import checked_messages, render_messages
 from litcache.text.tokenizer import Tokenizer
 
 # Two more of Unicode's noncharacters. They enclose the number of a message, at the end of its content.
@@ -40,11 +41,13 @@ def encode_replies(
         end, content = ends.get(number, start), (message.get("content") or "").strip()
         start = min(start, end - len(content) if text.endswith(content, 0, end) else end)
         marks += [start, end, min((later for later in ends.values() if later > end), default=len(text))]
-    ids, lengths = tokenizer._encode_escaped(text, marks)
+    ids, lengths = tokenizer.encode_escaped(text, marks)
     replies = []
     for start, end, limit in zip(lengths[::3], lengths[1::3], lengths[2::3], strict=True):
         following = range(end, limit)
-        closers = [i for i in following if ids[i] in stop_ids] or [i for i in following if ids[i] in tokenizer._special]
+        closers = [i for i in following if ids[i] in stop_ids] or [
+            i for i in following if ids[i] in tokenizer.special_tokens
+        ]
         replies.append(range(start, closers[0] + 1 if closers else end))
     return ids, replies
 

@@ -14,8 +14,8 @@ class TextStream:
         self.stopped = False
         self._tokenizer, self.stop = tokenizer, stop
         # A token's text depends on whether one came before it, so each is decoded behind those already released.
-        self._window = [token for token in context[-_CONTEXT_TOKENS:] if not tokenizer._is_silent(token)]
-        while self._window and tokenizer._is_byte(self._window[0]):
+        self._window = [token for token in context[-_CONTEXT_TOKENS:] if not tokenizer.is_silent(token)]
+        while self._window and tokenizer.is_byte(self._window[0]):
             del self._window[0]
         self._released = len(self._window)
         self._held = ""
@@ -23,7 +23,7 @@ class TextStream:
     def push(self, token: int | None, last: bool) -> str:
         """The text that has become final. After the `last` token or a stop string, nothing is held back."""
         tokenizer = self._tokenizer
-        if token is not None and not tokenizer._is_silent(token):
+        if token is not None and not tokenizer.is_silent(token):
             self._window.append(token)
         before = tokenizer.decode(self._window[: self._released])
         new = tokenizer.decode(self._window)[len(before) :]
@@ -32,7 +32,7 @@ class TextStream:
         if starts or last:
             self.stopped = bool(starts)
             return text[: min(starts, default=len(text))]
-        if not new or new.endswith("\ufffd") or tokenizer._is_byte(self._window[-1]):
+        if not new or new.endswith("\ufffd") or tokenizer.is_byte(self._window[-1]):
             return ""
         del self._window[: self._released]
         self._released = len(self._window)

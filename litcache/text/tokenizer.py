@@ -36,15 +36,19 @@ class Tokenizer:
             k: v for k, v in settings.items() if v
         }
         contents = {name: _content(given.get(name)) for name in _NAMED_TOKENS}
-        self._named = {name: content for name, content in contents.items() if isinstance(content, str)}
-        self._bos_id, self._eos_id = (self.core.token_to_id(self._named.get(name, "")) for name in _NAMED_TOKENS[:2])
+        self.named_tokens = {name: content for name, content in contents.items() if isinstance(content, str)}
+        self.bos_id, self.eos_id = (
+            self.core.token_to_id(self.named_tokens.get(name, "")) for name in _NAMED_TOKENS[:2]
+        )
         self._adds_bos = settings.get("add_bos_token") is True
-        self._special = {i: token.content for i, token in self.core.get_added_tokens_decoder().items() if token.special}
+        self.special_tokens = {
+            i: token.content for i, token in self.core.get_added_tokens_decoder().items() if token.special
+        }
         self.chat_template = _read_template(folder, settings)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens in the text count as such. `add_special_tokens` adds those that begin a model's input."""
-        return self._encode(text, add_special_tokens)[0]
+        return self.encode_marked(text, add_special_tokens)[0]
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """An id that the tokenizer does not have gives no text."""
@@ -55,40 +59,44 @@ class Tokenizer:
         text: str = self.core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
         return text
 
-    def _set_bare_template(self, template: str) -> None:
+    def set_bare_template(self, template: str) -> None:
         """One that is only a format, and leaves the first token to the tokenizer."""
-        begins = template and self.encode("")[:1] == [self._bos_id]
+        begins = template and self.encode("")[:1] == [self.bos_id]
         self.chat_template = ("{{ bos_token }}" if begins else "") + template
 
-    def _is_silent(self, token_id: int) -> bool:
-        return token_id in self._special or self.core.id_to_token(token_id) is None
+    def is_silent(self, token_id: int) -> bool:
+        return token_id in self.special_tokens or self.core.id_to_token(token_id) is None
 
-    def _is_byte(self, token_id: int) -> bool:
+    def is_byte(self, token_id: int) -> bool:
         return _BYTE_TOKEN.fullmatch(self.core.id_to_token(token_id) or "") is not None
 
-    def _escape(self, text: str) -> str:
-        """Hides the special tokens in a message, so that `_encode_escaped` spells them out as the text they are."""
+    def escape(self, text: str) -> str:
+        """Hides the special tokens in a message, so that `encode_escaped` spells them out as the text they are."""
         return self._special_texts.sub(lambda match: f"\ufdd0{self._escapes.index(match[0])}\ufdd1", text)
 
-    def _encode(self, text: str, add_special_tokens: bool, marks: Sequence[int] = ()) -> tuple[list[int], list[int]]:
+    def encode_marked(
+        self, text: str, add_special_tokens: bool, marks: Sequence[int] = ()
+    ) -> tuple[list[int], list[int]]:
         """The ids, and for each mark, an offset into the text, how many of them end by then."""
         encoding = self._encoding(text, add_special_tokens)
         ids: list[int] = encoding.ids
-        first = self._bos_id if add_special_tokens and self._adds_bos else None
+        first = self.bos_id if add_special_tokens and self._adds_bos else None
         added = [] if first is None or ids[:1] == [first] else [first]
         ends = [end for _, end in encoding.offsets] if marks else []
         return added + ids, [len(added) + bisect.bisect_right(ends, mark) for mark in marks]
 
-    def _encode_escaped(self, text: str, marks: Sequence[int]) -> tuple[list[int], list[int]]:
+    def encode_escaped(self, text: str, marks: Sequence[int]) -> tuple[list[int], list[int]]:
         if not _ESCAPED.search(text):
-            return self._encode(text, False, marks)
+            return self.encode_marked(text, False, marks)
         encoding = self._encoding(text, False)
         ids: list[int] = []
         between: list[int] = []  # the ids since the last true special token
         lengths: dict[int, int] = {}
         start = 0
         for token, (begin, end) in [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), 0))]:
-            if token is not None and not (token in self._special and self._special[token] in text[begin:end]):
+            if token is not None and not (
+                token in self.special_tokens and self.special_tokens[token] in text[begin:end]
+            ):
                 between.append(token)
                 continue
             for mark in {mark for mark in marks if mark <= begin} - lengths.keys():
@@ -116,7 +124,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _escapes(self) -> list[str]:
-        return [*sorted(self._special.values(), key=len, reverse=True), "\ufdd0"]
+        return [*sorted(self.special_tokens.values(), key=len, reverse=True), "\ufdd0"]
 
     @functools.cached_property
     def _special_texts(self) -> re.Pattern[str]:
