@@ -1,68 +1,137 @@
-"""Decoding on a GPU, on random weights: the twin beside transformers, and an 8B shape beside the memory's bandwidth."""
+"""Runs the GPU tests, and then measures decoding on random weights. Start it with gpu.sh.
 
-import statistics
-import tempfile
-import time
+It must work where litcache is not installed, so it uses argparse, and nothing that needs the compiled kernels.
+"""
 
+import argparse
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import gpu_rows
 import torch
-from jsonargparse import auto_cli
 
-from litcache import LLM, Config
-
-EIGHT_BILLION = {"vocab_size": 128256, "n_layer": 32, "n_embd": 4096, "n_head": 32, "n_query_groups": 8}
+TEST_SECONDS = 240
 
 
-def timed(function, device: str) -> float:
-    torch.get_device_module(device).synchronize()
-    start = time.perf_counter()
-    function()
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter() - start
+class NotMeasured(Exception):
+    """A row raised, crashed or ran out of time. The message says which."""
 
 
-def random_llm(config: Config, device: str) -> LLM:
-    with torch.device(device):
-        llm = LLM.load(config, "random", distribute=None, precision="bf16-true", prefix_reuse=False)
-    llm.distribute(device)
-    return llm
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("gpu.sh", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--shapes", nargs="+", choices=gpu_rows.SHAPES, default=list(gpu_rows.SHAPES), help="The models.")
+    add("--batches", nargs="+", type=positive, default=[1, 8, 64], help="Sequences that decode together.")
+    add("--context", type=positive, default=1024, help="Tokens in each sequence before it decodes.")
+    add("--steps", type=positive, default=64, help="The most steps that are timed.")
+    add("--row_seconds", type=float, default=60, help="A row that takes longer, with its set-up, is given up.")
+    add("--no_tests", action="store_true", help="Only run the benchmark.")
+    add("--no_transformers", action="store_true", help="Leave out the comparison with transformers.")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="The CPU is only for trying this script.")
+    add("--narrow", action="store_true", help="Keep the layers, heads and experts, but make each tiny.")
+    return parser.parse_args()
 
 
-def our_speed(llm: LLM, steps: int) -> float:
-    reply = llm.complete([1], max_new_tokens=steps + 1, ignore_eos=True)
-    return reply.steps / reply.decode_seconds
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
-def main(device: str = "cuda", steps: int = 128, runs: int = 5, layers: int | None = None) -> None:
-    """
-    Args:
-        layers: Fewer than the real shapes have, to try the script on a small device.
-    """
-    from transformers import AutoModelForCausalLM
+def run_tests() -> bool:
+    """Whether they all passed in time."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_gpu.py"]
+    environment = os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    try:
+        return subprocess.run(command, env=environment, timeout=TEST_SECONDS).returncode == 0
+    except subprocess.TimeoutExpired:
+        print(f"\nThe tests were stopped after {TEST_SECONDS} s.", flush=True)
+        return False
 
-    fewer = {"n_layer": layers} if layers else {}
-    llm = random_llm(Config.from_name("gdn-hybrid-0.8b", **fewer), device)
-    with tempfile.TemporaryDirectory() as folder:
-        llm.save(folder)
-        peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-        options = {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
-        prompt = torch.ones(1, 1, dtype=torch.long, device=device)
-        pairs = [
-            (our_speed(llm, steps), steps / timed(lambda: peer.generate(prompt, **options), device))
-            for _ in range(runs + 1)
-        ]
-    ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
-    backend = llm.complete([1], max_new_tokens=1).backend
-    print(f"Twin, on {backend}: {ours:.0f} tokens a second, {ours / theirs:.2f}x transformers (target: 3x)")
 
-    llm = random_llm(Config(**EIGHT_BILLION | fewer, intermediate_size=14336), device)
-    read = sum(weight.nbytes for weight in llm.model.parameters()) - llm.model.transformer.wte.weight.nbytes
-    buffer = torch.ones(2**28, device=device)
-    bandwidth = buffer.nbytes / min(timed(buffer.sum, device) for _ in range(10))
-    speed = statistics.median([our_speed(llm, steps) for _ in range(runs + 1)][1:])
-    print(
-        f"8B: {speed:.0f} tokens a second, {speed * read / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s (target: 70%)"
-    )
+def in_own_process(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the function in a new process, so that no failure, even in a kernel, outlasts its row."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["gpu_rows"])  # PyTorch is then imported once for all rows
+    receiver, sender = processes.Pipe(duplex=False)
+    process = processes.Process(target=send_result, args=(sender, function, arguments))
+    process.start()
+    sender.close()
+    try:
+        if not receiver.poll(seconds):
+            raise NotMeasured(f"over {seconds:g} s")
+        result = receiver.recv()
+    except EOFError:
+        raise NotMeasured("its process failed") from None
+    finally:
+        process.kill()
+        process.join()
+    if isinstance(result, NotMeasured):
+        raise result
+    return result
+
+
+def send_result(sender: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """Any other exception ends the process, with its traceback."""
+    try:
+        sender.send(function(*arguments))
+    except torch.OutOfMemoryError:
+        sender.send(NotMeasured("out of memory"))
+
+
+def print_decoding(shape: str, batch: int, bandwidth: float, options: argparse.Namespace) -> bool:
+    """Prints one row of the table, and returns whether it could be measured."""
+    config = gpu_rows.make_config(shape, options.narrow)
+    work = gpu_rows.Decoding(batch, options.context, options.steps, seconds=options.row_seconds / 10)
+    try:
+        result = in_own_process(options.row_seconds, gpu_rows.measure_decoding, config, options.device, work)
+    except NotMeasured as reason:
+        print(f"| {shape} | {batch} | Not measured: {reason} | | | | |", flush=True)
+        return False
+    speed = batch / result.step_seconds
+    limit = batch * bandwidth / result.step_bytes
+    cells = [shape, batch, f"{speed:,.1f}", f"{limit:,.0f}", f"{speed / limit:.1%}", result.steps, result.backend]
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    return True
+
+
+def print_comparison(options: argparse.Namespace) -> bool:
+    """Prints the speed beside transformers', and returns whether it could be measured."""
+    config = gpu_rows.make_config("0.8B", options.narrow)
+    arguments = (config, options.device, options.steps)
+    try:
+        ours, theirs = in_own_process(options.row_seconds, gpu_rows.compare_with_transformers, *arguments)
+    except NotMeasured as reason:
+        print(f"\n0.8B beside transformers: not measured: {reason}", flush=True)
+        return False
+    print(f"\n0.8B beside transformers: {ours / theirs:.2f}x ({ours:.1f} / {theirs:.1f} tokens a second)", flush=True)
+    return True
+
+
+def main() -> int:
+    options = read_options()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch finds no CUDA device here. To try the script without one, add --device cpu --narrow.")
+    succeeded = []
+    if not options.no_tests:
+        succeeded.append(run_tests())
+
+    name, bandwidth = in_own_process(60, gpu_rows.measure_device, options.device)
+    print(f"\n{name} reads {bandwidth / 1e9:,.0f} GB/s. The context is {options.context:,} tokens.\n")
+    print("| Shape | Batch | Tokens a second | Bandwidth limit | Share | Steps timed | Backend |")
+    print("|---|---|---|---|---|---|---|", flush=True)
+    for shape in options.shapes:
+        for batch in options.batches:
+            succeeded.append(print_decoding(shape, batch, bandwidth, options))
+    if "0.8B" in options.shapes and not options.no_transformers:
+        succeeded.append(print_comparison(options))
+    return 0 if all(succeeded) else 1
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    sys.exit(main())

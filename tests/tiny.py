@@ -50,9 +50,11 @@ def model(kind, backend="auto", seed=0, **overrides):
     return made
 
 
-def llm(kind, tokenizer_dir=None, **options):
+def llm(kind, tokenizer_dir=None, quantize=None, **options):
     made = LLM.load(config(kind), "random", tokenizer_dir, distribute=None, **{"precision": "32-true"} | options)
     randomize(made.model)
+    if quantize:  # only now, since noise written over codes and their scales is no model
+        made.distribute("cpu", quantize=quantize)
     return made
 
 
