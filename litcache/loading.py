@@ -14,7 +14,7 @@ from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, locate
 from litcache.checkpoint.load import load_pretrained, load_random
 from litcache.checkpoint.quantizing import quantized_specs
-from litcache.checkpoint.save import check_vacant, save_model
+from litcache.checkpoint.save import check_vacant, config_to_save, save_model
 from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing, staging
@@ -144,4 +144,5 @@ class LoadedModel:
         return torch.cat([sample_values(matrix, 8).cpu() for matrix in matrices])
 
     def _save_model(self, folder: Path) -> None:
-        save_model(self.model, folder, self.family, self.assets.token_ids(), self.assets.files())
+        config = config_to_save(self.model, self.model.mha.scale)
+        save_model(self.model, config, folder, self.family, self.assets.token_ids(), self.assets.files())

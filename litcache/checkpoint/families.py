@@ -1,17 +1,23 @@
 """The Hugging Face families. The defaults are those of transformers' config classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from litcache.checkpoint import layouts
-from litcache.checkpoint.family import NEEDED, ConfigJson, Family
+from litcache.checkpoint.family import NEEDED, ConfigJson, Family, LayerRule, check_layer_count
 from litcache.errors import LitCacheError, check_integer
 from litcache.model.config import Config
 from litcache.model.rope import ORIGINAL_LENGTH
 
-_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+# transformers' layer types, and for each kind of model the ones of ours that they stand for.
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+_LINEAR = "linear_attention"
+_WINDOWED_LAYERS = {_FULL: "attention", _SLIDING: "sliding_attention"}
+_GDN_LAYERS = {_FULL: "attention", _LINEAR: "gdn"}
 
+# Groups of settings that families share: from a key of config.json to our field and the key's default.
 _SIZES = {
     "vocab_size": ("vocab_size", NEEDED),
     "hidden_size": ("n_embd", NEEDED),
@@ -48,44 +54,52 @@ def _context(length: int) -> dict[str, tuple[str, Any]]:
     return {"max_position_embeddings": ("block_size", length)}
 
 
-def _every(key: str, default: int, other: str) -> Any:
-    """Every so many layers one has full attention."""
+def _without(settings: Mapping[str, Any], unwanted: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != unwanted}
+
+
+def _full_attention_every(key: str, default: int, otherwise: str) -> LayerRule:
+    """The rule that every so many layers, as the setting `key` says, one has full attention."""
 
     def layers(raw: ConfigJson, count: int) -> Sequence[str]:
-        check_integer(key, interval := raw.get(key, default))
-        return [other if (index + 1) % interval else _FULL for index in range(count)]
+        interval = raw.get(key, default)
+        check_integer(key, interval)
+        return [_FULL if number % interval == 0 else otherwise for number in range(1, count + 1)]
 
     return layers
 
 
-def _one_window(raw: ConfigJson, count: int) -> Sequence[str]:
+def _all_layers_alike(raw: ConfigJson, count: int) -> Sequence[str]:
     return [_SLIDING if raw["sliding_window"] else _FULL]
 
 
-def _without_layer_types(raw: ConfigJson) -> ConfigJson:
-    return {key: value for key, value in raw.items() if key != "layer_types"}
-
-
 def _qwen_layers(raw: ConfigJson, count: int) -> Sequence[str]:
-    windowed = raw.get("use_sliding_window") and raw.get("sliding_window", 4096)
-    return [_SLIDING if windowed and index >= raw.get("max_window_layers", 28) else _FULL for index in range(count)]
+    if not raw.get("use_sliding_window") or not raw.get("sliding_window", 4096):
+        return [_FULL]
+    first_sliding = raw.get("max_window_layers", 28)
+    return [_FULL if index < first_sliding else _SLIDING for index in range(count)]
 
 
 def _silu_only(raw: ConfigJson) -> ConfigJson:
-    """In a hybrid, the activation is also the convolution's."""
+    """Refuses other activations, since in a hybrid the setting also applies to the convolution."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise LitCacheError(f"hidden_act={raw['hidden_act']} is not supported in a model with delta-rule layers.")
     return raw
 
 
 def _qwen3_next_settings(raw: ConfigJson) -> ConfigJson:
-    Config(n_layer=(count := raw.get("num_hidden_layers", 1)))
-    check_integer("decoder_sparse_step", step := raw.get("decoder_sparse_step", 1))
-    dense = [index for index in range(count) if index in (raw.get("mlp_only_layers") or ()) or (index + 1) % step]
+    """Folds the two ways of saying which layers have no experts into one list."""
+    count = raw.get("num_hidden_layers", 1)
+    check_layer_count(count)
+    step = raw.get("decoder_sparse_step", 1)
+    check_integer("decoder_sparse_step", step)
+    listed = raw.get("mlp_only_layers") or ()
+    dense = [index for index in range(count) if index in listed or (index + 1) % step != 0]
     return {**_silu_only(raw), "mlp_only_layers": dense}
 
 
 def _gemma3_settings(raw: ConfigJson) -> ConfigJson:
+    """Moves the older RoPE settings into the entry for each layer type."""
     given = raw.get("rope_parameters") or {}
     if given.keys() - {_FULL, _SLIDING}:
         raise LitCacheError(f"rope_parameters must have an entry for {_FULL} and one for {_SLIDING}.")
@@ -100,12 +114,12 @@ def _phi3_settings(raw: ConfigJson) -> ConfigJson:
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
         rope["rope_type"] = "longrope"
-    return {"sliding_window": None, ORIGINAL_LENGTH: 4096, **_without_layer_types(raw), "rope_scaling": rope}
+    return {"sliding_window": None, ORIGINAL_LENGTH: 4096, **_without(raw, "layer_types"), "rope_scaling": rope}
 
 
 def _phi3_file(raw: ConfigJson) -> ConfigJson:
     length = raw["rope_parameters"].get(ORIGINAL_LENGTH, raw["max_position_embeddings"])
-    return {**_without_layer_types(raw), ORIGINAL_LENGTH: length}
+    return {**_without(raw, "layer_types"), ORIGINAL_LENGTH: length}
 
 
 def _neox_settings(raw: ConfigJson) -> ConfigJson:
@@ -128,10 +142,10 @@ MISTRAL = Family(
     architecture="MistralForCausalLM",
     layout=layouts.llama,
     settings=_COMMON | _WINDOW | _context(131072),
-    layer_types=(_FULL, _SLIDING),
-    default_layers=_one_window,
+    layer_types=_WINDOWED_LAYERS,
+    default_layers=_all_layers_alike,
     prepare=lambda raw: {"sliding_window": 4096, **raw},
-    finish=_without_layer_types,
+    finish=lambda raw: _without(raw, "layer_types"),
 )
 QWEN2 = Family(
     model_type="qwen2",
@@ -139,7 +153,7 @@ QWEN2 = Family(
     layout=layouts.llama,
     settings=_COMMON | _WINDOW | _context(32768),
     fixed={"attn_bias": True, "attn_proj_bias": False},
-    layer_types=(_FULL, _SLIDING),
+    layer_types=_WINDOWED_LAYERS,
     default_layers=_qwen_layers,
     finish=lambda raw: {**raw, "use_sliding_window": raw["sliding_window"] is not None},
 )
@@ -154,7 +168,7 @@ GEMMA3 = Family(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
     layout=layouts.gemma3,
-    settings={key: value for key, value in _BIASED.items() if key != "hidden_act"}
+    settings=_without(_BIASED, "hidden_act")
     | _WINDOW
     | _context(131072)
     | {
@@ -164,8 +178,8 @@ GEMMA3 = Family(
         "tie_word_embeddings": ("tie_embeddings", True),
     },
     fixed={"scale_embeddings": True, "norm_unit_offset": True, "norm_placement": "both", "norm_qk": "head"},
-    layer_types=(_FULL, _SLIDING),
-    default_layers=_every("sliding_window_pattern", 6, _SLIDING),
+    layer_types=_WINDOWED_LAYERS,
+    default_layers=_full_attention_every("sliding_window_pattern", 6, _SLIDING),
     prepare=_gemma3_settings,
 )
 PHI3 = replace(
@@ -222,8 +236,8 @@ QWEN3_5 = Family(
     layout=layouts.llama,
     settings=_BIASED | _DELTA | _context(32768) | {"head_dim": ("head_size", 256)},
     fixed={"norm_unit_offset": True, "norm_qk": "head", "attn_output_gate": True},
-    layer_types=(_FULL, _LINEAR),
-    default_layers=_every("full_attention_interval", 4, _LINEAR),
+    layer_types=_GDN_LAYERS,
+    default_layers=_full_attention_every("full_attention_interval", 4, _LINEAR),
     rope_defaults={"partial_rotary_factor": 0.25},
     prepare=_silu_only,
     renames=[(r"^model\.(language_model\.)+", "model.")],
@@ -233,7 +247,7 @@ QWEN3_5_MOE = replace(
     QWEN3_5,
     model_type="qwen3_5_moe_text",
     architecture="Qwen3_5MoeForCausalLM",
-    settings={key: value for key, value in QWEN3_5.settings.items() if key != "intermediate_size"} | _EXPERTS,
+    settings=_without(QWEN3_5.settings, "intermediate_size") | _EXPERTS,
 )
 QWEN3_NEXT = replace(
     QWEN3_5,
@@ -254,7 +268,7 @@ OLMO_HYBRID = Family(
     layout=layouts.olmo_hybrid,
     settings=_BIASED | _DELTA | _context(65536) | {"linear_allow_neg_eigval": ("delta_negative_eigenvalues", True)},
     fixed={"norm_placement": "post", "norm_qk": "all", "delta_norm_eps": 1e-5},
-    layer_types=(_FULL, _LINEAR),
+    layer_types=_GDN_LAYERS,
     default_layers=lambda raw, count: [_LINEAR] * min(3, count - 1) + [_FULL],
     prepare=_silu_only,
     renames=[
@@ -280,22 +294,24 @@ FAMILIES = {
         OLMO_HYBRID,
     )
 }
-_NESTED = {"qwen3_5": QWEN3_5, "qwen3_5_moe": QWEN3_5_MOE}  # multimodal files, of which the text model is read
+# Multimodal files, of which only the text model is read.
+MULTIMODAL = {"qwen3_5": QWEN3_5, "qwen3_5_moe": QWEN3_5_MOE}
 
 
 def read_config(raw: ConfigJson) -> tuple[Family, Config]:
-    """From the contents of a config.json."""
+    """Finds the family of a config.json, and reads the file by it."""
+    known = FAMILIES | MULTIMODAL
     model_type = raw.get("model_type")
-    family = (FAMILIES | _NESTED).get(model_type) if isinstance(model_type, str) else None
-    if family is None:
-        raise LitCacheError(
-            f"model_type {model_type!r} is not supported. These are: {', '.join(sorted(FAMILIES | _NESTED))}."
-        )
+    if not isinstance(model_type, str) or model_type not in known:
+        raise LitCacheError(f"model_type {model_type!r} is not supported. These are: {', '.join(sorted(known))}.")
+    family = known[model_type]
     try:
-        text = raw.get("text_config") or raw
+        text_settings = raw.get("text_config") or raw
         for key in ("quantization_config", "quantization", "compression_config"):
-            if raw.get(key) or text.get(key):
+            if raw.get(key) or text_settings.get(key):
                 raise LitCacheError(f"it has a {key}: quantised checkpoints are not supported. Use the original model.")
-        return family, family.read({**text, "tie_word_embeddings": True} if raw.get("tie_word_embeddings") else text)
+        if raw.get("tie_word_embeddings"):  # a multimodal file may have it at either level
+            text_settings = {**text_settings, "tie_word_embeddings": raw["tie_word_embeddings"]}
+        return family, family.read(text_settings)
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise LitCacheError(f"a setting has the wrong type ({error}). Restore the original file.") from error

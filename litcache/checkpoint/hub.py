@@ -1,8 +1,8 @@
-"""Finding a model's folder: on disk, in Hugging Face's cache, or by download."""
+"""Finding the folder of a model or an adapter: on disk, in Hugging Face's cache, or by download."""
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from litcache.files import as_path, read_json_object
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+ADAPTER_TORCH_FILE = "adapter_model.bin"
 DRAFT_VOCABULARY_FILE = "draft_vocabulary.json"
 TEXT_FILES = (
     "tokenizer_config.json",
@@ -23,129 +24,246 @@ TEXT_FILES = (
     "tokenizer.json",
 )
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+_WORD = r"\w[\w.-]{0,95}"
+_HUB_NAME = re.compile(rf"(?P<id>{_WORD}(/{_WORD})?)(?P<subfolder>(/{_WORD}){{0,8}})")
+_REVISION = re.compile(r"\w[\w.+=@-]{0,127}(/\w[\w.+=@-]{0,127}){0,8}")
 
 
 def locate(
-    model: str | Path, token: str | None, weights: bool, check_config: Callable[[Path], object] | None = None
+    model: str | Path,
+    token: str | None,
+    weights: bool,
+    check_config: Callable[[Path], object] | None = None,
+    revision: str | None = None,
 ) -> Path:
-    """A model that is in the cache is used without asking the network. `check_config` runs before large downloads."""
-    path = as_path(model)
-    if str(model) and path.exists():
-        return path
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
-        raise LitCacheError(f"There is no folder {str(model)!r}. Give a model's folder, or its Hugging Face id.")
+    """Gives the path of a model, and downloads what is missing. What is whole in the cache needs no network.
 
-    from huggingface_hub import try_to_load_from_cache  # slow, and a folder does not need it
-
-    try:
-        cached = try_to_load_from_cache(model, CONFIG_FILE)
-        if isinstance(cached, str) and _is_whole(Path(cached).parent, weights):
-            return Path(cached).parent
-        return _download(model, token, weights, check_config)
-    except LitCacheError:
-        raise
-    except Exception as error:  # the hub's client raises those of whichever HTTP library it is built on
-        raise LitCacheError(_explain(model, error)) from error
+    Args:
+        model: A path, or a Hugging Face id, which may be followed by a subfolder.
+        token: For a gated or private repository.
+        weights: Whether the weights are needed, or only the config and the tokenizer.
+        check_config: Is called on the folder before anything large is downloaded.
+        revision: A branch, tag or commit of the repository. A path has none, and passes it over.
+    """
+    if is_on_disk(model):
+        return as_path(model)
+    repository = _Repository(model, token, revision, "a model")
+    with repository.explaining_errors():
+        folder = repository.cached_folder(CONFIG_FILE)
+        if folder and repository.knows_text_files(folder) and (has_weights(folder) or not weights):
+            return folder
+        return _download_model(repository, weights, check_config)
 
 
 def locate_adapter(adapter: str | Path, token: str | None) -> Path:
-    path = as_path(adapter)
-    if str(adapter) and path.exists():
-        return path
-    if not isinstance(adapter, str) or not _HUB_ID.fullmatch(adapter):
-        raise LitCacheError(f"There is no folder {str(adapter)!r}. Give an adapter's folder, or its Hugging Face id.")
+    """Gives the path of an adapter, with its tokenizer and template, as `locate` does for a model."""
+    if is_on_disk(adapter):
+        return as_path(adapter)
+    repository = _Repository(adapter, token, None, "an adapter")
+    with repository.explaining_errors():
+        folder = _download_adapter(repository)
+        if folder is None:
+            raise repository.lacks(ADAPTER_CONFIG_FILE)
+        return folder
 
-    from huggingface_hub import hf_hub_download
 
+def download_if_adapter(model: str | Path, token: str | None, revision: str | None) -> Path | None:
+    """Gives the folder of the adapter that a Hugging Face repository holds, or None if it holds none."""
+    repository = _Repository(model, token, revision, "a model")
+    with repository.explaining_errors():
+        if repository.cached_folder(CONFIG_FILE) and not repository.cached_folder(ADAPTER_CONFIG_FILE):
+            return None  # an adapter is looked for before a model is downloaded, so it would be in the cache
+        return _download_adapter(repository)
+
+
+def is_on_disk(name: str | Path) -> bool:
+    """Whether the name is that of a file or folder here. Such a name is never taken for a Hugging Face id."""
+    path = as_path(name)
     try:
-        folder = Path(hf_hub_download(adapter, ADAPTER_CONFIG_FILE, token=token)).parent
-        hf_hub_download(adapter, ADAPTER_WEIGHTS_FILE, token=token, revision=folder.name)
-    except Exception as error:
-        raise LitCacheError(_explain(adapter, error, f"{ADAPTER_CONFIG_FILE} with {ADAPTER_WEIGHTS_FILE}")) from error
-    return folder
+        return bool(str(name)) and path.exists()
+    except OSError:  # too long for a path
+        return False
 
 
 def is_dflash(raw: Mapping[str, Any]) -> bool:
+    """Whether a config.json is that of a DFlash drafter."""
     return "dflash_config" in raw or "num_target_layers" in raw or "DFlash" in str(raw.get("architectures"))
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
-    known = all((folder / name).exists() or _absence_mark(folder, name).exists() for name in TEXT_FILES)
-    return known and (not weights or _has_weights(folder))
-
-
-def _absence_mark(folder: Path, name: str) -> Path:
-    """How the hub's cache remembers that a commit has no such file."""
-    return folder.parents[1] / ".no_exist" / folder.name / name
-
-
-def _status(error: BaseException) -> int | None:
-    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
-    return next((response.status_code for response in responses if response is not None), None)
-
-
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
+    """Whether the folder has all of a model's safetensors files."""
     if (folder / SINGLE_FILE).exists():
         return True
-    return (folder / INDEX_FILE).exists() and all((folder / name).exists() for name in shard_names(folder / INDEX_FILE))
+    if not (folder / INDEX_FILE).exists():
+        return False
+    return all((folder / name).exists() for name in shard_names(folder / INDEX_FILE))
 
 
-def _download(model: str, token: str | None, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+def has_adapter_weights(folder: Path) -> bool:
+    return (folder / ADAPTER_WEIGHTS_FILE).is_file() or (folder / ADAPTER_TORCH_FILE).is_file()
 
-    folder = Path(hf_hub_download(model, CONFIG_FILE, token=token)).parent
-    if check_config is not None:
-        check_config(folder)
 
-    def fetch(name: str) -> bool:
+class _Repository:
+    """A folder of a Hugging Face repository. After the first file, all come from the same commit.
+
+    The hub's client is imported inside the methods, since that is slow and a local folder does not need it.
+    """
+
+    def __init__(self, name: str | Path, token: str | None, revision: str | None, expected: str) -> None:
+        parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+        is_mistyped_path = parts and parts["subfolder"] and Path(Path(name).parts[0]).is_dir()
+        if not parts or is_mistyped_path:
+            raise LitCacheError(f"There is no folder {str(name)!r}. Give {expected}'s folder, or its Hugging Face id.")
+        if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+            raise LitCacheError(f"revision must name a branch, a tag or a commit, not {str(revision)[:60]!r}.")
+        self.name = str(name)
+        self._id = parts["id"]
+        self._subfolder = parts["subfolder"].split("/")[1:]
+        self._token = token
+        self._revision = revision
+        self._snapshot: Path | None = None  # the cache's folder for the commit, once that is known
+        self._last_absence: BaseException | None = None
+
+    def cached_folder(self, file: str) -> Path | None:
+        """The folder in the cache, if it has this file."""
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(self._id, self._full_name(file), revision=self._revision)
+        return Path(path).parent if isinstance(path, str) else None
+
+    def knows_text_files(self, folder: Path) -> bool:
+        """Whether each file that text may need is either in this cached folder or known not to exist."""
+        snapshot = self._snapshot_of(folder)
+        return all((folder / file).exists() or self._absence_mark(snapshot, file).exists() for file in TEXT_FILES)
+
+    def fetch(self, file: str) -> Path | None:
+        """Downloads a file unless it is cached. Returns its folder, or None if the repository has no such file."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        revision = self._snapshot.name if self._snapshot else self._revision
         try:
-            hf_hub_download(model, name, token=token, revision=folder.name)  # the commit that the config came from
+            path = Path(hf_hub_download(self._id, self._full_name(file), token=self._token, revision=revision))
         except (EntryNotFoundError, LocalEntryNotFoundError) as error:
             if _status(error) != 404:
                 raise
-            with contextlib.suppress(OSError):  # a mirror's plain 404 makes the client leave no mark
-                _absence_mark(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                _absence_mark(folder, name).touch()
-            return False
-        return True
+            self._last_absence = error
+            if self._snapshot:  # a mirror's plain 404 makes the client leave no mark
+                mark = self._absence_mark(self._snapshot, file)
+                with contextlib.suppress(OSError):
+                    mark.parent.mkdir(parents=True, exist_ok=True)
+                    mark.touch()
+            return None
+        self._snapshot = self._snapshot or self._snapshot_of(path.parent)
+        return path.parents[len(Path(file).parts) - 1]
 
+    def fetch_text_files(self) -> None:
+        for file in TEXT_FILES:
+            self.fetch(file)
+
+    def lacks(self, file: str) -> LitCacheError:
+        """The error for a file that `fetch` did not find."""
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        # A mirror gives the same plain 404 for a missing file and for a missing repository.
+        if self._snapshot is None and isinstance(self._last_absence, LocalEntryNotFoundError):
+            return LitCacheError(self._explain(self._last_absence))
+        return LitCacheError(f"{self.name} has no {file}, so it cannot be loaded. Check the name.")
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Turns the client's errors, which are those of whichever HTTP library it is built on, into ours."""
+        try:
+            yield
+        except (LitCacheError, Warning):
+            raise
+        except Exception as error:
+            raise LitCacheError(self._explain(error)) from error
+
+    def _full_name(self, file: str) -> str:
+        return "/".join([*self._subfolder, file])
+
+    def _snapshot_of(self, folder: Path) -> Path:
+        return Path(*folder.parts[: len(folder.parts) - len(self._subfolder)])
+
+    def _absence_mark(self, snapshot: Path, file: str) -> Path:
+        """The empty file by which the hub's cache remembers that a commit has no such file."""
+        return snapshot.parents[1] / ".no_exist" / snapshot.name / self._full_name(file)
+
+    def _explain(self, error: BaseException) -> str:
+        from huggingface_hub import constants, errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return f"{self.name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN or pass access_token."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self._id} has no revision {self._revision!r}. Give one of its branches, tags or commits."
+        wanted = repr(self.name) if self._revision is None else f"{self.name!r} at revision {self._revision!r}"
+        if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
+            return (
+                f"{wanted} is neither a folder nor a model that Hugging Face lets you read. "
+                "Check the name; for a private model, set HF_TOKEN."
+            )
+        if constants.HF_HUB_OFFLINE:
+            return f"{wanted} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+        reason = first_line(error.__cause__ or error)
+        return f"{wanted} is not a folder, and downloading it failed ({reason}). Check the network and the name."
+
+
+def _download_model(repository: _Repository, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    folder = repository.fetch(CONFIG_FILE)
+    if folder is None:
+        raise repository.lacks(CONFIG_FILE)
+    if check_config is not None:
+        check_config(folder)
     try:
-        for name in TEXT_FILES:
-            fetch(name)
+        repository.fetch_text_files()
     except LocalEntryNotFoundError:  # no network: make do with what another library has cached
-        if _has_weights(folder) if weights else (folder / "tokenizer.json").exists():
+        is_usable = has_weights(folder) if weights else (folder / "tokenizer.json").exists()
+        if is_usable:
             return folder
         raise
-    if weights and is_dflash(read_json_object(folder / CONFIG_FILE)):
-        fetch(DRAFT_VOCABULARY_FILE)
-    if weights and not fetch(SINGLE_FILE):
-        if not fetch(INDEX_FILE):
-            raise LitCacheError(
-                f"{model} has no safetensors weights, and pickles are not opened. Choose a model that has."
-            )
-        for name in shard_names(folder / INDEX_FILE):
-            fetch(name)
+    if not weights:
+        return folder
+
+    if is_dflash(read_json_object(folder / CONFIG_FILE)):
+        repository.fetch(DRAFT_VOCABULARY_FILE)
+    if repository.fetch(SINGLE_FILE):
+        return folder
+    if not repository.fetch(INDEX_FILE):
+        raise LitCacheError(
+            f"{repository.name} has no safetensors weights, and pickles are not opened. Choose a model that has."
+        )
+    for shard in shard_names(folder / INDEX_FILE):
+        repository.fetch(shard)
     return folder
 
 
-def _explain(model: str, error: BaseException, needed: str = CONFIG_FILE) -> str:
-    from huggingface_hub import constants, errors
+def _download_adapter(repository: _Repository) -> Path | None:
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    if isinstance(error, errors.GatedRepoError):
-        return f"{model} is gated. Accept its terms on huggingface.co, then set HF_TOKEN or pass access_token."
-    if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-        return f"{model} has no {needed}, so it cannot be loaded. Check the name."
-    if isinstance(error, ValueError) or _status(error) in (401, 403, 404):
-        return (
-            f"{model!r} is neither a folder nor a model that Hugging Face lets you read. "
-            "Check the name; for a private model, set HF_TOKEN."
-        )
-    if constants.HF_HUB_OFFLINE:
-        return (
-            f"{model!r} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. Check the name, or unset it."
-        )
-    return (
-        f"{model!r} is not a folder, and downloading it failed ({first_line(error)}). Check the name and the network."
-    )
+    folder = repository.cached_folder(ADAPTER_CONFIG_FILE)
+    if folder and repository.knows_text_files(folder) and has_adapter_weights(folder):
+        return folder
+    folder = repository.fetch(ADAPTER_CONFIG_FILE)
+    if folder is None:
+        return None
+    try:
+        repository.fetch_text_files()
+    except LocalEntryNotFoundError:  # no network: make do with what another library has cached
+        if has_adapter_weights(folder):
+            return folder
+        raise
+    if not repository.fetch(ADAPTER_WEIGHTS_FILE):
+        repository.fetch(ADAPTER_TORCH_FILE)
+    return folder
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error of the hub's client, if a server answered."""
+    for link in (error, error.__cause__):
+        response = getattr(link, "response", None)
+        if response is not None:
+            return int(response.status_code)
+    return None

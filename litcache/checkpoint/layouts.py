@@ -1,83 +1,111 @@
-"""How each family names and arranges its weights."""
+"""How each family names and arranges its weights.
+
+A layout is a function that declares every tensor of a checkpoint in a `WeightTable`. Throughout, `source` is a prefix
+of the checkpoint's names, and `target` is the matching prefix of ours.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
 from litcache.checkpoint.table import RowRun, WeightTable, consecutive, interleaved
-from litcache.model.config import DELTA_TYPES, Config
+from litcache.model.config import ATTENTION_TYPES, DELTA_TYPES, Config
 
 WeightLayout = Callable[[WeightTable, Config], None]
-BlockLayout = Callable[[WeightTable, Config, str, str], None]  # given the checkpoint's prefix for a block, and ours
+BlockLayout = Callable[[WeightTable, Config, str, str], None]  # declares a part of one block
+
+ALWAYS_FLOAT32 = (".A_log", ".dt_bias")  # the endings of the parameters that no `precision` may round
 
 _GATED_MLP = {"gate_proj": "fc_1", "up_proj": "fc_2", "down_proj": "proj"}
 _NORMS_BEFORE = {"input_layernorm": "norm_1", "post_attention_layernorm": "norm_2"}
+_NORMS_AFTER = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_mlp_norm"}
 
 
-def attention_widths(config: Config) -> list[int]:
-    return [heads * config.head_size for heads in (config.n_head, config.n_query_groups, config.n_query_groups)]
+def _attention_widths(config: Config) -> list[int]:
+    """The rows that the queries, the keys and the values have in our `qkv`."""
+    queries = config.n_head * config.head_size
+    keys = config.n_query_groups * config.head_size
+    return [queries, keys, keys]
 
 
-def delta_widths(config: Config) -> list[int]:
+def _delta_widths(config: Config) -> list[int]:
+    """The same for a delta-rule layer."""
     keys = config.delta_key_heads * config.delta_key_size
     return [keys, keys, config.delta_value_heads * config.delta_value_size]
 
 
-def _blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, bool]]:
-    """For each block: the checkpoint's prefix, ours, and whether it is recurrent."""
-    for index, kind in enumerate(config.layer_types):
-        yield f"{prefix}{index}.", f"transformer.h.{index}.", kind in DELTA_TYPES
+def _blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, str]]:
+    """Yields, for each block, the checkpoint's prefix, ours, and the layer type."""
+    for index, layer_type in enumerate(config.layer_types):
+        yield f"{prefix}{index}.", f"transformer.h.{index}.", layer_type
 
 
 def _attention(table: WeightTable, config: Config, source: str, target: str) -> None:
-    source, target, widths = source + "self_attn.", target + "attn.", attention_widths(config)
+    source += "self_attn."
+    target += "attn."
+    widths = _attention_widths(config)
     table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", widths)
-    if config.attn_output_gate:
+    if config.attn_output_gate:  # q_proj then has, for each head, its query and then its gate
         halves = [RowRun(target + name, 0, widths[0]) for name in ("qkv", "gate")]
         table.module(source + "q_proj", interleaved(halves, config.n_head))
     table.modules(source, target, {"o_proj": "proj", "q_norm": "norm_q", "k_norm": "norm_k"})
 
 
 def _mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
-    source, target = source + "mlp.", target + "mlp."
-    table.modules(source, target, _GATED_MLP | {name: name for name in ("fc", "gate", "shared_expert_gate")})
+    source += "mlp."
+    target += "mlp."
+    table.modules(source, target, _GATED_MLP)
+    table.modules(source, target, {"fc": "fc", "gate": "gate", "shared_expert_gate": "shared_expert_gate"})
     table.modules(source + "shared_expert.", target + "shared_expert.", _GATED_MLP)
-    if target + "experts_proj" not in table.ours:
-        return
-    count, hidden, width = config.n_expert, config.moe_intermediate_size, config.n_embd
-    if source + "experts.gate_up_proj" in table.found:
-        halves = [RowRun(f"{target}experts_{name}", 0, count * hidden) for name in ("fc_1", "fc_2")]
-        table.tensor(source + "experts.gate_up_proj", interleaved(halves, count), (count, 2 * hidden, width))
-        table.tensor(source + "experts.down_proj", target + "experts_proj", (count, width, hidden))
+    if target + "experts_proj" in table.ours:
+        _experts(table, config, source + "experts.", target + "experts_")
+
+
+def _experts(table: WeightTable, config: Config, source: str, target: str) -> None:
+    """A file has either two stacks of all experts, or three modules for each."""
+    count = config.n_expert
+    hidden = config.moe_intermediate_size
+    width = config.n_embd
+    if source + "gate_up_proj" in table.found:
+        halves = [RowRun(target + name, 0, count * hidden) for name in ("fc_1", "fc_2")]
+        table.tensor(source + "gate_up_proj", interleaved(halves, count), (count, 2 * hidden, width))
+        table.tensor(source + "down_proj", target + "proj", (count, width, hidden))
         return
     for theirs, ours in _GATED_MLP.items():
         rows = width if ours == "proj" else hidden
         for expert in range(count):
-            table.tensor(
-                f"{source}experts.{expert}.{theirs}.weight", [RowRun(f"{target}experts_{ours}", expert * rows, rows)]
-            )
+            table.tensor(f"{source}{expert}.{theirs}.weight", [RowRun(target + ours, expert * rows, rows)])
 
 
 def _delta_tensors(table: WeightTable, config: Config, source: str, target: str, separate_convolutions: bool) -> None:
+    """Declares what a delta-rule layer has beside its modules: the decay's parameters and the convolution."""
     table.tensor(source + "A_log", target + "A_log")
     table.tensor(source + "dt_bias", target + "dt_bias")
-    names, sizes = [source + "conv1d.weight"], [sum(delta_widths(config))]
+    sizes = _delta_widths(config)
     if separate_convolutions:
-        names, true_sizes = [f"{source}{part}_conv1d.weight" for part in "qkv"], delta_widths(config)
+        names = [f"{source}{part}_conv1d.weight" for part in "qkv"]
         # transformers cuts the three into equal thirds when it saves, whatever their true widths.
-        sizes = [(table.found.get(name) or (0,))[0] for name in names]
-        sizes = sizes if sum(sizes) == sum(true_sizes) and all(sizes) else true_sizes
+        stored_sizes = [(table.found.get(name) or (0,))[0] for name in names]
+        if all(stored_sizes) and sum(stored_sizes) == sum(sizes):
+            sizes = stored_sizes
+    else:
+        names = [source + "conv1d.weight"]
+        sizes = [sum(sizes)]
     for name, run in zip(names, consecutive(target + "conv_weight", sizes), strict=True):
         table.tensor(name, [run], (run.size, 1, config.delta_conv_size))
 
 
 def _qwen3_5_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
-    source, target = source + "linear_attn.", target + "attn."
+    source += "linear_attn."
+    target += "attn."
     projections = {"in_proj_qkv": "qkv", "in_proj_z": "gate", "in_proj_b": "erase", "in_proj_a": "decay"}
     table.modules(source, target, projections | {"norm": "norm", "out_proj": "proj"})
     _delta_tensors(table, config, source, target, separate_convolutions=False)
 
 
 def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
-    source, target, widths = source + "linear_attn.", target + "attn.", delta_widths(config)
+    """Its two fused projections have all the rows of one key head together."""
+    source += "linear_attn."
+    target += "attn."
+    widths = _delta_widths(config)
     qkvz = [*consecutive(target + "qkv", widths), RowRun(target + "gate", 0, widths[2])]
     gates = [RowRun(target + name, 0, config.delta_value_heads) for name in ("erase", "decay")]
     table.module(source + "in_proj_qkvz", interleaved(qkvz, config.delta_key_heads))
@@ -88,11 +116,9 @@ def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: s
 
 def _fla_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     """GDN, KDA and GDN2 under the names that flash-linear-attention gives them."""
-    table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", delta_widths(config))
+    table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", _delta_widths(config))
     gates = {"a_proj": "decay", "b_proj": "erase", "w_proj": "write", "g_proj": "gate"}
-    low_rank = {
-        f"{theirs}.{i}": f"{ours}.{i}" for theirs, ours in (("f_proj", "decay"), ("g_proj", "gate")) for i in (0, 1)
-    }
+    low_rank = {"f_proj.0": "decay.0", "f_proj.1": "decay.1", "g_proj.0": "gate.0", "g_proj.1": "gate.1"}
     table.modules(source, target, gates | low_rank | {"o_norm": "norm", "o_proj": "proj"})
     _delta_tensors(table, config, source, target, separate_convolutions=source + "conv1d.weight" not in table.found)
 
@@ -117,18 +143,19 @@ def _llama_like(
     mlp: BlockLayout = _mlp,
     norms: Mapping[str, str] = _NORMS_BEFORE,
 ) -> WeightLayout:
+    """Makes a layout with Llama's outer names, from the layouts of a block's parts. `norms` are attention blocks'."""
+    mixers = dict.fromkeys(ATTENTION_TYPES, attention) | dict.fromkeys(DELTA_TYPES, delta)
+
     def layout(table: WeightTable, config: Config) -> None:
         ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}
         table.modules("", "", ends)
-        for source, target, recurrent in _blocks(config, "model.layers."):
-            table.modules(source, target, _NORMS_BEFORE if recurrent else norms)
-            (delta if recurrent else attention)(table, config, source, target)
+        for source, target, layer_type in _blocks(config, "model.layers."):
+            table.modules(source, target, norms if layer_type in ATTENTION_TYPES else _NORMS_BEFORE)
+            mixers[layer_type](table, config, source, target)
             mlp(table, config, source, target)
 
     return layout
 
-
-_NORMS_AFTER = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_mlp_norm"}
 
 llama = _llama_like()
 qwen3_next = _llama_like(delta=_qwen3_next_delta)
@@ -169,10 +196,10 @@ def own(table: WeightTable, config: Config) -> None:
 
 def nvlabs(table: WeightTable, config: Config) -> None:
     table.modules("", "", {name: name for name in ("transformer.wte", "transformer.ln_f", "lm_head")})
-    for source, target, recurrent in _blocks(config, "transformer.h."):
+    for source, target, layer_type in _blocks(config, "transformer.h."):
         table.modules(source, target, {"norm_1": "norm_1", "norm_2": "norm_2"})
         table.modules(source + "mlp.swiglu.", target + "mlp.", {"w1": "fc_1", "w2": "fc_2", "w3": "proj"})
-        if recurrent:
+        if layer_type in DELTA_TYPES:
             _fla_delta(table, config, source + "attn.", target + "attn.")
         else:
             table.module(source + "attn.attn", _qkv_by_group(config, target))
@@ -180,4 +207,5 @@ def nvlabs(table: WeightTable, config: Config) -> None:
 
 
 def _qkv_by_group(config: Config, target: str) -> list[RowRun]:
-    return interleaved(consecutive(target + "attn.qkv", attention_widths(config)), config.n_query_groups)
+    """The order in which each key and value head comes right after the query heads that read it."""
+    return interleaved(consecutive(target + "attn.qkv", _attention_widths(config)), config.n_query_groups)

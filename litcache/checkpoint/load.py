@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from litcache.checkpoint import layouts, litgpt, nvlabs
-from litcache.checkpoint.families import read_config
+from litcache.checkpoint.families import MULTIMODAL, read_config
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
-from litcache.checkpoint.sources import TorchSource, open_safetensors_folder
+from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, plan_model
 from litcache.errors import LitCacheError
 from litcache.files import read_json_object
@@ -20,32 +20,57 @@ from litcache.model.config import Config, presets
 
 @dataclass
 class OpenedModel:
+    """A model that has been built from its files. Its values may not have been read yet.
+
+    Attributes:
+        stored: The values of the parameters that are on the meta device.
+        folder: Where its config and tokenizer are.
+        chat_template: One to use in place of the tokenizer's; "" for none at all.
+        multimodal: Whether the files also hold a vision tower, and so keep this model under `language_model`.
+    """
+
     model: GPT
-    stored: StoredWeights | None  # the values of a model that is on the meta device
-    folder: Path | None = None  # where its tokenizer is
+    stored: StoredWeights | None
+    folder: Path | None = None
     family: Family | None = None
-    chat_template: str | None = None  # in place of the tokenizer's; "" for none
+    chat_template: str | None = None
+    multimodal: bool = False
 
 
-def load_pretrained(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> OpenedModel:
+def is_built_in(name: str | Path) -> bool:
+    """Whether the name is that of a config in config_hub/models, which no folder here hides."""
+    return name in presets() and not Path(name).exists()
+
+
+def load_pretrained(
+    name: str | Path | Config, token: str | None, dtype: torch.dtype | None, revision: str | None = None
+) -> OpenedModel:
+    """Builds a checkpoint's model on the meta device, and checks its files against it."""
     if isinstance(name, Config):
         raise LitCacheError("A Config has no weights. Pass init='random'.")
-    if name in presets() and not Path(name).exists():
+    if is_built_in(name):
         raise LitCacheError(f"{name} is a config with no weights. Pass init='random'.")
-    path = locate(name, token, weights=True, check_config=_read_config_json)
-    if path.is_file() and path.name in (CONFIG_FILE, litgpt.WEIGHTS_FILE, "model.safetensors"):
+    path = locate(name, token, weights=True, check_config=_read_config_json, revision=revision)
+    if path.is_file() and path.name in (CONFIG_FILE, litgpt.WEIGHTS_FILE, SINGLE_FILE):
         path = path.parent
     if (path / litgpt.WEIGHTS_FILE).exists() or not (path / CONFIG_FILE).exists():
         return _load_torch_file(path, dtype)
+
     litgpt.refuse_unmerged(path)
     family, config = _read_config_json(path)
     source = open_safetensors_folder(path)
     if family is None:
-        return OpenedModel(*plan_model(config, layouts.own, source, dtype), path)
-    return OpenedModel(*plan_model(config, family.layout, source, dtype, family.canonical_name), path, family)
+        model, stored = plan_model(config, layouts.own, source, dtype)
+    else:
+        model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
+    multimodal = read_json_object(path / CONFIG_FILE)["model_type"] in MULTIMODAL
+    return OpenedModel(model, stored, path, family, multimodal=multimodal)
 
 
-def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype | None) -> OpenedModel:
+def load_random(
+    name: str | Path | Config, token: str | None, dtype: torch.dtype | None, revision: str | None = None
+) -> OpenedModel:
+    """Builds a model with random weights from a config, a built-in config's name, a YAML file or a checkpoint."""
     folder = family = None
     if isinstance(name, Config):
         config = name
@@ -55,17 +80,20 @@ def load_random(name: str | Path | Config, token: str | None, dtype: torch.dtype
         config = Config.from_file(name)
     else:
         try:
-            folder = locate(name, token, weights=False)
+            folder = locate(name, token, weights=False, revision=revision)
         except LitCacheError as error:
             raise LitCacheError(f"{error} The built-in configs are: {', '.join(presets())}.") from error
-        family, config = (
-            (None, litgpt.read_config(folder)) if (folder / litgpt.CONFIG_FILE).exists() else _read_config_json(folder)
-        )
+        if (folder / litgpt.CONFIG_FILE).exists():
+            config = litgpt.read_config(folder)
+        else:
+            family, config = _read_config_json(folder)
     with torch.inference_mode(False):
-        return OpenedModel(GPT(config).to(dtype or torch.float32).eval(), None, folder, family)
+        model = GPT(config).to(dtype or torch.float32).eval()
+    return OpenedModel(model, None, folder, family)
 
 
 def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
+    """The family is None for a folder in our own layout."""
     path = folder / CONFIG_FILE
     raw = read_json_object(path)
     if raw.get("model_type") == OWN_MODEL_TYPE:
@@ -79,25 +107,25 @@ def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
 
 
 def _load_torch_file(path: Path, dtype: torch.dtype | None) -> OpenedModel:
+    """Opens a checkpoint of LitGPT's or NVlabs', given its file or its folder."""
     folder = path if path.is_dir() else path.parent
     litgpt.refuse_unmerged(folder)
-    if path.is_dir():
-        files = list(path.glob(litgpt.WEIGHTS_FILE)) or sorted(path.glob("*.pth"))
-        if not files:
-            raise LitCacheError(
-                f"{path} has no {CONFIG_FILE} and no {litgpt.WEIGHTS_FILE}. Give the model's own folder."
-            )
-        if len(files) > 1:
-            raise LitCacheError(f"{path} has {len(files)} .pth files. Give the path of one, such as {files[-1]}.")
-        path = files[0]
-    elif path.suffix not in (".pth", ".pt"):
-        raise LitCacheError(f"{path} is a file of a kind that cannot be loaded. Give a model's folder.")
-    source = TorchSource(path)
+    source = TorchSource(_find_torch_file(path))
     if nvlabs.is_checkpoint(source):
-        return OpenedModel(
-            *plan_model(nvlabs.read_config(source), layouts.nvlabs, source, dtype, nvlabs.canonical_name), folder
-        )
-    config = litgpt.read_config(folder)
-    return OpenedModel(
-        *plan_model(config, layouts.own, source, dtype), folder, chat_template=litgpt.prompt_template(folder)
-    )
+        model, stored = plan_model(nvlabs.read_config(source), layouts.nvlabs, source, dtype, nvlabs.canonical_name)
+        return OpenedModel(model, stored, folder)
+    model, stored = plan_model(litgpt.read_config(folder), layouts.own, source, dtype)
+    return OpenedModel(model, stored, folder, chat_template=litgpt.prompt_template(folder))
+
+
+def _find_torch_file(path: Path) -> Path:
+    if not path.is_dir():
+        if path.suffix not in (".pth", ".pt"):
+            raise LitCacheError(f"{path} is a file of a kind that cannot be loaded. Give a model's folder.")
+        return path
+    files = list(path.glob(litgpt.WEIGHTS_FILE)) or sorted(path.glob("*.pth"))
+    if not files:
+        raise LitCacheError(f"{path} has no {CONFIG_FILE} and no {litgpt.WEIGHTS_FILE}. Give the model's own folder.")
+    if len(files) > 1:
+        raise LitCacheError(f"{path} has {len(files)} .pth files. Give the path of one, such as {files[-1]}.")
+    return files[0]

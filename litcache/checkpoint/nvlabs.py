@@ -5,7 +5,7 @@ from typing import Any
 
 from litcache.checkpoint.litgpt import CONFIG_FILE
 from litcache.checkpoint.sources import TensorSource
-from litcache.errors import LitCacheError, check_integer
+from litcache.errors import LitCacheError, check_choice, check_integer
 from litcache.files import read_yaml_mapping
 from litcache.model.config import Config
 
@@ -31,7 +31,7 @@ _IMPLIED = {
 
 
 def canonical_name(name: str) -> str:
-    """Without the prefixes that torch.compile and Fabric leave."""
+    """A tensor's name without the prefixes that torch.compile and Fabric leave."""
     return re.sub(r"^((_orig_mod|_forward_module|module)\.)+", "", name)
 
 
@@ -45,8 +45,9 @@ def read_config(source: TensorSource) -> Config:
     for key in given.keys() - _PUBLISHED.keys() - _IMPLIED:
         if given[key]:
             raise LitCacheError(f"{path}: {key}={str(given[key])[:60]} is not supported.")
+    shapes = {canonical_name(name): shape for name, shape in source.shapes.items()}
     try:
-        return _infer({canonical_name(name): shape for name, shape in source.shapes.items()}, _PUBLISHED | given)
+        return _infer(shapes, _PUBLISHED | given)
     except (KeyError, IndexError, ValueError, TypeError, ZeroDivisionError) as error:
         raise LitCacheError(f"{source.path} is not a whole GDN2 checkpoint in NVlabs' layout (see {error}).") from error
     except LitCacheError as error:
@@ -55,19 +56,33 @@ def read_config(source: TensorSource) -> Config:
 
 def _infer(shapes: dict[str, tuple[int, ...]], settings: dict[str, Any]) -> Config:
     vocab_size, width = shapes["transformer.wte.weight"]
-    blocks = [f"transformer.h.{i}." for i in range(sum(name.endswith(".norm_1.weight") for name in shapes))]
+    first_norms = [name for name in shapes if name.endswith(".norm_1.weight")]
+    blocks = [f"transformer.h.{index}." for index in range(len(first_norms))]
     recurrent = [block for block in blocks if block + "attn.A_log" in shapes]
     attending = [block for block in blocks if block not in recurrent]
 
     def rows(name: str) -> int:
+        """How many rows this tensor of the first GDN2 block has."""
         return shapes[(recurrent or blocks)[0] + name][0]
 
-    heads, value_size = rows("attn.A_log"), rows("attn.o_norm.weight")
+    heads = rows("attn.A_log")
+    value_size = rows("attn.o_norm.weight")
     key_size = rows("attn.q_proj.weight") // heads
-    check_integer("n_head", n_head := settings["n_head"] or max(1, width // key_size))
-    window = settings["local_window"] if attending and (settings["local_window"] or 0) > 0 else None
+    n_head = settings["n_head"] or max(1, width // key_size)
+    check_integer("n_head", n_head)
+    check_choice("nope", settings["nope"], (True, False, None))
+
+    window = rope_base = rope_scaling = None
+    key_and_value_rows = 0
+    if attending:
+        key_and_value_rows = shapes[attending[0] + "attn.attn.weight"][0] - width
+        if (settings["local_window"] or 0) > 0:
+            window = settings["local_window"]
+        if not settings["nope"]:
+            rope_base = settings["rope_base"]
+    if settings["condense_ratio"] != 1:
+        rope_scaling = {"rope_type": "linear", "factor": settings["condense_ratio"]}
     attention = "sliding_attention" if window else "attention"
-    key_and_value_rows = shapes[attending[0] + "attn.attn.weight"][0] - width if attending else 0
     return Config(
         vocab_size=vocab_size,
         n_embd=width,
@@ -77,10 +92,8 @@ def _infer(shapes: dict[str, tuple[int, ...]], settings: dict[str, Any]) -> Conf
         n_head=n_head,
         n_query_groups=key_and_value_rows // (2 * width // n_head),
         sliding_window_size=window,
-        rope_base=None if settings["nope"] or not attending else settings["rope_base"],
-        rope_scaling=None
-        if settings["condense_ratio"] == 1
-        else {"rope_type": "linear", "factor": settings["condense_ratio"]},
+        rope_base=rope_base,
+        rope_scaling=rope_scaling,
         delta_key_heads=heads,
         delta_key_size=key_size,
         delta_value_heads=rows("attn.v_proj.weight") // value_size,

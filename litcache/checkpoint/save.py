@@ -1,6 +1,7 @@
 """Writing a model as a Hugging Face folder: in a family's layout if one fits, and otherwise in our own."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -19,7 +20,7 @@ from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE
 from litcache.checkpoint.table import TableEntry
 from litcache.checkpoint.weights import weight_table
-from litcache.errors import LitCacheError, first_line
+from litcache.errors import LitCacheError, check_number, first_line
 from litcache.files import replacing
 from litcache.gpt import GPT
 from litcache.model.config import Config
@@ -31,6 +32,7 @@ SHARD_BYTES = 2**31  # a shard is gathered in memory before it is written
 
 
 def read_own_config(raw: Mapping[str, Any], path: Path) -> Config:
+    """Reads the config.json of a folder in our own layout."""
     version = raw.get("format_version")
     if not isinstance(version, int) or not isinstance(raw.get("config"), dict):
         raise LitCacheError(f"{path} lacks format_version or config. Restore the original file.")
@@ -44,29 +46,37 @@ def check_vacant(folder: Path) -> None:
         raise LitCacheError(f"{folder} exists and is not an empty folder. Choose another, or delete it.")
 
 
+def config_scale(config: Config) -> float:
+    """The attention scale that a model of this config has until someone sets `mha.scale`."""
+    return float((config.attention_scores_scalar or config.head_size) ** -0.5)
+
+
+def config_to_save(model: GPT, scale: float) -> Config:
+    """The model's config, brought up to date with whether its head is tied and with this attention scale."""
+    config = replace(model.config, tie_embeddings=model.lm_head.weight is model.transformer.wte.weight)
+    check_number("To be saved, mha.scale", scale, above=True)
+    if math.isclose(scale, config_scale(config)):
+        return config
+    return replace(config, attention_scores_scalar=float(scale) ** -2)
+
+
 @torch.no_grad()
 def save_model(
-    model: GPT, folder: Path, preferred: Family | None, token_ids: Mapping[str, Any], text_files: Mapping[str, bytes]
+    model: GPT,
+    config: Config,
+    folder: Path,
+    preferred: Family | None,
+    token_ids: Mapping[str, Any],
+    text_files: Mapping[str, bytes],
 ) -> None:
-    """The folder appears whole or not at all. It holds nothing of an adapter."""
+    """Writes the model without its adapter's modules. The folder appears whole or not at all."""
     check_vacant(folder)
-    tied = model.lm_head.weight is model.transformer.wte.weight
-    family, raw = _choose_family(replace(model.config, tie_embeddings=tied), preferred)
+    family, raw = choose_family(config, preferred)
     weights = {name: weight for name, weight in model.named_parameters() if ".adapter." not in name}
     with torch.device("meta"):
-        plain = GPT(replace(model.config, tie_embeddings=tied))
-    entries, expected = (
-        weight_table(plain, plain.config, family.layout if family else layouts.own, {}),
-        dict(plain.named_parameters()),
-    )
-    if odd := {
-        name
-        for name in weights | expected
-        if name not in weights or name not in expected or weights[name].shape != expected[name].shape
-    }:
-        raise LitCacheError(
-            f"The model no longer matches its config (see {min(odd)}), so it could not be loaded again."
-        )
+        as_loaded_again = GPT(config)
+    _check_same_shapes(weights, dict(as_loaded_again.named_parameters()))
+    entries = weight_table(as_loaded_again, config, family.layout if family else layouts.own, {})
     raw["dtype"] = raw["torch_dtype"] = str(model.transformer.wte.weight.dtype).removeprefix("torch.")
     try:
         with replacing(folder) as temporary:
@@ -83,7 +93,16 @@ def save_model(
         ) from error
 
 
-def _choose_family(config: Config, preferred: Family | None) -> tuple[Family | None, dict[str, Any]]:
+def _check_same_shapes(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    for name in sorted({*weights, *expected}):
+        if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
+            raise LitCacheError(
+                f"The model no longer matches its config (see {name}), so it could not be loaded again."
+            )
+
+
+def choose_family(config: Config, preferred: Family | None) -> tuple[Family | None, dict[str, Any]]:
+    """The first family whose config.json loses nothing of `config`, with that file; or None, with our own file."""
     for family in filter(None, (preferred, *FAMILIES.values())):
         raw = family.write(config)
         try:
@@ -94,31 +113,29 @@ def _choose_family(config: Config, preferred: Family | None) -> tuple[Family | N
     return None, {"model_type": OWN_MODEL_TYPE, "format_version": OWN_VERSION, "config": asdict(config)}
 
 
-def gather(entry: TableEntry, weights: Mapping[str, Tensor]) -> Tensor:
-    parts = [weights[target][start : start + size].detach().cpu() for target, start, size in entry.runs]
-    rows = torch.cat(parts)  # a copy even of one part, since safetensors refuses tensors that share memory
-    return rows.T.contiguous() if entry.transposed else rows.reshape(entry.shape).contiguous()
-
-
 def _shards(entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) -> Iterator[list[str]]:
+    """Yields the names of the tensors of each file."""
     names: list[str] = []
     total = 0
     for name, entry in entries.items():
         size = sum(weights[run.target][0].nbytes * run.size for run in entry.runs)
         if names and total + size > SHARD_BYTES:
             yield names
-            names, total = [], 0
+            names = []
+            total = 0
         names.append(name)
         total += size
     yield names
 
 
 def _write_shards(folder: Path, entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) -> None:
-    shards, weight_map = list(_shards(entries, weights)), dict[str, str]()
+    shards = list(_shards(entries, weights))
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: gather(entries[name], weights) for name in names}, folder / file, {"format": "pt"})
+        save_file({name: entries[name].gather(weights) for name in names}, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(w.nbytes for w in weights.values())}, "weight_map": weight_map}
+        total_size = sum(weight.nbytes for weight in weights.values())
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")

@@ -20,47 +20,63 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _SAFETENSORS_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 _MAPPED_BYTES = 2**26
+_VALUES_IN_A_PIECE = 2**23
 
 
 class TensorSource(ABC):
-    """`dtypes` has a description instead of a type for a tensor that is not of plain floats."""
+    """The named tensors of one or several files.
+
+    Attributes:
+        shapes: Of every tensor.
+        dtypes: Of every tensor. For one that is not of plain floats, it has a description instead of a type.
+        metadata: The text that a safetensors file stores beside its tensors.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, torch.dtype | str] = {}
+        self.metadata: dict[str, str] = {}
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Part of a tensor, along its first dimension."""
+        """Reads part of a tensor, along its first dimension."""
 
 
 class SafetensorsSource(TensorSource):
+    """Safetensors files, of which one at a time is mapped into memory. One that changes meanwhile is refused."""
+
     def __init__(self, path: Path, files: list[Path]) -> None:
         super().__init__(path)
         self._files: dict[str, Path] = {}
-        self._open: tuple[Path, Any] | None = None
+        self._open_file: Path | None = None
+        self._handle: Any = None
         self._bytes_mapped = 0
         self._versions: dict[Path, tuple[int, ...]] = {}
         for file in map(Path.absolute, files):
-            handle, self._versions[file] = _open_safetensors(file), _version(file)
+            handle = _open_safetensors(file)
+            self._versions[file] = _version(file)
+            self.metadata |= handle.metadata() or {}
             for name in handle.keys():  # noqa: SIM118  (not a dict)
                 if name in self._files:
                     raise LitCacheError(
                         f"{name} is in both {self._files[name]} and {file.name}. Download the model again."
                     )
                 view = handle.get_slice(name)
-                self._files[name], self.shapes[name] = file, tuple(view.get_shape())
+                self._files[name] = file
+                self.shapes[name] = tuple(view.get_shape())
                 self.dtypes[name] = _SAFETENSORS_TYPES.get(view.get_dtype(), view.get_dtype())
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         file = self._files[name]
         # Pages read through a mapping count as this process's memory until it is closed.
-        if self._open is None or self._open[0] != file or self._bytes_mapped > _MAPPED_BYTES:
-            self._open, self._bytes_mapped = (file, _open_safetensors(file)), 0
+        if file != self._open_file or self._bytes_mapped > _MAPPED_BYTES:
+            self._handle = _open_safetensors(file)
+            self._open_file = file
+            self._bytes_mapped = 0
         if _version(file) != self._versions[file]:
             raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
-        part: Tensor = self._open[1].get_slice(name)[start:stop]
+        part: Tensor = self._handle.get_slice(name)[start:stop]
         self._bytes_mapped += part.nbytes
         return part
 
@@ -80,9 +96,7 @@ class TorchSource(TensorSource):
             raise LitCacheError(f"{path} is cut off or damaged ({first_line(error)}). Copy it again.") from error
         if isinstance(content, dict) and isinstance(content.get("model"), dict):
             content = content["model"]  # a training checkpoint
-        if not isinstance(content, dict) or not all(
-            isinstance(k, str) and isinstance(x, Tensor) for k, x in content.items()
-        ):
+        if not _is_state_dict(content):
             raise LitCacheError(f"{path} does not hold a state dict. Save model.state_dict().")
         self._tensors: dict[str, Tensor] = content
         for name, tensor in content.items():
@@ -93,20 +107,31 @@ class TorchSource(TensorSource):
         return self._tensors[name][start:stop].detach()
 
 
+def _is_state_dict(content: object) -> bool:
+    if not isinstance(content, dict):
+        return False
+    return all(isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items())
+
+
 def pieces(shape: Shape, multiple: int = 1) -> list[tuple[int, int]]:
-    """Ranges of the first dimension that are small enough to hold beside the model."""
-    step = max(1, 2**23 // math.prod(shape[1:]) // multiple) * multiple
+    """Cuts the first dimension into ranges that are small enough to hold in memory beside the model."""
+    step = max(1, _VALUES_IN_A_PIECE // math.prod(shape[1:]) // multiple) * multiple
     return [(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
 def shard_names(index: Path) -> list[str]:
+    """The files that a model.safetensors.index.json lists."""
     weight_map = read_json_object(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not names or not all(isinstance(name, str) and name == Path(name).name and "\\" not in name for name in names):
+    if not names or not all(map(_is_plain_file_name, names)):
         raise LitCacheError(
             f"{index} must have a weight_map of file names in its own folder. Download the model again."
         )
     return sorted(set(names))
+
+
+def _is_plain_file_name(name: object) -> bool:
+    return isinstance(name, str) and name == Path(name).name and "\\" not in name
 
 
 def open_safetensors_folder(folder: Path) -> TensorSource:
@@ -120,6 +145,7 @@ def open_safetensors_folder(folder: Path) -> TensorSource:
 
 
 def _version(file: Path) -> tuple[int, ...]:
+    """Something that differs once the file has been replaced or written to."""
     try:
         status = file.stat()
     except OSError:

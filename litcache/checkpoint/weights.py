@@ -4,73 +4,110 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from litcache.checkpoint.layouts import WeightLayout
+from litcache.checkpoint.layouts import ALWAYS_FLOAT32, WeightLayout
 from litcache.checkpoint.sources import TensorSource, pieces
 from litcache.checkpoint.table import RowRun, Shape, TableEntry, WeightTable
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 from litcache.model.config import Config
 
-_ALWAYS_FLOAT32 = (".A_log", ".dt_bias")
-_HEAD, _EMBEDDING = "lm_head.weight", "transformer.wte.weight"
+HEAD = "lm_head.weight"
+EMBEDDING = "transformer.wte.weight"
+
+
+class _StoredRun(NamedTuple):
+    """Where in the files a run of our rows is."""
+
+    run: RowRun
+    source: TensorSource
+    name: str  # of the file's tensor
+    entry: TableEntry
+    offset: int  # how many of that tensor's rows come before the run
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Reads our rows [start, stop), which must lie within the run, as [rows, the rest]."""
+        begin = self.offset + start - self.run.start
+        end = self.offset + stop - self.run.start
+        if self.entry.transposed:
+            return self.source.read(self.name, 0, self.entry.shape[0]).T[begin:end]
+        # A file is read along its first dimension. In a stack of experts, each item there has many rows.
+        rows_per_item = self.entry.rows // self.entry.shape[0]
+        first_item = begin // rows_per_item
+        last_item = -(-end // rows_per_item)
+        items = self.source.read(self.name, first_item, last_item)
+        rows = items.reshape((last_item - first_item) * rows_per_item, -1)
+        skipped = first_item * rows_per_item
+        return rows[begin - skipped : end - skipped]
 
 
 class StoredWeights:
-    """Checks the file against the table, and then reads only the rows that it is asked for."""
+    """The values of a model's parameters, still in its files. It reads only the rows that it is asked for.
+
+    Args:
+        entries: The weight table, against which the files are checked.
+        source: The files.
+        names: From the table's name of each tensor to the one that the files use.
+    """
 
     def __init__(self, entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
         _check(entries, source, names)
-        self._source = source
-        # For each of our tensors: a run of its rows, the file's tensor that holds it, and where it starts there.
-        self._runs: defaultdict[str, list[tuple[RowRun, str, TableEntry, int]]] = defaultdict(list)
+        self._runs: defaultdict[str, list[_StoredRun]] = defaultdict(list)
         for key, entry in entries.items():
             offset = 0
             for run in entry.runs:
-                self._runs[run.target].append((run, names[key], entry, offset))
+                self._runs[run.target].append(_StoredRun(run, source, names[key], entry, offset))
                 offset += run.size
         for runs in self._runs.values():
-            runs.sort(key=lambda item: item[0])
+            runs.sort(key=lambda stored: stored.run)
 
     def set_types(self, module: nn.Module, dtype: torch.dtype | None) -> None:
-        """Of a module on the meta device. With no `dtype`, each weight keeps the type that it has in the file."""
+        """Casts a module on the meta device. With no `dtype`, each weight gets the type that it has in the file."""
         for name, weight in module.named_parameters():
-            stored = functools.reduce(torch.promote_types, {_stored_type(self._source, x[1]) for x in self._runs[name]})
-            weight.data = weight.data.to(torch.float32 if name.endswith(_ALWAYS_FLOAT32) else dtype or stored)
+            stored_types = {_stored_type(stored.source, stored.name) for stored in self._runs[name]}
+            wanted = dtype or functools.reduce(torch.promote_types, stored_types)
+            weight.data = weight.data.to(torch.float32 if name.endswith(ALWAYS_FLOAT32) else wanted)
 
     def read(self, target: str, start: int, stop: int) -> Tensor:
-        """[rows, the rest], perhaps as a view of the file."""
+        """Reads rows of our tensor `target` as [rows, the rest]. The result may be a view of the file."""
         parts = []
-        for run, name, entry, offset in self._runs[target]:
-            begin, end = (offset + min(max(row - run.start, 0), run.size) for row in (start, stop))
-            if begin < end and entry.transposed:
-                parts.append(self._source.read(name, 0, entry.shape[0]).T[begin:end])
-            elif begin < end:
-                each = entry.rows // entry.shape[0]  # more than one in a stack of experts
-                first, last = begin // each, -(-end // each)
-                items = self._source.read(name, first, last)
-                parts.append(items.reshape((last - first) * each, -1)[begin - first * each : end - first * each])
+        for stored in self._runs[target]:
+            if stored.run.start < stop and start < stored.run.stop:
+                parts.append(stored.read(max(start, stored.run.start), min(stop, stored.run.stop)))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def pick(self, target: str, rows: Tensor, columns: Tensor) -> Tensor:
-        """Single values, touching no more of the file than their pages."""
+        """Reads single values, touching no more of the file than their pages."""
         values = torch.empty(len(rows), dtype=torch.float32)
-        for run, *_ in self._runs[target]:
-            if (inside := (run.start <= rows) & (rows < run.start + run.size)).any():
-                view = self.read(target, run.start, run.start + run.size)
+        for stored in self._runs[target]:
+            run = stored.run
+            inside = (run.start <= rows) & (rows < run.stop)
+            if inside.any():
+                view = stored.read(run.start, run.stop)
                 values[inside] = view[rows[inside] - run.start, columns[inside]].float()
         return values
+
+    def close(self) -> None:
+        """Lets go of the files."""
+        self._runs.clear()
 
 
 def weight_table(
     model: nn.Module, config: Config, layout: WeightLayout, found: Mapping[str, Shape]
 ) -> dict[str, TableEntry]:
+    """The entry of each tensor that a checkpoint of this model has, by its name in the layout."""
     table = WeightTable({name: tuple(weight.shape) for name, weight in model.named_parameters()}, found)
     layout(table, config)
     return table.entries
+
+
+def name_in_table(entries: Mapping[str, TableEntry], target: str) -> str:
+    """The checkpoint's name for one of our tensors that it stores whole."""
+    return next(name for name, entry in entries.items() if entry.runs[0].target == target)
 
 
 @torch.inference_mode(False)
@@ -79,15 +116,21 @@ def plan_model(
     layout: WeightLayout,
     source: TensorSource,
     dtype: torch.dtype | None,
-    canonical: Callable[[str], str | None] = str,
+    canonical_name: Callable[[str], str | None] = str,
 ) -> tuple[GPT, StoredWeights]:
-    """The model on the meta device, and where its values are."""
+    """Builds the model on the meta device, and finds its values in the files.
+
+    `canonical_name` turns a name in the files into the layout's, or into None for a tensor to skip.
+    """
     names: dict[str, str] = {}  # from the layout's to the file's
     for name in source.shapes:
-        if (key := canonical(name)) is not None and names.setdefault(key, name) != name:
+        key = canonical_name(name)
+        if key in names:
             raise LitCacheError(
                 f"{source.path} has both {names[key]} and {name}, which are the same weight. Remove one."
             )
+        if key is not None:
+            names[key] = name
     model, entries = _plan(replace(config, tie_embeddings=False), layout, source, names)
     if config.tie_embeddings and _drop_spare_head(entries, source, names):
         model, entries = _plan(config, layout, source, names)
@@ -101,21 +144,29 @@ def _plan(
 ) -> tuple[GPT, dict[str, TableEntry]]:
     with torch.device("meta"):
         model = GPT(config)
-    return model, weight_table(model, config, layout, {key: source.shapes[name] for key, name in names.items()})
+    found = {key: source.shapes[name] for key, name in names.items()}
+    return model, weight_table(model, config, layout, found)
 
 
 def _drop_spare_head(entries: Mapping[str, TableEntry], source: TensorSource, names: dict[str, str]) -> bool:
-    """A tied model's file may have the embedding, the head, or both. Returns False if it has two that differ."""
-    head, embedding = (next(key for key, e in entries.items() if e.runs[0].target == t) for t in (_HEAD, _EMBEDDING))
-    if head in names and embedding in names:
-        a, b = names[head], names[embedding]
-        if not source.shapes[a] == source.shapes[b] == entries[head].shape:
-            return False
-        if not all(torch.equal(source.read(a, *piece), source.read(b, *piece)) for piece in pieces(source.shapes[a])):
-            return False
-    if head in names:
-        names.setdefault(embedding, names.pop(head))
+    """Leaves only the embedding in `names`, since a tied model's file may have the embedding, the head, or both.
+
+    If the file has both and they differ, it changes nothing and returns False.
+    """
+    head = name_in_table(entries, HEAD)
+    embedding = name_in_table(entries, EMBEDDING)
+    if head not in names:
+        return True
+    if embedding in names and not _are_equal(source, names[head], names[embedding], entries[head].shape):
+        return False
+    names.setdefault(embedding, names.pop(head))
     return True
+
+
+def _are_equal(source: TensorSource, first: str, second: str, shape: Shape) -> bool:
+    if not source.shapes[first] == source.shapes[second] == shape:
+        return False
+    return all(torch.equal(source.read(first, *piece), source.read(second, *piece)) for piece in pieces(shape))
 
 
 def _stored_type(source: TensorSource, name: str) -> torch.dtype:
@@ -127,7 +178,8 @@ def _stored_type(source: TensorSource, name: str) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else dtype
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
+    """Names the first and counts the others, for a message."""
     first, *others = sorted(names)
     return f"{first} and {len(others)} more" if others else first
 
@@ -135,13 +187,15 @@ def _listed(names: Iterable[str]) -> str:
 def _check(entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
     remedy = "The weights do not match the config: download the model again."
     for key in entries.keys() & names.keys():
-        _stored_type(source, names[key])
-    missing, unused = entries.keys() - names.keys(), [names[key] for key in names.keys() - entries.keys()]
-    problems = [
-        f"{verb} {_listed(found)}" for verb, found in (("lacks", missing), ("has the unknown", unused)) if found
-    ]
+        _stored_type(source, names[key])  # first, since quantised files also have other names and shapes
+    problems = []
+    if missing := entries.keys() - names.keys():
+        problems.append(f"lacks {listed(missing)}")
+    if unused := [names[key] for key in names.keys() - entries.keys()]:
+        problems.append(f"has the unknown {listed(unused)}")
     if problems:
         raise LitCacheError(f"{source.path} {', and '.join(problems)}. {remedy}")
     for key, entry in entries.items():
-        if (shape := source.shapes[names[key]]) != entry.shape:
+        shape = source.shapes[names[key]]
+        if shape != entry.shape:
             raise LitCacheError(f"{names[key]} in {source.path} is {list(shape)}, not {list(entry.shape)}. {remedy}")

@@ -25,6 +25,7 @@ _SETTINGS = {
 
 
 def check_scaling(scaling: Mapping[str, Any] | None, dimensions: int) -> None:
+    """Refuses scaling settings that are missing, unknown or out of range. `dimensions` of each head are rotated."""
     if scaling is None:
         return
     if not isinstance(scaling, Mapping):
@@ -44,12 +45,17 @@ def check_scaling(scaling: Mapping[str, Any] | None, dimensions: int) -> None:
                 check_number(f"Each of RoPE's {name}", factor, above=True)
         elif name == ORIGINAL_LENGTH:
             check_integer(name, value, minimum=2)
-        elif name not in ("rope_type", "truncate"):
+        elif name == "truncate":
+            check_choice("RoPE's truncate", value, (True, False))
+        elif name != "rope_type":
             check_number(f"RoPE's {name}", value, above=name in required)
 
 
 class Rope:
-    """Not a module, so that casting the model cannot round the frequencies."""
+    """The frequencies at which positions turn a head's pairs of dimensions.
+
+    It is not a module, so that casting the model cannot round them.
+    """
 
     def __init__(self, dimensions: int, base: float, scaling: Mapping[str, Any] | None) -> None:
         self.long_after: int | None = None  # LongRoPE has other frequencies for sequences longer than this
@@ -72,28 +78,33 @@ class Rope:
                 frequencies = frequencies / frequencies.new_tensor(scaling["short_factor"])
                 self.amplitude = math.sqrt(1 + math.log(max(scaling["factor"], 1), scaling[ORIGINAL_LENGTH]))
         self.amplitude = scaling.get("attention_factor", self.amplitude)
-        self._frequencies = torch.stack([frequencies, frequencies if long_frequencies is None else long_frequencies])
+        if long_frequencies is None:
+            long_frequencies = frequencies
+        self._frequencies = torch.stack([frequencies, long_frequencies])
         self._copies: dict[torch.device, Tensor] = {}
 
     def rotation(self, positions: Tensor, long: Tensor) -> Tensor:
-        """[positions, cosines | sines]. `long` is 1 for the tokens of a long sequence, and otherwise 0."""
+        """Gives [positions, cosines | sines]. `long` is 1 where the sequence is past `long_after`, and otherwise 0."""
         if positions.device not in self._copies:  # once, since a CUDA graph cannot hold a copy from the host
             with torch.inference_mode(False):
                 self._copies[positions.device] = self._frequencies.to(positions.device)
         return ops.current().rotation(positions, long, self._copies[positions.device], self.amplitude)
 
     def rotation_by(self, distance: int, device: torch.device) -> Tensor:
-        """What moves a key that is already rotated by this many positions."""
+        """The rotation that moves a key by this many positions, when it is already rotated."""
         positions = torch.tensor([distance], device=device)
         return self.rotation(positions, torch.zeros_like(positions)) / self.amplitude
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:
+    """Rises in a straight line from 0 at `low` to 1 at `high`."""
     return ((x - low) / (high - low or 1e-3)).clamp(0, 1)
 
 
 def _yarn(frequencies: Tensor, base: float, scaling: Mapping[str, Any]) -> tuple[Tensor, float]:
-    factor, pairs = scaling["factor"], len(frequencies)
+    """YaRN's frequencies and amplitude: fast pairs stay, slow ones are slowed by the factor, and a ramp joins them."""
+    factor = scaling["factor"]
+    pairs = len(frequencies)
 
     def pair_making(turns: float) -> float:
         """The index of the pair that turns this often over the original context."""
@@ -102,10 +113,12 @@ def _yarn(frequencies: Tensor, base: float, scaling: Mapping[str, Any]) -> tuple
     def amplitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    fast, slow = pair_making(scaling.get("beta_fast") or 32), pair_making(scaling.get("beta_slow") or 1)
+    fast = pair_making(scaling.get("beta_fast") or 32)
+    slow = pair_making(scaling.get("beta_slow") or 1)
     if scaling.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     slowed = _ramp(torch.arange(pairs, dtype=torch.float32, device="cpu"), max(fast, 0), min(slow, 2 * pairs - 1))
-    weights = scaling.get("mscale"), scaling.get("mscale_all_dim")
-    gain = amplitude(weights[0]) / amplitude(weights[1]) if weights[0] and weights[1] else amplitude(1)
+    gain = amplitude(1)
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        gain = amplitude(scaling["mscale"]) / amplitude(scaling["mscale_all_dim"])
     return torch.lerp(frequencies, frequencies / factor, slowed), gain

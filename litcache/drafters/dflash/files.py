@@ -13,7 +13,6 @@ from litcache.checkpoint import layouts
 from litcache.checkpoint.families import QWEN3
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
-from litcache.checkpoint.save import gather
 from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
 from litcache.checkpoint.table import TableEntry, WeightTable
 from litcache.checkpoint.weights import StoredWeights, weight_table
@@ -32,6 +31,7 @@ _SECOND_VERSION = re.compile(r"candidate_selector\.|_conv\.")
 
 @torch.inference_mode(False)
 def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFlash:
+    """Loads the drafter in a folder, and refuses it if it does not fit the target model."""
     source = open_safetensors_folder(folder)
     if any(map(_SECOND_VERSION.search, source.shapes)):
         raise LitCacheError(f"{folder} is a DFlash2 drafter, which is another architecture. Choose a DFlash one.")
@@ -40,7 +40,8 @@ def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFla
         config = _read_config(read_json_object(folder / CONFIG_FILE))
     except (LitCacheError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise LitCacheError(f"{folder / CONFIG_FILE} cannot be used: {error}") from error
-    config.has_embedding, config.has_head = "embed_tokens.weight" in names, "lm_head.weight" in names
+    config.has_embedding = "embed_tokens.weight" in names
+    config.has_head = "lm_head.weight" in names
     _check_target(config, target, folder)
     config.vocabulary = _read_vocabulary(folder / DRAFT_VOCABULARY_FILE, target.vocab_size)
     with torch.device("meta"):
@@ -52,7 +53,9 @@ def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFla
 
 
 def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
-    config, weights = model.config, {name: weight.to(dtype) for name, weight in model.named_parameters()}
+    """The contents of a drafter's folder, by file name. The config comes last, since it marks the folder as whole."""
+    config = model.config
+    weights = {name: weight.to(dtype) for name, weight in model.named_parameters()}
     raw = QWEN3.write(config.layers) | {
         "architectures": ["DFlashDraftModel"],
         "dtype": str(dtype).removeprefix("torch."),
@@ -60,7 +63,8 @@ def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
         "block_size": config.block_size,
         "dflash_config": {"mask_token_id": config.mask_token_id, "target_layer_ids": list(config.target_layer_ids)},
     }
-    files = {SINGLE_FILE: save({k: gather(entry, weights) for k, entry in _entries(model).items()}, {"format": "pt"})}
+    tensors = {name: entry.gather(weights) for name, entry in _entries(model).items()}
+    files = {SINGLE_FILE: save(tensors, {"format": "pt"})}
     if config.vocabulary is not None:
         vocabulary = {"format": FORMAT, "version": VERSION, "token_ids": list(config.vocabulary)}
         files[DRAFT_VOCABULARY_FILE] = (json.dumps(vocabulary) + "\n").encode()
@@ -78,11 +82,13 @@ def _entries(model: DFlash) -> dict[str, TableEntry]:
 
 
 def _read_config(raw: Mapping[str, Any]) -> DFlashConfig:
-    given = {name: x for name, x in {**raw, **(raw.get("dflash_config") or {})}.items() if x is not None}
-    layers = QWEN3.read({**raw, "is_causal": None, "final_logit_softcapping": None})
+    """A drafter's settings are at the top of its config.json or under dflash_config. Its layers are Qwen3's."""
+    both_levels = {**raw, **(raw.get("dflash_config") or {})}
+    given = {name: value for name, value in both_levels.items() if value is not None}
+    layers = QWEN3.read({**raw, "is_causal": None, "final_logit_softcapping": None})  # those two are read below
     if layers.rope_base is None or (layers.rope_scaling or {}).get("rope_type") == "longrope":
         raise LitCacheError("a drafter without RoPE, or with LongRoPE, is not supported.")
-    check_integer("num_target_layers", count := given.get("num_target_layers"))
+    check_integer("num_target_layers", given.get("num_target_layers"))
     scales = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
     config = DFlashConfig(
         layers=layers,
@@ -96,7 +102,7 @@ def _read_config(raw: Mapping[str, Any]) -> DFlashConfig:
     check_integer("block_size", config.block_size, 2, MAX_BLOCK)
     check_integer("mask_token_id", given.get("mask_token_id"), 0, layers.vocab_size - 1)
     for index in config.target_layer_ids:
-        check_integer("Each of target_layer_ids", index, 0, (count or 0) - 1)
+        check_integer("Each of target_layer_ids", index, 0, config.target_layers - 1)
     for name in scales:
         check_number(name, getattr(config, name))
     return config
@@ -116,6 +122,7 @@ def _check_target(config: DFlashConfig, target: Config, folder: Path) -> None:
 
 
 def _read_vocabulary(path: Path, size: int) -> list[int] | None:
+    """The token ids that the drafter may propose, or None if it may propose all."""
     if not path.exists():
         return None
     stored = read_json_object(path)
