@@ -109,3 +109,62 @@ def test_the_sandbox_holds(source, message, monkeypatch):
     monkeypatch.setattr(template, "MAX_SECONDS", 0.2 if message == "seconds" else 60)
     with pytest.raises(LitCacheError, match=message):
         template.render(source, {"messages": []})
+
+
+@pytest.mark.parametrize(
+    ("stop", "keep", "expected"),
+    [
+        ([], [], "abc"),
+        (["<|im_start|>"], [], "a"),
+        (["<|im_start|>c"], [], "ab"),
+        (["b<s><|im_start|>"], [], "a"),
+        (["<|im_start|>x", "<s>x"], [], "abc"),
+        (["start"], [], "abc"),
+        ([], ["<s>"], "ab<s>c"),
+        (["<|im_start|>c"], ["<s>"], "ab<s>"),
+    ],
+)
+def test_stop_strings_and_parsers_see_special_tokens(tokenizer, stop, keep, expected):
+    stream = TextStream(tokenizer, stop, keep_special=keep)
+    ids, text = tokenizer.encode("a<|im_start|>b<s><|im_start|>c", False), ""
+    while ids and not stream.stopped:
+        text += stream.push(ids.pop(0), last=not ids)
+    assert text == expected
+
+
+def test_any_ids_stream_as_they_decode_with_special_tokens_kept(tokenizer):
+    draw = random.Random(0)
+    for _ in range(100):
+        ids = [draw.randrange(draw.choice([3, tiny.VOCAB])) for _ in range(draw.randint(1, 25))]
+        stream = TextStream(tokenizer, (), keep_special=set(tokenizer.special_tokens.values()))
+        text = "".join(stream.push(token, last=count == len(ids)) for count, token in enumerate(ids, start=1))
+        assert text == tokenizer.decode(ids, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("arguments", [{"x": "é<s>"}, '{"x":"é<s>"}'])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "{{ c.function.name }}{{ c.function.arguments | tojson }}",
+        "{{ c.function.name + c.function.arguments }}",
+        "{{ c.function.name }}{{ c.function.arguments }}",
+        "{{ c.name }}{{ c.arguments | tojson }}",
+        "{% if m.content is none %}{{ c.function.name + c.function.arguments }}{% endif %}",
+    ],
+)
+def test_each_template_gets_calls_and_reasoning_in_its_own_form(tmp_path, call, arguments):
+    source = "{% for m in messages %}{{ m.thinking }}{% for c in m.tool_calls %}" + call + "{% endfor %}{% endfor %}"
+    tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, template=source))
+    reply = {
+        "role": "assistant",
+        "reasoning": "hm ",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+    assert tokenizer.decode(encode_prompt(tokenizer, [reply], None, False, None).ids) == 'hm f{"x": "é<s>"}'
+
+
+def test_a_role_that_the_template_skips_is_named(tmp_path):
+    source = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    messages = [{"role": "user", "content": "a"}, {"role": "usr", "content": "b"}]
+    with pytest.warns(UserWarning, match="leaves out messages with the role 'usr'"):
+        encode_prompt(Tokenizer(tiny.write_tokenizer(tmp_path, template=source)), messages, None, False, None)

@@ -20,6 +20,8 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "added_tokens.json",
     "generation_config.json",
     "tokenizer.json",
 )

@@ -133,6 +133,7 @@ class Job:
                 self.options.sys_prompt,
                 self.options.raw,
                 self.options.template_kwargs,
+                self.max_seq_length,
             )
         elif self.options.sys_prompt is not None or self.options.template_kwargs:
             raise LitCacheError("sys_prompt and template_kwargs cannot be added to token ids. Give the prompt as text.")

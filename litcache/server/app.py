@@ -127,7 +127,7 @@ class Service:
 
     def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, list[Request], Reply]:
         llm, body = self._llm, kind.parse(data)
-        arguments = body.arguments(llm.tokenizer.chat_template or "")
+        arguments = body.arguments(llm.tokenizer.template_for({"tools": []}))
         requests = list(llm._job(arguments, check_weights=False))
         for request in requests:
             request.sampler.processor = body.processor(request.prompt_length, llm.config.vocab_size)

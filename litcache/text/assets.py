@@ -6,15 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from litcache.errors import LitCacheError, is_integer
-from litcache.files import read_json_object
+from litcache.files import decode_text, read_json_object
+from litcache.text.declarations import (
+    ADDED_TOKENS_FILE,
+    DEFAULT_TEMPLATE,
+    SETTINGS_FILE,
+    SPECIAL_TOKENS_FILE,
+    TEMPLATE_FILE,
+)
 from litcache.text.tokenizer import TOKENIZER_FILE, Tokenizer
 
 _GENERATION_FILE = "generation_config.json"
-_TOKENIZER_FILES = (TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json")
+_TOKENIZER_FILES = (TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE)
 
 
 @dataclass
 class TextAssets:
+    """A model's tokenizer, if it has one, its generation_config.json, and the ids that end a reply."""
+
     tokenizer: Tokenizer | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)
     stop_ids: frozenset[int] = frozenset()
@@ -25,27 +34,15 @@ class TextAssets:
         cls, folder: Path | None, tokenizer_folder: Path | None, chat_template: str | None, overlay: Path | None = None
     ) -> "TextAssets":
         """A model without a tokenizer still takes token ids. The `overlay`, an adapter's folder, has the last word."""
-        assets, ends = cls(), list[Any]()
+        assets = cls()
         if folder is not None:
-            config = read_json_object(folder / "config.json", optional=True)
             for place in filter(None, (folder, overlay)):
                 assets.generation_config |= read_json_object(place / _GENERATION_FILE, optional=True)
-            # They often disagree, and a reply may end with any of them.
-            for source in (config, config.get("text_config") or {}, assets.generation_config):
-                given = source.get("eos_token_id")
-                ends += given if isinstance(given, list) else [given]
-            if not all(end is None or is_integer(end) for end in ends):
-                raise LitCacheError(f"An eos_token_id in {folder} is not a token id or a list of them. Repair it.")
-        if tokenizer_folder is None and folder is not None and (folder / TOKENIZER_FILE).exists():
-            tokenizer_folder = folder
+            assets.stop_ids = _configured_stop_ids(folder, assets.generation_config)
+            if tokenizer_folder is None and (folder / TOKENIZER_FILE).exists():
+                tokenizer_folder = folder
         if tokenizer_folder is not None:
-            assets.tokenizer = tokenizer = Tokenizer(tokenizer_folder)
-            if chat_template is not None:
-                tokenizer.set_bare_template(chat_template)
-            ends.append(tokenizer.eos_id)
-            paths = (tokenizer_folder / name for name in _TOKENIZER_FILES)
-            assets._tokenizer_files = {path.name: path.read_bytes() for path in paths if path.exists()}
-        assets.stop_ids = frozenset(end for end in ends if end is not None)
+            assets._read_tokenizer(tokenizer_folder, chat_template)
         return assets
 
     def require_tokenizer(self) -> Tokenizer:
@@ -57,19 +54,50 @@ class TextAssets:
 
     def token_ids(self) -> dict[str, Any]:
         """For a config.json. Left out, they would take a family's defaults, which may not be in the vocabulary."""
-        first = self.tokenizer.bos_id if self.tokenizer else None
         ends = sorted(self.stop_ids)
         return {
-            "bos_token_id": first,
+            "bos_token_id": self.tokenizer.bos_id if self.tokenizer else None,
             "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
             "pad_token_id": None,
         }
 
     def files(self) -> dict[str, bytes]:
-        """What `read` needs to give the same again."""
+        """The files from which `read` gives the same again, by name."""
         generation = {**self.generation_config, "eos_token_id": self.token_ids()["eos_token_id"]}
         generation.pop("_from_model_config", None)
         files = self._tokenizer_files | {_GENERATION_FILE: json.dumps(generation, indent=2).encode()}
-        if self.tokenizer is not None and self.tokenizer.chat_template is not None:
-            files["chat_template.jinja"] = self.tokenizer.chat_template.encode()
-        return files
+        return files | self._template_files()
+
+    def _read_tokenizer(self, folder: Path, chat_template: str | None) -> None:
+        self.tokenizer = Tokenizer(folder)
+        if chat_template is not None:
+            self.tokenizer.set_bare_template(chat_template)
+        if self.tokenizer.eos_id is not None:
+            self.stop_ids |= {self.tokenizer.eos_id}
+        paths = [folder / name for name in _TOKENIZER_FILES]
+        self._tokenizer_files = {path.name: path.read_bytes() for path in paths if path.exists()}
+
+    def _template_files(self) -> dict[str, bytes]:
+        """One template gets a file of its own. Several are listed in tokenizer_config.json instead."""
+        tokenizer = self.tokenizer
+        if tokenizer is None or tokenizer.chat_template is None:
+            return {}
+        if not (tokenizer.chat_template and tokenizer.other_templates):
+            return {TEMPLATE_FILE: tokenizer.chat_template.encode()}
+        templates = {DEFAULT_TEMPLATE: tokenizer.chat_template, **tokenizer.other_templates}
+        settings = json.loads(decode_text(self._tokenizer_files.get(SETTINGS_FILE, b"{}"), SETTINGS_FILE))
+        settings["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+        return {SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
+
+
+def _configured_stop_ids(folder: Path, generation_config: dict[str, Any]) -> frozenset[int]:
+    """Every eos_token_id in a model's configs. They often disagree, and a reply may end with any of them."""
+    config = read_json_object(folder / "config.json", optional=True)
+    ends: list[Any] = []
+    for source in (config, config.get("text_config") or {}, generation_config):
+        given = source.get("eos_token_id")
+        ends += given if isinstance(given, list) else [given]
+    ids = [end for end in ends if end is not None]
+    if not all(map(is_integer, ids)):
+        raise LitCacheError(f"An eos_token_id in {folder} is not a token id or a list of them. Repair it.")
+    return frozenset(ids)

@@ -21,6 +21,7 @@ from litcache.files import parse_json, plain_data
 
 Message = Mapping[str, Any]
 
+USUAL_ROLES = ("system", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 _ROLES = {
@@ -73,7 +74,7 @@ def _read_message(given: Any, place: str, template: str | None) -> dict[str, Any
         raise _incomplete(place)
     text, reasoning_in_parts = _read_content(content, role, place)
 
-    message = {"role": role, "content": text}
+    message: dict[str, Any] = {"role": role, "content": text}
     reasoning = _take(fields, *REASONING_FIELDS) or reasoning_in_parts
     if not isinstance(reasoning, str):
         raise LitCacheError(f"{place} has reasoning that is not text. Repair it.")

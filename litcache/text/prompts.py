@@ -1,13 +1,20 @@
 """From a prompt as the user gave it to token ids."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from litcache.errors import LitCacheError
 from litcache.files import plain_data
-from litcache.text.messages import Message, read_messages
+from litcache.text.dialects import fit_to_template
+from litcache.text.messages import USUAL_ROLES, Message, read_messages
 from litcache.text.template import render
 from litcache.text.tokenizer import Tokenizer
+from litcache.text.windows import TooManyTokensError
+
+# Each message that the template drops costs a search to the end of the text. After so many, searches go only so far.
+_FULL_SEARCHES = 32
+_SHORT_SEARCH = 2**14
 
 
 class Question(str):
@@ -25,6 +32,8 @@ class Question(str):
 
 
 class Encoded(NamedTuple):
+    """A prompt as token ids."""
+
     ids: list[int]
     boundaries: Sequence[int] = ()  # the lengths at which its messages and documents end
     continued: bool = False  # whether the reply carries the same text on, rather than starting a message
@@ -36,41 +45,23 @@ def encode_prompt(
     sys_prompt: str | None,
     raw: bool,
     template_kwargs: Mapping[str, Any] | None,
+    max_seq_length: int | None = None,
 ) -> Encoded:
-    if isinstance(prompt, str):
-        if not prompt:
-            raise LitCacheError("The prompt is empty. Give some text.")
-        if raw or not tokenizer.chat_template:
-            if sys_prompt is not None or template_kwargs:
-                cause = "raw skips the chat template" if raw else "this model has no chat template"
-                raise LitCacheError(
-                    f"sys_prompt and template_kwargs cannot be used, because {cause}. Put it in the prompt."
-                )
-            return Encoded(
-                *tokenizer.encode_marked(prompt, True, [len(prompt.document)] if isinstance(prompt, Question) else []),
-                True,
-            )
-        prompt = [{"role": "user", "content": prompt}]
-    elif raw:
-        raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
-    if not tokenizer.chat_template:
-        raise LitCacheError("This model has no chat template, so it cannot take a conversation. Give it a string.")
-    messages = checked_messages(prompt, tokenizer)
-    if sys_prompt is not None:
-        if messages[0]["role"] == "system":
-            raise LitCacheError("The conversation has a system message, and sys_prompt gives another. Leave one out.")
-        prompt = [{"role": "system", "content": sys_prompt}, *prompt]
-        messages = checked_messages(prompt[:1], tokenizer) + messages
-    text = render_messages(tokenizer, messages, template_kwargs or {})
-
-    marks, position = [], 0
-    for given, message in zip(prompt, messages, strict=True):
-        content = (message.get("content") or "").strip()
-        if content and (start := text.find(content, position)) >= 0:  # a template may drop or rewrite a message
-            position = start + len(content)
-            document = [given["content"].document.strip()] if isinstance(given.get("content"), Question) else []
-            marks += [*(start + len(tokenizer.escape(part)) for part in document), position]
-    return Encoded(*tokenizer.encode_escaped(text, marks))
+    """A prompt far longer than `max_seq_length` is refused before all of it is tokenised."""
+    if prompt == "":
+        raise LitCacheError("The prompt is empty. Give some text.")
+    needs_template = sys_prompt is not None or bool(template_kwargs)
+    _check_options(tokenizer, isinstance(prompt, str), raw, needs_template)
+    try:
+        if isinstance(prompt, str) and (raw or not tokenizer.chat_template):
+            return _encode_text(tokenizer, prompt, max_seq_length)
+        conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return _encode_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, max_seq_length)
+    except TooManyTokensError as error:
+        raise LitCacheError(
+            f"The prompt has about {error.estimate} tokens, which leaves no room for a reply in a context of "
+            f"{max_seq_length} (max_seq_length). Shorten it."
+        ) from None
 
 
 def checked_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
@@ -80,10 +71,75 @@ def checked_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> l
 
 
 def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras: Mapping[str, Any]) -> str:
+    """What the chat template makes of checked messages. `extras` are its other variables."""
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer.named_tokens}
-    variables |= plain_data(extras, "template_kwargs") | {"messages": messages}
-    variables |= {name: _escaped(variables[name], tokenizer) for name in ("tools", "documents")}
-    return render(tokenizer.chat_template or "", variables)
+    variables |= plain_data(extras, "template_kwargs")
+    for name in ("tools", "documents"):
+        variables[name] = _escaped(variables[name], tokenizer)
+    template = tokenizer.template_for(variables)
+    return render(template, variables | {"messages": fit_to_template(messages, template)})
+
+
+def _check_options(tokenizer: Tokenizer, is_text: bool, raw: bool, needs_template: bool) -> None:
+    if tokenizer.chat_template and not raw:
+        return
+    if not is_text and raw:
+        raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
+    if not is_text:
+        raise LitCacheError("This model has no chat template, so it cannot take a conversation. Give it a string.")
+    if needs_template:
+        cause = "raw skips the chat template" if raw else "this model has no chat template"
+        raise LitCacheError(f"sys_prompt and template_kwargs cannot be used, because {cause}. Put it in the prompt.")
+
+
+def _encode_text(tokenizer: Tokenizer, text: str, limit: int | None) -> Encoded:
+    marks = [len(text.document)] if isinstance(text, Question) else []
+    ids, boundaries = tokenizer.encode_marked(text, True, marks, limit)
+    return Encoded(ids, boundaries, continued=True)
+
+
+def _encode_conversation(
+    tokenizer: Tokenizer,
+    conversation: Sequence[Message],
+    sys_prompt: str | None,
+    extras: Mapping[str, Any],
+    limit: int | None,
+) -> Encoded:
+    messages = checked_messages(conversation, tokenizer)
+    if sys_prompt is not None:
+        if messages[0]["role"] == "system":
+            raise LitCacheError("The conversation has a system message, and sys_prompt gives another. Leave one out.")
+        system = {"role": "system", "content": sys_prompt}
+        conversation = [system, *conversation]
+        messages = checked_messages([system], tokenizer) + messages
+    text = render_messages(tokenizer, messages, extras)
+    marks = _message_ends(tokenizer, text, conversation, messages)
+    return Encoded(*tokenizer.encode_escaped(text, marks, limit))
+
+
+def _message_ends(
+    tokenizer: Tokenizer, text: str, conversation: Sequence[Message], messages: list[dict[str, Any]]
+) -> list[int]:
+    """Where in the rendered text each message ends, and the document of each Question."""
+    marks = []
+    position = 0
+    misses = 0
+    for given, message in zip(conversation, messages, strict=True):
+        content = message["content"].strip()
+        if not content:
+            continue
+        reach = len(text) if misses < _FULL_SEARCHES else position + len(content) + _SHORT_SEARCH
+        start = text.find(content, position, reach)
+        if start < 0:  # a template may drop or rewrite a message
+            misses += 1
+            if message["role"] not in USUAL_ROLES:
+                warnings.warn(f"The chat template leaves out messages with the role {message['role']!r}.", stacklevel=2)
+            continue
+        if isinstance(question := given.get("content"), Question):
+            marks.append(start + len(tokenizer.escape(question.document.strip())))
+        position = start + len(content)
+        marks.append(position)
+    return marks
 
 
 def _escaped(value: Any, tokenizer: Tokenizer) -> Any:

@@ -1,54 +1,50 @@
-"""A checkpoint's tokenizer, with its special tokens and chat template."""
+"""A checkpoint's tokenizer, with its special tokens and chat templates."""
 
-import bisect
-import functools
 import re
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 
-from litcache.errors import LitCacheError, first_line, is_integer
+from litcache.errors import LitCacheError, check_choice, first_line, is_integer
 from litcache.files import read_json_object, read_text
+from litcache.text import declarations
+from litcache.text.declarations import DEFAULT_TEMPLATE
+from litcache.text.quoting import Quoting
+from litcache.text.windows import token_windows
 
 TOKENIZER_FILE = "tokenizer.json"
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_TOOL_TEMPLATE = "tool_use"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-# Unicode reserves these two for a program's internal use. They enclose the number of a special token's text.
-_ESCAPED = re.compile("\ufdd0(\\d+)\ufdd1")
 
 
 class Tokenizer:
+    """Turns text into token ids and back. Only `encode` and `decode` are public."""
+
     def __init__(self, folder: Path) -> None:
-        path = folder / TOKENIZER_FILE
-        try:
-            self.core = tokenizers.Tokenizer.from_str(read_text(path))
-        except LitCacheError:
-            raise
-        except Exception as error:  # the library raises nothing narrower
-            raise LitCacheError(f"{path} is damaged ({first_line(error)}). Download it again.") from error
-        self.core.no_truncation()
-        self.core.no_padding()
-        settings = read_json_object(folder / "tokenizer_config.json", optional=True)
-        given = read_json_object(folder / "special_tokens_map.json", optional=True) | {
-            k: v for k, v in settings.items() if v
-        }
-        contents = {name: _content(given.get(name)) for name in _NAMED_TOKENS}
-        self.named_tokens = {name: content for name, content in contents.items() if isinstance(content, str)}
-        self.bos_id, self.eos_id = (
-            self.core.token_to_id(self.named_tokens.get(name, "")) for name in _NAMED_TOKENS[:2]
-        )
+        self.core = _read_core(folder / TOKENIZER_FILE)
+        settings = read_json_object(folder / declarations.SETTINGS_FILE, optional=True)
+
+        self.named_tokens = declarations.add_declared_tokens(self.core, folder, settings)
+        added = self.core.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
+        end_token = self.named_tokens.get("eos_token") or declarations.older_end_token(folder)
+        self.eos_id: int | None = self.core.token_to_id(end_token)
+        self.bos_id: int | None = self.core.token_to_id(self.named_tokens.get("bos_token", ""))
         self._adds_bos = settings.get("add_bos_token") is True
-        self.special_tokens = {
-            i: token.content for i, token in self.core.get_added_tokens_decoder().items() if token.special
-        }
-        self.chat_template = _read_template(folder, settings)
+        self._quoting = Quoting(self.core, self.special_tokens)
+
+        self.other_templates = declarations.read_templates(folder, settings)
+        self.chat_template = self.other_templates.pop(DEFAULT_TEMPLATE, None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens in the text count as such. `add_special_tokens` adds those that begin a model's input."""
-        return self.encode_marked(text, add_special_tokens)[0]
+        ids, _ = self.encode_marked(text, add_special_tokens)
+        return ids
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """An id that the tokenizer does not have gives no text."""
@@ -59,98 +55,116 @@ class Tokenizer:
         text: str = self.core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
         return text
 
-    def set_bare_template(self, template: str) -> None:
-        """One that is only a format, and leaves the first token to the tokenizer."""
-        begins = template and self.encode("")[:1] == [self.bos_id]
-        self.chat_template = ("{{ bos_token }}" if begins else "") + template
+    def encode_array(
+        self, text: str, add_special_tokens: bool = True, progress: Callable[[int], object] | None = None
+    ) -> np.ndarray:
+        """The ids of `encode` as int32, for a text of any length, in little more memory than they take.
 
-    def is_silent(self, token_id: int) -> bool:
-        return token_id in self.special_tokens or self.core.id_to_token(token_id) is None
+        `progress` is called now and then with the number of characters read since its last call, as tqdm's `update` is.
+        """
+        ids = array("i")
+        position = 0
+        for window in token_windows(self.core, _checked_text(text)):
+            ids.extend(window.ids)
+            if progress is not None:
+                progress(window.stop - position)
+            position = window.stop
+        if add_special_tokens:
+            before, after = self._frame(ids[:1].tolist())
+            ids[:0] = array("i", before)
+            ids.extend(after)
+        return np.frombuffer(ids, np.intc)
 
-    def is_byte(self, token_id: int) -> bool:
-        return _BYTE_TOKEN.fullmatch(self.core.id_to_token(token_id) or "") is not None
+    def encode_marked(
+        self, text: str, add_special_tokens: bool, marks: Sequence[int] = (), limit: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The ids, and for each mark, which is an offset into the text, how many of them end by then.
+
+        A text with far more than `limit` tokens raises TooManyTokensError, without being read to its end.
+        """
+        ids, lengths = _encode(self.core, _checked_text(text), marks, limit)
+        if not add_special_tokens:
+            return ids, lengths
+        before, after = self._frame(ids[:1])
+        return before + ids + after, [len(before) + length for length in lengths]
 
     def escape(self, text: str) -> str:
         """Hides the special tokens in a message, so that `encode_escaped` spells them out as the text they are."""
-        return self._special_texts.sub(lambda match: f"\ufdd0{self._escapes.index(match[0])}\ufdd1", text)
+        return self._quoting.escape(text)
 
-    def encode_marked(
-        self, text: str, add_special_tokens: bool, marks: Sequence[int] = ()
-    ) -> tuple[list[int], list[int]]:
-        """The ids, and for each mark, an offset into the text, how many of them end by then."""
-        encoding = self._encoding(text, add_special_tokens)
-        ids: list[int] = encoding.ids
-        first = self.bos_id if add_special_tokens and self._adds_bos else None
-        added = [] if first is None or ids[:1] == [first] else [first]
-        ends = [end for _, end in encoding.offsets] if marks else []
-        return added + ids, [len(added) + bisect.bisect_right(ends, mark) for mark in marks]
+    def encode_escaped(self, text: str, marks: Sequence[int], limit: int | None = None) -> tuple[list[int], list[int]]:
+        """As `encode_marked`, for what a chat template made of escaped messages."""
+        if not self._quoting.has_escapes(text):
+            return _encode(self.core, text, marks, limit)
+        speller = self._quoting.speller
+        ids, lengths = _encode(speller.core, *self._quoting.for_speller(text, marks), limit)
+        return [speller.true_ids.get(i, i) for i in ids], lengths
 
-    def encode_escaped(self, text: str, marks: Sequence[int]) -> tuple[list[int], list[int]]:
-        if not _ESCAPED.search(text):
-            return self.encode_marked(text, False, marks)
-        encoding = self._encoding(text, False)
-        ids: list[int] = []
-        between: list[int] = []  # the ids since the last true special token
-        lengths: dict[int, int] = {}
-        start = 0
-        for token, (begin, end) in [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), 0))]:
-            if token is not None and not (
-                token in self.special_tokens and self.special_tokens[token] in text[begin:end]
-            ):
-                between.append(token)
-                continue
-            for mark in {mark for mark in marks if mark <= begin} - lengths.keys():
-                lengths[mark] = len(ids) + len(self._spell(text[start:mark]))
-            ids += self._spell(text[start:begin]) if _ESCAPED.search(text, start, begin) else between
-            ids += [] if token is None else [token]
-            between, start = [], end
-        return ids, [lengths[mark] for mark in marks]
+    def template_for(self, variables: Mapping[str, Any]) -> str:
+        """The template that `chat_template` names; else the one for tools, if there are both; else the default."""
+        if not self.chat_template:
+            return ""
+        templates = {DEFAULT_TEMPLATE: self.chat_template, **self.other_templates}
+        name = variables.get("chat_template")
+        if name is None:
+            for_tools = variables.get("tools") is not None and _TOOL_TEMPLATE in templates
+            name = _TOOL_TEMPLATE if for_tools else DEFAULT_TEMPLATE
+        check_choice("chat_template", name, templates)
+        return templates[name]
 
-    def _spell(self, escaped: str) -> list[int]:
-        plain = _ESCAPED.sub(lambda match: self._escapes[int(match[1])], escaped)
-        ids: list[int] = self._spelling.encode(plain, add_special_tokens=False).ids
-        return ids
+    def set_bare_template(self, template: str) -> None:
+        """Replaces the templates by one that is only a format, and leaves the first token to the tokenizer."""
+        begins_with_bos = template and self.encode("")[:1] == [self.bos_id]
+        self.chat_template = "{{ bos_token }}" + template if begins_with_bos else template
+        self.other_templates = {}
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
-        if not isinstance(text, str):
-            raise LitCacheError(f"Only text can be encoded, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise LitCacheError(
-                f"The text is not valid Unicode at character {error.start}. Supply it as UTF-8."
-            ) from error
-        return self.core.encode(text, add_special_tokens=add_special_tokens)
+    def is_known(self, token_id: int) -> bool:
+        """A model's vocabulary may be padded with ids that stand for nothing."""
+        return self.core.id_to_token(token_id) is not None
 
-    @functools.cached_property
-    def _escapes(self) -> list[str]:
-        return [*sorted(self.special_tokens.values(), key=len, reverse=True), "\ufdd0"]
+    def is_silent(self, token_id: int) -> bool:
+        """Whether the token adds nothing to a reply's text."""
+        return token_id in self.special_tokens or not self.is_known(token_id)
 
-    @functools.cached_property
-    def _special_texts(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self._escapes)))
+    def is_byte(self, token_id: int) -> bool:
+        """Whether it is one of SentencePiece's fallback tokens, a run of which is decoded as a whole."""
+        return _BYTE_TOKEN.fullmatch(self.core.id_to_token(token_id) or "") is not None
 
-    @functools.cached_property
-    def _spelling(self) -> Any:
-        copy = tokenizers.Tokenizer.from_str(self.core.to_str())
-        copy.encode_special_tokens = True
-        return copy
+    def _frame(self, first_ids: list[int]) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text which starts with these ids."""
+        # A special token is a text that every tokenizer can encode.
+        sample = self.core.encode(next(iter(self.special_tokens.values()), "a"))
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        before = sample.ids[: own[0]] if own else sample.ids
+        after = sample.ids[own[-1] + 1 :] if own else []
+        if self._adds_bos and self.bos_id is not None and (before or first_ids)[:1] != [self.bos_id]:
+            before = [self.bos_id, *before]
+        return before, after
 
 
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
+def _read_core(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        core = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise LitCacheError(f"{path} is damaged ({first_line(error)}). Download it again.") from error
+    core.no_truncation()
+    core.no_padding()
+    return core
 
 
-def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    template = settings.get("chat_template") or read_json_object(folder / "chat_template.json", optional=True).get(
-        "chat_template"
-    )
-    if isinstance(template, list):
-        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
-    if isinstance(template, dict):
-        template = template.get("default", template)
-    if not isinstance(template, str | None):
-        raise LitCacheError(f"The chat_template in {folder} is not text, and none is named 'default'. Repair it.")
-    return template
+def _checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise LitCacheError(f"Only text can be encoded, not {type(text).__name__}.")
+    return text
+
+
+def _encode(core: Any, text: str, marks: Sequence[int], limit: int | None) -> tuple[list[int], list[int]]:
+    ids: list[int] = []
+    lengths: dict[int, int] = {}
+    waiting = sorted(set(marks), reverse=True)
+    for window in token_windows(core, text, limit):
+        while waiting and (index := window.index_after(waiting[-1])) < window.last:
+            lengths[waiting.pop()] = len(ids) + index - window.first
+        ids += window.ids
+    return ids, [lengths.get(mark, len(ids)) for mark in marks]
