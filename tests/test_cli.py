@@ -17,7 +17,8 @@ from litcache.cli.inputs import read_prompts
 def run(folder, capsys):
     def command(*flags):
         capsys.readouterr()
-        status = main(["generate", str(folder), "--max_new_tokens", "6", *map(str, flags)])
+        model = [] if "--model" in flags else [str(folder)]
+        status = main(["generate", *model, "--max_new_tokens", "6", *map(str, flags)])
         return status, *capsys.readouterr()
 
     return command
@@ -83,6 +84,7 @@ def test_each_recipe_runs(run, recipe):
 TWO = ["[INST] é", "123"]
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     ("name", "content"),

@@ -21,7 +21,7 @@ from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE
 from litcache.checkpoint.table import TableEntry
 from litcache.checkpoint.weights import weight_table
 from litcache.errors import LitCacheError, check_number, first_line
-from litcache.files import replacing
+from litcache.files import is_vacant, replacing
 from litcache.gpt import GPT
 from litcache.model.config import Config
 
@@ -42,7 +42,7 @@ def read_own_config(raw: Mapping[str, Any], path: Path) -> Config:
 
 
 def check_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not is_vacant(folder):
         raise LitCacheError(f"{folder} exists and is not an empty folder. Choose another, or delete it.")
 
 

@@ -24,6 +24,7 @@ class Settings:
     """
     Args:
         text: A file of your own text; - is standard input.
+        encoding: That of the text, such as gbk, if it is neither Unicode nor Windows-1252.
         tokens: How many tokens of it to use. Defaults to 2048, or as many as the text and the context allow.
         kv_cache: A cache to measure: exact, window, h2o, snapkv, or an import path. Defaults to the first four.
         kv_dtype: A type to measure each cache with. Defaults to float16; with no kv_cache given, the exact cache
@@ -35,6 +36,7 @@ class Settings:
     """
 
     text: Path | None = None
+    encoding: str | None = None
     tokens: int | None = None
     kv_cache: str | Sequence[str] | None = None
     kv_dtype: str | Sequence[str] | None = None
@@ -67,7 +69,10 @@ def main(argv: Sequence[str]) -> None:
     command.parse(argv)
     settings = Settings(**command.arguments(Settings))
     check_integer("passkeys", settings.passkeys, minimum=0)
-    text = inputs.piped_text(required=True) if settings.text is None else inputs.read_file_or_stdin(settings.text)
+    if settings.text is None:
+        text = inputs.piped_text(required=True, encoding=settings.encoding)
+    else:
+        text = inputs.read_file_or_stdin(settings.text, settings.encoding)
     if not text.strip():
         raise LitCacheError("There is no text to measure on. Give --text FILE.")
     json_path, plot_path = (as_path(settings.out_dir) / name for name in _FILES)

@@ -30,6 +30,7 @@ class InputAndOutput:
         prompts: A file of many prompts: one a line, a JSON list, or JSON lines; - is standard input.
         prompt_cache: A file that keeps what is computed for the prompt. It is read if it exists, and then written.
         json: Print each reply as a line of JSON, with its token ids and statistics.
+        encoding: That of the prompts' file or piped text, such as gbk, if it is neither Unicode nor Windows-1252.
     """
 
     prompt: str | None = None
@@ -37,15 +38,16 @@ class InputAndOutput:
     prompts: Path | None = None
     prompt_cache: Path | None = None
     json: bool = False
+    encoding: str | None = None
 
     def read(self) -> Any:
         if self.prompts is not None:
             if self.prompt is not None or self.prompt_file is not None:
                 raise LitCacheError("--prompts cannot go with --prompt or --prompt_file. Give one of them.")
-            return inputs.read_prompts(self.prompts)
+            return inputs.read_prompts(self.prompts, self.encoding)
         if self.prompt_file is None:
-            document = inputs.piped_text(required=self.prompt is None)
-        elif not (document := inputs.read_file_or_stdin(self.prompt_file)).strip():
+            document = inputs.piped_text(required=self.prompt is None, encoding=self.encoding)
+        elif not (document := inputs.read_file_or_stdin(self.prompt_file, self.encoding)).strip():
             raise LitCacheError(f"{self.prompt_file} is empty. Check the path.")
         if document.strip():
             return Question(document, self.prompt) if self.prompt else document.removesuffix("\n")

@@ -1,8 +1,11 @@
 """Command-line options from signatures and docstrings, so that flags and Python arguments cannot drift apart."""
 
 import inspect
+import re
 import typing
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,29 +17,59 @@ from litcache.files import as_path, read_yaml_mapping
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_TYPES = {bool: "true or false", int: "a whole number", float: "a number"}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 _MAPPING = """JSON such as '{"name": false}'"""
 _BOOLEANS = ("true", "false", "yes", "no")
+_DECIMAL = re.compile(r"[-+]?[0-9]{1,100}")
+_STRUCTURED = {"kv_dtype": list, "json_schema": dict}  # text options that a YAML file may also give in this form
 
 
 class _Parser(ArgumentParser):
+    """jsonargparse's parser, which raises our error where it would exit."""
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise LitCacheError(message.splitlines()[0])
 
 
+@dataclass(frozen=True)
+class _Flag:
+    """One option of a command. `types` holds its annotation and, of a union, each member."""
+
+    default: Any
+    types: frozenset[Any] = frozenset({str})
+
+    @property
+    def is_text(self) -> bool:
+        return str in self.types or Path in self.types
+
+    @property
+    def is_repeatable(self) -> bool:
+        return Sequence[str] in self.types
+
+    @property
+    def expected(self) -> str:
+        """What its value must be, in words."""
+        choices = {choice for kind in self.types for choice in typing.get_args(kind) if isinstance(choice, str)}
+        type_names = [words for kind, words in _TYPE_NAMES.items() if kind in self.types]
+        return " or ".join([*sorted(choices), *type_names]) or _MAPPING
+
+
 class Command:
-    """jsonargparse reads values as YAML, so whatever may be text is kept from it, and stays exactly as typed."""
+    """The options of one command. After `parse`, `values` holds them all by name.
+
+    jsonargparse writes the help and checks types. But it reads values as YAML, so whatever may be text is kept from
+    it, and stays exactly as typed.
+    """
 
     def __init__(self, name: str, description: str, model: str | None = DEFAULT_MODEL) -> None:
+        self.values: dict[str, Any] = {}
         self._parser = _Parser(prog=f"litcache {name}", description=description, usage="%(prog)s [MODEL] [options]")
         self._parser.add_argument("--model", metavar="MODEL", default=model, help="A Hugging Face id, or a folder.")
         self._parser.add_argument(
             "--config", metavar="FILE", help="A YAML file of these options, which flags override."
         )
-        self._defaults: dict[str, Any] = {"model": model}
-        self._texts, self._lists, self._booleans = {"model", "config"}, set[str](), set[str]()
-        self._expected: dict[str, str] = {}
-        self._owners: dict[Callable[..., Any], list[str]] = {}
+        self._flags = {"model": _Flag(model)}
+        self._names_by_function: dict[Callable[..., Any], list[str]] = {}
 
     def add(
         self,
@@ -46,101 +79,112 @@ class Command:
         only: Collection[str] = (),
         prefix: str = "",
     ) -> None:
+        """Adds a flag for each argument of `function` that has a default, as a section of the help."""
         helps = {entry.arg_name: entry.description for entry in docstring_parser.parse(function.__doc__ or "").params}
         group = self._parser.add_argument_group(title)
-        self._owners[function] = []
+        self._names_by_function[function] = []
         for argument, parameter in inspect.signature(function).parameters.items():
-            if argument in skip or (only and argument not in only) or parameter.default is parameter.empty:
+            wanted = argument not in skip and (not only or argument in only)
+            if not wanted or parameter.default is parameter.empty:
                 continue
             name = prefix + argument
-            kinds = {parameter.annotation, *typing.get_args(parameter.annotation)}
-            options: dict[str, Any] = {"type": parameter.annotation}
-            if kinds & {str, Path}:
-                self._texts.add(name)
-                options = {}
-            if Sequence[str] in kinds:
-                self._lists.add(name)
-            if bool in kinds:
-                self._booleans.add(name)
-            text = " ".join((helps.get(argument) or "").split()) + " May be given several times." * (
-                name in self._lists
-            )
-            group.add_argument(f"--{name}", default=parameter.default, help=text, **options)
-            self._defaults[name] = parameter.default
-            inner = (choice for kind in kinds for choice in typing.get_args(kind))
-            choices = " or ".join(sorted({choice for choice in inner if isinstance(choice, str)}))
-            forms = [choices, *(words for kind, words in _TYPES.items() if kind in kinds)]
-            self._expected[name] = " or ".join(filter(None, forms)) or _MAPPING
-            self._owners[function].append(name)
+            flag = _Flag(parameter.default, frozenset({parameter.annotation, *typing.get_args(parameter.annotation)}))
+            self._flags[name] = flag
+            self._names_by_function[function].append(name)
+
+            description = " ".join((helps.get(argument) or "").split())
+            if flag.is_repeatable:
+                description += " May be given several times."
+            typed = {} if flag.is_text else {"type": parameter.annotation}
+            group.add_argument(f"--{name}", default=flag.default, help=description, **typed)
 
     def parse(self, argv: Sequence[str]) -> None:
-        texts, flags = self._split(list(argv))
-        configured = self._read_config(as_path(texts.pop("config"))) if "config" in texts else {}
-        self.values: dict[str, Any] = dict(self._defaults)
-        for name, value in (configured | flags).items():
-            self.values[name] = value if name in self._texts else self._typed(name, value)
-        self.values |= texts
+        """Flags override the file of --config, which overrides the defaults."""
+        given = self._read_flags(argv)
+        configured = self._read_config(as_path(given.pop("config"))) if "config" in given else {}
+        self.values = {name: flag.default for name, flag in self._flags.items()}
+        for name, value in (configured | given).items():
+            self.values[name] = value if self._flags[name].is_text else self._typed(name, value)
 
     def arguments(self, function: Callable[..., Any]) -> dict[str, Any]:
-        return {name.rpartition(".")[2]: self.values[name] for name in self._owners[function]}
+        """The values of the flags that were added for this function, under its own names for them."""
+        return {name.rpartition(".")[2]: self.values[name] for name in self._names_by_function[function]}
 
     def _typed(self, name: str, value: Any) -> Any:
         try:
-            if isinstance(value, str):
-                return self._parser.parse_args([f"--{name}={value}"])[name]
-            return self._parser.parse_object({name: value})[name]
+            if not isinstance(value, str):
+                return self._parser.parse_object({name: value})[name]
+            written = int(value) if _DECIMAL.fullmatch(value) else value  # as YAML, 010 would be eight
+            return self._parser.parse_args([f"--{name}={written}"])[name]
         except LitCacheError as error:
-            raise LitCacheError(f"--{name} must be {self._expected[name]}, not {str(value)[:60]!r}.") from error
+            raise LitCacheError(f"--{name} must be {self._flags[name].expected}, not {str(value)[:60]!r}.") from error
 
-    def _split(self, argv: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The text options, and the others."""
-        texts: dict[str, Any] = {}
-        flags = {}
-        while argv:
-            word = argv.pop(0)
+    def _read_flags(self, argv: Sequence[str]) -> dict[str, Any]:
+        """What was typed for each flag; for a repeatable one, a list."""
+        given: dict[str, Any] = {}
+        for name, value in self._names_and_values(list(argv)):
+            if name in self._flags and self._flags[name].is_repeatable:
+                given.setdefault(name, []).append(value)
+                continue
+            if name in given:
+                warnings.warn(f"--{name} takes one value and was given again. Only the last is used.", stacklevel=2)
+            given[name] = value
+        return given
+
+    def _names_and_values(self, words: list[str]) -> Iterator[tuple[str, str]]:
+        has_model = False
+        while words:
+            word = words.pop(0)
             if word in ("-h", "--help"):
                 self._parser.parse_args([word])
-            if not word.startswith("-"):
-                if "model" in texts:
-                    raise LitCacheError(f"Unexpected argument {word!r}. Give the prompt after --prompt, in quotes.")
-                texts["model"] = word
-                continue
-            flag, has_value, value = word.partition("=")
-            name = flag.lstrip("-").replace("-", "_")
-            if name not in self._defaults and name != "config":
-                raise LitCacheError(
-                    f"Unknown option {flag}.{suggestion(f'--{name}', (f'--{n}' for n in self._defaults))}"
-                )
-            if not has_value and name in self._booleans:
-                value = argv.pop(0) if argv and argv[0].lower() in _BOOLEANS else "true"
-            elif not has_value:
-                if not argv:
-                    raise LitCacheError(f"{flag} needs a value.")
-                value = argv.pop(0)
-            if name in self._texts:
-                texts[name] = [*texts.get(name, ()), value] if name in self._lists else value
+            if word.startswith("-"):
+                name, value = self._take_flag(word, words)
+            elif has_model:
+                raise LitCacheError(f"Unexpected argument {word!r}. Give the prompt after --prompt, in quotes.")
             else:
-                flags[name] = value
-        return texts, flags
+                name, value = "model", word
+            has_model = has_model or name == "model"
+            yield name, value
+
+    def _take_flag(self, word: str, following: list[str]) -> tuple[str, str]:
+        """A flag's name and its value, which is removed from the `following` words unless it came after =."""
+        typed, equals, value = word.partition("=")
+        name = typed.lstrip("-").replace("-", "_")
+        if name not in self._flags and name != "config":
+            known = [f"--{other}" for other in self._flags]
+            raise LitCacheError(f"Unknown option {typed}.{suggestion(f'--{name}', known)}")
+        if equals:
+            return name, value
+        is_boolean = name in self._flags and bool in self._flags[name].types
+        if is_boolean and not (following and following[0].lower() in _BOOLEANS):
+            return name, "true"
+        if not following:
+            raise LitCacheError(f"{typed} needs a value.")
+        return name, following.pop(0)
+
+    def _read_config(self, path: Path) -> dict[str, Any]:
+        values = self._flatten(read_yaml_mapping(path))
+        as_written = self._flatten(read_yaml_mapping(path, as_text=True))
+        for name, value in values.items():
+            if name not in self._flags:
+                raise LitCacheError(f"{path} has the unknown option {name!r}.{suggestion(name, self._flags)}")
+            flag = self._flags[name]
+            if not flag.is_text or isinstance(value, _STRUCTURED.get(name, ())):
+                continue
+            if isinstance(value, dict) or (isinstance(value, list) and not flag.is_repeatable):
+                raise LitCacheError(f"In {path}, {name} must be text. Put it in quotes.")
+            # `null` leaves an option unset, but as a prompt it is the word.
+            unset = value is None and (name != "prompt" or not as_written[name])
+            values[name] = flag.default if unset else as_written[name]
+        return values
 
     def _flatten(self, values: dict[str, Any]) -> dict[str, Any]:
         """Turns a section such as `train:` into options such as train.epochs."""
         flat: dict[str, Any] = {}
         for name, value in values.items():
-            section = isinstance(value, dict) and any(known.startswith(f"{name}.") for known in self._defaults)
-            flat |= {f"{name}.{key}": inner for key, inner in value.items()} if section else {name: value}
+            is_section = isinstance(value, dict) and any(known.startswith(f"{name}.") for known in self._flags)
+            if is_section:
+                flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+            else:
+                flat[name] = value
         return flat
-
-    def _read_config(self, path: Path) -> dict[str, Any]:
-        values, as_written = (self._flatten(read_yaml_mapping(path, as_text=as_text)) for as_text in (False, True))
-        for name, value in values.items():
-            if name not in self._defaults:
-                raise LitCacheError(f"{path} has the unknown option {name!r}.{suggestion(name, self._defaults)}")
-            if name in self._texts:
-                if isinstance(value, {"kv_dtype": list, "json_schema": dict}.get(name, ())):
-                    continue
-                if isinstance(value, dict) or (isinstance(value, list) and name not in self._lists):
-                    raise LitCacheError(f"In {path}, {name} must be text. Put it in quotes.")
-                unset = value is None and (name != "prompt" or not as_written[name])
-                values[name] = self._defaults[name] if unset else as_written[name]
-        return values
