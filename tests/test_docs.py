@@ -2,12 +2,15 @@
 
 import importlib
 import inspect
+import operator
 import re
 from pathlib import Path
 
 import pytest
+import tiny
 
-from litcache import GPT, LLM
+from litcache import GPT, LLM, Block
+from litcache.kvcache import EvictingKVCache
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(
@@ -46,6 +49,41 @@ def test_the_reference_lists_each_public_name(module):
         name for row in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)
     }
     assert listed == set(importlib.import_module(module).__all__)
+
+
+class Latest(EvictingKVCache):
+    def score(self, entries):
+        return entries.positions
+
+
+def test_each_member_that_the_reference_lists_exists(tokenizer_dir):
+    llm = tiny.llm("hybrid", tokenizer_dir)
+    reply = llm.complete("Hi", max_new_tokens=1, logprobs=1)
+    instances = {
+        "`LLM`": llm,
+        "`Completion`": reply,
+        "`GPT`": llm.model,
+        "`Block`": Block(llm.config, 0),
+        "`Config`": llm.config,
+        "`llm.tokenizer`": llm.tokenizer,
+        "A stream": llm.generate("Hi", stream=True),
+        "Each of `Completion.logprobs`": reply.logprobs[0],
+        "The result of `step`": llm.model.step({0: [1]}),
+        "`Memory`": llm.memory,
+        "`KVCache`": Latest(8),
+        "`EvictingKVCache`": Latest(8),
+        "`MultiHeadSelfAttention`": llm.model.mha,
+    }
+    not_members = {"hidden_layers", "mha_kwargs"}  # arguments, which a row mentions
+    tables = re.findall(r"\| Members \|\n\|---\|---\|\n(.*?)\n\n", REFERENCE, re.DOTALL)
+    checked = set()
+    for name, cell in re.findall(r"^\| (.*?) \| (.*) \|$", "\n".join(tables), re.MULTILINE):
+        members = set(re.findall(r"`([a-z][\w.]*)[`(]", cell)) - not_members
+        for member in members:
+            assert name in instances, f"The reference lists members of {name}. Add one to this test."
+            operator.attrgetter(member)(instances[name])
+            checked.add(name)
+    assert checked == set(instances)
 
 
 @pytest.mark.parametrize("function", [LLM.load, LLM.complete, LLM.distribute, GPT.set_kv_caches, GPT.step])
