@@ -8,7 +8,7 @@ from pathlib import Path
 
 from litcache.api import LLM
 from litcache.bench import report
-from litcache.bench.measure import Bench, Choice
+from litcache.bench.measure import Bench, CacheSetting
 from litcache.caches.select import resolve, takes_budget
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
@@ -16,12 +16,15 @@ from litcache.errors import LitCacheError, check_integer
 from litcache.files import as_path, replacing
 
 _MIN_TOKENS = 16
-_FILES = ("bench.json", "bench.png")
+_DEFAULT_TOKENS = 2048
+_MAX_CHARACTERS_PER_TOKEN = 64  # so that only the beginning of a large file is tokenised
+_BOUNDED_CACHES = ("window", "h2o", "snapkv")
 
 
 @dataclass
-class Settings:
-    """
+class BenchOptions:
+    """The flags of `litcache bench` that do not choose the model.
+
     Args:
         text: A file of your own text; - is standard input.
         encoding: That of the text, such as gbk, if it is neither Unicode nor Windows-1252.
@@ -45,69 +48,98 @@ class Settings:
     out_dir: str | Path = "out/bench"
     overwrite: bool = False
 
-    def choices(self, tokens: int, attends: bool) -> list[Choice]:
-        budget = max(8, tokens // 4) if self.kv_budget is None else self.kv_budget
-        given = [name for names in _listed(self.kv_cache) for name in names.split(",")]
-        choices = []
-        for name in given or ["exact", *(("window", "h2o", "snapkv") if attends else ())]:
-            cache = None if name == "exact" else name.strip()
-            quantised = ["int8", "int4"] if cache is None and attends and not given else []
-            for dtype in _listed(self.kv_dtype) or ["float16", *quantised]:
-                choices.append(Choice(cache, budget if cache and takes_budget(resolve(cache)) else None, dtype))
-        return list(dict.fromkeys(choices))
+    def cache_settings(self, tokens: int, has_attention: bool) -> list[CacheSetting]:
+        """Each cache with each type. Without attention layers, only the exact cache is measured by default."""
+        names = []
+        for value in _listed(self.kv_cache):
+            names += [name.strip() for name in value.split(",")]
+        if names:
+            pairs = [(name, self._dtypes("float16")) for name in names]
+        elif has_attention:
+            pairs = [("exact", self._dtypes("float16", "int8", "int4"))]
+            pairs += [(name, self._dtypes("float16")) for name in _BOUNDED_CACHES]
+        else:
+            pairs = [("exact", self._dtypes("float16"))]
+
+        settings = []
+        for name, dtypes in pairs:
+            cache = None if name == "exact" else name
+            settings += [CacheSetting(cache, self._budget(cache, tokens), dtype) for dtype in dtypes]
+        return list(dict.fromkeys(settings))
+
+    def _dtypes(self, *defaults: str) -> Sequence[str]:
+        return _listed(self.kv_dtype) or defaults
+
+    def _budget(self, cache: str | None, tokens: int) -> int | None:
+        """None for a cache that takes no budget."""
+        if cache is None or not takes_budget(resolve(cache)):
+            return None
+        return max(8, tokens // 4) if self.kv_budget is None else self.kv_budget
 
 
 def _listed(value: str | Sequence[str] | None) -> Sequence[str]:
-    return [value] if isinstance(value, str) else value or []
+    """The values of a flag that may be given several times."""
+    if isinstance(value, str):
+        return [value]
+    return value or []
 
 
 def main(argv: Sequence[str]) -> None:
     command = Command("bench", "Measure what each cache costs in memory, speed and quality.")
-    command.add("What to measure", Settings)
+    command.add("What to measure", BenchOptions)
     own = ("kv_cache", "kv_budget", "kv_dtype", "max_seq_length", "batch_size", "prefix_reuse", "checkpoint_bytes")
     shared.add_model_options(command, skip=own)
     command.parse(argv)
-    settings = Settings(**command.arguments(Settings))
-    check_integer("passkeys", settings.passkeys, minimum=0)
-    if settings.text is None:
+    options = BenchOptions(**command.arguments(BenchOptions))
+    check_integer("passkeys", options.passkeys, minimum=0)
+    if options.text is None:
         text = inputs.piped_text(required=True, encoding=settings.encoding)
     else:
-        text = inputs.read_file_or_stdin(settings.text, settings.encoding)
+        text = inputs.read_file_or_stdin(options.text, settings.encoding)
     if not text.strip():
         raise LitCacheError("There is no text to measure on. Give --text FILE.")
-    json_path, plot_path = (as_path(settings.out_dir) / name for name in _FILES)
-    if json_path.exists() and not settings.overwrite:
+    json_path = as_path(options.out_dir) / "bench.json"
+    plot_path = as_path(options.out_dir) / "bench.png"
+    if json_path.exists() and not options.overwrite:
         raise LitCacheError(f"{json_path} exists. Choose another --out_dir, or add --overwrite.")
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         shared.report("There will be no plot, because matplotlib is missing: pip install matplotlib")
 
     llm = shared.load_llm(command, prefix_reuse=False)
-    ids = _token_ids(llm, text, settings.tokens)
-    bench = Bench(llm, ids, settings.passkeys)
-    choices = settings.choices(len(ids), attends=any("attention" in kind for kind in llm.config.layer_types))
-    for choice in choices:  # refuse an impossible one before minutes go into the others
-        bench.select(choice)
-    width, rows = max(len(choice.label) for choice in choices), []
-    facts = {"model": command.values["model"], "tokens": len(ids), "passkeys": settings.passkeys}
-    shared.report(f"Measuring {len(choices)} caches on {len(ids)} tokens.")
-    shared.write(report.table_line(None, width) + "\n")
-    for choice in choices:
-        rows.append(bench.measure(choice))
+    ids = _token_ids(llm, text, options.tokens)
+    bench = Bench(llm, ids, options.passkeys)
+    has_attention = any("attention" in kind for kind in llm.config.layer_types)
+    settings = options.cache_settings(len(ids), has_attention)
+    for setting in settings:  # refuse an impossible one before minutes go into the others
+        bench.select(setting)
+
+    width = max(len(setting.label) for setting in settings)
+    facts = {"model": command.values["model"], "tokens": len(ids), "passkeys": options.passkeys}
+    shared.report(f"Measuring {len(settings)} caches on {len(ids)} tokens.")
+    shared.write(report.table_head(width) + "\n")
+    rows = []
+    for setting in settings:
+        rows.append(bench.measure(setting))
         shared.write(report.table_line(rows[-1], width) + "\n")
-        with replacing(json_path) as temporary:
-            temporary.write_text(json.dumps(facts | {"rows": list(map(report.as_record, rows))}, indent=2) + "\n")
+        records = [report.as_record(row) for row in rows]
+        with replacing(json_path) as temporary:  # after each row, so that an interruption loses only one
+            temporary.write_text(json.dumps(facts | {"rows": records}, indent=2) + "\n")
     if can_plot:
         with replacing(plot_path) as temporary:
             report.plot(rows, f"{Path(facts['model']).name}, {len(ids):,} tokens", temporary)
-    shared.report(f"Wrote {json_path}" + f" and {plot_path}" * can_plot)
+        shared.report(f"Wrote {json_path} and {plot_path}")
+    else:
+        shared.report(f"Wrote {json_path}")
 
 
 def _token_ids(llm: LLM, text: str, wanted: int | None) -> list[int]:
-    room = llm.config.block_size - Bench.context_needed(0)
-    count = min(2048, room) if wanted is None else wanted
+    """The first `wanted` tokens of the text; by default, as many as it has and the context holds, up to a limit."""
+    room = Bench.longest_text(llm.config.block_size)
+    count = min(_DEFAULT_TOKENS, room) if wanted is None else wanted
     check_integer("tokens", count, _MIN_TOKENS, room)
-    ids = llm.tokenizer.encode(text[: 64 * count])[:count]
-    if len(ids) < (wanted or _MIN_TOKENS):
-        raise LitCacheError(f"The text has only {len(ids)} tokens, and {wanted or _MIN_TOKENS} are needed. Give more.")
+    ids = llm.tokenizer.encode(text[: _MAX_CHARACTERS_PER_TOKEN * count])[:count]
+    needed = wanted or _MIN_TOKENS
+    if len(ids) < needed:
+        raise LitCacheError(f"The text has only {len(ids)} tokens, and {needed} are needed. Give more.")
     return ids
