@@ -1,11 +1,13 @@
-"""Tokens a second beside llama.cpp, at the same width of weights. docs/performance.md has the method."""
+"""Tokens a second beside llama.cpp, or beside another checkout of litcache. docs/performance.md has the method."""
 
 import json
-import random
+import os
 import statistics
 import subprocess
+import sys
 import time
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,28 +15,64 @@ import numpy as np
 import torch
 from jsonargparse import auto_cli
 
-from litcache import LLM
+HERE = Path(__file__).resolve().parent
 
 
 class Work(NamedTuple):
+    """What one row times: the steps after the prompt, or with no steps, the prompt itself."""
+
     prompt: int
-    steps: int  # none: the prompt is what is timed
+    steps: int
     sequences: int = 1
+    variant: str = "dense"  # or "sliding", or the name of a bounded cache
 
 
-WORK = {
+DENSE_WORK = {
     "decode": Work(1, 32),
     "deep": Work(4096, 32),
     "batch": Work(1, 16, sequences=8),
     "prefill": Work(512, 0),
 }
+WORK = DENSE_WORK | {name: Work(512, 0, variant=name) for name in ("sliding", "window", "h2o", "snapkv")}
 GGUF_SUFFIXES = {"16-bit": "", "int8": "-Q8_0", "int4": "-Q4_0"}
+PAUSE_SECONDS = 0.1  # for the threads of the side that ran last to stop spinning
 
 
-def litcache_speed(llm: LLM, work: Work) -> float:
-    prompts = [random.choices(range(100, 1000), k=work.prompt) for _ in range(work.sequences)]
-    reply = llm.complete(prompts, max_new_tokens=work.steps + 1, ignore_eos=True)[0]
-    return work.sequences * reply.steps / reply.decode_seconds if work.steps else work.prompt / reply.prefill_seconds
+class Worker:
+    """A process of speed_worker.py, which keeps the model loaded with the litcache of one checkout."""
+
+    def __init__(self, checkout: Path, process: subprocess.Popen) -> None:
+        self._checkout = checkout
+        self._process = process
+
+    def run(self, work: Work) -> dict:
+        """It stops the benchmark rather than time the wrong code."""
+        time.sleep(PAUSE_SECONDS)
+        print(json.dumps(work._asdict()), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            sys.exit(f"The worker for {self._checkout} failed.")
+        result = json.loads(line)
+        if Path(result["package"]).parents[1] != self._checkout:
+            sys.exit(f"The worker for {self._checkout} imported {result['package']}. Uninstall that litcache.")
+        if result["backend"] != "native":
+            sys.exit(f"{self._checkout} ran on the {result['backend']} backend. Build its kernels into litcache/ops.")
+        return result
+
+    def speed(self, work: Work) -> float:
+        return self.run(work)["speed"]
+
+    def warm_up(self, work: Work) -> None:
+        self.run(work._replace(prompt=min(work.prompt, 512)))
+
+
+@contextmanager
+def start_worker(checkout: Path, model: str, width: str) -> Iterator[Worker]:
+    command = [sys.executable, HERE / "speed_worker.py", model, width, str(torch.get_num_threads())]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
+        yield Worker(checkout, process)
 
 
 def llama_cpp_speed(binaries: Path, gguf: Path, work: Work, flash_attention: int) -> float:
@@ -43,7 +81,8 @@ def llama_cpp_speed(binaries: Path, gguf: Path, work: Work, flash_attention: int
         flags = f"-c 2048 -npp {work.prompt} -ntg {work.steps} -npl {work.sequences} --output-format jsonl"
     else:
         program, field = "llama-bench", "avg_ts"
-        flags = f"-p 0 -d {work.prompt - (work.prompt == 1)}" if work.steps else f"-p {work.prompt}"
+        depth = 0 if work.prompt == 1 else work.prompt
+        flags = f"-p 0 -d {depth}" if work.steps else f"-p {work.prompt}"
         flags += f" -n {work.steps} -r 1 -o jsonl"
     command = [binaries / program, "-m", gguf, "-t", torch.get_num_threads(), "-fa", flash_attention, *flags.split()]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
@@ -51,8 +90,9 @@ def llama_cpp_speed(binaries: Path, gguf: Path, work: Work, flash_attention: int
     return json.loads(line[line.index("{") :])[field]
 
 
-def bandwidth(buffer: torch.Tensor) -> float:
+def bandwidth() -> float:
     """Bytes a second, reading a buffer far larger than any cache: the better of two of PyTorch's kernels."""
+    buffer = torch.from_numpy(np.ones((2**18, 2**10), np.float32))  # NumPy asks for huge pages
     best = 0.0
     for read in (buffer.sum, lambda: buffer @ buffer[0]) * 2:
         start = time.perf_counter()
@@ -61,49 +101,105 @@ def bandwidth(buffer: torch.Tensor) -> float:
     return best
 
 
-def measure(llm: LLM, gguf: Path, llama_cpp: Path, row: str, runs: int, buffer: torch.Tensor) -> dict[str, float]:
-    work, ours, limits, theirs = WORK[row], [], [], defaultdict(list)
-    litcache_speed(llm, work._replace(prompt=min(work.prompt, 64)))
+def beside_llama_cpp(worker: Worker, binaries: Path, gguf: Path, row: str, runs: int) -> dict[str, float]:
+    """llama.cpp gets the better of its two settings of flash attention, and we run between them."""
+    work = WORK[row]
+    ours = []
+    limits = []
+    theirs = {0: [], 1: []}
+    worker.warm_up(work)
     for _ in range(runs):
-        # A setting of llama.cpp that is a fifth behind in the first run is not run again.
-        best = max((speeds[0] for speeds in theirs.values()), default=0)
-        settings = [setting for setting in (0, 1) if not best or theirs[setting][0] > 0.8 * best]
-        theirs[settings[0]].append(llama_cpp_speed(llama_cpp, gguf, work, settings[0]))
-        ours.append(litcache_speed(llm, work))
-        limits += [bandwidth(buffer)] if row == "decode" else []
-        for setting in settings[1:]:
-            theirs[setting].append(llama_cpp_speed(llama_cpp, gguf, work, setting))
-    result = {"litcache": statistics.median(ours)}
-    result["llama.cpp"] = max(statistics.median(speeds) for speeds in theirs.values() if len(speeds) == runs)
+        first, *others = theirs
+        theirs[first].append(llama_cpp_speed(binaries, gguf, work, first))
+        ours.append(worker.run(work))
+        if row == "decode":
+            limits.append(bandwidth())
+        for setting in others:
+            theirs[setting].append(llama_cpp_speed(binaries, gguf, work, setting))
+        # A setting that is a fifth behind in the first run is not run again.
+        best = max(speeds[0] for speeds in theirs.values())
+        theirs = {setting: speeds for setting, speeds in theirs.items() if speeds[0] > 0.8 * best}
+    result = {
+        "litcache": statistics.median(run["speed"] for run in ours),
+        "llama.cpp": max(map(statistics.median, theirs.values())),
+    }
     if limits:
-        read = sum(weight.nbytes for weight in llm.model.parameters()) + llm.memory.nbytes
-        result |= {"read": result["litcache"] * read, "bandwidth": statistics.median(limits)}
+        result["read"] = result["litcache"] * ours[-1]["bytes"]
+        result["bandwidth"] = statistics.median(limits)
     return result
+
+
+def ratios(numerators: list[float], denominators: list[float]) -> list[float]:
+    """Of the two speeds in each run, which were measured moments apart."""
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def beside_checkouts(workers: dict[str, Worker], row: str, runs: int) -> dict[str, float]:
+    """The sides take turns to go first. A variant's prefill is also compared with the same side's dense prefill."""
+    work = WORK[row]
+    speeds = {side: [] for side in workers}
+    dense_speeds = {side: [] for side in workers}
+    for worker in workers.values():
+        worker.warm_up(work)
+        if work.variant != "dense":
+            worker.warm_up(work._replace(variant="dense"))
+    order = list(workers)
+    for _ in range(runs):
+        for side in order:
+            speeds[side].append(workers[side].speed(work))
+            if work.variant != "dense":
+                dense_speeds[side].append(workers[side].speed(work._replace(variant="dense")))
+        order.reverse()
+
+    result = {side: statistics.median(speeds[side]) for side in workers}
+    if "baseline" in workers:
+        to_baseline = ratios(speeds["litcache"], speeds["baseline"])
+        result |= {"ratio": statistics.median(to_baseline), "lowest": min(to_baseline), "highest": max(to_baseline)}
+    if work.variant != "dense":
+        for side in workers:
+            result[f"{side}_to_dense"] = statistics.median(ratios(speeds[side], dense_speeds[side]))
+    return {name: round(value, 3) for name, value in result.items()}
 
 
 def main(
     model: str,
-    gguf: Path,
-    llama_cpp: Path,
-    rows: tuple[str, ...] = tuple(WORK),
+    gguf: Path | None = None,
+    llama_cpp: Path | None = None,
+    baseline: Path | None = None,
+    rows: tuple[str, ...] = tuple(DENSE_WORK),
     widths: tuple[str, ...] = tuple(GGUF_SUFFIXES),
     runs: int = 5,
     threads: int = torch.get_num_threads(),
 ) -> None:
-    """Prints a line of JSON for each row and width, which plot.py turns into a table and a plot.
+    """Prints a line of JSON for each row and width. plot.py turns those beside llama.cpp into a table and a plot.
 
     Args:
         model: A Hugging Face id or folder.
         gguf: The same model as F16, as in smol.gguf, with smol-Q8_0.gguf and smol-Q4_0.gguf beside it.
         llama_cpp: The folder of llama-bench and llama-batched-bench.
+        baseline: Another checkout of litcache, with its kernels built, to compare with instead of llama.cpp.
+        rows: Of decode, deep, batch and prefill. Without llama.cpp, also sliding, window, h2o and snapkv.
     """
+    known_rows = DENSE_WORK if llama_cpp else WORK
+    if not set(rows) <= set(known_rows):
+        sys.exit(f"The rows are {', '.join(known_rows)}.")
+    if bool(gguf) != bool(llama_cpp) or (llama_cpp and baseline):
+        sys.exit("Give both --gguf and --llama_cpp, or --baseline, or none of them.")
     torch.set_num_threads(threads)
-    buffer = torch.from_numpy(np.ones((2**18, 2**10), np.float32))  # NumPy asks for huge pages
+    checkouts = {"litcache": HERE.parent}
+    if baseline:
+        checkouts["baseline"] = baseline.resolve()
+    name = gguf.stem if gguf else Path(model).name
     for width in widths:
-        llm = LLM.load(model, distribute=None, quantize=None if width == "16-bit" else width, prefix_reuse=False)
-        for row in rows:
-            result = measure(llm, gguf.with_stem(gguf.stem + GGUF_SUFFIXES[width]), llama_cpp, row, runs, buffer)
-            print(json.dumps({"model": gguf.stem, "work": row, "width": width} | result), flush=True)
+        with ExitStack() as stack:
+            workers = {side: stack.enter_context(start_worker(path, model, width)) for side, path in checkouts.items()}
+            for row in rows:
+                if llama_cpp:
+                    peer_file = gguf.with_stem(gguf.stem + GGUF_SUFFIXES[width])
+                    result = beside_llama_cpp(workers["litcache"], llama_cpp, peer_file, row, runs)
+                else:
+                    result = beside_checkouts(workers, row, runs)
+                print(json.dumps({"model": name, "work": row, "width": width} | result), flush=True)
 
 
 if __name__ == "__main__":

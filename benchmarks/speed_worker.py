@@ -1,0 +1,79 @@
+"""One side of speed.py: it keeps a model loaded, and times the work that each line of its input asks for.
+
+It uses only public names, so it runs on whichever checkout PYTHONPATH names.
+"""
+
+import dataclasses
+import functools
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import litcache
+from litcache import LLM
+
+SLIDING_WINDOW = 128
+BUDGET = 64
+
+
+class Models:
+    """A model, and its variants with a sliding window or a bounded cache. Each is loaded when it is first asked for."""
+
+    def __init__(self, model: str, quantize: str | None, scratch: Path) -> None:
+        self._model = model
+        self._scratch = scratch
+        self._load = functools.partial(LLM.load, distribute=None, quantize=quantize, prefix_reuse=False)
+        self._loaded: dict[str, LLM] = {}
+
+    def get(self, variant: str) -> LLM:
+        if variant not in self._loaded:
+            self._loaded[variant] = self._make(variant)
+        return self._loaded[variant]
+
+    def _make(self, variant: str) -> LLM:
+        if variant == "dense":
+            return self._load(self._model)
+        if variant != "sliding":
+            return self._load(self._model, kv_cache=variant, kv_budget=BUDGET)
+        config = self.get("dense").config
+        layer_types = ["sliding_attention" if kind == "attention" else kind for kind in config.layer_types]
+        config = dataclasses.replace(config, layer_types=layer_types, sliding_window_size=SLIDING_WINDOW)
+        # Through a folder, so that the weights lie in memory as a checkpoint's do.
+        sliding = LLM.load(config, "random", distribute=None)
+        weights = LLM.load(self._model, distribute=None).model.state_dict()
+        sliding.model.load_state_dict(weights, assign=True)
+        sliding.save(self._scratch / "sliding")
+        return self._load(self._scratch / "sliding")
+
+
+def measure(llm: LLM, prompt: int, steps: int, sequences: int) -> dict:
+    """With no steps, the speed is that of the prefill."""
+    prompts = [random.choices(range(llm.config.vocab_size), k=prompt) for _ in range(sequences)]
+    reply = llm.complete(prompts, max_new_tokens=steps + 1, ignore_eos=True)[0]
+    speed = sequences * reply.steps / reply.decode_seconds if steps else prompt / reply.prefill_seconds
+    weight_bytes = sum(weight.nbytes for weight in llm.model.parameters())
+    return {
+        "speed": speed,
+        "bytes": weight_bytes + llm.memory.nbytes,
+        "backend": reply.backend,
+        "package": litcache.__file__,
+    }
+
+
+def main(model: str, width: str, threads: str) -> None:
+    torch.set_num_threads(int(threads))
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        models = Models(model, None if width == "16-bit" else width, Path(scratch))
+        for line in sys.stdin:
+            work = json.loads(line)
+            llm = models.get(work.pop("variant"))
+            print(json.dumps(measure(llm, **work)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
