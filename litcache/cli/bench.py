@@ -93,9 +93,9 @@ def main(argv: Sequence[str]) -> None:
     options = BenchOptions(**command.arguments(BenchOptions))
     check_integer("passkeys", options.passkeys, minimum=0)
     if options.text is None:
-        text = inputs.piped_text(required=True, encoding=settings.encoding)
+        text = inputs.piped_text(required=True, encoding=options.encoding)
     else:
-        text = inputs.read_file_or_stdin(options.text, settings.encoding)
+        text = inputs.read_file_or_stdin(options.text, options.encoding)
     if not text.strip():
         raise LitCacheError("There is no text to measure on. Give --text FILE.")
     json_path = as_path(options.out_dir) / "bench.json"
