@@ -96,7 +96,9 @@ def _read_fields(given: Any, place: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise _incomplete(place)
     fields = {}
-    for name, value in plain_data(dict(given), place).items():
+    for key, item in given.items():
+        name = str(key)
+        value = item if type(item) is str else plain_data(item, place)  # text may be long, and needs no copy
         blank = value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
         usual = name.strip().lower()
         if not blank:

@@ -36,8 +36,11 @@ class Quoting:
         self._core = core
         self._texts = [*sorted(special_tokens.values(), key=len, reverse=True), _OPEN, _SPELLED_OPEN]
         self._escapes = {text: f"{_OPEN}{number}{_CLOSE}" for number, text in enumerate(self._texts)}
+        self._beginnings = {text[:2] for text in self._texts}
 
     def escape(self, text: str) -> str:
+        if not any(beginning in text for beginning in self._beginnings):  # many times faster than the pattern
+            return text
         return self._special_text.sub(lambda match: self._escapes[match[0]], text)
 
     def has_escapes(self, text: str) -> bool:
