@@ -36,15 +36,15 @@ class Quoting:
         self._core = core
         self._texts = [*sorted(special_tokens.values(), key=len, reverse=True), _OPEN, _SPELLED_OPEN]
         self._escapes = {text: f"{_OPEN}{number}{_CLOSE}" for number, text in enumerate(self._texts)}
-        self._beginnings = {text[:2] for text in self._texts}
+        self._initials = {text[0] for text in self._texts}
 
     def escape(self, text: str) -> str:
-        if not any(beginning in text for beginning in self._beginnings):  # many times faster than the pattern
+        if not any(initial in text for initial in self._initials):  # much faster than the pattern
             return text
         return self._special_text.sub(lambda match: self._escapes[match[0]], text)
 
     def has_escapes(self, text: str) -> bool:
-        return (_OPEN in text or _SPELLED_OPEN in text) and _ESCAPE.search(text) is not None
+        return _OPEN in text or _SPELLED_OPEN in text
 
     def for_speller(self, text: str, marks: Sequence[int]) -> tuple[str, list[int]]:
         """The text as `speller` must read it, and where the marks, which are offsets into it, have moved to."""

@@ -20,18 +20,21 @@ from litcache.errors import LitCacheError, first_line
 MAX_SECONDS = 5
 MAX_CHARACTERS = 2**26
 
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")  # marks replies for training
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
+    """The text that a template makes of its variables, as in transformers."""
     _deadline.set(time.monotonic() + MAX_SECONDS)
-    pieces, length = [], 0
+    pieces = []
+    length = 0
     try:
         for piece in _compile(source).generate(variables):
             pieces.append(piece)
-            _check_size(length := length + len(piece))
+            length += len(piece)
+            _check_size(length)
     except Exception as error:  # a template can raise anything
         raise LitCacheError(
             f"The model's chat template failed: {first_line(error)}. Change the messages, or skip it with raw."
@@ -56,11 +59,19 @@ def _timed(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _sized(value: Any) -> Any:
-    _check_size(len(value) if isinstance(value, str | list | tuple) else 0)
+    if isinstance(value, str | list | tuple):
+        _check_size(len(value))
     return value
 
 
+def _magnitude(operand: Any) -> float:
+    """The length of a sequence, or the size of a number."""
+    return len(operand) if isinstance(operand, str | list | tuple) else abs(float(operand))
+
+
 class _AddLimits(NodeTransformer):
+    """Rewrites a template so that each loop checks the time, and each joining of text or lists checks the size."""
+
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         super().generic_visit(node)
         if isinstance(node, nodes.For):
@@ -71,6 +82,8 @@ class _AddLimits(NodeTransformer):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which also checks time and size at each call, and size before each product or power."""
+
     intercepted_binops = frozenset({"*", "**"})
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,8 +91,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _sized(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(x) if isinstance(x, str | list | tuple) else abs(float(x)) for x in (left, right)]
-        _check_size(sizes[0] * sizes[1] if operator == "*" else sizes[0] ** sizes[1])
+        if operator == "*":
+            _check_size(_magnitude(left) * _magnitude(right))
+        else:
+            _check_size(_magnitude(left) ** _magnitude(right))
         return super().call_binop(context, operator, left, right)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
@@ -95,10 +110,17 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _as_plain_block(tag: re.Match[str]) -> str:
+    """A `generation` tag only marks a reply, so it becomes a condition that always holds."""
+    opening, is_end, closing = tag.groups()
+    return opening + ("endif" if is_end else "if true") + closing
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.filters |= {"tojson": _to_json, "_timed": _timed, "_sized": _sized}
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
-    return sandbox.from_string(_AddLimits().visit(sandbox.parse(plain)).set_environment(sandbox))
+    tree = sandbox.parse(_GENERATION_TAG.sub(_as_plain_block, source))
+    limited = _AddLimits().visit(tree).set_environment(sandbox)
+    return sandbox.from_string(limited)
