@@ -11,39 +11,53 @@ from jsonargparse import auto_cli
 
 from litcache import LLM
 
+CHUNK = 250  # tokens in a step
+
 
 def loss(llm: LLM, ids: list[int]) -> float:
     """Feeds all but the last id to sequence 0, and sums the losses of all but the first."""
     return float(F.cross_entropy(llm.model.step({0: ids[:-1]})[0], torch.tensor(ids[1:]), reduction="sum"))
 
 
-def window(llm: LLM, ids: list[int], budget: int = 1024, stride: int = 512) -> None:
+def window(llm: LLM, ids: list[int], budget: int = 1024) -> None:
+    """Reads the ids through the window cache, and prints its size and speed after each eighth."""
     memory = llm.model.set_kv_caches(max_seq_length=len(ids), kv_cache="window", kv_budget=budget)
-    total, stretch = 0.0, len(ids) // 8
+    stretch = len(ids) // 8
+    total = 0.0
     print("| Tokens read | Cache MB | ms a token |\n|---|---|---|")
     for start in range(0, len(ids) - 1, stretch):
         began = time.perf_counter()
-        total += sum(loss(llm, ids[i : min(i + 250, start + stretch) + 1]) for i in range(start, start + stretch, 250))
-        print(
-            f"| {memory.length(0)} | {memory.nbytes / 1e6:.1f} | {(time.perf_counter() - began) / stretch * 1e3:.2f} |"
-        )
-    # The rival: each `stride` tokens are scored at the end of a window that is computed afresh.
-    memory, rival = llm.model.set_kv_caches(), 0.0
+        part = ids[start : start + stretch + 1]
+        for offset in range(0, len(part) - 1, CHUNK):
+            total += loss(llm, part[offset : offset + CHUNK + 1])
+        milliseconds = (time.perf_counter() - began) / stretch * 1e3
+        print(f"| {memory.length(0)} | {memory.nbytes / 1e6:.1f} | {milliseconds:.2f} |")
+    ours = math.exp(total / (len(ids) - 1))
+    theirs = recomputed_perplexity(llm, ids, budget)
+    print(f"Perplexity {ours:.2f}; recomputing each window, {theirs:.2f} ({ours / theirs - 1:+.1%})\n", flush=True)
+
+
+def recomputed_perplexity(llm: LLM, ids: list[int], budget: int, stride: int = 512) -> float:
+    """Each `stride` tokens are scored at the end of a window of `budget` that is computed afresh."""
+    memory = llm.model.set_kv_caches()
+    total = 0.0
     for start in range(0, len(ids) - 1, stride):
         memory.reset()
         if start:
             llm.model.step({0: ids[max(0, start + stride - budget) : start]}, logits="none")
-        rival += loss(llm, ids[start : start + stride + 1])
-    ours, theirs = (math.exp(value / (len(ids) - 1)) for value in (total, rival))
-    print(f"Perplexity {ours:.2f}; recomputing each window, {theirs:.2f} ({ours / theirs - 1:+.1%})\n", flush=True)
+        total += loss(llm, ids[start : start + stride + 1])
+    return math.exp(total / (len(ids) - 1))
 
 
 def quantised(llm: LLM, name: str, ids: list[int], runs: int = 5) -> None:
-    def logprobs(kv_dtype: str) -> tuple[torch.Tensor, int]:
+    """Prints the size, error and decoding speed of each type of stored keys and values."""
+
+    def logprobs_and_bytes(kv_dtype: str) -> tuple[torch.Tensor, int]:
         memory = llm.model.set_kv_caches(kv_dtype=kv_dtype)
         return llm.model.step({0: ids[:2048]})[0].log_softmax(-1), memory.nbytes
 
-    kinds, (exact, size) = ["float16", "int8", "int8,int4", "int4"], logprobs("float32")
+    kinds = ["float16", "int8", "int8,int4", "int4"]
+    exact, float32_bytes = logprobs_and_bytes("float32")
     peers = {kind: LLM.load(name, distribute=None, kv_dtype=kind) for kind in kinds}
     speeds = {kind: [] for kind in kinds}
     for _ in range(runs):
@@ -52,10 +66,10 @@ def quantised(llm: LLM, name: str, ids: list[int], runs: int = 5) -> None:
             speeds[kind].append(reply.steps / reply.decode_seconds)
     print("| kv_dtype | Of 16-bit bytes | KL divergence | Decode after 4,096 tokens, to 16-bit |\n|---|---|---|---|")
     for kind in kinds:
-        ours, nbytes = logprobs(kind)
+        ours, nbytes = logprobs_and_bytes(kind)
         divergence = F.kl_div(ours, exact, reduction="batchmean", log_target=True)
         ratio = statistics.median(a / b for a, b in zip(speeds[kind], speeds["float16"], strict=True))
-        print(f"| {kind} | {2 * nbytes / size:.3f} | {divergence:.5f} | {ratio:.2f}x |", flush=True)
+        print(f"| {kind} | {2 * nbytes / float32_bytes:.3f} | {divergence:.5f} | {ratio:.2f}x |", flush=True)
 
 
 def main(model: str, text: Path, parts: tuple[str, ...] = ("window", "quantised")) -> None:

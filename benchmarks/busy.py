@@ -9,18 +9,20 @@ from jsonargparse import auto_cli
 from litcache import LLM
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", runs: int = 5) -> None:
-    def speed() -> float:
-        reply = llm.complete([1], max_new_tokens=65, ignore_eos=True)
-        return reply.steps / reply.decode_seconds
+def speed(llm: LLM) -> float:
+    reply = llm.complete([1], max_new_tokens=65, ignore_eos=True)
+    return reply.steps / reply.decode_seconds
 
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", runs: int = 5) -> None:
     for quantize in (None, "int4"):
-        llm, shares = LLM.load(model, distribute=None, quantize=quantize), []
+        llm = LLM.load(model, distribute=None, quantize=quantize)
+        shares = []
         for _ in range(runs):
-            alone = speed()
+            alone = speed(llm)
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
                 try:
-                    shares.append(speed() / alone)
+                    shares.append(speed(llm) / alone)
                 finally:
                     busy.kill()
         print(f"{quantize or '16-bit'}: {statistics.median(shares):.0%}")

@@ -17,6 +17,7 @@ def read(path: Path) -> list[dict[str, str]]:
 
 
 def slots(text: str) -> set[tuple[str, str]]:
+    """The pairs in a text such as "name[The Mill], area[riverside]"."""
     return {(name.strip(), value) for name, value in re.findall(r"([^,\[\]]+)\[([^\]]*)\]", text)}
 
 
@@ -24,7 +25,9 @@ def slot_f1(model: str | Path, rows: list[dict[str, str]]) -> float:
     """Over all rows together; a slot counts if its name and value are exact."""
     replies = LLM.load(model).generate([row["ref"] for row in rows], max_new_tokens=80)
     pairs = [(slots(reply), slots(row["mr"])) for reply, row in zip(replies, rows, strict=True)]
-    return 2 * sum(len(ours & true) for ours, true in pairs) / sum(len(ours) + len(true) for ours, true in pairs)
+    right = sum(len(found & true) for found, true in pairs)
+    found_or_true = sum(len(found) + len(true) for found, true in pairs)
+    return 2 * right / found_or_true
 
 
 def main(

@@ -20,7 +20,9 @@ print(json.dumps([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, *si
 
 
 def seconds_to_output(*arguments: str) -> float:
-    start, pipes = time.perf_counter(), {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    """From starting Python with these arguments to the first byte that it prints."""
+    pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    start = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, **pipes) as process:
         if not process.stdout.read(1):
             raise RuntimeError(f"{arguments} printed nothing")
@@ -29,13 +31,17 @@ def seconds_to_output(*arguments: str) -> float:
 
 def main(model: str, runs: int = 5, lengths: tuple[int, ...] = (410, 4096)) -> None:
     generate = ["-m", "litcache", "generate", model, "--prompt", "What do llamas eat?", "--max_new_tokens", "1"]
-    times = [(seconds_to_output("-uc", "import torch; print()"), seconds_to_output(*generate)) for _ in range(runs)]
-    extra = sorted(ours - baseline for baseline, ours in times)
+    extra = []
+    for _ in range(runs):
+        baseline = seconds_to_output("-uc", "import torch; print()")
+        extra.append(seconds_to_output(*generate) - baseline)
+    extra.sort()
     print(f"First token after `import torch`: {statistics.median(extra):.2f} s ({extra[0]:.2f} to {extra[-1]:.2f})")
     print("\n| Prompt | Peak MB | Weights | Caches | Of which checkpoints | The rest |\n" + "|---" * 6 + "|")
     for length in lengths:
-        sizes = json.loads(subprocess.check_output([sys.executable, "-c", PEAK, model, str(length)]))
-        cells = [round(size / 1e6) for size in (*sizes, sizes[0] - sizes[1] - sizes[2])]
+        output = subprocess.check_output([sys.executable, "-c", PEAK, model, str(length)])
+        peak, weights, caches, checkpoints = json.loads(output)
+        cells = [round(size / 1e6) for size in (peak, weights, caches, checkpoints, peak - weights - caches)]
         print(f"| {length} | {' | '.join(map(str, cells))} |")
 
 

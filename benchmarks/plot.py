@@ -1,4 +1,4 @@
-"""A table and a plot of the lines that speed.py prints."""
+"""A table and a plot of the lines that speed.py prints beside llama.cpp."""
 
 import json
 from pathlib import Path
@@ -8,29 +8,43 @@ from matplotlib.figure import Figure
 
 NAMES = {"decode": "decode", "deep": "decode after 4,096 tokens", "batch": "8 sequences", "prefill": "prefill"}
 
+# For each model and work, the line of each width.
+Rows = dict[str, dict[str, dict]]
 
-def main(results: Path, picture: Path) -> None:
-    lines = [json.loads(line) for line in results.read_text().splitlines()]
-    widths, rows = list(dict.fromkeys(line["width"] for line in lines)), {}
-    for line in sorted(lines, key=lambda line: list(NAMES).index(line["work"])):
-        rows.setdefault(f"{line['model']}, {NAMES[line['work']]}", {})[line["width"]] = line
-    print(f"| Work | {' | '.join(widths)} |\n" + "|---" * (1 + len(widths)) + "|")
+
+def ratio(line: dict) -> float:
+    return line["litcache"] / line["llama.cpp"]
+
+
+def speed_cell(line: dict) -> str:
+    return f"**{ratio(line):.2f}x** ({line['litcache']:.1f} / {line['llama.cpp']:.1f})"
+
+
+def bandwidth_cell(line: dict) -> str:
+    return f"{line['read'] / line['bandwidth']:.0%} of {line['bandwidth'] / 1e9:.1f} GB/s"
+
+
+def print_table(rows: Rows, widths: list[str]) -> None:
+    print(f"| Work | {' | '.join(widths)} |")
+    print("|---" * (1 + len(widths)) + "|")
     for name, row in rows.items():
-        pairs = [(row[width]["litcache"], row[width]["llama.cpp"]) for width in widths]
-        print(f"| {name} | {' | '.join(f'**{a / b:.2f}x** ({a:.1f} / {b:.1f})' for a, b in pairs)} |")
+        cells = [speed_cell(row[width]) for width in widths]
+        print(f"| {name} | {' | '.join(cells)} |")
     for name, row in rows.items():
         if all("read" in line for line in row.values()):
-            pairs = [(row[width]["read"], row[width]["bandwidth"]) for width in widths]
-            print(
-                f"| {name}: share of bandwidth | {' | '.join(f'{a / b:.0%} of {b / 1e9:.1f} GB/s' for a, b in pairs)} |"
-            )
+            cells = [bandwidth_cell(row[width]) for width in widths]
+            print(f"| {name}: share of bandwidth | {' | '.join(cells)} |")
 
+
+def draw(rows: Rows, widths: list[str], picture: Path) -> None:
     figure = Figure(figsize=(8, 1.2 + 0.6 * len(rows)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(widths)
+    axes = figure.subplots()
+    height = 0.8 / len(widths)
     for index, width in enumerate(widths):
-        ratios = [row[width]["litcache"] / row[width]["llama.cpp"] for row in rows.values()]
+        ratios = [ratio(row[width]) for row in rows.values()]
         places = [place - 0.4 + (index + 0.5) * height for place in range(len(rows))]
-        axes.bar_label(axes.barh(places, ratios, height, label=width), fmt="%.2fx", padding=3, fontsize=8)
+        bars = axes.barh(places, ratios, height, label=width)
+        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(rows)), rows)
     axes.set_xlabel("Tokens a second, as a ratio to llama.cpp at the same width")
@@ -38,6 +52,17 @@ def main(results: Path, picture: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(picture, dpi=100)
+
+
+def main(results: Path, picture: Path) -> None:
+    lines = [json.loads(line) for line in results.read_text().splitlines()]
+    widths = list(dict.fromkeys(line["width"] for line in lines))
+    rows: Rows = {}
+    for line in sorted(lines, key=lambda line: list(NAMES).index(line["work"])):
+        name = f"{line['model']}, {NAMES[line['work']]}"
+        rows.setdefault(name, {})[line["width"]] = line
+    print_table(rows, widths)
+    draw(rows, widths, picture)
 
 
 if __name__ == "__main__":

@@ -29,18 +29,19 @@ def rounded_as_gguf(model: str, kind: str) -> LLM:
 def main(text: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", passages: int = 4, tokens: int = 512) -> None:
     exact = LLM.load(model, precision="32-true")
     ids = exact.tokenizer.encode(text.read_text(encoding="utf-8"))
-    samples = [ids[len(ids) * (2 * n + 1) // (2 * passages) :][:tokens] for n in range(passages)]
+    starts = [len(ids) * (2 * index + 1) // (2 * passages) for index in range(passages)]  # the middle of each part
+    samples = [ids[start : start + tokens] for start in starts]
     truths = [logprobs(exact, sample) for sample in samples]
 
     def divergence(llm: LLM) -> float:
-        pairs = zip(samples, truths, strict=True)
-        return (
-            sum(float(F.kl_div(logprobs(llm, x), y, reduction="batchmean", log_target=True)) for x, y in pairs)
-            / passages
-        )
+        total = 0.0
+        for sample, truth in zip(samples, truths, strict=True):
+            total += float(F.kl_div(logprobs(llm, sample), truth, reduction="batchmean", log_target=True))
+        return total / passages
 
     for ours, theirs in (("int8", "Q8_0"), ("int4", "Q4_0")):
-        own, peer = divergence(LLM.load(model, quantize=ours)), divergence(rounded_as_gguf(model, theirs))
+        own = divergence(LLM.load(model, quantize=ours))
+        peer = divergence(rounded_as_gguf(model, theirs))
         print(f"{ours}: {own:.5f}; {theirs}: {peer:.5f}", flush=True)
 
 

@@ -21,7 +21,8 @@ def main(model: str, text: Path, tokens: int = 2048) -> None:
         text: A UTF-8 file, of which the first `tokens` are the document.
     """
     llm = LLM.load(model)
-    document = llm.tokenizer.decode(llm.tokenizer.encode(text.read_text(encoding="utf-8"))[:tokens])
+    ids = llm.tokenizer.encode(text.read_text(encoding="utf-8"))
+    document = llm.tokenizer.decode(ids[:tokens])
 
     def ask(question: str) -> tuple[float, str]:
         start = time.perf_counter()
@@ -29,14 +30,16 @@ def main(model: str, text: Path, tokens: int = 2048) -> None:
         return time.perf_counter() - start, f"{reply.cached_tokens} of {reply.prompt_tokens}"
 
     with tempfile.TemporaryDirectory() as folder:
-        path, results = Path(folder, "document.cache"), {"cold": ask(QUESTIONS[0])}
+        path = Path(folder, "document.cache")
+        results = {"cold": ask(QUESTIONS[0])}
         llm.save_cache(path)
         results["same process"] = ask(QUESTIONS[1])
         llm = LLM.load(model)
         start = time.perf_counter()
         llm.load_cache(path)
         loading = time.perf_counter() - start
-        results["after load_cache"] = seconds, cached = ask(QUESTIONS[2])
+        seconds, cached = ask(QUESTIONS[2])
+        results["after load_cache"] = seconds, cached
         results[f"with load_cache itself ({path.stat().st_size / 1e6:.0f} MB)"] = loading + seconds, cached
     print("| Question | Seconds | Cached tokens | Sooner |\n" + "|---" * 4 + "|")
     for name, (seconds, cached) in results.items():

@@ -18,6 +18,7 @@ TOPICS = ["rivers", "bread", "the moon", "chess", "trains", "bees", "winter", "m
 
 
 def post(port: int, body: bytes | dict, abandon: bool = False) -> tuple[int, bytes]:
+    """The status and the reply. To abandon a request is to hang up after the reply's first byte."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     try:
         connection.request("POST", "/v1/chat/completions", body if isinstance(body, bytes) else json.dumps(body))
@@ -33,6 +34,7 @@ def asking(topic: str, tokens: int, **options: object) -> dict:
 
 
 def speed(port: int, clients: int, tokens: int = 96) -> float:
+    """The total tokens a second of this many streaming clients."""
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         replies = list(pool.map(lambda topic: post(port, asking(topic, tokens, stream=True)), TOPICS[:clients]))
@@ -41,15 +43,18 @@ def speed(port: int, clients: int, tokens: int = 96) -> float:
 
 
 def content(reply: tuple[int, bytes]) -> str | None:
-    return json.loads(reply[1])["choices"][0]["message"]["content"] if reply[0] == 200 else None
+    status, body = reply
+    return json.loads(body)["choices"][0]["message"]["content"] if status == 200 else None
 
 
 def mixed_load(port: int, process: psutil.Process, requests: int) -> None:
+    """Sends good and bad requests from twelve clients, and counts those that get the right answer."""
     expected = {topic: content(post(port, asking(topic, 4))) for topic in TOPICS}
 
     def one(seed: int) -> tuple[str, bool]:
         draw = random.Random(seed)
-        kind, topic = draw.choice(["valid", "valid", "malformed", "oversized", "cancelled"]), draw.choice(TOPICS)
+        kind = draw.choice(["valid", "valid", "malformed", "oversized", "cancelled"])
+        topic = draw.choice(TOPICS)
         if kind == "valid":
             return kind, content(post(port, asking(topic, 4))) == expected[topic]
         if kind == "cancelled":
@@ -58,7 +63,8 @@ def mixed_load(port: int, process: psutil.Process, requests: int) -> None:
             return kind, post(port, b" " * (4 * 2**20 + 1))[0] == 413
         return kind, post(port, draw.choice([b"{", b"[]", b'{"messages": 3}', asking(topic, -1)]))[0] == 400
 
-    outcomes, sizes = Counter(), []
+    outcomes = Counter()
+    sizes = []
     with ThreadPoolExecutor(12) as pool:
         for first in range(0, requests, requests // 5):
             outcomes.update(pool.map(one, range(first, first + requests // 5)))
@@ -68,14 +74,20 @@ def mixed_load(port: int, process: psutil.Process, requests: int) -> None:
     print(f"Resident MiB after each fifth: {', '.join(sizes)}")
 
 
+def announced_port(server: subprocess.Popen) -> int:
+    for line in server.stderr:
+        if found := re.search(r":(\d+)/v1", line):
+            return int(found[1])
+    sys.exit("The server did not start.")
+
+
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", runs: int = 5, requests: int = 1000) -> None:
     command = [sys.executable, "-m", "litcache", "serve", model, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            port = int(next(found for line in server.stderr if (found := re.search(r":(\d+)/v1", line)))[1])
-            one, eight = map(
-                statistics.median, zip(*[(speed(port, 1), speed(port, 8)) for _ in range(runs)], strict=True)
-            )
+            port = announced_port(server)
+            pairs = [(speed(port, 1), speed(port, 8)) for _ in range(runs)]
+            one, eight = map(statistics.median, zip(*pairs, strict=True))
             print(f"Tokens a second: {one:.0f} for one client, {eight:.0f} for eight, {eight / one:.2f}x", flush=True)
             mixed_load(port, psutil.Process(server.pid), requests)
         finally:

@@ -6,23 +6,35 @@ from pathlib import Path
 
 from jsonargparse import auto_cli
 
-from litcache import LLM
+from litcache import LLM, Completion
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPEN_ENDED = ["Tell a story about a lighthouse.", "Why is the sky blue?", "Give me advice for a job interview."]
 
 
+def decoded_tokens(replies: list[Completion]) -> int:
+    """The first token of each reply comes from its prefill, and is not counted."""
+    return sum(len(reply.token_ids) - 1 for reply in replies)
+
+
+def speed(replies: list[Completion]) -> float:
+    return decoded_tokens(replies) / sum(reply.decode_seconds for reply in replies)
+
+
 def compare(title: str, model: str | Path, drafts: dict[str, str | Path], prompts: list[str], length: int) -> None:
     """The drafters take each prompt in turn, so that a change in the machine's speed affects all alike."""
     llms = {name: LLM.load(model, draft=draft) for name, draft in {"plain": None, **drafts}.items()}
-    rounds = [[llm.complete(prompt, max_new_tokens=length) for llm in llms.values()] for prompt in prompts]
-    plain = None
-    for name, replies in zip(llms, zip(*rounds, strict=True), strict=True):
-        tokens = sum(len(reply.token_ids) - 1 for reply in replies)
-        speed = tokens / sum(reply.decode_seconds for reply in replies)
-        plain, per_step = plain or speed, tokens / sum(reply.steps for reply in replies)
-        same = sum(reply.token_ids == each[0].token_ids for reply, each in zip(replies, rounds, strict=True))
-        cells = [title, name, f"{per_step:.2f}", f"{speed:.0f}", f"{speed / plain:.2f}x", f"{same} of {len(replies)}"]
+    replies = {name: [] for name in llms}
+    for prompt in prompts:
+        for name, llm in llms.items():
+            replies[name].append(llm.complete(prompt, max_new_tokens=length))
+    plain = replies["plain"]
+    for name, drafted in replies.items():
+        per_step = decoded_tokens(drafted) / sum(reply.steps for reply in drafted)
+        same = [a for a, b in zip(drafted, plain, strict=True) if a.token_ids == b.token_ids]
+        ratio = speed(drafted) / speed(plain)
+        agreement = f"{len(same)} of {len(plain)}"
+        cells = [title, name, f"{per_step:.2f}", f"{speed(drafted):.0f}", f"{ratio:.2f}x", agreement]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -38,10 +50,12 @@ def main(data: Path, finetune: Path, drafter: Path, rows: int = 200) -> None:
         prompts = [row["ref"] for row in csv.DictReader(file)][:rows]
     compare("E2E", finetune, {"DFlash": drafter, "ngram": "ngram"}, prompts, 80)
 
-    paragraphs = (" ".join(x.split()) for x in (data / "frankenstein.txt").read_text(encoding="utf-8").split("\n\n"))
+    book = (data / "frankenstein.txt").read_text(encoding="utf-8")
+    paragraphs = [" ".join(paragraph.split()) for paragraph in book.split("\n\n")]
     passages = [paragraph for paragraph in paragraphs if 400 < len(paragraph) < 700][:3]
     tasks = ("Repeat this text exactly:", "Fix any spelling mistakes in this text:")
-    compare("Copying and editing", MODEL, {"ngram": "ngram"}, [f"{x}\n\n{y}" for x in tasks for y in passages], 128)
+    prompts = [f"{task}\n\n{passage}" for task in tasks for passage in passages]
+    compare("Copying and editing", MODEL, {"ngram": "ngram"}, prompts, 128)
 
     with tempfile.TemporaryDirectory() as folder:
         LLM.load(MODEL, init="random", precision="bf16-true").save(folder)

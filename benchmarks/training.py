@@ -34,6 +34,7 @@ def batches_of(model: str, data: Path, steps: int) -> list:
 
 
 def ours(model: str, data: Path, batches: list) -> tuple[float, int]:
+    """Tokens a second after the first step, and the peak of memory in bytes."""
     with tempfile.TemporaryDirectory() as folder:
         log = LLM.load(model).finetune(data, folder, **options(len(batches)))
     assert [row["tokens"] for row in log] == [sum(len(x.ids) for x in batch) for batch in batches]
@@ -41,20 +42,25 @@ def ours(model: str, data: Path, batches: list) -> tuple[float, int]:
     return sum(row["tokens"] for row in log[1:]) / seconds, peak_bytes()
 
 
+def padded(rows: list) -> torch.Tensor:
+    return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row).long() for row in rows], batch_first=True)
+
+
 def theirs(model: str, data: Path, batches: list) -> tuple[float, int]:
+    """The same figures for transformers with peft."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     lora = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
     weights = [weight for weight in lora.parameters() if weight.requires_grad]
-    optimizer, seconds = torch.optim.AdamW(weights, lr=1e-3, fused=True), []
+    optimizer = torch.optim.AdamW(weights, lr=1e-3, fused=True)
+    seconds = []
     for batch in batches:
         start = time.perf_counter()
-        ids, trained, mask = (
-            torch.nn.utils.rnn.pad_sequence([torch.as_tensor(part(x)).long() for x in batch], batch_first=True)
-            for part in (lambda x: x.ids, lambda x: x.trained, lambda x: x.ids >= 0)
-        )
+        ids = padded([example.ids for example in batch])
+        trained = padded([example.trained for example in batch])
+        mask = padded([[1] * len(example.ids) for example in batch])
         lora(ids, attention_mask=mask, labels=ids.where(trained == 1, -100), use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -64,6 +70,7 @@ def theirs(model: str, data: Path, batches: list) -> tuple[float, int]:
 
 
 def in_new_process(function, *arguments):
+    """The peak of memory is a whole process's, so each measurement needs its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
