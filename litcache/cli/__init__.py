@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from litcache import __version__
+from litcache.cli.litgpt import refuse_litgpt_command
 from litcache.errors import LitCacheError, first_line, suggestion
 from litcache.ranks import LOST_RANK, is_first_process, is_lost_rank, stop_children
 
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name not in _COMMANDS:
+            refuse_litgpt_command(name)
             raise LitCacheError(
                 f"There is no command {name!r}; there are {', '.join(_COMMANDS)}.{suggestion(name, _COMMANDS)}"
             )

@@ -1,0 +1,38 @@
+"""LitGPT's commands that litcache lacks, and what to use in place of each. docs/from-litgpt.md lists them too."""
+
+from litcache.errors import LitCacheError
+
+_ADAPTER = "For an adapter that litcache trained, run `litcache generate FOLDER`. LitGPT's adapter files do not load."
+
+INSTEAD = {
+    "download": "Every command downloads a Hugging Face id when it first needs it, as in `litcache generate ID`.",
+    "convert_to_litgpt": "Nothing needs converting: give a Hugging Face id or folder to `litcache generate MODEL`.",
+    "convert_pretrained_checkpoint": (
+        "For a run of LitGPT's, use LitGPT's command, and give its folder as MODEL. "
+        "What `litcache finetune` leaves needs no converting."
+    ),
+    "convert_from_litgpt": "Run `litcache export FOLDER --out_dir DIR`, which writes a folder that transformers loads.",
+    "merge_lora": (
+        "Run `litcache export FOLDER --out_dir DIR`; to generate, a LoRA needs no merging. "
+        "One that LitGPT trained must be merged by `litgpt merge_lora`."
+    ),
+    "pretrain": "Run `litcache finetune MODEL --init random --data FILE`, which trains from random weights.",
+    "generate_full": "Run `litcache generate FOLDER`.",
+    "generate_adapter": _ADAPTER,
+    "generate_adapter_v2": _ADAPTER,
+    "generate_speculatively": "Run `litcache generate MODEL --draft SMALLER_MODEL`.",
+    "evaluate": (
+        "Run `litcache export MODEL --out_dir DIR`, and give DIR to lm-evaluation-harness. "
+        "For perplexity on a text, run `litcache bench MODEL --text FILE`."
+    ),
+    "validate": (
+        "Every command checks a model as it loads it. "
+        "To check training data, run `litcache finetune MODEL --data FILE --dry_run`."
+    ),
+}
+
+
+def refuse_litgpt_command(name: str) -> None:
+    """Raises, with the remedy, if the name is one of those commands."""
+    if name in INSTEAD:
+        raise LitCacheError(f"{name} is a command of LitGPT that litcache does not have. {INSTEAD[name]}")
