@@ -13,8 +13,9 @@ import json, resource, sys
 from litcache import LLM
 llm = LLM.load(sys.argv[1], distribute=None)
 llm.complete([100 + i % 900 for i in range(int(sys.argv[2]))], max_new_tokens=8, ignore_eos=True)
-pool = llm.memory._pool
-sizes = [sum(weight.nbytes for weight in llm.model.parameters()), pool.nbytes(), pool._bytes_in_checkpoints()]
+pool = llm.session.executor().pool
+weights = sum(weight.nbytes for weight in llm.model.parameters())
+sizes = [weights, pool.nbytes(), pool.bytes_in_checkpoints(pool.sequences)]
 print(json.dumps([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, *sizes]))
 """
 

@@ -29,7 +29,7 @@ def peak_bytes() -> int:
 
 def batches_of(model: str, data: Path, steps: int) -> list:
     llm, plan = LLM.load(model), read_plan(MethodArgs, data, Path(tempfile.mkdtemp()), options(steps))
-    examples = encode_rows(plan.rows, llm._loaded.assets, llm.config, plan.options, False).train
+    examples = encode_rows(plan.rows, llm.session.assets, llm.config, plan.options, False).train
     return list(map(Schedule(examples, plan.options.train, 1e-3, plan.options.loop.seed).batch, range(steps)))
 
 

@@ -8,7 +8,8 @@ from litcache.errors import CacheError, LitCacheError
 if TYPE_CHECKING:
     from litcache.api import LLM
     from litcache.generate.request import Completion
-    from litcache.gpt import GPT, Block
+    from litcache.gpt import GPT
+    from litcache.model.block import Block
     from litcache.model.config import Config
 
 __all__ = ["GPT", "LLM", "Block", "CacheError", "Completion", "Config", "LitCacheError"]
@@ -20,7 +21,7 @@ _HOMES = {
     "Completion": "generate.request",
     "Config": "model.config",
     "GPT": "gpt",
-    "Block": "gpt",
+    "Block": "model.block",
 }
 
 

@@ -1,56 +1,35 @@
-"""`LLM`: a model with its tokenizer and its decode loop."""
+"""`LLM`: the public signatures and what they mean. `Session` does the work."""
 
-import contextlib
-import inspect
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
-from litcache.caches import saved
 from litcache.caches.select import CacheChoice, DTypeChoice
-from litcache.checkpoint.quantizing import BITS
-from litcache.devices import choose_device, weight_dtype
-from litcache.drafters.base import MAX_DRAFT, Drafter
-from litcache.drafters.load import load_drafter
-from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.errors import LitCacheError, check_choice
 from litcache.files import as_path
-from litcache.generate.engine import Engine
 from litcache.generate.grammar import Schema
-from litcache.generate.job import Job, Prompt
-from litcache.generate.request import Completion
+from litcache.generate.job import Prompt
+from litcache.generate.options import GenerationOptions
 from litcache.generate.sampling import LogitsProcessor
-from litcache.generate.stream import Stream
 from litcache.gpt import GPT
-from litcache.kvcache import Memory
-from litcache.loading import LoadedModel
-from litcache.model.caches import choose_strategies
+from litcache.load_options import LoadOptions, Placement
 from litcache.model.config import Config
-from litcache.parallel.spread import STRATEGIES, spread
-from litcache.parallel.world import count_devices
+from litcache.runtime.memory import Memory
+from litcache.session import Session
 from litcache.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from litcache.finetune.options import MethodArgs
-    from litcache.finetune.plan import TrainingPlan
 
 
 class LLM:
-    """Make one with `LLM.load`. It may be used from several threads, whose replies then share steps."""
+    """A language model that is ready to generate. Make one with `LLM.load`.
 
-    def __init__(self, loaded: LoadedModel, cache_options: dict[str, Any], prefix_reuse: bool) -> None:
-        self._loaded = loaded
-        self._cache_options, self._prefix_reuse = cache_options, prefix_reuse
-        self._precision: str | int | None = None
-        self._unapplied_quantize: str | None = None
-        self._endless_length: int | None = None
-        self._drafter: Drafter | None = None
-        self._draft_tokens: int | None = None
-        self._current_engine: Engine | None = None
-        self._lock = threading.RLock()
+    It may be used from several threads, whose replies then share steps.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
 
     @classmethod
     def load(
@@ -107,38 +86,27 @@ class LLM:
             checkpoint_bytes: The budget for the checkpoints that let recurrent layers rewind. Defaults to an eighth
                 of the weights, and at least 192 MiB.
         """
-        check_choice("init", init, ("pretrained", "random"))
         check_choice("distribute", distribute, ("auto", None))
-        check_choice("backend", backend, ("auto", "torch"))
-        check_choice("quantize", quantize, (*BITS, None))
-        check_integer("batch_size", batch_size)
-        if max_seq_length is not None:
-            check_integer("max_seq_length", max_seq_length)
-        if draft_tokens is not None:
-            check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT)
-            if draft is None and draft_tokens:
-                raise LitCacheError("draft_tokens needs a drafter. Give draft too, such as 'ngram'.")
-        loaded = LoadedModel.open(
-            model, init == "random", tokenizer_dir, access_token, weight_dtype(precision), adapter
+        options = LoadOptions(
+            init=init,
+            tokenizer_dir=tokenizer_dir,
+            access_token=access_token,
+            precision=precision,
+            quantize=quantize,
+            backend=backend,
+            threads=threads,
+            adapter=adapter,
+            draft=draft,
+            draft_tokens=draft_tokens,
+            kv_cache=kv_cache,
+            kv_budget=kv_budget,
+            kv_dtype=kv_dtype,
+            max_seq_length=max_seq_length,
+            batch_size=batch_size,
+            prefix_reuse=prefix_reuse,
+            checkpoint_bytes=checkpoint_bytes,
         )
-        loaded.model.backend, loaded.model.threads = backend, threads
-        loaded.model.max_seq_length = min(filter(None, (max_seq_length, loaded.model.config.block_size)))
-        options = {
-            "batch_size": batch_size,
-            "kv_cache": kv_cache,
-            "kv_budget": kv_budget,
-            "kv_dtype": kv_dtype,
-            "checkpoint_bytes": checkpoint_bytes,
-        }
-        llm = cls(loaded, options, prefix_reuse)
-        llm._precision = precision
-        llm._endless_length = max_seq_length if (max_seq_length or 0) > llm.config.block_size else None
-        llm._unapplied_quantize = quantize
-        llm._cache_options |= {"max_seq_length": llm._endless_length, "fixed": False}
-        llm._check_cache_options()
-        if draft is not None:
-            llm._drafter = load_drafter(draft, loaded, access_token, weight_dtype(precision), quantize)
-            llm._draft_tokens = draft_tokens
+        llm = cls(Session(model, options))
         if distribute:
             llm.distribute()
         return llm
@@ -168,58 +136,36 @@ class LLM:
             fixed_kv_cache_size: Allocate this many tokens for each of `batch_size` sequences now, and never more.
             num_nodes: How many machines. Defaults to as many as torchrun or SLURM has started, or one.
         """
-        device, dtype, loaded = choose_device(accelerator), weight_dtype(precision), self._loaded
-        check_choice("generate_strategy", generate_strategy, (*STRATEGIES, None))
-        check_choice("quantize", quantize, (loaded.quantize, None) if loaded.quantize else (*BITS, None))
-        alone = devices == "auto" and generate_strategy is None and num_nodes is None
-        count, nodes = (1, 1) if alone else count_devices(device, devices, num_nodes)
-        length = self.config.block_size if fixed_kv_cache_size == "max_model_supported" else fixed_kv_cache_size
-        if length is not None:
-            check_integer("fixed_kv_cache_size", length, maximum=self.config.block_size)
-        with self._lock, torch.inference_mode(False):
-            loaded.require_whole("distribute", floats=False)
-            loaded.model.clear_kv_caches()
-            loaded.model.to(dtype=dtype)
-            self._unapplied_quantize = None if loaded.quantize else quantize or self._unapplied_quantize
-            if count * nodes > 1:
-                strategy = generate_strategy or "sequential"
-                device = spread(loaded, device.type, count, nodes, strategy, self._unapplied_quantize)
-                self._unapplied_quantize = None
-            self.model.to(device)
-            if self._drafter is not None:
-                self._drafter.move(device)
-            self._precision = precision or self._precision
-            self._cache_options |= {"max_seq_length": length or self._endless_length, "fixed": length is not None}
-            self._check_cache_options()
-            if length is not None:
-                self._engine()
+        placement = Placement(
+            accelerator=accelerator,
+            devices=devices,
+            precision=precision,
+            quantize=quantize,
+            generate_strategy=generate_strategy,
+            fixed_kv_cache_size=fixed_kv_cache_size,
+            num_nodes=num_nodes,
+        )
+        self.session.distribute(placement)
 
     @property
     def model(self) -> GPT:
-        return self._realized().model
+        return self.session.model
 
     @property
     def config(self) -> Config:
-        return self._loaded.model.config
+        return self.session.config
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._loaded.assets.require_tokenizer()
+        return self.session.tokenizer
 
     @property
     def memory(self) -> Memory:
         """The model's current `Memory`, made on demand with the options given to `load`."""
-        with self._lock:
-            if self.model._memory is not None:
-                return self.model._memory
-            options = dict(self._cache_options)
-            weight = next(self.model.parameters())
-            if options["kv_dtype"] is None and self._precision is None and weight.is_cpu:
-                options["kv_dtype"] = torch.float16
-            return self.model._open_memory(**options)
+        return self.session.memory()
 
     def kv_cache_initialized(self) -> bool:
-        return self._loaded.model._memory is not None
+        return self.session.has_caches
 
     def generate(
         self,
@@ -250,16 +196,35 @@ class LLM:
             return_as_token_ids: Give a tensor of token ids in place of each text.
             stream: Give a `Stream` of the pieces of one reply's text.
         """
-        job = self._job(locals())
+        options = GenerationOptions(
+            sys_prompt=sys_prompt,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            logits_processor=logits_processor,
+            stop=stop,
+            seed=seed,
+            num_samples=num_samples,
+            raw=raw,
+            ignore_eos=ignore_eos,
+            template_kwargs=template_kwargs,
+            logprobs=logprobs,
+            json_schema=json_schema,
+        )
+        job = self.session.job(prompt, options)
         if not return_as_token_ids:
-            self._loaded.assets.require_tokenizer()
+            self.session.assets.require_tokenizer()
         if stream:
             if not job.gives_one or return_as_token_ids:
                 raise LitCacheError(
                     "A stream gives the text of one reply: use one prompt, one sample and no token ids."
                 )
-            return self._stream(job)
-        replies = [torch.tensor(c.token_ids) if return_as_token_ids else c.text for c in self._completions(job)]
+            return self.session.stream(job)
+        completions = self.session.completions(job)
+        replies = [torch.tensor(reply.token_ids) if return_as_token_ids else reply.text for reply in completions]
         return replies[0] if job.gives_one else replies
 
     def complete(
@@ -305,8 +270,26 @@ class LLM:
             logprobs: Report each token's log-probability, and this many alternatives.
             json_schema: The reply is JSON that follows this schema: a dict, its JSON text, or a file.
         """
-        job = self._job(locals())
-        completions = list(self._completions(job))
+        options = GenerationOptions(
+            sys_prompt=sys_prompt,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            logits_processor=logits_processor,
+            stop=stop,
+            seed=seed,
+            num_samples=num_samples,
+            raw=raw,
+            ignore_eos=ignore_eos,
+            template_kwargs=template_kwargs,
+            logprobs=logprobs,
+            json_schema=json_schema,
+        )
+        job = self.session.job(prompt, options)
+        completions = list(self.session.completions(job))
         return completions[0] if job.gives_one else completions
 
     def save(self, out_dir: str | os.PathLike[str]) -> None:
@@ -314,7 +297,7 @@ class LLM:
 
         Of a model with an adapter, it writes the adapter.
         """
-        self._realized().save(as_path(out_dir))
+        self.session.save(as_path(out_dir))
 
     def finetune(
         self, data: str | Path | Sequence[Any], out_dir: str | Path = "out/finetune", **options: Any
@@ -329,71 +312,12 @@ class LLM:
         from litcache.finetune.options import MethodArgs
         from litcache.finetune.plan import read_plan
 
-        return self._finetune(read_plan(MethodArgs, data, out_dir, options))
+        return self.session.finetune(read_plan(MethodArgs, data, out_dir, options))
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the conversation used last, so that another process need not compute it again."""
-        self._save_cache(as_path(path), note=b"")
+        self.session.save_cache(as_path(path))
 
     def load_cache(self, path: str | os.PathLike[str]) -> None:
         """Makes a saved conversation warm: later prompts skip whatever beginning they share with it."""
-        self._load_cache(as_path(path))
-
-    def _realized(self) -> LoadedModel:
-        with self._lock:
-            if self._loaded.stored is not None or self._unapplied_quantize:
-                self._loaded.model.clear_kv_caches()
-                self._loaded.realize(self._unapplied_quantize)
-                self._unapplied_quantize = None
-            return self._loaded
-
-    def _check_cache_options(self) -> None:
-        """Refuses impossible ones before the weights are read, rather than at the first prompt."""
-        _, make_layout = choose_strategies(self._loaded.model, **self._cache_options)
-        make_layout()
-
-    def _finetune(self, plan: "TrainingPlan[MethodArgs]") -> list[dict[str, float]]:
-        from litcache.finetune.finetuning import finetune  # Fabric is slow to import
-
-        with self._lock:
-            return finetune(self._realized(), plan, self._sample_reply)
-
-    def _sample_reply(self, ids: list[int], length: int) -> str:
-        text: str = self.generate(ids[1 - self.memory.max_seq_length :], max_new_tokens=length, temperature=0)
-        return text
-
-    def _save_cache(self, path: Path, note: bytes) -> None:
-        engine = self._engine()
-        with engine.pool.access(thorough=True):
-            engine.prefixes.save(path, note)
-
-    def _load_cache(self, path: Path) -> saved.Loaded:
-        engine = self._engine()
-        with engine.pool.access(thorough=True):
-            return engine.prefixes.load(path)
-
-    def _engine(self) -> Engine:
-        with self._lock:
-            pool = self.memory._pool
-            if self._current_engine is None or self._current_engine.pool is not pool:
-                self._current_engine = Engine(pool, self._prefix_reuse, self._drafter, self._draft_tokens)
-            return self._current_engine
-
-    def _job(self, arguments: Mapping[str, Any], check_weights: bool = True) -> Job:
-        """From the arguments of `complete`, by name. Any others are passed over, and missing ones take defaults."""
-        memory = self.memory
-        with memory._pool.access(thorough=True) if check_weights else contextlib.nullcontext():
-            length, limit = memory.max_seq_length, self.model.max_seq_length
-            length = min(length, limit) if limit < self.config.block_size else length
-        return Job(self._loaded.assets, self.config.vocab_size, length, DEFAULTS | dict(arguments))
-
-    def _completions(self, job: Job) -> Iterator[Completion]:
-        return self._engine().completions(job)
-
-    def _stream(self, job: Job) -> Stream:
-        return Stream(self._engine(), next(iter(job)))
-
-
-DEFAULTS = {
-    name: x.default for name, x in inspect.signature(LLM.complete).parameters.items() if x.default is not x.empty
-}
+        self.session.load_cache(as_path(path))

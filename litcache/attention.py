@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from litcache import ops
-from litcache.caches.base import Inputs, KVCache, LayerSpec
-from litcache.caches.batch import Batch
-from litcache.caches.packing import Packing
-from litcache.errors import CacheError, check_integer
+from litcache.caches.base import LayerSpec
+from litcache.caches.inputs import Inputs
+from litcache.caches.table import SequenceTable
+from litcache.errors import check_integer
 from litcache.ops.attention import causal_mask
-from litcache.ops.delta_rule import CHUNK_SIZE, Gates, convolve_and_recur
+from litcache.ops.convolution import convolution
+from litcache.ops.delta_rule import CHUNK_SIZE, delta_rule
 
 __all__ = ["MultiHeadSelfAttention"]
 
@@ -26,36 +27,39 @@ class MultiHeadSelfAttention:
         self.scale = scale
         self.chunk_size = chunk_size
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: LayerSpec,
-        kv_cache: KVCache | None = None,
-        batch: Batch | Packing | None = None,
-        gates: Gates | None = None,
-    ) -> Tensor:
-        """Inputs and output are [batch, tokens, heads, size]. A `batch` packs its sequences into one row."""
-        if isinstance(batch, Packing):
-            inputs = Inputs(q, k, v, gates)
-            q, k, v, gates = inputs.with_tensors([batch.pad(x) for x in inputs.per_token()])
-            return batch.unpad(self(q, k, v, layer, gates=gates))
-        if batch is not None:
-            if kv_cache is None:
-                raise CacheError(f"Block {layer.index} has no cache. Call set_kv_caches first.")
-            inputs = Inputs(q, k, v, gates)
-            packed = inputs.with_tensors([x[0] for x in inputs.per_token()])
-            return kv_cache._attend_batch(packed, batch, layer.index)[None]
-        if gates is not None:
-            return convolve_and_recur(q, k, v, gates, chunk_size=self.chunk_size)[0]
-        tokens = q.size(1)
-        mask = causal_mask(tokens, tokens, layer.window, q.device) if layer.window and layer.window < tokens else None
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    def __call__(self, inputs: Inputs, layer: LayerSpec, table: SequenceTable | None = None) -> Tensor:
+        """Inputs and output are [batch, tokens, heads, size].
+
+        With a `table`, its sequences are packed into one row and carry on from their caches. Without, each row is a
+        whole sequence.
+        """
+        if table is not None:
+            packed = inputs.map(lambda tensor: tensor[0])
+            return table.attend(packed, layer)[None]
+        if inputs.gates is not None:
+            (q, k, v), _ = convolution((inputs.q, inputs.k, inputs.v), inputs.gates.conv_weight)
+            output, _ = delta_rule(q, k, v, *inputs.gates.per_token, chunk_size=self.chunk_size)
+            return output
+        q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+        tokens = q.size(2)
+        mask = None
+        if layer.window and layer.window < tokens:
+            mask = causal_mask(tokens, tokens, layer.window, q.device)
         return self.scaled_dot_product_attention(q, (k, v), mask, is_causal=mask is None).transpose(1, 2)
 
     def scaled_dot_product_attention(
         self, query: Tensor, k_and_v: tuple[Tensor, Tensor], mask: Tensor | None = None, *, is_causal: bool = False
     ) -> Tensor:
-        """[batch, heads, tokens, size], with fewer heads in k and v for grouped queries. In a mask, True is visible."""
+        """Attention with no cache. In a mask, True is visible.
+
+        Tensors are [batch, heads, tokens, size], with fewer heads in k and v for grouped queries.
+        """
         return ops.current().attention(query, *k_and_v, self.scale, mask, is_causal)
+
+
+_OWN_ATTENTION = MultiHeadSelfAttention.scaled_dot_product_attention
+
+
+def replaces_attention(mha: MultiHeadSelfAttention) -> bool:
+    """Whether a user has overridden `scaled_dot_product_attention`, which the built-in caches do not call."""
+    return getattr(mha.scaled_dot_product_attention, "__func__", None) is not _OWN_ATTENTION

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -21,6 +22,12 @@ def first_line(error: BaseException) -> str:
     return lines[0][:200] if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocators raise a RuntimeError, as do faults such as an illegal memory access."""
+    wording = r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|ALLOC_FAILED|bad_alloc"
+    return isinstance(error, MemoryError) or re.search(wording, str(error), re.IGNORECASE) is not None
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(word), list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
@@ -36,6 +43,19 @@ def check_integer(
     if not is_integer(value) or not minimum <= value <= maximum:
         bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise error(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def token_list(tokens: Any, vocab_size: int, owner: str) -> list[int]:
+    """Token ids from a list, an array or a tensor, checked."""
+    values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if not isinstance(values, list | tuple | range) or not values:
+        raise CacheError(f"{owner} needs a list of at least one token id, not {str(values)[:60]}.")
+    for value in values:
+        if not is_integer(value) or not 0 <= value < vocab_size:
+            raise CacheError(
+                f"{owner} has the token id {str(value)[:60]}; ids are whole numbers, 0 to {vocab_size - 1}."
+            )
+    return list(map(int, values))
 
 
 def check_number(name: str, value: Any, minimum: float = 0, maximum: float = math.inf, *, above: bool = False) -> None:

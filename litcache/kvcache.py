@@ -1,12 +1,13 @@
 """Cache strategies, and the `Memory` that keeps every sequence's state."""
 
 from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Mutable, State
-from litcache.caches.batch import Batch
 from litcache.caches.dense import DenseKVCache
-from litcache.caches.evicting import Entries, EvictingKVCache
+from litcache.caches.entries import Entries
+from litcache.caches.evicting import EvictingKVCache
 from litcache.caches.hybrid import HybridKVCache
-from litcache.caches.memory import Memory
 from litcache.caches.recurrent import RecurrentKVCache
+from litcache.model.step import Step as Batch
+from litcache.runtime.memory import Memory
 
 __all__ = [
     "AppendOnly",

@@ -20,8 +20,8 @@ from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing, staging
 from litcache.gpt import GPT
 from litcache.model.config import Config
-from litcache.model.fingerprint import Parts, parts_of, set_origin
-from litcache.model.watch import sample_values
+from litcache.model.fingerprint import samples_of, set_origin
+from litcache.model.origin import WeightSamples, sample_values
 from litcache.text.assets import TextAssets
 from litcache.text.tokenizer import TOKENIZER_FILE
 
@@ -71,9 +71,9 @@ class LoadedModel:
         attached = None if folder is None or without_values else attach_adapter(checkpoint, folder)
         return cls(checkpoint.model, checkpoint.family, assets, source, random, attached, checkpoint.stored)
 
-    def origin(self) -> Parts:
+    def origin(self) -> WeightSamples:
         """For the fingerprint: the whole model, with its weights as floats."""
-        return parts_of(self.model, self.stored.pick if self.stored else None)
+        return samples_of(self.model, self.stored.pick if self.stored else None)
 
     def realize(self, quantize: str | None = None, shares: Mapping[str, WeightSpec] | None = None) -> None:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""

@@ -4,12 +4,6 @@ import os
 import re
 import subprocess
 import time
-from typing import TYPE_CHECKING, TypeVar
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Value = TypeVar("Value")
 
 CHILDREN: list["subprocess.Popen[bytes]"] = []  # the ranks that this process has started
 LOST_RANK = "Another rank has died, so the run cannot go on. Look above for its error; if there is none, check memory."
@@ -36,25 +30,3 @@ def stop_children(patience: float = 0) -> bool:
             child.kill()
         well &= child.wait() == 0
     return well
-
-
-class Ranks:
-    """A process on its own. With several, each must make the same calls in the same order."""
-
-    count, index = 1, 0
-
-    def decide(self, value: Value) -> Value:
-        """The first rank's value."""
-        return value
-
-    def collect(self, value: Value) -> list[Value]:
-        """Every rank's."""
-        return [value]
-
-    def gather(self, value: Value) -> list[Value]:
-        """Every rank's on the first, and none elsewhere."""
-        return [value]
-
-    def after_block(self, index: int, x: "Tensor", wanted_by_all: bool) -> "Tensor":
-        """A block's output, wherever it is needed next."""
-        return x

@@ -76,8 +76,7 @@ def _random_model(config: Config) -> GPT:
 
 
 def _comparisons(model: GPT, length: int, exact: bool) -> Iterator[Comparison]:
-    memory = model._memory
-    assert memory is not None
+    memory = model.memory_handle()
     generator = torch.Generator().manual_seed(0)
     # A token that came twice would tie with itself in a policy's scores, and rounding would choose which stays.
     size = model.config.vocab_size

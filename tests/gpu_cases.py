@@ -25,5 +25,5 @@ def check_case(name, device, dtype=torch.float32, layers=3, tolerance=2e-3):
         model.step({0: [7, 8, 9]}, tentative=True)
         memory.truncate(0, 82)
         rows += [model.step({0: [token]})[0] for token in ids[82 : 83 if device == "cpu" else None]]
-        results[memory._pool.model.backend] = torch.cat(rows)
+        results[model.executor.runner.backend] = torch.cat(rows)
     assert_close(results["cuda"], results["torch"], tolerance)

@@ -25,7 +25,7 @@ def exercise(llm):
     """Ragged steps from a single token, a rewind that empties shards, a fork, and the blocks' outputs."""
     model, memory = llm.model, llm.memory
     results = [model.step({0: IDS[:1], 1: IDS[:9]})[0]]
-    for state in memory._pool.sequences[0].storage.states:
+    for state in model.executor.pool.sequences[0].storage.states:
         if "values" in state and state["values"].is_floating_point() and not state.layer.window:
             state["values"][:, 1:] = torch.nan
     model.step({0: IDS[1:7]}, tentative=True)

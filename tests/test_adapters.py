@@ -31,7 +31,7 @@ def shake(weights, seed=1):
 
 
 def adapt(llm, method="lora", roles=lora.ROLES[:-1], seed=1):
-    loaded = llm._loaded
+    loaded = llm.session.loaded
     if method == "lora":
         targets = lora.linear_targets(llm.model, loaded.family)
         loaded.adapter = LoRA(llm.model, lora.new_pairs(llm.model, targets, [], roles, 3, 5, 0), targets, 0.1)
@@ -123,7 +123,7 @@ def test_the_prefix_is_a_separate_softmax_without_rope():
     k, v = (x.view(3, 2, 12).repeat_interleave(2, dim=1) for x in (k, v))
     weights = (torch.einsum("bthd,phd->bthp", query, k) / 12**0.5).softmax(-1)
     expected = y + attn.adapter.gating_factor * torch.einsum("bthp,phd->bthd", weights, v)
-    assert_close(attn._transform_output(y, query, llm.model.mha), expected)
+    assert_close(attn.adapter(y, query, llm.model.mha, attn), expected)
 
 
 @pytest.mark.parametrize("method", ["lora", "adapter", "adapter_v2"])
@@ -133,11 +133,11 @@ def test_adapters_decode_as_they_train(method, kind, backend):
     plain, model = tiny.uncached(llm.model, IDS), adapt(llm, method).model
     expected = tiny.uncached(model, IDS)
     assert not torch.allclose(expected, plain, atol=1e-3)
-    memory = model.set_kv_caches(batch_size=2)
+    model.set_kv_caches(batch_size=2)
     parts = [model.step({0: IDS[a:b], 1: [7]})[0] for a, b in ((0, 19), (19, 20), (20, 21), (21, 23))]
     assert_close(torch.cat(parts), expected)
-    assert memory._pool.model.backend == ("native" if backend == "auto" else "torch")
-    assert not memory._pool.model._in_python & {*model.transformer.h, model.lm_head}
+    assert model.executor.runner.backend == ("native" if backend == "auto" else "torch")
+    assert not model.executor.runner.unrecordable & {*model.transformer.h, model.lm_head}
 
 
 @pytest.mark.parametrize("method", ["lora", "adapter_v2"])

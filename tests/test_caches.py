@@ -78,11 +78,12 @@ def test_a_sliding_layer_holds_only_its_window(backend):
 
 def test_state_and_gates_stay_float32(backend):
     model, ids = tiny.model("hybrid", backend), tiny.tokens(2000)
-    memory, decay = model.set_kv_caches(kv_dtype="float32"), model.transformer.h[0].attn.A_log.clone()
+    model.set_kv_caches(kv_dtype="float32")
+    decay = model.transformer.h[0].attn.A_log.clone()
     model.to(torch.bfloat16)
     assert torch.equal(model.transformer.h[0].attn.A_log, decay)
     assert_close(feed(model, ids, [1800] + [1] * 200), tiny.uncached(copy.deepcopy(model).float(), ids))
-    assert {tensor.dtype for tensor in memory._pool.sequences[0].storage.states[0].values()} == {torch.float32}
+    assert {tensor.dtype for tensor in model.executor.pool.sequences[0].storage.states[0].values()} == {torch.float32}
 
 
 def test_a_readout_beyond_float16(backend):

@@ -125,7 +125,7 @@ def test_files_that_could_be_read_two_ways(tmp_path, name, content, expected):
 def test_a_prompt_cache_is_not_replaced_at_a_loss(run, folder, tmp_path, note, prompt, reason):
     llm, path = LLM.load(folder), tmp_path / "cache"
     llm.complete("long " * 100, max_new_tokens=1)
-    llm._save_cache(path, note)
+    llm.session.save_cache(path, note)
     before = path.read_bytes()
     status, _, err = run("--prompt", prompt, "--prompt_cache", path)
     assert (status, path.read_bytes()) == (0, before) and reason in err

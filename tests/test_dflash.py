@@ -72,9 +72,10 @@ def their_logits(target, drafter, tokens):
 
 def our_logits(llm, prompt, count=6):
     """For the step that would follow this reply."""
-    tokens, pool = prompt + llm.complete(prompt, max_new_tokens=count, ignore_eos=True).token_ids, llm.memory._pool
-    with pool.access():
-        return tokens, llm._drafter.logits(pool, [Ask(llm._engine().prefixes._slots[-1], tokens, 15)])[0]
+    tokens = prompt + llm.complete(prompt, max_new_tokens=count, ignore_eos=True).token_ids
+    with llm.session.loop.engine() as engine:
+        ask = Ask(engine.prefix_cache.sequences[-1].key, tokens, 15)
+        return tokens, llm.session.loop.speculation.drafter.logits(engine.executor, [ask])[0]
 
 
 def load(folder, **options):
@@ -185,7 +186,7 @@ def test_training_with_the_whole_head_and_a_prompt_that_is_too_long(folder, tmp_
     assert main(["train_draft", str(folder), *map(str, flags)]) == 0
     report = capsys.readouterr().err
     assert "replying to 3 prompts" in report and "1 prompts are left out" in report
-    assert LLM.load(folder, draft=tmp_path / "out")._drafter._model.config.vocabulary is None
+    assert LLM.load(folder, draft=tmp_path / "out").session.loop.speculation.drafter._model.config.vocabulary is None
 
 
 def test_a_stored_drafter_opens():

@@ -43,7 +43,7 @@ def test_cached_and_ragged(family, backend):
 def test_no_python_runs_inside_a_recorded_step(family):
     llm = LLM.load(family[0], distribute=None)
     llm.complete([1], max_new_tokens=2)
-    (recording,) = llm.memory._pool.model._recordings.values()
+    (recording,) = llm.model.executor.runner.recordings.values()
     assert sum(map(callable, recording.program._steps)) == 0
 
 

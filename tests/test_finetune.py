@@ -193,7 +193,7 @@ def test_bad_options_leave_no_trace(options, cause, folder, tmp_path):
     llm = LLM.load(folder)
     with pytest.raises(LitCacheError, match=cause):
         llm.finetune(ROWS, tmp_path / "out", **options)
-    assert not (tmp_path / "out").exists() and llm._loaded.adapter is None
+    assert not (tmp_path / "out").exists() and llm.session.loaded.adapter is None
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("config_hub/finetune/*.yaml")), ids=lambda path: path.stem)
@@ -224,7 +224,7 @@ def test_a_refused_resume_leaves_the_model_as_it_was(folder, tmp_path):
         llm.finetune(ROWS, tmp_path / "full", **options)
     with pytest.raises(LitCacheError, match="had method full"):
         llm.finetune(ROWS, tmp_path / "full", **options | {"method": "lora", "lr": 2e-4})
-    assert llm._loaded.adapter is None and not any(".adapter." in name for name in llm.model.state_dict())
+    assert llm.session.loaded.adapter is None and not any(".adapter." in name for name in llm.model.state_dict())
 
 
 def test_an_adapter_does_not_name_a_base_that_was_changed(folder, tmp_path):

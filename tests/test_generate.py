@@ -182,7 +182,7 @@ def test_logits_that_are_not_finite_raise(backend):
 def test_precision_sets_the_width_of_weights_and_keys(folder):
     def widths(**options):
         llm = LLM.load(folder, distribute=None, **options)
-        return llm.model.lm_head.weight.dtype, llm.memory._pool.layout.layers[2].dtype
+        return llm.model.lm_head.weight.dtype, llm.session.executor().pool.layout.drivers[2].layer.dtype
 
     assert widths() == (torch.float32, torch.float16)
     assert widths(precision="32-true") == (torch.float32, torch.float32)

@@ -44,7 +44,7 @@ def test_graphs_decode_as_the_cpu_does(kind, options):
     llm.distribute("cuda")
     replies = llm.complete(prompts, max_new_tokens=70)
     assert [reply.token_ids for reply in replies] == expected
-    assert replies[0].backend == "cuda" and llm.memory._pool.model._recordings
+    assert replies[0].backend == "cuda" and llm.model.executor.runner.recordings
 
 
 def test_finetuning_lowers_the_loss(fabric, tokenizer_dir, tmp_path):

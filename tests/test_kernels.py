@@ -9,10 +9,12 @@ import torch
 from tiny import assert_close
 
 from litcache import ops
-from litcache.caches.base import Inputs
-from litcache.caches.batch import Feed
-from litcache.caches.storage import Layout, Storage
-from litcache.kvcache import Batch, DenseKVCache, LayerSpec, RecurrentKVCache
+from litcache.caches.inputs import Inputs
+from litcache.caches.layout import Layout
+from litcache.caches.span import Span
+from litcache.caches.storage import Storage
+from litcache.caches.table import SequenceTable
+from litcache.kvcache import DenseKVCache, LayerSpec, RecurrentKVCache
 from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
@@ -138,20 +140,16 @@ def test_experts(native, dtype, tokens, experts, top_k):
 def run_cache(operators, strategy, layer, steps, make_inputs):
     """Ragged steps through one layer, whose unused storage is full of NaN."""
     torch.manual_seed(1)
-    layout = Layout([layer], [strategy], 1024)
+    layout = Layout([layer], [strategy], 1024, torch.device("cpu"))
     storages = [Storage(layout, 600) for _ in steps[0]]
     for storage in storages if layer.kind == "attention" else ():
         for tensor in storage.states[0].values():
             tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
     outputs, pasts = [], [0] * len(storages)
     for counts in steps:
-        feeds = [
-            Feed([0] * n, past, 0, False, s.states, s.addresses())
-            for n, past, s in zip(counts, pasts, storages, strict=True)
-            if n
-        ]
+        spans = [Span(s, [0] * n, past) for n, past, s in zip(counts, pasts, storages, strict=True) if n]
         with ops.using(operators):
-            outputs.append(strategy._attend_batch(make_inputs(sum(counts)), Batch(feeds, [layer], (), "cpu"), 0))
+            outputs.append(SequenceTable(spans, layout).attend(make_inputs(sum(counts)), layer))
         pasts = [past + n for past, n in zip(pasts, counts, strict=True)]
     return torch.cat(outputs)
 
@@ -165,7 +163,7 @@ def run_cache(operators, strategy, layer, steps, make_inputs):
 )
 def test_attention(native, formats, heads, kv_heads, size, window):
     sizes = {"query_heads": heads, "key_heads": kv_heads, "value_heads": kv_heads, "key_size": size, "value_size": size}
-    layer = LayerSpec(index=0, kind="attention", scale=0.3, window=window, _formats=formats, **sizes)
+    layer = LayerSpec(index=0, kind="attention", scale=0.3, window=window, formats=formats, **sizes)
     steps = [(1, 0), (3, 17)] + [(17, 2)] * 22 + [(1, 1), (1, 0), (5, 0)] + [(150, 40)] * (window is None)
 
     def inputs(count):

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from tiny import assert_close
 
 from litcache import GPT, CacheError, Config
-from litcache.model.runner import Runner
+from litcache.runtime.runner import Runner
 
 SEQUENCES = st.integers(0, 2)
 
@@ -79,7 +79,7 @@ class RandomOperations(RuleBasedStateMachine):
         self.become(src, self.texts[src])
         self.become(dst, self.texts[src])
         for n in range(len(self.texts[src])):
-            assert self.memory.reachable(dst, n) == self.memory.reachable(src, n) or through_file
+            assert self.memory.reachable(dst, n) == self.memory.reachable(src, n)
 
     @rule(seq=SEQUENCES, how=st.sampled_from(["free", "free", "keep", "reset"]))
     def drop(self, seq, how):
@@ -102,7 +102,8 @@ class RandomOperations(RuleBasedStateMachine):
     @invariant()
     def lengths_and_budget_hold(self):
         assert [self.memory.length(seq) for seq in range(3)] == list(map(len, self.texts))
-        assert self.memory._pool._bytes_in_checkpoints() <= 20_000
+        pool = self.model.executor.pool
+        assert pool.bytes_in_checkpoints(pool.sequences) <= 20_000
 
     def teardown(self):
         self.step(dict.fromkeys(range(3), 1), set())
@@ -137,8 +138,8 @@ def test_a_failure_in_any_micro_batch_restores_or_drops(kind, backend, failing_c
     model.step(dict.fromkeys(range(3), ids[:9]))
     memory.checkpoint(1)
 
-    def failing(*arguments):
-        calls.append(run(*arguments))
+    def failing(*arguments, **options):
+        calls.append(run(*arguments, **options))
         if len(calls) > failing_call:
             raise MemoryError
         return calls[-1]

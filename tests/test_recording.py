@@ -23,7 +23,7 @@ def test_replays_do_not_run_the_model_and_their_results_are_the_callers(monkeypa
     model = tiny.model("hybrid")
     expected, memory = tiny.uncached(model, IDS), model.set_kv_caches()
     one_by_one(model, memory)
-    monkeypatch.setattr(type(model), "_blocks", None)
+    monkeypatch.setattr(type(model), "run", None)
     assert_close(one_by_one(model, memory), expected)
 
 
@@ -33,8 +33,8 @@ class Doubling(MultiHeadSelfAttention):
 
 
 class Shifting(CausalSelfAttention):
-    def _transform_output(self, y, query, mha):
-        return y + mha.scaled_dot_product_attention(query, (torch.ones_like(query), query * 0 + 1))
+    def forward(self, x, step):
+        return super().forward(x, step) + x.tanh()
 
 
 CHANGES = {

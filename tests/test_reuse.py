@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from litcache.model.runner import Runner
+from litcache.runtime.runner import Runner
 
 
 @pytest.fixture
@@ -14,9 +14,9 @@ def computed(monkeypatch):
     """The number of tokens in each pass of a model."""
     counts, run = [], Runner.run
 
-    def counting(self, feeds, *arguments):
-        counts.append(sum(len(feed.tokens) for feed in feeds))
-        return run(self, feeds, *arguments)
+    def counting(self, network, layout, spans, *arguments, **options):
+        counts.append(sum(len(span.tokens) for span in spans))
+        return run(self, network, layout, spans, *arguments, **options)
 
     monkeypatch.setattr(Runner, "run", counting)
     return counts
@@ -100,7 +100,8 @@ def test_200_turns_stay_within_the_budget(room):
     for turn in range(200):
         reply = exact(llm, chat, 2) if turn % 20 == 19 else llm.complete(chat, max_new_tokens=2)
         assert reply.cached_tokens == max(0, len(chat) - 2)
-        assert llm.memory._pool._bytes_in_checkpoints() <= room * size
+        pool = llm.model.executor.pool
+        assert pool.bytes_in_checkpoints(pool.sequences) <= room * size
         chat += [*reply.token_ids, turn]
 
 
@@ -150,7 +151,7 @@ def test_10000_prompts_run_in_order_in_bounded_memory():
         nonlocal peak
         if tokens[0] == 0:
             peak = max(peak, llm.memory.nbytes)
-            assert len(llm._engine()._requests) <= 32 * 16
+            assert len(llm.session.loop._engine.scheduler.requests) <= 32 * 16
         logits[tokens[0]] = 1e9
         return logits
 

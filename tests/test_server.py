@@ -24,6 +24,7 @@ from test_docs import examples_of
 
 from litcache import LLM, LitCacheError
 from litcache.cli import main
+from litcache.generate.options import GenerationOptions
 from litcache.kvcache import DenseKVCache
 from litcache.server.parsing import ReplyParser
 
@@ -220,12 +221,12 @@ def test_concurrent_clients_get_their_own_replies(server):
 
 def test_a_long_prompt_lets_other_replies_go_on():
     llm = tiny.llm("dense")
-    engine = llm._engine()
-    (long,), (short,) = (llm._job({"prompt": tiny.tokens(n, n), "max_new_tokens": 5}) for n in (900, 3))
-    engine.submit([long, short])
+    session, options = llm.session, GenerationOptions(max_new_tokens=5)
+    (long,), (short,) = (session.job(tiny.tokens(n, n), options) for n in (900, 3))
+    session.loop.submit([long, short])
     for _ in range(5):
-        engine.step([long, short], room=48)
-    assert short.done and len(engine.pool.tokens(long.key)) == 5 * 48 - 3
+        session.loop.step([long, short], budget=48)
+    assert short.done and len(session.executor().pool.tokens(long.key)) == 5 * 48 - 3
 
 
 def test_a_failure_harms_no_other_and_sigterm_drains(folder):

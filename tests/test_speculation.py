@@ -15,6 +15,7 @@ from litcache.drafters.dflash.files import dflash_files
 from litcache.drafters.dflash.model import DFlash, DFlashConfig
 from litcache.drafters.ngram import _continuation
 from litcache.generate.pacing import Pacer
+from litcache.generate.speculation import Speculation
 
 PROMPT = tiny.tokens(5) * 3
 CACHES = {
@@ -33,7 +34,7 @@ class Scripted(Drafter):
     def __init__(self, text, right):
         self.text, self.right = text, right
 
-    def propose(self, pool, asks):
+    def propose(self, target, asks):
         following = [(self.text[len(ask.tokens) :] + [0] * ask.count)[: ask.count] for ask in asks]
         return [
             Draft([(x + (i == self.right)) % tiny.VOCAB for i, x in enumerate(some)], [1.0] * len(some))
@@ -42,14 +43,15 @@ class Scripted(Drafter):
 
 
 def scripted(llm, text, right, count=7):
-    llm._drafter, llm._draft_tokens = Scripted(text, right), count
+    llm.session.loop.speculation = Speculation(Scripted(text, right), count)
     llm.model.clear_kv_caches()
     return llm
 
 
 def latest_state(llm):
-    pool = llm.memory._pool
-    sequence = pool.sequences[llm._engine().prefixes._slots[-1]]
+    with llm.session.loop.engine() as engine:
+        pool = engine.executor.pool
+        sequence = pool.sequences[engine.prefix_cache.sequences[-1].key]
     return sequence.tokens, dict(sequence.storage.read(pool.layout.keys, len(sequence), len(sequence)))
 
 
@@ -160,7 +162,7 @@ def test_sampling_keeps_its_distribution():
     prompt = [0, 1, 2, 3, 4, 0, 2, 4, 1, 3]
     drafted = llm.complete(prompt, seed=1, **options)
     assert sum(reply.steps for reply in drafted) < 3 * 300
-    llm._drafter = None
+    llm.session.loop.speculation = None
     llm.model.clear_kv_caches()
     assert [x.token_ids for x in llm.complete(prompt, seed=1, **options)] == [x.token_ids for x in drafted]
     a, b = (

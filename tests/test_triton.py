@@ -19,7 +19,7 @@ triton = pytest.importorskip("triton")
 
 INTERPRETED = """
 import warnings, gpu_cases
-from litcache.model import accelerated
+from litcache.runtime import trial
 from litcache.ops import gpu
 warnings.filterwarnings("error", "The GPU kernels")
 
@@ -28,7 +28,7 @@ def for_short_steps(name):  # the interpreter would take minutes over the prefil
 
 Interpreted = type("Interpreted", (gpu.GPUOperators,), {name: for_short_steps(name) for name in ("norm", "rope")})
 gpu.operators_for = lambda device: Interpreted(constants={})
-gpu._MAX_SPLITS, accelerated._TRIAL_STEPS = 2, (1,)
+gpu._MAX_SPLITS, trial._TRIAL_STEPS = 2, (1,)
 for name in gpu_cases.CASES:
     gpu_cases.check_case(name, "cpu", layers=3 if name in ("hybrid", "recurrent") else 2 if name == "windowed" else 1)
 """
@@ -59,8 +59,9 @@ def launches(monkeypatch):
 
 def step_on_meta(model):
     model.to("meta", torch.bfloat16)
-    runner = model.set_kv_caches(batch_size=2)._pool.model
-    runner._tried = True
+    model.set_kv_caches(batch_size=2)
+    runner = model.executor.runner
+    model.executor._needs_trial = False
     assert model.step({0: [1, 2, 3], 1: [4]})[0].shape == (3, model.config.vocab_size) and runner.backend == "cuda"
 
 

@@ -87,7 +87,7 @@ def finetune(model: str, data: str, out_dir: str, options: dict | None = None) -
     keywords = {"method": "adapter_v2", "eval": {"max_new_tokens": 0}} | (options or {})
     keywords["train"] = {"micro_batch_size": 4} | keywords.get("train", {})
     plan, llm = read_plan(MethodArgs, data, out_dir, keywords), LLM.load(model, distribute=None)
-    return finetuning.finetune(llm._realized(), plan, llm._sample_reply, launch(), PaddedNextToken)
+    return finetuning.finetune(llm.session.loaded, plan, llm.session.sample_reply, launch(), PaddedNextToken)
 
 
 if __name__ == "__main__":

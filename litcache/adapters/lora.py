@@ -72,7 +72,8 @@ class LowRank(Float32Module):
                 part.attach(int((kept < start).sum()), down, nn.Parameter(up.detach()[:, inside - start]), scale)
         return part if part.starts else None
 
-    def for_inputs(self, columns: range) -> "LowRank":
+    def for_inputs(self, columns: range, first: bool) -> "LowRank":
+        """For a layer that keeps only these inputs, and whose output is one part of a sum over ranks."""
         part = LowRank(self.dropout).train(self.training)
         for start, down, up, scale in self.updates():
             part.attach(start, nn.Parameter(down.detach()[:, columns.start : columns.stop].clone()), up, scale)
@@ -195,21 +196,19 @@ def joined(ranges: Sequence[RowRun]) -> list[RowRun]:
 
 
 def _by_role(model: GPT, run: RowRun) -> Iterator[tuple[str, RowRun]]:
-    """An attention gate goes with the query that it shares a module with, a delta rule's gates with `projection`."""
-    path, _, leaf = run.target.rpartition(".")
-    owner = model.get_submodule(path)
-    if leaf == "qkv" and isinstance(owner, Mixer):
-        for index, role in enumerate(ROLES[:3]):
-            begin = max(run.start, sum(owner.widths[:index]))
-            if (end := min(run.start + run.size, sum(owner.widths[: index + 1]))) > begin:
+    """The parts of a run of rows, each with its role. A mixer says which its own rows have."""
+    block, is_in_mixer, name = run.target.partition(".attn.")
+    mixer = model.get_submodule(f"{block}.attn") if is_in_mixer else None
+    if isinstance(mixer, Mixer):
+        for role, rows in mixer.lora_roles().get(name, ()):
+            begin = max(run.start, rows.start)
+            end = min(run.start + run.size, rows.stop)
+            if begin < end:
                 yield role, RowRun(run.target, begin, end - begin)
-    elif ".attn" in path:
-        yield (
-            "query" if leaf == "gate" and isinstance(owner, Mixer) and not owner.layer.conv_size else "projection",
-            run,
-        )
-    elif leaf != "gate":  # the router of a mixture of experts stays as it is
-        yield "head" if leaf == "lm_head" else "mlp", run
+    elif run.target == "lm_head":
+        yield "head", run
+    elif not run.target.endswith(".gate"):  # the router of a mixture of experts stays as it is
+        yield "mlp", run
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """LLaMA-Adapter: a learned prefix that each query also attends to. Version 2 rescales linear layers and norms too."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,12 @@ class Prefix(Float32Module):
         heard = mha.scaled_dot_product_attention(query.transpose(1, 2), k_and_v).transpose(1, 2)
         return operators.add(y.flatten(-2), operators.affine(heard.flatten(-2), gates)).view(y.shape)
 
+    def for_heads(self, heads: range) -> "Prefix":
+        """For an attention that keeps only these query heads."""
+        part = Prefix(self.adapter_wte.detach(), len(heads)).train(self.training)
+        part.gating_factor = nn.Parameter(self.gating_factor.detach()[:, :, heads.start : heads.stop].clone())
+        return part
+
 
 @recordable
 class Rescale(Float32Module):
@@ -52,6 +58,20 @@ class Rescale(Float32Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return ops.current().affine(y, self.adapter_scale, self.adapter_bias)
+
+    def for_outputs(self, rows: Sequence[int]) -> "Rescale":
+        """For a layer that keeps only these outputs, in order."""
+        return self._with(self.adapter_scale[rows], self.adapter_bias[rows])
+
+    def for_inputs(self, columns: range, first: bool) -> "Rescale":
+        """For a layer whose output is one part of a sum over ranks. Only the first adds the bias."""
+        return self if first else self._with(self.adapter_scale, torch.zeros_like(self.adapter_bias))
+
+    def _with(self, scale: Tensor, bias: Tensor) -> "Rescale":
+        part = Rescale(len(scale), scale.device).train(self.training)
+        part.adapter_scale = nn.Parameter(scale.detach())
+        part.adapter_bias = nn.Parameter(bias.detach())
+        return part
 
 
 class PrefixAdapter(Adapter):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.api import LLM
+from litcache.caches.storage import Storage
 
 _CHUNK = 128  # tokens whose logits are held at once
 _DECODED = 64  # the steps that are timed after the text
@@ -101,8 +102,7 @@ class Bench:
 
     def _bytes_held(self) -> int:
         """For exactly the text: a growing cache has spare room, which depends on when it last grew."""
-        pool = self._llm.memory._pool
-        return pool.new_sequence(len(self._ids)).storage.nbytes
+        return Storage(self._llm.session.executor().pool.layout, len(self._ids)).private_bytes
 
     def _hidden_states(self) -> Iterator[Tensor]:
         """Feeds the text to the present caches, and yields the last block's output for each chunk."""
@@ -112,7 +112,7 @@ class Bench:
 
     def _logprobs(self, hidden: Tensor) -> Tensor:
         model = self._llm.model
-        with self._llm.memory._pool.model.operators():
+        with self._llm.session.executor().operators():
             logits: Tensor = model.lm_head(model.transformer.ln_f(hidden))
         return logits.float().log_softmax(-1)
 

@@ -1,10 +1,8 @@
 """One strategy for each kind of layer."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
-from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Mutable, State
+from litcache.caches.base import KVCache, LayerSpec, Marks, State
 from litcache.caches.dense import DenseKVCache
 from litcache.caches.recurrent import RecurrentKVCache
 from litcache.errors import CacheError
@@ -23,13 +21,15 @@ class HybridKVCache(KVCache):
             if not isinstance(part, KVCache) or kind not in part.layer_kinds:
                 raise CacheError(f"HybridKVCache({kind}=...) needs a KVCache for {kind} layers, not {part!r}.")
 
-    def allocate(self, layer: LayerSpec, capacity: int) -> Mapping[str, AppendOnly | Mutable]:
-        return self._for_layer(layer).allocate(layer, capacity)
+    def allocate(self, layer: LayerSpec, capacity: int) -> Marks:
+        return part_for(self, layer).allocate(layer, capacity)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor, gates: Gates | None = None
     ) -> Tensor:
-        return self._for_layer(state.layer).attend(q, k, v, state, positions, *([gates] if gates else []))
+        recurrent_arguments = () if gates is None else (gates,)
+        return part_for(self, state.layer).attend(q, k, v, state, positions, *recurrent_arguments)
 
-    def _for_layer(self, layer: LayerSpec) -> KVCache:
-        return (self.attention if layer.kind == "attention" else self.recurrent)._for_layer(layer)
+
+def part_for(hybrid: HybridKVCache, layer: LayerSpec) -> KVCache:
+    return hybrid.attention if layer.kind == "attention" else hybrid.recurrent

@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache import ops
-from litcache.caches import dense
-from litcache.caches.base import LayerSpec, State
-from litcache.caches.evicting import Entries, EvictingKVCache
+from litcache.caches.base import LayerSpec, Marks, Mutable
+from litcache.caches.entries import Entries
+from litcache.caches.evicting import EvictingKVCache
 
 SINKS = 4
 
@@ -18,20 +17,9 @@ class WindowKVCache(EvictingKVCache):
     def score(self, entries: Entries) -> Tensor:
         return torch.where(entries.positions < SINKS, entries.length, entries.positions)
 
-    def _notes(self, layer: LayerSpec) -> dict[str, Tensor]:
+    def allocate(self, layer: LayerSpec, capacity: int) -> Marks:
         sinks = torch.zeros(layer.key_heads, SINKS, layer.key_size, dtype=torch.float32, device=layer.device)
-        return super()._notes(layer) | {"sinks": sinks}
-
-    def _keep(self, state: State, entries: Entries, kept: Tensor) -> None:
-        """The sinks move up to just before the window, so no distance outgrows the budget and nothing else turns."""
-        layer = state.layer
-        if entries.positions.size(1) == entries.length:  # the first time: later turns start from here, unrounded
-            state["sinks"] = entries.keys[:, :SINKS]
-        super()._keep(state, entries, kept)
-        rotation = layer._rotation(entries.length - self.budget) if layer._rotation else None
-        if rotation is not None:
-            moved = ops.REFERENCE.rope(state["sinks"], rotation, layer.key_size)
-            dense.write_encoded(state, 0, 0, dense.change_basis(ops.REFERENCE, layer, 0, moved))
+        return {**super().allocate(layer, capacity), "sinks": Mutable(sinks)}
 
 
 class H2OKVCache(EvictingKVCache):
@@ -52,4 +40,5 @@ class SnapKVCache(EvictingKVCache):
 
     def score(self, entries: Entries) -> Tensor:
         earlier = entries.attention.mean(1)[:, : -self.interval]
-        return F.pad(F.avg_pool1d(earlier, kernel_size=5, stride=1, padding=2), (0, self.interval), value=torch.inf)
+        smoothed = F.avg_pool1d(earlier, kernel_size=5, stride=1, padding=2)
+        return F.pad(smoothed, (0, self.interval), value=torch.inf)

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +11,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from litcache.caches.history import SequenceKey
+from litcache.caches.layout import Layout, TensorKey
 from litcache.caches.pool import Pool
-from litcache.caches.sequence import Checkpoint, Sequence
-from litcache.caches.share import Place, part_of, whole_of
-from litcache.caches.storage import Key
+from litcache.caches.sequence import Checkpoint, SequenceState
+from litcache.caches.shard import Place, part_of, whole_of
+from litcache.collectives import Ranks
 from litcache.errors import CacheError, LitCacheError, first_line
 from litcache.files import replacing
 
@@ -22,24 +24,32 @@ FORMAT = "litcache.cache"
 VERSION = 1
 
 
-class Loaded(NamedTuple):
+class ModelIdentity(NamedTuple):
+    """What a file must agree with, to be this model's."""
+
+    fingerprint: str
+    vocab_size: int
+
+
+class LoadedCache(NamedTuple):
+    """What `load` found in a file."""
+
     length: int
     note: bytes
 
 
-def save(pool: Pool, key: Hashable, path: Path, note: bytes = b"") -> None:
-    """The note is the caller's: a chat keeps its messages there."""
+def save(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: Ranks, note: bytes = b"") -> None:
+    """Writes one sequence, with the parts of all ranks. The note is the caller's: a chat keeps its messages there."""
     if key not in pool.sequences:
         raise CacheError(f"There is nothing to save to {path}: the sequence is empty. Feed it some tokens first.")
-    sequence, ranks, problem = pool.sequences[key], pool.model.ranks, None
-    live = sequence.storage.read(pool.layout.keys, len(sequence), sequence.floor)
-    own = [(key, None, tensor) for key, tensor in live]
-    saved = [(key, length, x) for length, copy in sequence.checkpoints.items() for key, x in copy.tensors.items()]
-    parts = {_name(key, at): (x.cpu(), _place(pool, key, x)) for key, at, x in (*own, *saved) if not x.is_meta}
-    if everyone := ranks.gather(parts):
-        names = {name for each in everyone for name in each}
+    sequence = pool.sequences[key]
+    everyone = ranks.gather(_own_parts(sequence))
+    problem = None
+    if ranks.index == 0:
+        names = {name for parts in everyone for name in parts}
+        tensors = {name: whole_of([parts[name] for parts in everyone if name in parts]) for name in names}
         try:
-            _write(pool, sequence, {n: whole_of([x[n] for x in everyone if n in x]) for n in names}, path, note)
+            _write(sequence, tensors, path, model, note)
         except CacheError as error:
             problem = str(error)
     if problem := ranks.decide(problem):
@@ -47,26 +57,40 @@ def save(pool: Pool, key: Hashable, path: Path, note: bytes = b"") -> None:
     sequence.tentative = None
 
 
-def _place(pool: Pool, key: Key, tensor: Tensor) -> Place:
-    layer = pool.layout.layers[key[0]]
-    return pool.layout.strategies[key[0]]._place(layer, key[1], tensor.shape) if layer._share else {}
+def _own_parts(sequence: SequenceState) -> dict[str, tuple[Tensor, Place]]:
+    """This rank's part of each tensor, by its name in the file, and where it belongs in the whole."""
+    layout = sequence.layout
+    parts = {}
+
+    def add(tensors: Iterable[tuple[TensorKey, Tensor]], length: int, prefix: str) -> None:
+        for key, tensor in tensors:
+            if not tensor.is_meta:
+                parts[prefix + _name(layout, key)] = tensor.cpu(), layout.drivers[key.slot].place(key.name, length)
+
+    add(sequence.storage.read(layout.keys, len(sequence), sequence.min_rewind_length), len(sequence), "")
+    for length, checkpoint in sequence.checkpoints.items():
+        add(checkpoint.tensors.items(), length, _checkpoint_prefix(length))
+    return parts
 
 
-def _write(pool: Pool, sequence: Sequence, tensors: dict[str, Tensor], path: Path, note: bytes) -> None:
-    check_replaceable(path)
+def _write(sequence: SequenceState, tensors: dict[str, Tensor], path: Path, model: ModelIdentity, note: bytes) -> None:
+    _check_replaceable(path)
     tensors["tokens"] = torch.tensor(sequence.tokens)
     if note:
         tensors["note"] = torch.frombuffer(bytearray(note), dtype=torch.uint8)
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     by_use = sorted(sequence.checkpoints.values(), key=lambda checkpoint: checkpoint.last_used)
+    facts = {
+        "floor": sequence.min_rewind_length,
+        "long_rope": sequence.long_rope,
+        "checkpoints": [checkpoint.length for checkpoint in by_use],
+    }
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
-        "model": pool.model.fingerprint(),
-        "cache": _describe_cache(pool),
-        "sequence": json.dumps(
-            {"floor": sequence.floor, "long_rope": sequence.long_rope, "checkpoints": [c.length for c in by_use]}
-        ),
+        "model": model.fingerprint,
+        "cache": _describe_cache(sequence.layout),
+        "sequence": json.dumps(facts),
     }
     metadata["crc32"] = _checksum(metadata["sequence"], tensors)
     try:
@@ -78,7 +102,7 @@ def _write(pool: Pool, sequence: Sequence, tensors: dict[str, Tensor], path: Pat
         raise CacheError(str(error)) from error
 
 
-def check_replaceable(path: Path) -> None:
+def _check_replaceable(path: Path) -> None:
     """A mistyped path must not cost the user a document, or a model's weights."""
     try:
         with path.open("rb") as file:
@@ -87,42 +111,134 @@ def check_replaceable(path: Path) -> None:
         return
     except OSError as error:
         raise CacheError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
-    if start and not (start[8:9] == b"{" and FORMAT.encode() in start):
+    is_saved_cache = start[8:9] == b"{" and FORMAT.encode() in start
+    if start and not is_saved_cache:
         raise CacheError(f"{path} exists and is not a saved cache, so it is left alone. Choose another path.")
 
 
-def load(pool: Pool, key: Hashable, path: Path) -> Loaded:
+class _Contents(NamedTuple):
+    """A file's sequence, checked, and cut down to this rank's parts."""
+
+    tokens: list[int]
+    min_rewind_length: int
+    long_rope: bool
+    tensors: dict[TensorKey, Tensor]
+    checkpoints: list[Checkpoint]  # least recently used first
+
+
+def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity) -> LoadedCache:
+    """Replaces the key's sequence. The whole file is checked before anything changes."""
     if not path.is_file():
         raise CacheError(f"There is no saved cache at {path}. Check the path.")
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            _check_origin(pool, metadata, path)
+            _check_origin(pool.layout, metadata, path, model)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
         if _checksum(metadata["sequence"], tensors) != metadata["crc32"]:
             raise ValueError("its checksum does not match")
-        sequence = _rebuild(pool, metadata["sequence"], tensors, path)
+        contents = _unpack(pool.layout, metadata["sequence"], tensors, path, model)
     except (SafetensorError, OSError, LookupError, ValueError, TypeError, RecursionError) as error:
         raise CacheError(
             f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
         ) from error
-    pool.put(key, sequence)
-    return Loaded(len(sequence), tensors["note"].numpy().tobytes() if "note" in tensors else b"")
+
+    length = len(contents.tokens)
+    with pool.replacing(key, length) as sequence:
+        sequence.storage.write(contents.tensors.items(), length)
+        sequence.tokens = contents.tokens
+        sequence.min_rewind_length = contents.min_rewind_length
+        sequence.long_rope = contents.long_rope
+        for checkpoint in contents.checkpoints:
+            sequence.checkpoints[checkpoint.length] = checkpoint
+            pool.touch_checkpoint(sequence, checkpoint.length)
+    return LoadedCache(length, tensors["note"].numpy().tobytes() if "note" in tensors else b"")
 
 
-def _name(key: Key, checkpoint: int | None = None) -> str:
-    return ("" if checkpoint is None else f"checkpoints.{checkpoint}.") + "layers.{}.{}".format(*key)
+def _check_origin(layout: Layout, metadata: Mapping[str, str], path: Path, model: ModelIdentity) -> None:
+    if metadata.get("format") != FORMAT:
+        raise CacheError(f"{path} is a safetensors file, but not a saved cache. Choose another path.")
+    if int(metadata["version"]) > VERSION:
+        raise CacheError(
+            f"{path} has format version {metadata['version']}, newer than this litcache's {VERSION}. Upgrade litcache."
+        )
+    if metadata["model"] != model.fingerprint:
+        raise CacheError(f"{path} was saved by another model, or other weights. Use that model, or another file.")
+    theirs = metadata["cache"].split("; ")
+    ours = _describe_cache(layout).split("; ")
+    if theirs != ours:
+        differences = (pair for pair in zip(theirs, ours, strict=False) if pair[0] != pair[1])
+        there, here = next(differences, (theirs[-1], ours[-1]))
+        raise CacheError(
+            f"{path} was saved with other cache options (block {there[:100]}; here, block {here[:100]}). "
+            "Use the same cache options and precision, or another file."
+        )
 
 
-def _describe_cache(pool: Pool) -> str:
-    descriptions = []
-    for layer, strategy in zip(pool.layout.layers, pool.layout.strategies, strict=True):
-        formats = "/".join(dict.fromkeys(codec.format for codec in layer._codecs))
-        options = strategy.options() | ({"kv_dtype": formats} if layer.kind == "attention" else {})
+def _unpack(
+    layout: Layout, description: str, tensors: Mapping[str, Tensor], path: Path, model: ModelIdentity
+) -> _Contents:
+    facts = json.loads(description)
+    tokens = tensors["tokens"].tolist()
+    length = len(tokens)
+    min_rewind_length = facts["floor"]
+    if length > layout.max_length:
+        raise CacheError(f"{path} holds {length} tokens, but max_seq_length is {layout.max_length}. Raise it.")
+    if not tokens or not all(type(token) is int and 0 <= token < model.vocab_size for token in tokens):
+        raise ValueError("its token ids are not this model's")
+    windows_are_whole = layout.min_rewind_length(length) <= min_rewind_length <= length
+    if not windows_are_whole or not all(0 < saved <= length for saved in facts["checkpoints"]):
+        raise ValueError("its lengths disagree")
+
+    def own_part(key: TensorKey, length: int, min_rewind_length: int, prefix: str) -> Tensor:
+        driver = layout.drivers[key.slot]
+        name = prefix + _name(layout, key)
+        tensor = part_of(tensors[name], driver.place(key.name, length))
+        like = driver.marks[key.name].tensor
+        shape = driver.shape_in_file(key.name, length, min_rewind_length)
+        fits = tensor.ndim == like.ndim if shape is None else tensor.shape == tuple(shape)
+        if not fits or tensor.dtype != like.dtype:
+            raise ValueError(f"{name} has the wrong shape or type")
+        return tensor
+
+    checkpoints = []
+    for saved in facts["checkpoints"]:
+        copies = {}
+        for key in layout.overwritten:
+            part = own_part(key, saved, saved, _checkpoint_prefix(saved))
+            copies[key] = part.to(layout.drivers[key.slot].layer.device, copy=True)  # it outlives the file
+        checkpoints.append(Checkpoint(saved, copies))
+    live = {key: own_part(key, length, min_rewind_length, "") for key in layout.keys}
+    return _Contents(tokens, min_rewind_length, bool(facts["long_rope"]), live, checkpoints)
+
+
+def _name(layout: Layout, key: TensorKey) -> str:
+    return f"layers.{_slot_name(layout, key.slot)}.{key.name}"
+
+
+def _slot_name(layout: Layout, slot: int) -> str:
+    layer = layout.drivers[slot].layer
+    return f"{layer.index}.{layer.part}" if layer.part else str(layer.index)
+
+
+def _checkpoint_prefix(length: int) -> str:
+    return f"checkpoints.{length}."
+
+
+def _describe_cache(layout: Layout) -> str:
+    """Each slot's strategy and options. A run of equal slots is given once, under the name of its first."""
+    runs = []
+    previous = None
+    for slot, driver in enumerate(layout.drivers):
+        options = driver.strategy.options()
+        if driver.layer.kind == "attention":
+            formats = dict.fromkeys(codec.format for codec in driver.layer.codecs)
+            options = options | {"kv_dtype": "/".join(formats)}
         listed = ", ".join(f"{name}={value}" for name, value in sorted(options.items()))
-        descriptions.append(f"{strategy._saved_name()}({listed})")
-    # Each run of equal layers once, under the index of its first.
-    runs = [f"{i}: {text}" for i, text in enumerate(descriptions) if i == 0 or text != descriptions[i - 1]]
+        description = f"{driver.name}({listed})"
+        if description != previous:
+            runs.append(f"{_slot_name(layout, slot)}: {description}")
+        previous = description
     return "; ".join(runs)
 
 
@@ -133,51 +249,3 @@ def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
         if tensors[name].numel():
             checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"
-
-
-def _check_origin(pool: Pool, metadata: Mapping[str, str], path: Path) -> None:
-    if metadata.get("format") != FORMAT:
-        raise CacheError(f"{path} is a safetensors file, but not a saved cache. Choose another path.")
-    if int(metadata["version"]) > VERSION:
-        raise CacheError(
-            f"{path} has format version {metadata['version']}, newer than this litcache's {VERSION}. Upgrade litcache."
-        )
-    if metadata["model"] != pool.model.fingerprint():
-        raise CacheError(f"{path} was saved by another model, or other weights. Use that model, or another file.")
-    theirs, ours = metadata["cache"].split("; "), _describe_cache(pool).split("; ")
-    if theirs != ours:
-        there, here = next(((a, b) for a, b in zip(theirs, ours, strict=False) if a != b), (theirs[-1], ours[-1]))
-        raise CacheError(
-            f"{path} was saved with other cache options (block {there[:100]}; here, block {here[:100]}). "
-            "Use the same cache options and precision, or another file."
-        )
-
-
-def _rebuild(pool: Pool, description: str, tensors: Mapping[str, Tensor], path: Path) -> Sequence:
-    layout, facts, tokens = pool.layout, json.loads(description), tensors["tokens"].tolist()
-    length, floor = len(tokens), facts["floor"]
-    if length > layout.max_length:
-        raise CacheError(f"{path} holds {length} tokens, but max_seq_length is {layout.max_length}. Raise it.")
-    if not tokens or not all(type(token) is int and 0 <= token < pool.model.vocab_size for token in tokens):
-        raise ValueError("its token ids are not this model's")
-    if not layout.floor_after(length) <= floor <= length or not all(0 < n <= length for n in facts["checkpoints"]):
-        raise ValueError("its lengths disagree")
-    sequence = pool.new_sequence(length)
-
-    def checked(keys: list[Key], length: int, floor: int, checkpoint: int | None = None) -> dict[Key, Tensor]:
-        found = {}
-        for key, like in sequence.storage.read(keys, length, floor):
-            tensor = part_of(tensors[_name(key, checkpoint)], _place(pool, key, like))
-            # A user's cache may size a mutable tensor by its capacity.
-            exact = layout.strategies[key[0]]._has_kernels() or key in layout.append_only
-            if (tensor.dtype, tensor.ndim) != (like.dtype, like.ndim) or (exact and tensor.shape != like.shape):
-                raise ValueError(f"{_name(key, checkpoint)} has the wrong shape or type")
-            found[key] = tensor.to(like.device, copy=checkpoint is not None)  # a checkpoint outlives the file
-        return found
-
-    sequence.storage.write(checked(layout.keys, length, floor).items(), length)
-    sequence.tokens, sequence.floor, sequence.long_rope = tokens, floor, bool(facts["long_rope"])
-    for n in facts["checkpoints"]:
-        sequence.checkpoints[n] = Checkpoint(n, checked(layout.overwritten, n, n, checkpoint=n))
-        pool.touch(sequence, n)
-    return sequence

@@ -9,12 +9,14 @@ import torch
 
 from litcache.caches.base import KVCache, LayerSpec
 from litcache.caches.dense import DenseKVCache
+from litcache.caches.drivers import driver_for
+from litcache.caches.drivers.base import methods_of
 from litcache.caches.evicting import EvictingKVCache
-from litcache.caches.hybrid import HybridKVCache
+from litcache.caches.hybrid import HybridKVCache, part_for
 from litcache.caches.policies import H2OKVCache, SnapKVCache, WindowKVCache
 from litcache.caches.recurrent import RecurrentKVCache
 from litcache.caches.sharded import ShardedKVCache
-from litcache.caches.share import Peers
+from litcache.collectives import PeerGroup, Ranks
 from litcache.errors import CacheError, first_line, suggestion
 from litcache.ops.codec import FORMATS
 
@@ -29,35 +31,33 @@ _BUILT_IN: dict[str, type[KVCache]] = {
     "h2o": H2OKVCache,
     "snapkv": SnapKVCache,
 }
+_HYBRID_METHODS = (HybridKVCache.allocate, HybridKVCache.attend)
 
 
-def select_strategies(
-    choice: CacheChoice, budget: int | None, layers: Sequence[LayerSpec], max_length: int
-) -> list[KVCache]:
-    choice = _instantiate(resolve(choice) if isinstance(choice, str) else choice, budget)
-    if (
-        isinstance(choice, KVCache)
-        and "recurrent" not in choice.layer_kinds
-        and any(layer.kind == "attention" for layer in layers)
-    ):
-        choice = HybridKVCache(attention=choice)
-    if not isinstance(choice, KVCache) and not callable(choice):
-        raise CacheError(f"kv_cache must be a name, a KVCache, or a function from block index to one, not {choice!r}.")
-    given = [choice if isinstance(choice, KVCache) else choice(layer.index) for layer in layers]
-    return [_checked(strategy, layer, max_length) for strategy, layer in zip(given, layers, strict=True)]
+def strategy_by_block(choice: CacheChoice, budget: int | None, has_attention: bool) -> Callable[[int], KVCache]:
+    """The `kv_cache` option, in any of its forms, as a function from block index to strategy."""
+    chosen = _instantiate(resolve(choice) if isinstance(choice, str) else choice, budget)
+    if isinstance(chosen, KVCache):
+        if has_attention and "recurrent" not in chosen.layer_kinds:
+            chosen = HybridKVCache(attention=chosen)
+        return lambda index: chosen
+    if not callable(chosen):
+        raise CacheError(f"kv_cache must be a name, a KVCache, or a function from block index to one, not {chosen!r}.")
+    function: Callable[[int], KVCache] = chosen
+    return function
 
 
 def select_formats(choice: DTypeChoice) -> tuple[str, str] | None:
-    """For keys and for values. A pair may be written "int8,int4"."""
+    """The `kv_dtype` option as a format for keys and one for values. A pair may be written "int8,int4"."""
     if choice is None:
         return None
-    parts = (
-        choice.strip("[]()").split(",")
-        if isinstance(choice, str)
-        else choice
-        if isinstance(choice, Sequence)
-        else [choice]
-    )
+    parts: Sequence[object]
+    if isinstance(choice, str):
+        parts = choice.strip("[]()").split(",")
+    elif isinstance(choice, Sequence):
+        parts = choice
+    else:
+        parts = [choice]
     names = [str(part).strip(" '\"").removeprefix("torch.") for part in parts]
     if len(names) not in (1, 2) or not set(names) <= set(FORMATS):
         raise CacheError(
@@ -67,6 +67,7 @@ def select_formats(choice: DTypeChoice) -> tuple[str, str] | None:
 
 
 def resolve(name: str) -> CacheChoice:
+    """The built-in strategy of this name, or whatever is at this import path."""
     return _BUILT_IN[name] if name in _BUILT_IN else _import(name)
 
 
@@ -105,7 +106,8 @@ def _import(path: str) -> CacheChoice:
     return found
 
 
-def _checked(strategy: KVCache, layer: LayerSpec, max_length: int) -> KVCache:
+def strategy_for_slot(strategy: KVCache, layer: LayerSpec, max_length: int, ranks: Ranks) -> KVCache:
+    """What really serves one cache slot of a block that was given this strategy. Refuses what cannot work."""
     if not isinstance(strategy, KVCache):
         raise CacheError(f"kv_cache gave {strategy!r} for block {layer.index}. It must give a KVCache.")
     if layer.kind not in strategy.layer_kinds:
@@ -113,27 +115,60 @@ def _checked(strategy: KVCache, layer: LayerSpec, max_length: int) -> KVCache:
             f"{type(strategy).__name__} cannot serve block {layer.index}, whose kind is {layer.kind!r}. "
             "Leave kv_cache unset, or use HybridKVCache."
         )
-    strategy = strategy._for_layer(layer)
-    if isinstance(strategy, EvictingKVCache):
-        strategy = strategy._or_dense(layer, max_length)
-    if layer.kind == "attention" and layer._formats:
-        if not isinstance(strategy, DenseKVCache):
+    while isinstance(strategy, HybridKVCache):
+        if methods_of(strategy) != _HYBRID_METHODS:
             raise CacheError(
-                f"kv_dtype {'/'.join(layer._formats)} cannot go with kv_cache {type(strategy).__name__}, which stores "
-                "keys and values itself. Give one float type."
+                f"{type(strategy).__name__} replaces HybridKVCache's allocate or attend, but each layer calls its "
+                "part directly. Override them in the parts, and give those to HybridKVCache."
             )
-        if "int4" in layer._formats and layer.key_size % 2:
-            raise CacheError(f"kv_dtype int4 needs an even head size, not {layer.key_size}. Use int8.")
-    return (
-        strategy if layer._share is None or layer._share.peers is None else _among(layer._share.peers, strategy, layer)
-    )
+        strategy = part_for(strategy, layer)
+    if isinstance(strategy, EvictingKVCache):
+        strategy = _bounded_or_exact(strategy, layer, max_length)
+    if layer.kind == "attention":
+        _check_formats(strategy, layer)
+    if layer.shard is not None and layer.shard.ranks_per_head > 1:
+        strategy = _among_peers(strategy, layer, ranks.peers(layer.shard.ranks_per_head))
+    return strategy
 
 
-def _among(peers: Peers, strategy: KVCache, layer: LayerSpec) -> KVCache:
+def _bounded_or_exact(strategy: EvictingKVCache, layer: LayerSpec, max_length: int) -> KVCache:
+    """A layer that could never exceed the budget gets the exact cache, which rewinds more freely."""
+    name = type(strategy).__name__
+    fits = min(layer.window or max_length, max_length) <= strategy.budget
+    if fits and driver_for(strategy, layer).has_kernels:
+        return DenseKVCache()
+    if layer.window and fits:
+        raise CacheError(
+            f"kv_cache {name} has its own allocate or attend, which cannot serve block {layer.index}'s sliding window. "
+            "Give a function from block index to strategy, with DenseKVCache for such blocks."
+        )
+    if layer.window:
+        raise CacheError(
+            f"kv_cache {name} cannot evict inside block {layer.index}'s sliding window of "
+            f"{layer.window}. Raise kv_budget from {strategy.budget} to at least that."
+        )
+    return strategy
+
+
+def _check_formats(strategy: KVCache, layer: LayerSpec) -> None:
+    if layer.formats is None:
+        return
+    if not isinstance(strategy, DenseKVCache):
+        raise CacheError(
+            f"kv_dtype {'/'.join(layer.formats)} cannot go with kv_cache {type(strategy).__name__}, which stores "
+            "keys and values itself. Give one float type."
+        )
+    if "int4" in layer.formats and layer.key_size % 2:
+        raise CacheError(f"kv_dtype int4 needs an even head size, not {layer.key_size}. Use int8.")
+
+
+def _among_peers(strategy: KVCache, layer: LayerSpec, peers: PeerGroup) -> KVCache:
     """Ranks with the same KV head split it by position if it grows without bound, and otherwise each keep it all."""
     if isinstance(strategy, EvictingKVCache) and (strategy.uses_attention or strategy.uses_received):
         raise CacheError(
             f"kv_cache {type(strategy).__name__} cannot go with tensor_parallel on more devices than KV heads, since "
             "it needs all the queries of a head. Use fewer devices, sequential, or the window cache."
         )
-    return ShardedKVCache(peers) if type(strategy) is DenseKVCache and not layer.window else strategy
+    if type(strategy) is DenseKVCache and not layer.window:
+        return ShardedKVCache(peers)
+    return strategy

@@ -1,22 +1,17 @@
 """One sequence: its tokens, its storage, and the ways back to a shorter length."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from litcache.caches.base import Inputs
-from litcache.caches.batch import Batch, Feed
-from litcache.caches.storage import Key, Storage
-
-
-def common_length(a: list[int], b: list[int]) -> int:
-    low, high = 0, min(len(a), len(b))
-    while low < high:  # comparing slices is far quicker than a loop over tokens
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low
+from litcache.caches.history import History
+from litcache.caches.inputs import Inputs
+from litcache.caches.layout import TensorKey
+from litcache.caches.span import Span
+from litcache.caches.storage import Storage
+from litcache.caches.table import SequenceTable
 
 
 @dataclass(eq=False)
@@ -24,7 +19,7 @@ class Checkpoint:
     """A copy of the tensors that later tokens overwrite. It never changes, so forks share it."""
 
     length: int
-    tensors: dict[Key, Tensor]
+    tensors: dict[TensorKey, Tensor]
     last_used: int = 0
     nbytes: int = field(init=False)
 
@@ -34,103 +29,141 @@ class Checkpoint:
 
 @dataclass
 class Tentative:
-    """The state before the tentative tokens, and what each layer's cache was given for them."""
+    """The state before the tentative tokens, and for each of their steps what the replayed slots were given."""
 
     base: Checkpoint
     log: list[dict[int, Inputs]] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        return self.base.nbytes + sum(
-            x.nbytes for step in self.log for layer in step.values() for x in layer.per_token()
-        )
+        logged = [inputs for step in self.log for inputs in step.values()]
+        return self.base.nbytes + sum(tensor.nbytes for inputs in logged for tensor in inputs.per_token())
 
 
-class Sequence:
+class SequenceState:
+    """All that the caches remember of one sequence.
+
+    Attributes:
+        min_rewind_length: The rings of sliding windows hold whole windows for the lengths from here on.
+        long_rope: Whether its keys were rotated with LongRoPE's frequencies for long sequences.
+    """
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.layout = storage.layout
         self.tokens: list[int] = []
-        self.floor = 0  # rings hold whole windows for the lengths from here on
-        self.long_rope = False  # which frequencies its keys were rotated with
+        self.min_rewind_length = 0
+        self.long_rope = False
         self.checkpoints: dict[int, Checkpoint] = {}
         self.tentative: Tentative | None = None
+        self.last_used = 0
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def feed(self, tokens: list[int], past: int, logits: int) -> Feed:
-        """Readies the storage for a step, which must follow."""
-        self.storage.upkeep(past)
-        return Feed(tokens, past, logits, self.long_rope, self.storage.states, self.storage.addresses())
+    @property
+    def settled_length(self) -> int:
+        """Its length without the tentative tokens."""
+        return self.tentative.base.length if self.tentative else len(self)
 
-    def copy_out(self, keys: Iterable[Key]) -> Checkpoint:
-        tensors = self.storage.read(keys, len(self), floor=len(self))
-        return Checkpoint(len(self), {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors})
+    def history(self) -> History:
+        shortest_held = len(self) if self.layout.replayed else self.min_rewind_length
+        return History(self.tokens, shortest_held, tuple(self.checkpoints))
+
+    # Going forward
+
+    def begin_step(self, tokens: Sequence[int], past: int, logit_count: int = 0) -> Span:
+        """Readies the storage for a step of these tokens, which must follow."""
+        for slot in self.layout.evicting_slots:
+            self.storage.evict(slot, past)
+        return Span(self.storage, tokens, past, logit_count, self.long_rope)
+
+    def end_step(self, tokens: Sequence[int], log: Mapping[int, Inputs] | None = None) -> None:
+        """Notes that a step has run. With the `log` of its own inputs, the tokens are tentative."""
+        if log is None:
+            self.tentative = None
+        elif log and self.tentative:
+            self.tentative.log.append({slot: inputs.map(torch.clone) for slot, inputs in log.items()})
+        self.tokens += tokens
+        self.min_rewind_length = max(self.min_rewind_length, self.layout.min_rewind_length(len(self)))
 
     def begin_tentative(self) -> None:
-        self.tentative = self.tentative or Tentative(self.copy_out(self.layout.replayed))
+        if self.tentative is None:
+            self.tentative = Tentative(self.copy_out(self.layout.replayed))
 
-    def advance(self, tokens: list[int], inputs: dict[int, Inputs] | None, rows: slice) -> None:
-        """Records a step. Given the step's `inputs`, of which `rows` are its own, the tokens are tentative."""
-        if inputs is None:
-            self.tentative = None
-        elif inputs and self.tentative:
-            own = {i: layer.with_tensors([x[rows].clone() for x in layer.per_token()]) for i, layer in inputs.items()}
-            self.tentative.log.append(own)
-        self.tokens += tokens
-        self.floor = max(self.floor, self.layout.floor_after(len(self)))
+    def copy_out(self, keys: Iterable[TensorKey]) -> Checkpoint:
+        tensors = self.storage.read(keys, len(self), min_rewind_length=len(self))
+        return Checkpoint(len(self), {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors})
+
+    def copy_from(self, source: "SequenceState", length: int) -> None:
+        """Becomes the first `length` tokens of `source`, whose history must reach that length."""
+        if source.holds(length):
+            self.storage.copy_from(source.storage, self.layout.keys, length, source.min_rewind_length)
+            self.min_rewind_length = source.min_rewind_length
+        else:
+            self.storage.copy_from(source.storage, self.layout.append_only, length, source.min_rewind_length)
+            self._restore(source.checkpoints[length])
+        self.tokens = list(source.tokens)
+        self.checkpoints = source.checkpoints
+        self.long_rope = source.long_rope
+        self._forget_after(length)
+
+    # Going back
 
     def holds(self, length: int) -> bool:
         """Whether the storage, as it stands, is also that of this length."""
-        return length == len(self) or (not self.layout.replayed and length >= self.floor)
+        return length == len(self) or (not self.layout.replayed and length >= self.min_rewind_length)
 
     def reachable(self, length: int) -> int:
-        length = min(length, len(self))
-        if self.holds(length) or (self.tentative and length >= self.tentative.base.length):
-            return length
-        return max((saved for saved in self.checkpoints if saved <= length), default=0)
+        """The largest length up to this one that `truncate` can reach."""
+        if length >= self.settled_length:
+            return min(length, len(self))
+        return self.history().reachable(length)
 
     def truncate(self, length: int) -> None:
-        """`length` must be reachable, and not zero."""
-        tentative, self.tentative = self.tentative, None
+        """Goes back to a length that is reachable, and not zero."""
+        tentative = self.tentative
+        self.tentative = None
         if not self.holds(length):
             if tentative and length >= tentative.base.length:
                 self._replay(tentative, length)
             else:
-                self.restore(self.checkpoints[length])
-        self.forget_after(length)
+                self._restore(self.checkpoints[length])
+        self._forget_after(length)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def recover(self, length: int, attempted: int) -> int:
+        """Goes back as near as it can to `length` after a step up to `attempted` has failed. Returns where it is.
+
+        Only append-only tensors and the untouched part of rings can be trusted then.
+        """
+        self.min_rewind_length = max(self.min_rewind_length, self.layout.min_rewind_length(attempted))
+        if self.layout.replayed or length < self.min_rewind_length:
+            self.tentative = None
+            length = max((saved for saved in self.checkpoints if saved <= length), default=0)
+            if length:
+                self._restore(self.checkpoints[length])
+        self._forget_after(length)
+        return length
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
         self.storage.write(checkpoint.tensors.items(), checkpoint.length)
-        self.floor = self.layout.floor_of_copy(checkpoint.length)
+        self.min_rewind_length = self.layout.min_rewind_length_of_copy(checkpoint.length)
 
-    def forget_after(self, length: int) -> None:
+    def _forget_after(self, length: int) -> None:
         del self.tokens[length:]
         self.checkpoints = {saved: checkpoint for saved, checkpoint in self.checkpoints.items() if saved <= length}
-
-    def copy_from(self, source: "Sequence", length: int) -> None:
-        """Becomes the first `length` tokens of `source`, which must hold that length or have a checkpoint there."""
-        held = source.holds(length)
-        keys = self.layout.keys if held else self.layout.append_only
-        self.storage.write(source.storage.read(keys, length, source.floor), length)
-        self.floor = source.floor
-        if not held:
-            self.restore(source.checkpoints[length])
-        self.tokens, self.checkpoints, self.long_rope = list(source.tokens), source.checkpoints, source.long_rope
-        self.forget_after(length)
+        self.storage.rewind_segments(length)
 
     def _replay(self, tentative: Tentative, length: int) -> None:
-        """From the base, runs only the caches again, over the tokens that stay."""
+        """From the state before the tentative tokens, runs only the caches again, over those that stay."""
         past = tentative.base.length
         self.storage.write(tentative.base.tensors.items(), past)
         for step in tentative.log:
-            count = min(length - past, len(next(iter(step.values())).q))
+            logged_tokens = len(next(iter(step.values())).q)
+            count = min(length - past, logged_tokens)
             if count == 0:
                 break
-            feeds = [self.feed(self.tokens[past : past + count], past, logits=0)]
-            batch = Batch(feeds, self.layout.layers, (), self.layout.device)
-            for index, inputs in step.items():
-                accepted = inputs.with_tensors([x[:count] for x in inputs.per_token()])
-                self.layout.strategies[index]._attend_batch(accepted, batch, index)
+            table = SequenceTable([self.begin_step(self.tokens[past : past + count], past)], self.layout)
+            for slot, inputs in step.items():
+                table.attend(inputs.rows(0, count), self.layout.drivers[slot].layer)
             past += count

@@ -1,58 +1,65 @@
-"""Flash decoding over ranks that have one KV head between them: each keeps every so-manyth position."""
+"""Flash decoding over ranks that have one KV head between them."""
 
-from collections.abc import Mapping
+import math
 
 import torch
 from torch import Tensor
 
 from litcache import ops
-from litcache.caches import dense
-from litcache.caches.base import AppendOnly, Inputs, LayerSpec, Mutable, State
-from litcache.caches.share import Peers, Place
+from litcache.caches.base import LayerSpec, Marks, State
+from litcache.caches.dense import DenseKVCache, in_stored_basis
+from litcache.caches.tail import Side, Tail
+from litcache.collectives import PeerGroup
+from litcache.ops.attention import attention_weights
 
 _SCORES_AT_ONCE = 2**24
 
 
-class ShardedKVCache(dense.DenseKVCache):
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+class ShardedKVCache(DenseKVCache):
+    """The exact cache, split by position: of n peers, peer i keeps positions i, i + n, i + 2n and so on.
 
-    def allocate(self, layer: LayerSpec, capacity: int) -> Mapping[str, AppendOnly | Mutable]:
-        return super().allocate(layer, -(-capacity // self._peers.count))
+    Each attends with the queries of all, and the results are merged by their log-sum-exp.
+    """
+
+    def __init__(self, peers: PeerGroup) -> None:
+        self.peers = peers
+
+    def own_positions(self, length: int) -> range:
+        """The positions that this rank keeps of a sequence this long."""
+        return range(self.peers.index, length, self.peers.count)
+
+    def allocate(self, layer: LayerSpec, capacity: int) -> Marks:
+        return super().allocate(layer, math.ceil(capacity / self.peers.count))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor) -> Tensor:
-        count, index = self._peers.count, self._peers.index
-        start, end = self._entries(state.length), self._entries(state.length + len(q))
-
         def attend_as_stored(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            for side, x in enumerate((k, v)) if end > start else ():
-                dense.write_encoded(state, side, start, x[(index - state.length) % count :: count].transpose(0, 1))
-            keys, values = (dense.read_decoded(state, side, 0, end)[0].float() for side in (0, 1))
-            held = index + count * torch.arange(end, device=q.device)
-            queries = self._peers.stacked(q).float() * state.layer.scale  # [ranks, tokens, heads, size]
-            step = max(1, _SCORES_AT_ONCE // max(1, end * count * q.size(1)))
-            parts = [
-                _partial_attention(some, keys, values, held <= places[:, None, None])
-                for some, places in zip(queries.split(step, dim=1), positions.split(step), strict=True)
-            ]
-            results = self._peers.stacked(torch.cat(parts, dim=1))[:, index]
-            return (results[..., -1:].softmax(0) * results[..., :-1]).sum(0).to(q.dtype)
+            self._append(k, v, state)
+            results = self.peers.stacked(self._attend_for_all(q, state, positions))[:, self.peers.index]
+            outputs = results[..., :-1]
+            log_sums = results[..., -1:]
+            return (log_sums.softmax(0) * outputs).sum(0).to(q.dtype)
 
-        return dense.in_stored_basis(ops.REFERENCE, state.layer, Inputs(q, k, v), attend_as_stored)
+        return in_stored_basis(ops.REFERENCE, state.layer, q, k, v, attend_as_stored)
 
-    def _entries(self, length: int) -> int:
-        return (length + self._peers.count - 1 - self._peers.index) // self._peers.count
+    def _append(self, k: Tensor, v: Tensor, state: State) -> None:
+        own_rows = slice((self.peers.index - state.length) % self.peers.count, None, self.peers.count)
+        start = len(self.own_positions(state.length))
+        if len(k[own_rows]):
+            Tail(state).encode(Side.KEYS, start, k[own_rows].transpose(0, 1))
+            Tail(state).encode(Side.VALUES, start, v[own_rows].transpose(0, 1))
 
-    def _saved_name(self) -> str:
-        return dense.DenseKVCache.__name__
-
-    def _place(self, layer: LayerSpec, name: str, shape: torch.Size) -> Place:
-        count, index = self._peers.count, self._peers.index
-        return {**super()._place(layer, name, shape), 1: range(index, index + count * shape[1], count)}
-
-
-def _partial_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """The output, and then its log-sum-exp. Where a shard shows a query nothing, they are 0 and minus infinity."""
-    scores = (queries @ keys.T).masked_fill(~visible, -torch.inf)
-    log_sum = scores.logsumexp(-1, keepdim=True)
-    return torch.cat([torch.where(visible, scores - log_sum, -torch.inf).exp() @ values, log_sum], dim=-1)
+    def _attend_for_all(self, q: Tensor, state: State, positions: Tensor) -> Tensor:
+        """[peers, tokens, heads, size + 1]: each query's output over this rank's entries, then its log-sum-exp."""
+        count = len(self.own_positions(state.length + len(q)))
+        keys = Tail(state).decode(Side.KEYS, 0, count)[0].float()
+        values = Tail(state).decode(Side.VALUES, 0, count)[0].float()
+        key_positions = self.peers.index + self.peers.count * torch.arange(count, device=q.device)
+        queries = self.peers.stacked(q).float()
+        tokens_at_once = max(1, _SCORES_AT_ONCE // max(1, count * self.peers.count * q.size(1)))
+        parts = []
+        for start in range(0, len(q), tokens_at_once):
+            some = slice(start, start + tokens_at_once)
+            visible = key_positions <= positions[some, None, None]
+            weights, log_sums = attention_weights(queries[:, some], keys, state.layer.attention_options, visible)
+            parts.append(torch.cat([weights @ values, log_sums], dim=-1))
+        return torch.cat(parts, dim=1)

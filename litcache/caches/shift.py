@@ -2,37 +2,40 @@
 
 import torch
 
-from litcache import ops
+from litcache.caches.history import SequenceKey
+from litcache.caches.layout import Layout
 from litcache.caches.pool import Pool
-from litcache.caches.sequence import Sequence
+from litcache.caches.tail import Side, moved_keys
 
 
-def why_no_shift(pool: Pool) -> str | None:
-    for layer, strategy in zip(pool.layout.layers, pool.layout.strategies, strict=True):
+def why_no_shift(layout: Layout) -> str | None:
+    """The reason that these caches cannot shift, if there is one."""
+    for driver in layout.drivers:
+        layer = driver.layer
         if layer.kind == "recurrent":
             return "the dropped tokens would stay inside the recurrent state"
         if layer.window:
             return "a sliding window no longer has the tokens that would come into view"
-        if not strategy._has_kernels():
-            return f"the positions in {type(strategy).__name__} are its own affair"
-        if layer._rotation is None:
+        if not driver.has_kernels:
+            return f"the positions in {type(driver.strategy).__name__} are its own affair"
+        if not layer.movable_keys:
             return "the model's positions are not rotations by fixed angles"
-        if layer._codecs[0].bits:
+        if layer.codecs[Side.KEYS].bits:
             return "quantised keys would be rounded again"
-        if pool.layout.replayed:
+        if layout.replayed:
             return "a bounded cache no longer has every token"
     return None
 
 
-def shifted(pool: Pool, source: Sequence, start: int, stop: int) -> Sequence:
-    """A copy without tokens [start, stop), whose later keys are rotated back by the gap."""
+def shift(pool: Pool, key: SequenceKey, start: int, stop: int) -> None:
+    """Drops tokens [start, stop) of a sequence, and rotates its later keys back by the gap."""
+    source = pool.sequences[key]
     tokens = source.tokens[:start] + source.tokens[stop:]
-    result = pool.new_sequence(len(tokens))
-    for key, tensor in source.storage.read(pool.layout.keys, len(source), floor=0):
-        (index, name), tail = key, tensor[:, stop:]
-        rotation_by = pool.layout.layers[index]._rotation
-        if name == "keys" and rotation_by and (rotation := rotation_by(start - stop)) is not None:
-            tail = ops.REFERENCE.rope(tail, rotation, tail.size(-1))
-        result.storage.write([(key, torch.cat([tensor[:, :start], tail], dim=1))], len(tokens))
-    result.tokens = tokens
-    return result
+    # With fixed storage the result overwrites the source, each tensor after it has been read.
+    with pool.replacing(key, len(tokens)) as result:
+        for tensor_key, entries in source.storage.read(pool.layout.keys, len(source), min_rewind_length=0):
+            later = entries[:, stop:]
+            if tensor_key.name == "keys":
+                later = moved_keys(pool.layout.drivers[tensor_key.slot].layer, later, start - stop)
+            result.storage.write([(tensor_key, torch.cat([entries[:, :start], later], dim=1))], len(tokens))
+        result.tokens = tokens

@@ -1,134 +1,180 @@
-"""The tensors of one sequence in every layer: growth, and copies in and out."""
+"""The tensors of one sequence in every cache slot: growth, sharing, and copies in and out."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from litcache.caches.base import Addresses, AppendOnly, KVCache, LayerSpec, Mutable, Ring, State, copy_into_corner
-from litcache.errors import CacheError
+from litcache.caches.base import Mutable, State
+from litcache.caches.drivers.base import copy_into_corner
+from litcache.caches.layout import Layout, TensorKey
+from litcache.caches.segment import Segment, total_length
+from litcache.caches.store import Store
+from litcache.ops.table import STATE_WIDTH, StateRow, pack_states
 
-Key = tuple[int, str]  # a layer, and the name of one of its tensors
+SegmentsBySlot = Mapping[int, tuple[Segment, ...]]
 
 _GROWTH = 1.25
 _CAPACITY_STEP = 64
-
-
-class Layout:
-    """Each layer's strategy, and what its tensors imply for all sequences."""
-
-    def __init__(self, layers: Sequence[LayerSpec], strategies: Sequence[KVCache], max_length: int) -> None:
-        self.layers, self.strategies, self.max_length = layers, strategies, max_length
-        marked = {(layer.index, name): x for layer in layers for name, x in self.allocate(layer.index, 1).items()}
-        self.device = next((layer.device for layer in layers if layer.device.type != "meta"), layers[0].device)
-        self.keys = list(marked)
-        self.append_only = [key for key, x in marked.items() if isinstance(x, AppendOnly)]
-        self.overwritten = [key for key, x in marked.items() if isinstance(x, Mutable)]  # what a checkpoint copies
-        self.replayed = [key for key in self.overwritten if not isinstance(marked[key], Ring)]
-        self.logged_layers = frozenset(index for index, _ in self.replayed)
-        self.pausing = list({id(s): s for s in strategies if s._next_pause(0) != math.inf}.values())
-        self._rings = {(x.window, x.slots) for x in marked.values() if isinstance(x, Ring)}
-
-    def allocate(self, index: int, capacity: int) -> Mapping[str, AppendOnly | Mutable]:
-        strategy = self.strategies[index]
-        marked = strategy.allocate(self.layers[index], capacity)
-        if not isinstance(marked, Mapping) or not all(isinstance(x, AppendOnly | Mutable) for x in marked.values()):
-            raise CacheError(
-                f"{type(strategy).__name__}.allocate must return {{name: AppendOnly(...) or Mutable(...)}}."
-            )
-        return marked
-
-    def floor_after(self, length: int) -> int:
-        """The shortest length whose windows are whole in every ring, once `length` tokens have been written."""
-        return max((length - slots + window - 1 for window, slots in self._rings if length > slots), default=0)
-
-    def floor_of_copy(self, length: int) -> int:
-        """The same for rings restored from a checkpoint, which has only the window of its own length."""
-        return length if any(length >= window for window, _ in self._rings) else 0
-
-    def longest_step(self, past: int) -> float:
-        """More tokens would overwrite part of the first one's window, or pass a point of eviction."""
-        in_rings = (max(slots - past, slots - window + 1) for window, slots in self._rings)
-        return min((*in_rings, *(strategy._next_pause(past) - past for strategy in self.pausing)), default=math.inf)
-
-    def rewinds_freely(self, length: int) -> bool:
-        """Whether a sequence this long reaches every shorter length without checkpoints."""
-        return not self.replayed and self.floor_after(length) == 0
+_TAIL_OFFSET = StateRow._fields.index("tail_offset")
 
 
 class Storage:
-    def __init__(self, layout: Layout, length: int) -> None:
+    """A `State` for each cache slot, with room for `capacity` tokens, and the table by which kernels find them."""
+
+    def __init__(self, layout: Layout, length: int, shared: SegmentsBySlot | None = None) -> None:
+        """It has room for at least `length` tokens, of which the `shared` segments hold the first."""
         self.layout = layout
         self.capacity = self._capacity_for(length)
-        self.states = [State(layer, layout.allocate(layer.index, self.capacity)) for layer in layout.layers]
-        self._table = np.zeros((len(self.states), len(Addresses._fields)), np.int64)
-        self._table_is_current = False
-        self._on_device = torch.from_numpy(self._table)
+        self.states = [State(driver.layer, {}) for driver in layout.drivers]
+        self._table: Tensor | None = None
+        for slot in range(len(self.states)):
+            self._start_tail(slot, shared.get(slot, ()) if shared else (), self.capacity)
 
     @property
-    def nbytes(self) -> int:
-        own = (state for state in self.states if state.layer.device == self.layout.device)
-        return sum(tensor.nbytes for state in own for tensor in state.values())
+    def private_bytes(self) -> int:
+        return sum(tensor.nbytes for state in self._own_states() for tensor in state.values())
 
-    def addresses(self) -> int:
-        """Where the kernels find this storage."""
-        if not self._table_is_current:
-            for row, strategy, state in zip(self._table, self.layout.strategies, self.states, strict=True):
-                row[:] = strategy._addresses(state) if strategy._has_kernels() else 0
-            if self.layout.device.type == "cuda":
-                self._on_device = torch.from_numpy(self._table).to(self.layout.device)
-            self._table_is_current = True
-        return self._on_device.data_ptr()
+    def segments(self) -> Iterator[Segment]:
+        for state in self._own_states():
+            yield from state.segments
 
-    def upkeep(self, past: int) -> None:
-        if due := [strategy for strategy in self.layout.pausing if past and strategy._next_pause(past - 1) == past]:
-            for strategy, state in zip(self.layout.strategies, self.states, strict=True):
-                if strategy in due and state.layer.device == self.layout.device:
-                    strategy._upkeep(state, past)
+    def address(self) -> int:
+        """The address of its table of states. It stays the same throughout a step."""
+        if self._table is None:
+            rows = []
+            for driver, state in zip(self.layout.drivers, self.states, strict=True):
+                rows.append(driver.rows(state) if driver.has_kernels else (StateRow(), ()))
+            device = self.layout.device if self.layout.device.type == "cuda" else "cpu"
+            self._table = torch.tensor(pack_states(rows), dtype=torch.int64, device=device)
+        return self._table.data_ptr()
+
+    def evict(self, slot: int, past: int) -> None:
+        """Lets a bounded cache make room, if it is due to, before the tokens that follow `past`."""
+        state = self.states[slot]
+        offset = state.tail_offset
+        self.layout.drivers[slot].evict(state, past)
+        if self._table is not None and state.tail_offset != offset:
+            self._table[slot * STATE_WIDTH + _TAIL_OFFSET] = state.tail_offset
 
     def reserve(self, length: int) -> None:
+        """Makes room for this many tokens. The private part grows by a share of itself, so growing is rare."""
         if length > self.capacity:
-            self._resize(max(length, int(self.capacity * _GROWTH)))
+            shared = self._shared_length()
+            self._resize(max(length, shared + int((self.capacity - shared) * _GROWTH)))
 
     def trim(self, length: int) -> None:
         """Gives back memory after a deep cut."""
         if self.capacity > 4 * max(length, _CAPACITY_STEP):
             self._resize(length)
 
-    def reset(self, keys: Iterable[Key]) -> None:
-        """Gives these tensors their first values again."""
-        for index, name in keys:
-            self.states[index][name] = self.layout.allocate(index, self.capacity)[name].tensor
+    def share(self, length: int, held: int) -> SegmentsBySlot:
+        """The segments that a fork of the first `length` tokens starts with, out of the `held` that it has.
 
-    def read(self, keys: Iterable[Key], length: int, floor: int) -> Iterator[tuple[Key, Tensor]]:
-        for index, name in keys:
-            yield (index, name), self.layout.strategies[index]._read(self.states[index], name, length, floor)
+        A long tail first becomes a segment, and a new tail begins after it.
+        """
+        shared = {}
+        for slot, (driver, state) in enumerate(zip(self.layout.drivers, self.states, strict=True)):
+            if not driver.shares_segments:
+                continue
+            if Store(state).is_worth_sharing(length):
+                self.capacity = min(self.capacity, self._capacity_for(held))
+                frozen = Segment.from_tail(state, held - state.tail_offset)
+                self._start_tail(slot, (*state.segments, frozen), self.capacity)
+            shared[slot] = Store(state).segments_within(length)
+        return shared
 
-    def write(self, tensors: Iterable[tuple[Key, Tensor]], length: int) -> None:
+    def rewind_segments(self, length: int) -> None:
+        """Lets go of what its segments hold beyond `length`, so that the tail can carry on from there."""
+        for slot, state in enumerate(self.states):
+            if length >= total_length(state.segments):
+                continue
+            self.capacity = min(self.capacity, self._capacity_for(length))
+            store = Store(state)
+            kept = store.segments_within(length)
+            rest = {name: store.read(name, total_length(kept), length) for name in state}
+            self._start_tail(slot, kept, self.capacity)
+            for name, entries in rest.items():
+                store.tail.write(name, 0, entries)
+
+    def copy_from(self, source: "Storage", keys: Iterable[TensorKey], length: int, min_rewind_length: int) -> None:
+        """Copies these tensors of another sequence at this length, but for what the two share."""
+        for key in keys:
+            state = self.states[key.slot]
+            if state.segments:
+                rest = Store(source.states[key.slot]).read(key.name, state.tail_offset, length)
+                self.write([(key, rest)], length)
+            else:
+                self.write(source.read([key], length, min_rewind_length), length)
+
+    def read(
+        self, keys: Iterable[TensorKey], length: int, min_rewind_length: int
+    ) -> Iterator[tuple[TensorKey, Tensor]]:
+        """Each tensor as files hold it: see `Driver.read`."""
+        for key in keys:
+            yield key, self.layout.drivers[key.slot].read(self.states[key.slot], key.name, length, min_rewind_length)
+
+    def write(self, tensors: Iterable[tuple[TensorKey, Tensor]], length: int) -> None:
+        """The inverse of `read`."""
         for key, tensor in tensors:
-            index, name = key
-            state, strategy = self.states[index], self.layout.strategies[index]
-            resized = type(state._marked[name]) is Mutable and tensor.shape != state[name].shape
-            if resized and not strategy._has_kernels():
-                self.reset([key])  # copied at another capacity: nothing may linger beyond it
-            strategy._write(state, name, tensor, length)
+            driver = self.layout.drivers[key.slot]
+            state = self.states[key.slot]
+            resized = type(state.marks[key.name]) is Mutable and tensor.shape != state[key.name].shape
+            if resized and not driver.has_kernels:  # it was copied at another capacity: nothing may linger beyond it
+                state[key.name] = driver.allocate(self.capacity)[key.name].tensor
+            if driver.evicts:
+                self._table = None
+            driver.write(state, key.name, tensor, length)
+
+    def reset(self) -> None:
+        """Readies it for another sequence: what later tokens build on gets its first values again."""
+        self._table = None
+        for slot in self.layout.replayed_slots:
+            state = self.states[slot]
+            state.tail_offset = 0
+            for name, mark in self.layout.drivers[slot].allocate(self.capacity).items():
+                if type(mark) is Mutable:
+                    state[name] = mark.tensor
+
+    def _own_states(self) -> list[State]:
+        return [state for state in self.states if state.layer.device == self.layout.device]
+
+    def _shared_length(self) -> int:
+        return max((total_length(state.segments) for state in self.states), default=0)
 
     def _capacity_for(self, length: int) -> int:
-        return min(self.layout.max_length, -(-max(length, 1) // _CAPACITY_STEP) * _CAPACITY_STEP)
+        rounded = -(-max(length, 1) // _CAPACITY_STEP) * _CAPACITY_STEP
+        return min(self.layout.max_length, rounded)
+
+    def _start_tail(self, slot: int, segments: tuple[Segment, ...], capacity: int) -> None:
+        """Gives a slot these segments, and after them new, empty tensors."""
+        state = self.states[slot]
+        shared = total_length(segments)
+        marks = dict(self.layout.drivers[slot].allocate(max(1, capacity - shared)))
+        self._table = None
+        state.marks, state.segments, state.tail_offset = marks, segments, shared  # at once, should Ctrl-C come
 
     def _resize(self, length: int) -> None:
         capacity = self._capacity_for(length)
-        self._table_is_current = False
+        self._table = None
         self.capacity = min(self.capacity, capacity)
-        # One layer at a time, so that the peak is small, and a failure leaves every layer usable.
-        for index, state in enumerate(self.states):
-            marked = dict(self.layout.allocate(index, capacity))
-            for name, new in marked.items():
-                if new.tensor.shape == state[name].shape:
-                    marked[name] = state._marked[name]
+        # One slot at a time, so that the peak is small, and a failure leaves every slot usable.
+        for driver, state in zip(self.layout.drivers, self.states, strict=True):
+            marks = dict(driver.allocate(max(1, capacity - total_length(state.segments))))
+            for name, mark in marks.items():
+                if mark.tensor.shape == state[name].shape:
+                    marks[name] = state.marks[name]
                 else:
-                    copy_into_corner(new.tensor, state[name])
-            state._marked = marked
+                    copy_into_corner(mark.tensor, state[name])
+            state.marks = marks
         self.capacity = capacity
+
+
+def bytes_in(storages: Iterable[Storage]) -> int:
+    """The memory that these hold together, with each shared segment counted once."""
+    private = 0
+    shared: dict[int, int] = {}
+    for storage in storages:
+        private += storage.private_bytes
+        shared |= {id(segment.tensors): segment.nbytes for segment in storage.segments()}
+    return private + sum(shared.values())

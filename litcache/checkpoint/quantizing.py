@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 
 from litcache.checkpoint.filling import WeightSpec
 from litcache.gpt import GPT
-from litcache.model.layers import Linear, MixtureOfExperts
+from litcache.model.layers import Linear
+from litcache.model.mlp import MixtureOfExperts
 
 BITS = {"int8": 8, "int4": 4}
 

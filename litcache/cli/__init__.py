@@ -10,7 +10,7 @@ from importlib import import_module
 
 from litcache import __version__
 from litcache.cli.litgpt import refuse_litgpt_command
-from litcache.errors import LitCacheError, first_line, suggestion
+from litcache.errors import LitCacheError, first_line, is_out_of_memory, suggestion
 from litcache.ranks import LOST_RANK, is_first_process, is_lost_rank, stop_children
 
 _COMMANDS = {
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and is_lost_rank(error):
             return _fail(LOST_RANK, 1)
-        if isinstance(error, RuntimeError) and "memory" not in str(error):  # PyTorch's allocators raise these
+        if not is_out_of_memory(error):
             raise
         return _fail("Out of memory. Lower the batch size or the sequence length, or use a smaller model.", 1)
     return 0

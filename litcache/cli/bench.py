@@ -106,7 +106,7 @@ def main(argv: Sequence[str]) -> None:
     if not can_plot:
         shared.report("There will be no plot, because matplotlib is missing: pip install matplotlib")
 
-    llm = shared.load_llm(command, prefix_reuse=False)
+    llm = LLM(shared.load_session(command, prefix_reuse=False))
     ids = _token_ids(llm, text, options.tokens)
     bench = Bench(llm, ids, options.passkeys)
     has_attention = any("attention" in kind for kind in llm.config.layer_types)

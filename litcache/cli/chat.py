@@ -3,16 +3,17 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 
-from litcache.api import LLM
 from litcache.cli import shared
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError, suggestion
 from litcache.files import as_path, parse_json
+from litcache.generate.options import GenerationOptions
+from litcache.session import Session
 
 _HELP = """\
 /undo       Take back your last message and its reply.
@@ -25,10 +26,12 @@ Begin a message with // to send one that begins with /."""
 
 
 class Chat:
-    def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
-        self._llm = llm
-        self._arguments: dict[str, Any] = {**arguments, "sys_prompt": None}
-        system = arguments["sys_prompt"]
+    """A conversation, and the commands that change it."""
+
+    def __init__(self, session: Session, options: GenerationOptions) -> None:
+        self._session = session
+        self._options = replace(options, sys_prompt=None)  # it is the first message instead
+        system = options.sys_prompt
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
         self._retries = 0
@@ -55,10 +58,10 @@ class Chat:
             self._reply([*self._messages, {"role": "user", "content": line[1:] if line.startswith("//") else line}])
 
     def _reply(self, messages: list[dict[str, str]]) -> None:
-        arguments = dict(self._arguments)
-        if arguments["seed"] is not None:
-            arguments["seed"] += self._retries
-        stream = self._llm.generate(messages, stream=True, **arguments)
+        options = self._options
+        if options.seed is not None:
+            options = replace(options, seed=options.seed + self._retries)
+        stream = self._session.stream(self._session.job(messages, options))
         pieces = []
         try:
             for piece in stream:
@@ -68,7 +71,7 @@ class Chat:
             stream.close()
         self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
         shared.write("\n")
-        drafting = self._llm._drafter is not None
+        drafting = self._session.is_drafting
         shared.report(shared.statistics(stream.completion, drafting) if stream.completion else "[stopped]")
 
     def _require_turn(self, action: str) -> None:
@@ -97,18 +100,18 @@ class Chat:
             raise LitCacheError("Name the file: /save FILE")
         self._require_turn("save")
         # The cache may still hold a turn that was undone. This makes one of the conversation as it stands.
-        prefill: dict[str, Any] = {**self._arguments, "max_new_tokens": 1}
+        prefill = replace(self._options, max_new_tokens=1)
         try:
-            self._llm.complete(self._messages, **prefill)
+            self._session.complete(self._messages, prefill)
         except LitCacheError:  # it has filled the context, so the last reply is left out of the cache
-            self._llm.complete(self._messages[:-1], **prefill)
-        self._llm._save_cache(as_path(name.strip("'\"")), json.dumps(self._messages).encode())
+            self._session.complete(self._messages[:-1], prefill)
+        self._session.save_cache(as_path(name.strip("'\"")), json.dumps(self._messages).encode())
         shared.report(f"Saved {len(self._messages)} messages to {name}.")
 
     def _load(self, name: str) -> None:
         if not name:
             raise LitCacheError("Name the file: /load FILE")
-        note = self._llm._load_cache(as_path(name.strip("'\""))).note
+        note = self._session.load_cache(as_path(name.strip("'\""))).note
         if not note:
             raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
         self._messages = parse_json(note.decode(), name)
@@ -135,11 +138,11 @@ def main(argv: Sequence[str]) -> None:
     shared.add_decoding_options(command, skip={"num_samples", "raw", "logprobs"})
     shared.add_model_options(command)
     command.parse(argv)
-    arguments = shared.decoding_arguments(command)
-    llm = shared.load_llm(command)
-    if not llm.tokenizer.chat_template:
+    options = shared.generation_options(command)
+    session = shared.load_session(command)
+    if not session.tokenizer.chat_template:
         raise LitCacheError("This model has no chat template. Choose an instruction model, or use `litcache generate`.")
-    chat = Chat(llm, arguments)
+    chat = Chat(session, options)
     for line in _lines([*chat.commands, "/exit"]):
         if line.strip() in ("/exit", "/quit"):
             return

@@ -77,7 +77,7 @@ def main(argv: Sequence[str]) -> None:
         return _dry_run(values, keywords)
 
     plan = read_plan(MethodArgs, values["data"], values["out_dir"], keywords)
-    load_for_training(command)._finetune(plan)
+    load_for_training(command).session.finetune(plan)
     return None
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from litcache.api import LLM
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError
@@ -18,6 +17,7 @@ from litcache.files import as_path, replacing
 from litcache.generate.job import Job
 from litcache.generate.request import Completion
 from litcache.ranks import is_first_process
+from litcache.session import Session
 from litcache.text.prompts import Question
 
 
@@ -62,34 +62,35 @@ def main(argv: Sequence[str]) -> None:
     shared.add_decoding_options(command)
     shared.add_model_options(command, several_devices=True)
     command.parse(argv)
-    io, arguments = InputAndOutput(**command.arguments(InputAndOutput)), shared.decoding_arguments(command)
-    if arguments["logprobs"] is not None and not io.json:
+    io = InputAndOutput(**command.arguments(InputAndOutput))
+    options = shared.generation_options(command)
+    if options.logprobs is not None and not io.json:
         raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
     if io.prompt_cache is not None and not command.values["prefix_reuse"]:
         raise LitCacheError("--prompt_cache needs --prefix_reuse. Leave one out.")
     prompt = io.read() if is_first_process() else None
 
-    if io.prompts is None and io.prompt_cache is None and arguments["num_samples"] == 1:
+    if io.prompts is None and io.prompt_cache is None and options.num_samples == 1:
         command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
-    llm = shared.load_llm(command)
-    job = llm._job(arguments | {"prompt": llm.model.ranks.decide(prompt)})
+    session = shared.load_session(command)
+    job = session.job(session.model.ranks.decide(prompt), options)
     cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
-    replaceable = cache is not None and _open_cache(llm, job, cache)
-    (_print_one if job.gives_one else _print_many)(llm, job, io.json)
+    replaceable = cache is not None and _open_cache(session, job, cache)
+    (_print_one if job.gives_one else _print_many)(session, job, io.json)
     if cache is not None and replaceable:
-        llm.save_cache(cache)
+        session.save_cache(cache)
 
 
-def _open_cache(llm: LLM, job: Job, path: Path) -> bool:
+def _open_cache(session: Session, job: Job, path: Path) -> bool:
     """Loads the file if there is one. Returns whether it may be written afterwards without a loss."""
-    if llm.model.ranks.decide(not path.exists() or not path.stat().st_size):
+    if session.model.ranks.decide(not path.exists() or not path.stat().st_size):
         if not is_first_process():
             return True
         with replacing(path) as temporary:  # finds out now, not after a long prefill, if it cannot be written
             temporary.touch()
         path.unlink()
         return True
-    loaded = llm._load_cache(path)
+    loaded = session.load_cache(path)
     if loaded.note:
         shared.report(f"litcache: {path} holds a chat, so it is only read.")
         return False
@@ -106,8 +107,8 @@ def _as_json(reply: Completion) -> str:
     return json.dumps(asdict(reply))
 
 
-def _print_one(llm: LLM, job: Job, as_json: bool) -> None:
-    stream, ending = llm._stream(job), ""
+def _print_one(session: Session, job: Job, as_json: bool) -> None:
+    stream, ending = session.stream(job), ""
     try:
         for piece in stream:
             if not as_json:
@@ -119,15 +120,15 @@ def _print_one(llm: LLM, job: Job, as_json: bool) -> None:
     assert stream.completion is not None
     if as_json:
         shared.write(_as_json(stream.completion) + "\n")
-    shared.report(shared.statistics(stream.completion, llm._drafter is not None))
+    shared.report(shared.statistics(stream.completion, session.is_drafting))
 
 
-def _print_many(llm: LLM, job: Job, as_json: bool) -> None:
+def _print_many(session: Session, job: Job, as_json: bool) -> None:
     totals, start = shared.Totals(), time.perf_counter()
     with tqdm(total=len(job), unit="reply", leave=False, disable=None if is_first_process() else True) as progress:
-        for reply in llm._completions(job):
+        for reply in session.completions(job):
             with tqdm.external_write_mode(sys.stdout):
                 shared.write((_as_json(reply) if as_json else "\n" * bool(totals.replies) + reply.text) + "\n")
             totals.add(reply)
             progress.update()
-    shared.report(totals.statistics(time.perf_counter() - start, llm._drafter is not None))
+    shared.report(totals.statistics(time.perf_counter() - start, session.is_drafting))

@@ -56,9 +56,11 @@ def main(argv: Sequence[str]) -> None:
     from litcache.server.app import Service
 
     with _bound(settings) as listener:  # before the model, which may take minutes to come
-        llm = shared.load_llm(command)
-        llm._loaded.assets.require_tokenizer()
-        service = Service(llm, command.values["model"], settings.api_key, settings.max_body_bytes, settings.max_queue)
+        session = shared.load_session(command)
+        session.assets.require_tokenizer()
+        service = Service(
+            session, command.values["model"], settings.api_key, settings.max_body_bytes, settings.max_queue
+        )
         config = uvicorn.Config(service.app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         server = uvicorn.Server(config)
         # uvicorn drains, and then passes the signal on to this handler.

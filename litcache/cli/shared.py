@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from litcache.api import DEFAULTS, LLM
+from litcache.api import LLM
 from litcache.cli.parser import Command
 from litcache.devices import choose_device
-from litcache.generate.job import Options
+from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Completion
 from litcache.ranks import is_first_process
+from litcache.session import Session
 
 
 def add_decoding_options(command: Command, skip: Iterable[str] = ()) -> None:
@@ -23,19 +24,19 @@ def add_model_options(command: Command, skip: Iterable[str] = (), several_device
     command.add("Devices", LLM.distribute, only=("accelerator", *others))
 
 
-def decoding_arguments(command: Command) -> dict[str, Any]:
-    """All the arguments of `LLM.complete` but the prompt, checked before a model is fetched."""
-    arguments = DEFAULTS | command.arguments(LLM.complete)
-    Options(arguments, {})
-    return arguments
+def generation_options(command: Command) -> GenerationOptions:
+    """The decoding flags, checked before a model is fetched."""
+    arguments = command.arguments(LLM.complete)
+    arguments.pop("prompt", None)
+    return GenerationOptions(**arguments)
 
 
-def load_llm(command: Command, **options: Any) -> LLM:
-    accelerator = command.values["accelerator"]
-    choose_device(accelerator)
+def load_session(command: Command, **options: Any) -> Session:
+    """Loads and places the model. The flags have the names and defaults of `LLM`'s arguments."""
+    choose_device(command.values["accelerator"])
     llm = LLM.load(command.values["model"], distribute=None, **command.arguments(LLM.load), **options)
     llm.distribute(**command.arguments(LLM.distribute))
-    return llm
+    return llm.session
 
 
 def write(text: str) -> None:

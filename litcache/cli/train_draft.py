@@ -8,6 +8,7 @@ from litcache.cli.finetune import add_training_options, load_for_training, train
 from litcache.cli.parser import Command
 from litcache.finetune.options import DraftArgs
 from litcache.finetune.plan import read_plan
+from litcache.generate.options import GenerationOptions
 
 _EPOCHS = 6
 _REPLIES_AT_ONCE = 16
@@ -37,9 +38,9 @@ def main(argv: Sequence[str]) -> None:
     llm = load_for_training(command, batch_size=_REPLIES_AT_ONCE)
 
     def replies(prompts: list[list[int]], length: int) -> Iterator[list[int]]:
-        job = llm._job({"prompt": prompts, "max_new_tokens": length, "temperature": 0})
-        return (reply.token_ids for reply in llm._completions(job))
+        job = llm.session.job(prompts, GenerationOptions(max_new_tokens=length, temperature=0))
+        return (reply.token_ids for reply in llm.session.completions(job))
 
     from litcache.finetune.drafting import train_draft  # Fabric is slow to import
 
-    train_draft(llm._realized(), plan, replies)
+    train_draft(llm.session.loaded, plan, replies)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litcache.caches.pool import Pool
 from litcache.drafters.base import Ask, Draft, Drafter
+from litcache.runtime.executor import Executor
 
 _SEARCHED = 8192  # the latest tokens
 _LONGEST_MATCH = 16
@@ -14,7 +14,7 @@ _LONGEST_MATCH = 16
 class NgramDrafter(Drafter):
     is_free = True
 
-    def propose(self, pool: Pool, asks: Sequence[Ask]) -> list[Draft]:
+    def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
         return [_continuation(ask.tokens[-_SEARCHED:], ask.count) for ask in asks]
 
 

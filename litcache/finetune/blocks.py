@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from litcache.caches.pool import Append
+from litcache.caches.history import SequenceKey
 from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective, summed_loss
 from litcache.gpt import GPT
+from litcache.runtime.plan import Append, Plan
+from litcache.runtime.setup import CacheOptions
 
 _KEPT_FEATURE_BYTES = 2**31
 _BLOCKS_AT_ONCE = 64
@@ -25,23 +27,33 @@ class _Target:
         self._kept: dict[bytes, Tensor] = {}
 
     def features(self, examples: Sequence[Example]) -> list[Tensor]:
+        """The outputs of the target's blocks that the drafter reads, for all but each example's last token."""
         keys = [example.ids.tobytes() for example in examples]
-        missing = {
-            key: Append(x.ids[:-1].tolist(), 0) for key, x in zip(keys, examples, strict=True) if key not in self._kept
-        }
-        pool, made = (self.model._memory or self.model.set_kv_caches())._pool, {}
-        with torch.autocast(pool.layout.device.type, enabled=False), pool.access():
-            try:
-                pool.step(dict(missing.items()), tuple(self._drafter.config.target_layer_ids))
-            finally:
-                for key in missing:
-                    pool.free(key)
-            for key, append in missing.items():
-                assert append.hidden is not None
-                made[key] = self._drafter.features_of(self.model, append.hidden).bfloat16()
-                if made[key].nbytes <= self._room:
-                    self._kept[key], self._room = made[key], self._room - made[key].nbytes
+        missing = {key: example for key, example in zip(keys, examples, strict=True) if key not in self._kept}
+        made = dict(zip(missing, self._compute(list(missing.values())), strict=True))
+        for key, features in made.items():
+            if features.nbytes <= self._room:
+                self._kept[key] = features
+                self._room -= features.nbytes
         return [made[key] if key in made else self._kept[key] for key in keys]
+
+    def _compute(self, examples: Sequence[Example]) -> list[Tensor]:
+        appends: dict[SequenceKey, Append] = {
+            f"example {number}": Append(example.ids[:-1].tolist()) for number, example in enumerate(examples)
+        }
+        plan = Plan(appends=appends, hidden_layers=tuple(self._drafter.config.target_layer_ids))
+        executor = self.model.open_caches(CacheOptions())
+        features = []
+        with torch.autocast(self.model.weights_device.type, enabled=False), executor.access():
+            try:
+                outputs = executor.run(plan)
+            finally:
+                for key in appends:
+                    executor.pool.free(key)
+            for output in outputs.values():
+                assert output.hidden is not None
+                features.append(self._drafter.features_of(self.model, output.hidden).bfloat16())
+        return features
 
 
 class BlockFilling(Objective):

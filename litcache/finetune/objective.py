@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from litcache.caches.packing import Packing
 from litcache.finetune.examples import Example
 from litcache.gpt import GPT
+from litcache.model.step import Step
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -31,23 +31,6 @@ class Objective(nn.Module, ABC):
 
     def weight(self, example: Example) -> int:
         return int(example.trained.sum())
-
-    def _call(self, module: Callable[..., Tensor], shape: Sequence[int], x: Tensor, *arguments: object) -> Tensor:
-        if self.activation_checkpointing and arguments and torch.is_grad_enabled():  # only blocks take arguments
-            y: Tensor = checkpoint(module, x, *arguments, use_reentrant=False)
-            return y
-        return module(x, *arguments)
-
-
-def packed_blocks(
-    model: GPT, sequences: Sequence[np.ndarray], hidden_layers: Sequence[int], call: Callable[..., Tensor]
-) -> tuple[Tensor, list[Tensor]]:
-    """The outputs of the last block, and of `hidden_layers`, each [1, all tokens, width]."""
-    device, lengths = next(model.parameters()).device, [len(ids) for ids in sequences]
-    packing = Packing(lengths, device)
-    long_rope = np.repeat([length > (model.long_rope_after or length) for length in lengths], lengths)
-    ids, long = (torch.from_numpy(x).to(device, torch.int64) for x in (np.concatenate(sequences), long_rope))
-    return model._blocks(ids[None], packing.positions, long, packing, hidden_layers, call)
 
 
 def summed_loss(
@@ -73,7 +56,7 @@ class NextToken(Objective):
     def forward(self, examples: Sequence[Example]) -> Tensor:
         ends = [int(example.trained.nonzero()[0][-1]) for example in examples]  # nothing later has any effect
         cut = [Example(x.ids[: end + 1], x.trained[: end + 1]) for x, end in zip(examples, ends, strict=True)]
-        x, _ = packed_blocks(self.model, [example.ids[:-1] for example in cut], (), self._call)
+        x, _ = self.model.run_blocks(self._step([example.ids[:-1] for example in cut]))
         rows = np.concatenate([example.trained[1:] for example in cut]).nonzero()[0]
         labels = np.concatenate([example.ids[example.trained] for example in cut])
         rows_, labels_ = (torch.from_numpy(array).to(x.device, torch.int64) for array in (rows, labels))
@@ -82,3 +65,9 @@ class NextToken(Objective):
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.transformer.h
+
+    def _step(self, sequences: Sequence[np.ndarray]) -> Step:
+        device = next(self.model.parameters()).device
+        tokens = torch.from_numpy(np.concatenate(sequences)).to(device, torch.int64)
+        lengths = [len(ids) for ids in sequences]
+        return Step.packed(tokens, lengths, self.model.long_rope_after, self.activation_checkpointing)

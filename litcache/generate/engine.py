@@ -1,191 +1,145 @@
-"""The decode loop. Requests join and leave between steps, and whoever waits for one runs the steps of all."""
+"""One step of the decode loop: schedule, execute, sample."""
 
+import math
 import time
-from collections import deque
-from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
 
-from litcache.caches.pool import MICRO_BATCH_TOKENS, Append, Pool, without_autograd
-from litcache.caches.sequence import common_length
-from litcache.drafters.base import Drafter
-from litcache.errors import LitCacheError, first_line
-from litcache.generate.prefixes import Prefixes
-from litcache.generate.request import Completion, Request
+import numpy as np
+
+from litcache.caches.history import SequenceKey, is_users
+from litcache.caches.saved import LoadedCache
+from litcache.caches.storage import bytes_in
+from litcache.errors import CacheError, LitCacheError, first_line
+from litcache.generate.prefix_cache import PrefixCache
+from litcache.generate.request import Request
+from litcache.generate.scheduler import Scheduler
 from litcache.generate.speculation import Speculation
+from litcache.model.step import Output
+from litcache.runtime.executor import Executor
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan
 
-_LOOKAHEAD = 32  # batches' worth of requests that may overtake a slow one, and wait to be returned in order
-_WORTH_SHARING = 4  # tokens for which a request waits until another has computed them
+
+class _Outcome(NamedTuple):
+    """What sampling came to for one request, as the first rank tells the others."""
+
+    tokens: list[int]
+    problem: str | None
 
 
 class Engine:
-    def __init__(self, pool: Pool, prefix_reuse: bool, drafter: Drafter | None, draft_tokens: int | None) -> None:
-        self.pool = pool
-        self._speculation = None if drafter is None else Speculation(pool, drafter, draft_tokens)
-        self.prefixes = Prefixes(pool, prefix_reuse)
-        self._reuse = prefix_reuse
-        self._requests: list[Request] = []
+    """Schedules, runs and samples steps on one executor. Call its methods inside the executor's `access`."""
 
-    def completions(self, requests: Iterable[Request]) -> Iterator[Completion]:
-        """In order, reading `requests` only as far ahead as needed."""
-        window: deque[Request] = deque()
-        unread = iter(requests)
-        try:
-            while True:
-                new = list(islice(unread, _LOOKAHEAD * self.pool.batch_size - len(window)))
-                window += new
-                self._requests += new
-                if not window:
-                    return
-                while not window[0].done:
-                    self._advance(window)
-                yield self._result(window.popleft())
-        finally:
-            for request in window:
-                request.abandoned = True
-
-    def pieces(self, request: Request) -> Generator[str, None, None]:
-        """The reply's text as it becomes final. It advances only while it is being read."""
-        self._requests.append(request)
-        try:
-            sent = 0
-            while not request.done or sent < len(request.pieces):
-                if sent == len(request.pieces):
-                    self._advance([request], by_pieces=True)
-                    continue
-                with self.pool.access(watch=False):  # raises if the caches have been replaced meanwhile
-                    piece, sent = request.pieces[sent], sent + 1
-                yield piece
-            self._result(request)
-        finally:
-            request.abandoned = True
+    def __init__(self, executor: Executor, prefix_reuse: bool, speculation: Speculation | None) -> None:
+        self.executor = executor
+        self._speculation = speculation
+        pool = executor.pool
+        checkpoints_beyond = pool.layout.free_rewind_limit if pool.checkpoint_bytes else math.inf
+        self.prefix_cache = PrefixCache(prefix_reuse, checkpoints_beyond)
+        self.scheduler = Scheduler[Request](self.prefix_cache)
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._requests += requests
+        ranks = self.executor.ranks
+        if ranks.count > 1:
+            terms = [request.terms for request in requests]
+            if any(other != terms for other in ranks.collect(terms)):
+                raise LitCacheError("The ranks were given different prompts, lengths or stops. Give each the same.")
+        self.scheduler.submit(requests)
 
-    def step(self, requests: Sequence[Request], room: int) -> None:
-        """One step for submitted requests, in which prompts take up to `room` tokens. The model must not change."""
-        with self._serving(requests), self.pool.access(watch=False):
-            self._step(room)
-
-    def _result(self, request: Request) -> Completion:
-        with self.pool.access():  # another thread may still be writing down its last step
-            return request.completion()
-
-    def _advance(self, requests: Sequence[Request], by_pieces: bool = False) -> None:
-        """Until the first is done, or has a new piece. The caller cannot change the model in between."""
-        first, pieces, watch = requests[0], len(requests[0].pieces), True
-        with self._serving(requests), without_autograd():
-            while not first.done and not (by_pieces and len(first.pieces) > pieces):
-                with self.pool.access(watch=watch):
-                    self._step()
-                watch = False
-
-    @contextmanager
-    def _serving(self, requests: Sequence[Request]) -> Iterator[None]:
-        for request in requests:
-            request.wanted = True
-        try:
-            yield
-        finally:
-            for request in requests:
-                request.wanted = False
-
-    def _step(self, room: int = MICRO_BATCH_TOKENS) -> None:
+    def step(self, budget: int = MICRO_BATCH_TOKENS) -> None:
+        """One step for the requests that have a reader, in which prompts take up to `budget` tokens."""
         start = time.perf_counter()
         self._retire()
-        self._admit()
-        running, appends = self._plan(room)
-        decoding = [len(request.tokens) > request.prompt_length for request in running]
+        pool = self.executor.pool
+        plan = self.scheduler.schedule(pool.histories(), pool.room_beside_users(), budget)
+        requests = self.scheduler.requests_in(plan)
+        replying = {request for request in requests.values() if request.is_replying}
         if self._speculation:
-            self._speculation.extend(running, appends)
-        self.pool.step(appends, self._speculation.drafter.hidden_layers if self._speculation else (), borrow=True)
-        for request, (key, append) in zip(running, appends.items(), strict=True):
-            if len(self.pool.tokens(key)) in request.pauses and not append.tentative:
-                self.pool.checkpoint(key)
-        new = self._sample(running, list(appends.values()))
+            plan = self._speculation.with_drafts(self.executor, plan, requests)
+
+        outputs = self.executor.run(plan, borrow_logits=True)
+        new_tokens = self._sample(plan, requests, outputs)
+
         if self._speculation:
-            self._speculation.settle(running, appends, new)
+            self._speculation.settle(self.executor, plan, requests, outputs, new_tokens)
+        self.scheduler.complete()
         seconds = time.perf_counter() - start
-        for request, is_decoding in zip(running, decoding, strict=True):
-            request.backend = self.pool.model.backend
-            request.steps += is_decoding
-            request.decode_seconds += seconds * is_decoding
-            request.prefill_seconds += seconds * (not is_decoding)
+        for request in requests.values():
+            request.count_step(seconds, request in replying, self.executor.runner.backend)
         self._retire()
 
-    def _sample(self, running: Sequence[Request], appends: Sequence[Append]) -> list[list[int]]:
-        """Each request's new tokens. The first rank chooses them, and any others are told."""
-        ranks, outcomes = self.pool.model.ranks, []
-        for request, append in zip(running, appends, strict=True) if ranks.index == 0 else ():
-            length = len(request.tokens)
-            try:
-                _accept(request, append, ())
-            except Exception as error:  # such as from a logits_processor: it is its owner's alone
-                request.error = error
-            outcomes.append((request.tokens[length:], request.error and first_line(request.error)))
+    def save(self, path: Path, note: bytes) -> None:
+        """Writes the conversation used last."""
+        sequences = self.prefix_cache.sequences
+        if not sequences or not self.executor.pool.tokens(sequences[-1].key):
+            raise CacheError("There is no conversation to save. Generate something first.")
+        self.executor.save(sequences[-1].key, path, note)
+
+    def load(self, path: Path) -> LoadedCache:
+        """Reads a saved conversation into the prefix cache. If the file is refused, nothing has made way for it."""
+        capacity = self.executor.pool.room_beside_users()
+        if not self.prefix_cache.reuse:
+            raise CacheError("A saved cache would not be used, because prefix_reuse is off. Turn it on.")
+        if not self.prefix_cache.has_room(capacity):
+            raise CacheError("Every sequence is in use. Wait for a reply to finish, or raise batch_size.")
+        sequence = self.prefix_cache.vacancy(capacity)
+        loaded = self.executor.load(sequence.key, path)
+        self.prefix_cache.take(sequence, loaded.length)
+        return loaded
+
+    def _sample(
+        self, plan: Plan, requests: Mapping[SequenceKey, Request], outputs: Mapping[SequenceKey, Output]
+    ) -> dict[SequenceKey, list[int]]:
+        """Gives each request its new tokens, and returns them. The first rank chooses, and any others follow."""
+        ranks = self.executor.ranks
+        outcomes = {}
+        if ranks.index == 0:
+            outcomes = {key: _choose(request, plan.appends[key], outputs[key]) for key, request in requests.items()}
         outcomes = ranks.decide(outcomes)
-        for request, append, (tokens, problem) in zip(running, appends, outcomes, strict=True) if ranks.index else ():
-            if tokens:
-                _accept(request, append, tokens)
-            request.error = LitCacheError(problem) if problem else None
-        return [tokens for tokens, _ in outcomes]
+        if ranks.index > 0:
+            for key, request in requests.items():
+                _follow(request, outputs[key], outcomes[key])
+        return {key: outcome.tokens for key, outcome in outcomes.items()}
 
     def _retire(self) -> None:
-        for request in [request for request in self._requests if request.done]:
-            self.prefixes.release(request)
-            self._requests.remove(request)
-
-    def _admit(self) -> None:
-        waiting = [request for request in self._requests if request.wanted and request.key is None]
-        # Those that wait for a shared prefix keep their places, or they would find none when it is ready.
-        room = self.pool.batch_size - sum(request.wanted and request.key is not None for request in self._requests)
-        for request in waiting[:room]:
-            if self.prefixes.has_room() and not (self._reuse and self._waits_for_prefix(request)):
-                if any(other != request.terms for other in self.pool.model.ranks.collect(request.terms)):
-                    raise LitCacheError("The ranks were given different prompts, lengths or stops. Give each the same.")
-                self.prefixes.drop_unusable()
-                source = self.prefixes.assign(request)
-                if self._speculation and source is not None:
-                    self._speculation.drafter.forked(self.pool, source, request.key)
-
-    def _waits_for_prefix(self, request: Request) -> bool:
-        """If a running request is about to compute the start of this one, has it pause there, to be forked."""
-        _, reach, _ = self.prefixes.best(request.tokens)
-        leaders = (other for other in self._requests if other.wanted and other.key is not None)
-        for leader in leaders:
-            shared = min(
-                common_length(leader.tokens, request.tokens), len(request.tokens) - 1, leader.prompt_length - 1
-            )
-            worth_it = shared >= min(reach + _WORTH_SHARING, len(request.tokens) - 1) and shared > reach
-            if worth_it and len(self.pool.tokens(leader.key)) < shared:
-                leader.pauses.add(shared)
-                return True
-        return False
-
-    def _plan(self, room: int) -> tuple[list[Request], dict[Hashable, Append]]:
-        """Every reply gets its token, and prompts share the room, the shortest first."""
-        running, appends = [], dict[Hashable, Append]()
-        active = [request for request in self._requests if request.wanted and request.key is not None]
-        for request in sorted(active, key=lambda request: len(request.tokens) - len(self.pool.tokens(request.key))):
-            key, length = request.key, len(request.tokens)
-            if len(self.pool.tokens(key)) >= length:  # interrupted between a step and its sampling
-                self.pool.truncate(key, self.pool.reachable(key, length - 1))
-            past = len(self.pool.tokens(key))
-            stop = min(length, past + max(room, past + 1 == length), *(n for n in request.pauses if n > past))
-            if stop > past:
-                running.append(request)
-                appends[key] = Append(request.tokens[past:stop], logit_count=int(stop == length))
-                room -= (stop - past) * (past < request.prompt_length)
-        return running, appends
-
-
-def _accept(request: Request, append: Append, chosen: Sequence[int]) -> None:
-    """One token, and another for each drafted token that turns out to be the one sampled."""
-    if append.logits is None:
-        return
-    rows, draft = append.logits.float().cpu().numpy(), append.tokens[1:] if append.tentative else []
-    for index, logits in enumerate(rows[: len(chosen) or None]):
-        request.accept(logits, chosen[index] if chosen else None)
-        if request.finish_reason or request.tokens[-1:] != draft[index : index + 1]:
+        """Lets go of finished requests, and frees the sequences that the prefix cache does not keep."""
+        if not self.scheduler.retire():
             return
+        pool = self.executor.pool
+        keys = [key for key in pool.sequences if not is_users(key)]
+        by_rank = self.executor.ranks.collect([bytes_in([pool.sequences[key].storage]) for key in keys])
+        largest = [max(sizes) for sizes in zip(*by_rank, strict=True)]  # so that every rank decides alike
+        self.prefix_cache.evict(dict(zip(keys, largest, strict=True)))
+        kept = {sequence.key for sequence in self.prefix_cache.sequences}
+        for key in keys:
+            if key not in kept:
+                pool.free(key)
+
+
+def _choose(request: Request, append: Append, output: Output) -> _Outcome:
+    """Samples one token, and another for each drafted token that turns out to be the one sampled."""
+    length = len(request.tokens)
+    draft = append.tokens[1:] if append.tentative else []
+    try:
+        for logits, drafted in zip_longest(_logit_rows(output), draft):
+            request.accept(logits)
+            if request.finish_reason or request.tokens[-1] != drafted:
+                break
+    except Exception as error:  # such as from a logits_processor: it is its owner's alone
+        request.error = error
+        return _Outcome(request.tokens[length:], first_line(error))
+    return _Outcome(request.tokens[length:], None)
+
+
+def _follow(request: Request, output: Output, outcome: _Outcome) -> None:
+    for logits, token in zip(_logit_rows(output), outcome.tokens, strict=False):
+        request.accept(logits, token)
+    if outcome.problem is not None:
+        request.error = LitCacheError(outcome.problem)
+
+
+def _logit_rows(output: Output) -> list[np.ndarray]:
+    """None at all for a part of a prompt that is not its end."""
+    return [] if output.logits is None else list(output.logits.float().cpu().numpy())

@@ -1,12 +1,13 @@
 """One reply in the making, and what it becomes."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from litcache.generate.sampling import Sampler, TokenLogprob, token_logprob
+from litcache.generate.scheduled import ScheduledRequest
 from litcache.text.streaming import TextStream
 
 
@@ -40,33 +41,23 @@ class Completion:
 
 
 @dataclass(eq=False, kw_only=True)
-class Request:
-    tokens: list[int]  # the prompt, and then the reply too
-    boundaries: Sequence[int]
-    max_length: int
+class Request(ScheduledRequest):
+    """One reply in the making: how its tokens are chosen, when it stops, and its text so far."""
+
     stop_ids: Collection[int]
     sampler: Sampler
-    text: TextStream | None
-    alternatives: int | None
+    text: TextStream | None  # None if the model has no tokenizer
+    alternatives: int | None  # how many log-probabilities to report beside each token's; None reports nothing
 
     pieces: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
     error: Exception | None = None
 
-    # The engine's notes.
-    wanted: bool = False  # someone is waiting for it now
-    abandoned: bool = False
-    key: Hashable | None = None
-    pauses: set[int] = field(default_factory=set)  # lengths at which to checkpoint
-    cached_tokens: int | None = None
     steps: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     backend: str = ""
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
 
     @property
     def done(self) -> bool:
@@ -74,21 +65,31 @@ class Request:
 
     @property
     def terms(self) -> tuple[object, ...]:
-        """What decides when it ends, given its tokens."""
+        """All that decides when it ends, on which several ranks must agree."""
         return self.tokens, self.max_length, set(self.stop_ids), self.text and self.text.stop
 
     def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
+        """Adds the token that is sampled from these logits, or the one that another rank has `chosen`."""
         token = self.sampler.choose(logits, self.tokens) if chosen is None else chosen
         self.tokens.append(token)
         if self.alternatives is not None:
             self.logprobs.append(token_logprob(logits, token, self.alternatives))
-        stopped, full = token in self.stop_ids, len(self.tokens) >= self.max_length
+        stopped = token in self.stop_ids
+        full = len(self.tokens) >= self.max_length
         if self.text is not None:
             if piece := self.text.push(None if stopped else token, last=stopped or full):
                 self.pieces.append(piece)
             stopped = stopped or self.text.stopped
         if stopped or full:
             self.finish_reason = "stop" if stopped else "length"
+
+    def count_step(self, seconds: float, was_replying: bool, backend: str) -> None:
+        self.backend = backend
+        if was_replying:
+            self.steps += 1
+            self.decode_seconds += seconds
+        else:
+            self.prefill_seconds += seconds
 
     def completion(self) -> Completion:
         if self.error is not None:

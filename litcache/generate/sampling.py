@@ -11,6 +11,7 @@ from torch import Tensor
 
 from litcache.errors import LitCacheError, check_integer, check_number
 from litcache.generate.grammar import Grammar
+from litcache.generate.penalties import Penalizer, Penalties
 
 LogitsProcessor = Callable[[list[int], Tensor], Tensor]
 
@@ -29,6 +30,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling options with every value settled. The defaults leave the model's distribution as it is."""
+
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -44,11 +47,12 @@ class Sampling:
 
     @classmethod
     def resolve(cls, generation_config: Mapping[str, Any], **options: Any) -> "Sampling":
-        """Options that are None come from the checkpoint."""
+        """Options that are None come from the checkpoint. Unless it or an option asks to sample, decoding is greedy."""
         given = {name: value for name, value in options.items() if value is not None}
-        cls(**given)
+        cls(**given)  # checked apart, so that the checkpoint is not blamed for them
         values = {name: generation_config[name] for name in options if generation_config.get(name) is not None} | given
-        if not generation_config.get("do_sample") and not given.keys() - {"repetition_penalty"}:
+        asks_to_sample = generation_config.get("do_sample") or given.keys() - {"repetition_penalty"}
+        if not asks_to_sample:
             values["temperature"] = 0.0
         try:
             return cls(**values)
@@ -57,7 +61,7 @@ class Sampling:
 
 
 class Sampler:
-    """For one reply. Its randomness depends on the seed, the sample and the position, and on nothing else."""
+    """Chooses one reply's tokens. Its randomness depends on the seed, the sample and the position, and nothing else."""
 
     def __init__(
         self,
@@ -66,50 +70,57 @@ class Sampler:
         sample: int,
         processor: LogitsProcessor | None,
         grammar: Grammar | None = None,
+        penalties: Penalties | None = None,
     ) -> None:
-        self._sampling, self.processor = sampling, processor
-        self._grammar = grammar
+        self._sampling = sampling
         self._key = (seed % 2**64, sample)
+        self._processor = processor
+        self._grammar = grammar
+        self._penalties = penalties or Penalties()
+        self._penalizer: Penalizer | None = None  # made at the first token, so that waiting requests stay small
 
     def choose(self, logits: np.ndarray, tokens: list[int]) -> int:
-        """`tokens` is the prompt and the reply so far."""
+        """The next token, given the prompt and the reply so far."""
         token = self._choose(logits, tokens)
         if self._grammar is not None:
             self._grammar.advance(token)
         return token
 
     def _choose(self, logits: np.ndarray, tokens: list[int]) -> int:
-        sampling, best = self._sampling, int(logits.argmax())  # NaN counts as the largest
+        sampling = self._sampling
+        best = int(logits.argmax())  # NaN counts as the largest
         if not math.isfinite(logits[best]):
             raise LitCacheError(
-                "The model's logits are not finite: its weights are damaged, or a value overflowed 16 bits. "
-                "Try precision='32-true'."
+                "The model's logits are not finite: its weights are damaged, or a value overflowed float16. "
+                "Try kv_dtype='bfloat16', which has float32's range and takes no more memory, or else "
+                "precision='32-true'."
             )
-        if sampling.repetition_penalty != 1 or self.processor is not None or self._grammar is not None:
-            logits = self._adjust(logits.copy(), tokens)
-            logits = logits if self._grammar is None else self._grammar.restrict(logits)
-            best = int(logits.argmax())
-            if not math.isfinite(logits[best]):
+        adjusted = self._adjust(logits, tokens)
+        if adjusted is not logits:
+            best = int(adjusted.argmax())
+            if not math.isfinite(adjusted[best]):
                 raise LitCacheError(
                     "logits_processor or repetition_penalty left no finite logit to choose. Allow a token."
                 )
         if sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0:
             return best
-        ids, scores = candidates(logits, float(logits[best]), sampling)
+        ids, scores = candidates(adjusted, float(adjusted[best]), sampling)
         return int(ids[(scores + self._noise(ids, len(tokens))).argmax()])
 
     def _adjust(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
-        if (penalty := self._sampling.repetition_penalty) != 1:
-            seen = logits[tokens]
-            logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if self.processor is None:
-            return logits
-        result = self.processor(list(tokens), torch.from_numpy(logits))
-        if not isinstance(result, Tensor) or result.shape != logits.shape:
-            raise LitCacheError(
-                f"logits_processor must return a tensor of the shape it is given, {list(logits.shape)}."
-            )
-        return result.detach().float().cpu().numpy()
+        """The logits after penalties, the user's processor and the grammar. With none of those, the same array."""
+        if self._sampling.repetition_penalty != 1 or self._penalties:
+            if self._penalizer is None:
+                self._penalizer = Penalizer(self._sampling.repetition_penalty, self._penalties, tokens, len(logits))
+            logits = self._penalizer.apply(logits, tokens)
+        if self._processor is not None:
+            result = self._processor(list(tokens), torch.tensor(logits))
+            if not isinstance(result, Tensor) or result.shape != logits.shape:
+                raise LitCacheError(
+                    f"logits_processor must return a tensor of the shape it is given, {list(logits.shape)}."
+                )
+            logits = result.detach().float().cpu().numpy()
+        return logits if self._grammar is None else self._grammar.restrict(logits)
 
     def _noise(self, ids: np.ndarray, position: int) -> np.ndarray:
         """Gumbel noise from a hash of each token id (SplitMix64), so that rounding in other logits changes nothing."""
@@ -138,7 +149,8 @@ def candidates(logits: np.ndarray, peak: float, sampling: Sampling) -> tuple[np.
 
 def _nucleus_edge(scores: np.ndarray, top_p: float) -> float:
     """The lowest score among the fewest tokens that reach top_p. Sorts only about as many as that takes."""
-    needed, count = top_p * np.exp(scores).sum(), 64
+    needed = top_p * np.exp(scores).sum()
+    count = 64
     while True:
         count = min(count, len(scores))
         top = np.sort(np.partition(scores, -count)[-count:])[::-1]

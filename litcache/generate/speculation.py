@@ -1,62 +1,109 @@
 """Drafts in the decode loop: drafted greedily, and accepted for as long as the target samples the same tokens."""
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from litcache.caches.pool import MICRO_BATCH_TOKENS, Append, Pool
+from litcache.caches.history import SequenceKey
 from litcache.drafters.base import MAX_DRAFT, Ask, Draft, Drafter
 from litcache.generate.pacing import Pacer
 from litcache.generate.request import Request
+from litcache.model.step import Output
+from litcache.runtime.executor import Executor
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan
+
+Requests = Mapping[SequenceKey, Request]
 
 
 class Speculation:
-    """With a fixed number of `tokens`, it measures nothing. Of several ranks, only the first drafts."""
+    """Adds a drafter's tokens to a plan as tentative ones, and takes back those that the requests do not accept.
 
-    def __init__(self, pool: Pool, drafter: Drafter, tokens: int | None) -> None:
-        self._pool, self.drafter, self._tokens = pool, drafter, tokens
+    With a fixed number of `tokens`, it measures nothing. Of several ranks, only the first drafts.
+    """
+
+    def __init__(self, drafter: Drafter, tokens: int | None) -> None:
+        self.drafter = drafter
+        self._tokens = tokens
         self._pacer = Pacer()
-        self._drafts: dict[Hashable, Draft] = {}
-        self._started = self._drafted = 0.0
+        self._drafts: dict[SequenceKey, Draft] = {}
+        self._started = 0.0
+        self._drafted = 0.0
 
-    def extend(self, requests: Sequence[Request], appends: Mapping[Hashable, Append]) -> None:
-        """Adds a tentative draft to the step of each reply that has begun."""
-        self._started, ranks = time.perf_counter(), self._pool.model.ranks
-        drafts = self._draft(requests, appends) if ranks.index == 0 else None
-        for append, tokens in zip(appends.values(), ranks.decide(drafts) or (), strict=False):
-            if tokens:
-                append.tokens, append.logit_count, append.tentative = [*append.tokens, *tokens], 1 + len(tokens), True
+    def with_drafts(self, executor: Executor, plan: Plan, requests: Requests) -> Plan:
+        """The plan, with a draft after the token of each reply that has begun."""
+        self._started = time.perf_counter()
+        drafts = self._draft(executor, plan, requests) if executor.ranks.index == 0 else {}
+        appends = dict(plan.appends)
+        for key, draft in executor.ranks.decide(drafts).items():
+            if draft:
+                appends[key] = Append([*appends[key].tokens, *draft], logit_count=1 + len(draft), tentative=True)
         self._drafted = time.perf_counter()
+        return replace(plan, appends=appends, hidden_layers=self.drafter.hidden_layers)
 
-    def settle(self, requests: Sequence[Request], appends: Mapping[Hashable, Append], new: Sequence[list[int]]) -> None:
-        """Takes back all that the requests have not accepted, given each one's `new` tokens."""
-        first = self._pool.model.ranks.index == 0
-        for request, (key, append), tokens in zip(requests, appends.items(), new, strict=True):
-            start = len(self._pool.tokens(key)) - len(append.tokens)
+    def settle(
+        self,
+        executor: Executor,
+        plan: Plan,
+        requests: Requests,
+        outputs: Mapping[SequenceKey, Output],
+        new_tokens: Mapping[SequenceKey, list[int]],
+    ) -> None:
+        """Takes back all that the requests have not accepted, and tells the drafter and the pacer what happened."""
+        is_drafting_rank = executor.ranks.index == 0
+        for reuse in plan.reuses:
+            if is_drafting_rank and reuse.source != reuse.target:
+                self.drafter.forked(executor, reuse.source, reuse.target)
+        for key, append in plan.appends.items():
+            start = len(executor.pool.tokens(key)) - len(append.tokens)
             if append.tentative:
-                self._pool.truncate(key, len(request.tokens) - 1)
-            if first and append.hidden is not None and (kept := len(self._pool.tokens(key)) - start):
-                self.drafter.observe(self._pool, key, start, append.hidden[:kept])
-            self._pacer.learn(self._drafts.get(key, Draft()), tokens)
-        if self._tokens is None and len(self._drafts) == len(appends) > 0:
-            rows, seconds = sum(len(append.tokens) for append in appends.values()), time.perf_counter() - self._drafted
-            self._pacer.account(len(appends), rows, sum(map(len, new)), self._drafted - self._started, seconds)
+                executor.truncate(key, len(requests[key].tokens) - 1)
+            kept = len(executor.pool.tokens(key)) - start
+            hidden = outputs[key].hidden
+            if is_drafting_rank and hidden is not None and kept > 0:
+                self.drafter.observe(executor, key, start, hidden[:kept])
+            self._pacer.learn(self._drafts.get(key, Draft()), new_tokens[key])
 
-    def _draft(self, requests: Sequence[Request], appends: Mapping[Hashable, Append]) -> list[Sequence[int]]:
-        replying = [r for r in requests if len(r.tokens) > r.prompt_length and len(appends[r.key].tokens) == 1]
-        replying = [request for request in replying if appends[request.key].logit_count]
-        count = (MAX_DRAFT if self.drafter.is_free else self._pacer.wanted()) if self._tokens is None else self._tokens
-        count = min(count, MICRO_BATCH_TOKENS // max(1, len(replying)) - 1)
-        asks = [Ask(request.key, request.tokens, min(count, self._room(request))) for request in replying]
-        asks = [ask for ask in asks if ask.count > 0]
-        self._drafts = {request.key: Draft() for request in replying}
-        length = 0
-        if asks:
-            self._drafts |= zip([ask.key for ask in asks], self.drafter.propose(self._pool, asks), strict=True)
-            length = self._pacer.choose(list(self._drafts.values())) if self._tokens is None else self._tokens
-        return [self._drafts.get(key, Draft()).tokens[:length] for key in appends]
+        only_replies_ran = len(self._drafts) == len(plan.appends) > 0
+        if self._tokens is None and only_replies_ran:
+            self._pacer.account(
+                sequences=len(plan.appends),
+                rows=sum(len(append.tokens) for append in plan.appends.values()),
+                tokens=sum(map(len, new_tokens.values())),
+                drafting=self._drafted - self._started,
+                verifying=time.perf_counter() - self._drafted,
+            )
 
-    def _room(self, request: Request) -> int:
-        """A draft must not carry a sequence into LongRoPE's other angles before its own tokens do."""
-        length, switch = len(request.tokens), self._pool.model.long_rope_after
-        room = request.max_length - length - 1
-        return min(room, switch - length) if switch and length <= switch else room
+    def _draft(self, executor: Executor, plan: Plan, requests: Requests) -> dict[SequenceKey, Sequence[int]]:
+        # A drafter reads the pool, which does not yet hold what this plan reuses.
+        moving = {reuse.target for reuse in plan.reuses}
+        replies = {
+            key: requests[key]
+            for key, append in plan.appends.items()
+            if requests[key].is_replying and len(append.tokens) == append.logit_count == 1 and key not in moving
+        }
+        count = min(self._tokens_to_ask_for(), MICRO_BATCH_TOKENS // max(1, len(replies)) - 1)
+        asks = []
+        for key, request in replies.items():
+            room = _room_for_draft(request, executor.long_rope_after)
+            if min(count, room) > 0:
+                asks.append(Ask(key, request.tokens, min(count, room)))
+        self._drafts = dict.fromkeys(replies, Draft())
+        if not asks:
+            return {}
+        self._drafts |= zip([ask.key for ask in asks], self.drafter.propose(executor, asks), strict=True)
+        length = self._pacer.choose(list(self._drafts.values())) if self._tokens is None else self._tokens
+        return {key: draft.tokens[:length] for key, draft in self._drafts.items()}
+
+    def _tokens_to_ask_for(self) -> int:
+        if self._tokens is not None:
+            return self._tokens
+        return MAX_DRAFT if self.drafter.is_free else self._pacer.wanted()
+
+
+def _room_for_draft(request: Request, long_rope_after: int | None) -> int:
+    """A draft must not pass the reply's end, nor carry it into LongRoPE's other angles before its own tokens do."""
+    length = len(request.tokens)
+    room = request.max_length - length - 1
+    if long_rope_after is not None and length <= long_rope_after:
+        return min(room, long_rope_after - length)
+    return room

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from litcache.generate.engine import Engine
+from litcache.generate.loop import DecodeLoop
 from litcache.generate.request import Completion, Request
 
 
 class Stream(Iterator[str]):
     """The pieces of one reply's text. It computes only while it is read, and may be abandoned at any point."""
 
-    def __init__(self, engine: Engine, request: Request) -> None:
+    def __init__(self, loop: DecodeLoop, request: Request) -> None:
         self._request = request
-        self._pieces = engine.pieces(request)
+        self._pieces = loop.pieces(request)
 
     def __next__(self) -> str:
         return next(self._pieces)

@@ -1,1 +1,1 @@
-"""The model: `Config`, `GPT` and its layers."""
+"""The network: `Config`, blocks, mixers and layers. It computes a `Step`, and owns no cache."""

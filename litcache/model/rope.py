@@ -80,20 +80,15 @@ class Rope:
         self.amplitude = scaling.get("attention_factor", self.amplitude)
         if long_frequencies is None:
             long_frequencies = frequencies
-        self._frequencies = torch.stack([frequencies, long_frequencies])
+        self.frequencies = torch.stack([frequencies, long_frequencies])
         self._copies: dict[torch.device, Tensor] = {}
 
     def rotation(self, positions: Tensor, long: Tensor) -> Tensor:
         """Gives [positions, cosines | sines]. `long` is 1 where the sequence is past `long_after`, and otherwise 0."""
         if positions.device not in self._copies:  # once, since a CUDA graph cannot hold a copy from the host
             with torch.inference_mode(False):
-                self._copies[positions.device] = self._frequencies.to(positions.device)
+                self._copies[positions.device] = self.frequencies.to(positions.device)
         return ops.current().rotation(positions, long, self._copies[positions.device], self.amplitude)
-
-    def rotation_by(self, distance: int, device: torch.device) -> Tensor:
-        """The rotation that moves a key by this many positions, when it is already rotated."""
-        positions = torch.tensor([distance], device=device)
-        return self.rotation(positions, torch.zeros_like(positions)) / self.amplitude
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

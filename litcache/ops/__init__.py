@@ -9,6 +9,8 @@ from litcache.ops.reference import Operators
 
 Value = TypeVar("Value")
 
+__all__ = ["REFERENCE", "Operators", "constant", "current", "using"]
+
 REFERENCE = Operators()
 
 _current = ContextVar("operators", default=REFERENCE)

@@ -1,43 +1,45 @@
-"""Softmax attention in PyTorch, and the tiled layout that keys are stored in."""
+"""Softmax attention in PyTorch. In a mask, True means that a query sees a key."""
+
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-KEY_TILE = 16  # as in csrc/attention.h
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """All that decides attention's weights, beside the queries and keys. Every backend takes this one value."""
+
+    scale: float  # multiplies the scores
+    window: int | None = None  # a token sees this many, itself included
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
-    """[batch, heads, tokens, size], with fewer heads in k and v for grouped queries."""
+    """PyTorch's fused attention on [batch, heads, tokens, size], with fewer heads in k and v for grouped queries."""
     grouped = q.size(1) != k.size(1)
-    k, v = k.to(q.dtype), v.to(q.dtype)
+    k = k.to(q.dtype)
+    v = v.to(q.dtype)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+def attention_weights(q: Tensor, k: Tensor, options: AttentionOptions, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights themselves, which the fused operator does not give, and the log-sum-exp of each query's scores.
+
+    q is [..., queries, size] and k is [..., keys, size]. A query that sees nothing gets zeros, and minus infinity.
+    """
+    scores = (q * options.scale) @ k.mT
+    scores = scores.masked_fill(~mask, -torch.inf)
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    weights = torch.where(mask, (scores - log_sums).exp(), 0.0)
+    return weights, log_sums
 
 
 def causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
     """Which keys each query sees, when the queries belong to the last of the keys."""
     distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
-
-
-def untile(tiles: Tensor, start: int, stop: int) -> Tensor:
-    """Slots [start, stop) of keys stored as [heads, tiles, size, KEY_TILE], as [heads, slots, size]."""
-    first = start // KEY_TILE
-    covering = tiles[:, first : -(-stop // KEY_TILE)].transpose(2, 3).flatten(1, 2)
-    return covering[:, start - first * KEY_TILE : stop - first * KEY_TILE]
-
-
-def write_tiled(tiles: Tensor, start: int, keys: Tensor) -> None:
-    """The inverse of `untile`: a part tile, whole tiles, and a part tile."""
-    by_slot = tiles.transpose(2, 3)
-    while count := keys.size(1):
-        tile, lane = divmod(start, KEY_TILE)
-        if lane or count < KEY_TILE:
-            count = min(count, KEY_TILE - lane)
-            by_slot[:, tile, lane : lane + count] = keys[:, :count]
-        else:
-            count -= count % KEY_TILE
-            by_slot[:, tile : tile + count // KEY_TILE] = keys[:, :count].unflatten(1, (-1, KEY_TILE))
-        start, keys = start + count, keys[:, count:]
+    if window is None:
+        return distance >= 0
+    return (distance >= 0) & (distance < window)

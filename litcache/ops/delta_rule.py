@@ -5,11 +5,9 @@ For each head and token, with q and k normalised and q scaled:
     S = diag(exp(log_decay)) S;   S += k (write * v - S'(erase * k))';   output = S'q
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK_SIZE = 64
@@ -24,16 +22,9 @@ class Gates(NamedTuple):
     write: Tensor
     conv_weight: Tensor  # [channels of q, k and v, taps]
 
-
-def convolve(x: Tensor, weight: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Causal depthwise convolution and SiLU of [batch, tokens, channels]. The state is the last taps - 1 inputs."""
-    tokens, taps = x.size(1), weight.size(1)
-    padded = F.pad(x.float(), (0, 0, taps - 1, 0)) if state is None else torch.cat([state, x.float()], dim=1)
-    by_tap = weight.float().T.contiguous()
-    y = padded[:, :tokens] * by_tap[0]
-    for tap in range(1, taps):
-        y = torch.addcmul(y, padded[:, tap : tap + tokens], by_tap[tap])
-    return F.silu(y), padded[:, tokens:]
+    @property
+    def per_token(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.log_decay, self.erase, self.write
 
 
 def delta_rule(
@@ -51,7 +42,8 @@ def delta_rule(
     Returns the float32 output and the new state, [batch, value heads, key size, value size].
     """
     batch, tokens, heads, value_size = v.shape
-    q, k = _unit(q.float()) * q.size(-1) ** -0.5, _unit(k.float())
+    q = _unit(q.float()) * q.size(-1) ** -0.5
+    k = _unit(k.float())
     q, k, v, log_decay, erase, write = (
         x.float().repeat_interleave(heads // x.size(2), dim=2).transpose(1, 2)
         for x in (q, k, v, log_decay, erase, write)
@@ -63,29 +55,11 @@ def delta_rule(
     advance = _token if tokens == 1 else _chunk
     outputs = []
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        for chunk in zip(*(x.split(chunk_size, dim=2) for x in (q, k, erase * k, write * v, log_decay)), strict=True):
+        chunks = [x.split(chunk_size, dim=2) for x in (q, k, erase * k, write * v, log_decay)]
+        for chunk in zip(*chunks, strict=True):
             output, state = advance(state, *chunk)
             outputs.append(output)
     return torch.cat(outputs, dim=2).transpose(1, 2), state
-
-
-def convolve_and_recur(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Gates,
-    conv_state: Tensor | None = None,
-    state: Tensor | None = None,
-    rule: Callable[..., tuple[Tensor, Tensor]] | None = None,
-    chunk_size: int = CHUNK_SIZE,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """All of a layer's token mixing. Returns the output, the convolution's state and the delta rule's."""
-    parts, dtype = [x.flatten(2) for x in (q, k, v)], q.dtype
-    mixed, conv_state = convolve(torch.cat(parts, dim=-1), gates.conv_weight, conv_state)
-    parts = list(mixed.split([part.size(-1) for part in parts], dim=-1))
-    q, k, v = (part.unflatten(-1, x.shape[2:]) for part, x in zip(parts, (q, k, v), strict=True))
-    output, state = rule(q, k, v, gates, state, dtype) if rule else delta_rule(q, k, v, *gates[:3], state, chunk_size)
-    return output, conv_state, state
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -93,12 +67,14 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def _token(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """The rule as it is written above. `probe` is erase * k, and v has been gated."""
     state = state * log_decay.exp().mT
     state = state + k.mT * (v - probe @ state)
     return q @ state, state
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for a chunk of tokens at once: their updates solve one triangular system."""
     order = torch.arange(q.size(2), device=q.device)
     later = (order[:, None] > order).unsqueeze(-1)
     # The log decay from token j to token i, summed over just those tokens: a difference of running sums
@@ -113,7 +89,9 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_de
     system = overlap.tril(-1) + torch.eye(len(order), device=q.device)
     updates = _solve_lower(system, v - (probe * since_start) @ state)
     output = (q * since_start) @ state + scores @ updates
-    return output, state * since_start[:, :, -1:].mT + (k * kept[:, :, -1]).mT @ updates
+    decayed = state * since_start[:, :, -1:].mT
+    written = (k * kept[:, :, -1]).mT @ updates
+    return output, decayed + written
 
 
 def _solve_lower(system: Tensor, right: Tensor) -> Tensor:

@@ -3,22 +3,26 @@
 import functools
 import importlib
 import importlib.util
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.errors import first_line
-from litcache.ops.attention import causal_mask
+from litcache.ops.attention import AttentionOptions, attention, causal_mask
 from litcache.ops.codec import Codec
+from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates
 from litcache.ops.reference import Operators
 
 SHORT_STEP = 64  # tokens
 
-_PROGRAMS, _MAX_SPLITS = 512, 32  # enough of the former to fill a large GPU
+_PROGRAMS = 512  # enough to fill a large GPU
+_MAX_SPLITS = 32
+_CONVOLUTION_COLUMNS = 256
+_STATE_COLUMNS = 16
 
 
 def operators_for(device: torch.device) -> "GPUOperators | None":
@@ -51,7 +55,7 @@ class GPUOperators(Operators):
                 raise
             self.failures.append(first_line(error))
 
-    def reads_storage(self, tokens: int, codecs: Sequence[Codec]) -> bool:
+    def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
         return tokens <= SHORT_STEP and not any(codec.bits for codec in codecs)
 
     def norm(
@@ -70,15 +74,17 @@ class GPUOperators(Operators):
         self._launch("rope", grid, out, x, rotation.contiguous(), **constants)
         return out
 
-    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """With a mask and grouped heads, PyTorch would fall back to holding every score."""
         from torch.nn.attention.bias import causal_lower_right  # imports the compiler
 
         k, v = (x.to(q.dtype).repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
         queries, keys = q.size(2), k.size(2)
-        windowed = window is not None and window < keys
-        mask = causal_mask(queries, keys, window, q.device) if windowed else causal_lower_right(queries, keys)
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        if options.window is not None and options.window < keys:
+            mask = causal_mask(queries, keys, options.window, q.device)
+        else:
+            mask = causal_lower_right(queries, keys)
+        return attention(q, k, v, options.scale, mask)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
@@ -99,25 +105,31 @@ class GPUOperators(Operators):
         k: Tensor,
         v: Tensor,
         table: Tensor,
-        layer: int,
-        scale: float,
-        window: int | None,
+        slot: int,
+        options: AttentionOptions,
         codecs: Sequence[Codec],
     ) -> Tensor:
         import triton.language as tl
 
-        (tokens, heads, size), kv_heads = q.shape, k.size(1)
+        tokens, heads, size = q.shape
+        kv_heads = k.size(1)
         q, k, v = (x.contiguous() for x in (q, k, v))
         sizes = {"SIZE": size, "SIZE_BLOCK": _block(size, 16)}
-        shared = sizes | {"GROUP": heads // kv_heads, "SEQUENCES_BLOCK": SHORT_STEP}
-        shared |= {name: getattr(tl, codec.format) for name, codec in zip(("KEYS", "VALUES"), codecs, strict=True)}
-        self._launch("store_keys_and_values", (tokens, kv_heads), q, k, v, table, len(table), layer, **shared)
+        shared = sizes | {
+            "GROUP": heads // kv_heads,
+            "SEQUENCES_BLOCK": SHORT_STEP,
+            "KEYS": getattr(tl, codecs[0].format),
+            "VALUES": getattr(tl, codecs[1].format),
+        }
+        self._launch("store_keys_and_values", (tokens, kv_heads), q, k, v, table, len(table), slot, **shared)
+
         splits = min(_MAX_SPLITS, _block(max(1, _PROGRAMS // (tokens * kv_heads))))
-        parts, log_sums = (q.new_empty(tokens, heads, splits, n, dtype=torch.float32) for n in (size, 1))
+        parts = q.new_empty(tokens, heads, splits, size, dtype=torch.float32)
+        log_sums = q.new_empty(tokens, heads, splits, dtype=torch.float32)
         self._launch(
             "split_attention",
             (tokens, kv_heads, splits),
-            *(parts, log_sums, q, table, len(table), layer, window or 0, float(scale)),
+            *(parts, log_sums, q, table, len(table), slot, options.window or 0, float(options.scale)),
             **shared,
             GROUP_BLOCK=_block(heads // kv_heads, 16),
             POSITIONS=32,
@@ -127,22 +139,31 @@ class GPUOperators(Operators):
         self._launch("merge_attention", (tokens * heads,), out, parts, log_sums, SPLITS=splits, **sizes)
         return out
 
-    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, layer: int) -> Tensor:
-        x, weight = torch.cat([part.flatten(1) for part in (q, k, v)], dim=1), gates.conv_weight.contiguous()
-        (channels, taps), mixed = weight.shape, torch.empty_like(x, dtype=torch.float32)
-        constants = {"TAPS": taps, "TAPS_BLOCK": _block(taps), "COLUMNS": 256}
-        self._launch(
-            "convolution", (len(table), -(-channels // 256)), mixed, x, weight, table, layer, channels, **constants
-        )
+    def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
+        x = torch.cat([part.flatten(1) for part in parts], dim=1)
+        channels, taps = weight.shape
+        out = torch.empty_like(x, dtype=torch.float32)
+        grid = (len(table), math.ceil(channels / _CONVOLUTION_COLUMNS))
+        constants = {"TAPS": taps, "TAPS_BLOCK": _block(taps), "COLUMNS": _CONVOLUTION_COLUMNS}
+        self._launch("convolution", grid, out, x, weight.contiguous(), table, slot, channels, **constants)
+        return split_like(out, parts)
+
+    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
+        _, key_heads, key_size = k.shape
+        _, value_heads, value_size = v.shape
         constants = {
-            "KEY_HEADS": k.size(1),
-            "KEY_SIZE": k.size(2),
-            "KEY_BLOCK": _block(k.size(2)),
-            "VALUE_SIZE": v.size(2),
+            "KEY_HEADS": key_heads,
+            "KEY_SIZE": key_size,
+            "KEY_BLOCK": _block(key_size),
+            "VALUE_SIZE": value_size,
+            "COLUMNS": _STATE_COLUMNS,
         }
-        for name, gate in zip(("DECAY", "ERASE", "WRITE"), gates, strict=False):
+        for name, gate in zip(("DECAY", "ERASE", "WRITE"), gates.per_token, strict=True):
             constants |= {f"{name}_HEADS": gate.size(1), f"{name}_WIDTH": gate.size(2)}
-        out, grid = mixed.new_empty(v.shape), (len(table), v.size(1), -(-v.size(2) // 16))
-        operands = (gate.contiguous() for gate in gates[:3])
-        self._launch("delta_rule", grid, out, mixed, *operands, table, layer, **constants, COLUMNS=16)
+        inputs = [x.flatten(1) for x in (q, k, v)]  # views of the convolution's output
+        strides = [x.stride(0) for x in inputs]
+        gate_values = [gate.contiguous() for gate in gates.per_token]
+        out = v.new_empty(v.shape)
+        grid = (len(table), value_heads, math.ceil(value_size / _STATE_COLUMNS))
+        self._launch("delta_rule", grid, out, *inputs, *strides, *gate_values, table, slot, **constants)
         return out

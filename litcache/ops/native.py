@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from litcache.ops.attention import AttentionOptions
 from litcache.ops.codec import FORMATS, Codec
+from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
 from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
 from litcache.ops.program import Immediate
@@ -180,7 +182,7 @@ class NativeOperators(Operators):
         self._emit("mix_experts", mixed, results, places, shares)
         return mixed
 
-    def reads_storage(self, tokens: int, codecs: Sequence[Codec]) -> bool:
+    def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
         return True
 
     def cached_attention(
@@ -189,45 +191,65 @@ class NativeOperators(Operators):
         k: Tensor,
         v: Tensor,
         table: Tensor,
-        layer: int,
-        scale: float,
-        window: int | None,
+        slot: int,
+        options: AttentionOptions,
         codecs: Sequence[Codec],
     ) -> Tensor:
-        (tokens, heads, size), kv_heads = q.shape, k.size(1)
+        tokens, heads, size = q.shape
+        kv_heads = k.size(1)
         fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0
         _require(fits and [codec.size for codec in codecs] == [size, size], "attention", q, k, v)
-        q, k, v = (self._activation(x).view(tokens, -1) for x in (q, k, v))
-        formats = [field for codec in codecs for field in (FORMATS.index(codec.format), size, codec.groups)]
-        self._emit("store_keys_and_values", q, k, v, table, layer, *formats)
-        threads = self._target.threads
-        splits = threads // math.gcd(threads, table.size(0) * kv_heads) if tokens <= _SPLIT_UP_TO_TOKENS else 1
-        parts, log_sums = self._new(splits * tokens, heads * size), self._new(splits * tokens, heads)
-        self._emit(
-            "attention", parts, log_sums, q, table, layer, kv_heads, size, window or 0, splits, *formats, float(scale)
-        )
+        q, k, v = map(self._heads_side_by_side, (q, k, v))
+        formats: list[int] = []
+        for codec in codecs:
+            formats += (FORMATS.index(codec.format), size, codec.groups)
+        self._emit("store_keys_and_values", q, k, v, table, slot, *formats)
+
+        splits = self._attention_splits(tokens, tasks=table.size(0) * kv_heads)
+        parts = self._new(splits * tokens, heads * size)
+        log_sums = self._new(splits * tokens, heads)
+        settings = (*formats, float(options.scale), options.window or 0)
+        self._emit("attention", parts, log_sums, q, table, slot, kv_heads, size, splits, *settings)
         if splits == 1:
             return parts.view(tokens, heads, size)
         out = self._new(tokens, heads * size)
         self._emit("merge_attention", out, parts, log_sums)
         return out.view(tokens, heads, size)
 
-    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, layer: int) -> Tensor:
-        (tokens, heads, value_size), key_size, weight = v.shape, k.size(2), gates.conv_weight
-        widths = [x[0].numel() for x in (q, k, v)]
-        fits = q.shape == k.shape and k.size(0) == tokens and heads % k.size(1) == 0
-        _require(fits and _is_weight(weight, sum(widths), weight.size(1)), "delta_rule", q, k, v, weight)
-        gate_arguments: list[Tensor | int] = []
-        for gate, channels in zip(gates, (key_size, key_size, value_size), strict=False):
-            fits = gate.size(0) == tokens and heads % gate.size(1) == 0 and gate.size(2) in (1, channels)
-            _require(fits, "delta_rule", k, v, gate)
-            gate_arguments += [self._activation(gate).view(tokens, -1), gate.size(1)]
-        inputs = [self._activation(x).view(tokens, -1) for x in (q, k, v)]
-        mixed = self._new(tokens, sum(widths))
+    def _attention_splits(self, tokens: int, tasks: int) -> int:
+        """Into how many shares each head's entries are split, so that every thread has as much to do."""
+        if tokens > _SPLIT_UP_TO_TOKENS:
+            return 1
+        threads = self._target.threads
+        return threads // math.gcd(threads, tasks)
+
+    def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
+        inputs = list(map(self._heads_side_by_side, parts))
+        tokens = len(inputs[0])
+        channels = sum(x.size(1) for x in inputs)
+        fits = len(inputs) == 3 and all(len(x) == tokens for x in inputs)
+        _require(fits and _is_weight(weight, channels, weight.size(1)), "convolution", *parts, weight)
         by_tap = self._target.constants
         if weight not in by_tap:
             by_tap[weight] = weight.detach().float().T.contiguous()
-        self._emit("convolution", mixed, *inputs, by_tap[weight], table, layer)
+        out = self._new(tokens, channels)
+        self._emit("convolution", out, *inputs, by_tap[weight], table, slot)
+        return split_like(out, parts)
+
+    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
+        tokens, heads, value_size = v.shape
+        key_size = k.size(2)
+        fits = q.shape == k.shape and k.size(0) == tokens and heads % k.size(1) == 0
+        _require(fits and q.dtype == k.dtype == v.dtype == torch.float32, "delta_rule", q, k, v)
+        gate_arguments: list[Tensor | int] = []
+        for gate, channels in zip(gates.per_token, (key_size, key_size, value_size), strict=True):
+            fits = gate.size(0) == tokens and heads % gate.size(1) == 0 and gate.size(2) in (1, channels)
+            _require(fits, "delta_rule", k, v, gate)
+            gate_arguments += [self._heads_side_by_side(gate), gate.size(1)]
+        inputs = [x.view(tokens, -1) for x in (q, k, v)]
         out = self._new(tokens, heads * value_size)
-        self._emit("delta_rule", out, *mixed.split(widths, dim=1), *gate_arguments, table, layer, key_size, value_size)
+        self._emit("delta_rule", out, *inputs, *gate_arguments, table, slot, key_size, value_size)
         return out.view(tokens, heads, value_size)
+
+    def _heads_side_by_side(self, x: Tensor) -> Tensor:
+        return self._activation(x).view(len(x), -1)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.ops.attention import attention, causal_mask
+from litcache.ops.attention import AttentionOptions, attention, causal_mask
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates, delta_rule
 from litcache.ops.packed import Packed, Weight
@@ -27,7 +27,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Operators:
-    """Activations are [..., features], with the heads of a token side by side."""
+    """The operators that models are written in, computed by PyTorch. Subclasses send them to faster kernels.
+
+    Activations are [..., features], with the heads of a token side by side.
+    """
 
     def __init__(self, constants: dict[object, Any] | None = None) -> None:
         self.constants = constants  # see `ops.constant`
@@ -67,18 +70,24 @@ class Operators:
         """With no cache. All are [batch, heads, tokens, size]."""
         return attention(q, k, v, scale, mask, causal)
 
-    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The queries belong to the last of the keys, which go back no further than the first query's window."""
-        return attention(q, k, v, scale, causal_mask(q.size(2), k.size(2), window, q.device) if q.size(2) > 1 else None)
+        if q.size(2) == 1:
+            return attention(q, k, v, options.scale)
+        return attention(q, k, v, options.scale, causal_mask(q.size(2), k.size(2), options.window, q.device))
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """After the convolution, before which the inputs had this `dtype`."""
-        return delta_rule(q, k, v, *gates[:3], state)
+        """Returns the output and the new state. `dtype` is the type that q, k and v had before their convolution."""
+        return delta_rule(q, k, v, *gates.per_token, state)
 
-    def reads_storage(self, tokens: int, codecs: Sequence[Codec]) -> bool:
-        """Whether the next two serve such a step. They take a `Batch.table`, and the index of a layer in it."""
+    def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
+        """Whether the `cached_` operators serve a step of this many tokens. PyTorch has none.
+
+        They find each sequence's state in a cache `slot` through a `table` (see table.py), and update it in place.
+        Their inputs and outputs are [tokens, heads, size].
+        """
         return False
 
     def cached_attention(
@@ -87,16 +96,19 @@ class Operators:
         k: Tensor,
         v: Tensor,
         table: Tensor,
-        layer: int,
-        scale: float,
-        window: int | None,
+        slot: int,
+        options: AttentionOptions,
         codecs: Sequence[Codec],
     ) -> Tensor:
-        """Stores k and v, then attends. Inputs and output are [tokens, heads, size]."""
+        """Appends k and v to each sequence's tail, then attends to its segments and its tail."""
         raise NotImplementedError
 
-    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, layer: int) -> Tensor:
-        """Convolves q, k and v, then runs the delta rule. Inputs and output are [tokens, heads, size]."""
+    def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
+        """As in convolution.py."""
+        raise NotImplementedError
+
+    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
+        """As in delta_rule.py."""
         raise NotImplementedError
 
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:

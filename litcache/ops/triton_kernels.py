@@ -1,4 +1,4 @@
-"""The GPU kernels. They find each sequence's storage through the same tables as those in csrc/kernel.h.
+"""The GPU kernels. They find each sequence's storage through the same tables as those in csrc/table.h.
 
 Sizes in capitals are known when a kernel is compiled; a name that ends in _BLOCK is the next power of two.
 """
@@ -6,90 +6,150 @@ Sizes in capitals are known when a kernel is compiled; a name that ends in _BLOC
 import triton
 import triton.language as tl
 
+from litcache.ops.table import SEGMENT_WIDTH, SPAN_WIDTH, STATE_WIDTH, SegmentRow, SpanRow, StateRow
+
+
+def _fields(row, *names):
+    return [tl.constexpr(row._fields.index(name)) for name in names]
+
+
+# The width of each table's rows, and the place of each field in them.
+SPAN, STATE, SEGMENT = map(tl.constexpr, (SPAN_WIDTH, STATE_WIDTH, SEGMENT_WIDTH))
+START, COUNT, PAST, STATES = _fields(SpanRow, "start", "size", "past", "states")
+FIRST, SECOND, CAPACITY, TAIL_OFFSET = _fields(StateRow, "first", "second", "capacity", "tail_offset")
+SEGMENT_COUNT, SEGMENTS_OFFSET = _fields(StateRow, "segment_count", "segments_offset")
+QUERY_COUNT, QUERIES = _fields(StateRow, "query_count", "queries")
+SEGMENT_KEYS, SEGMENT_VALUES, SEGMENT_ENTRIES = _fields(SegmentRow, "keys", "values", "entries")
+
 
 @triton.jit
-def _storage(table, sequence, layer):
-    return tl.load(table + 4 * sequence + 3).to(tl.pointer_type(tl.int64)) + 8 * layer
+def _pointer(field, TYPE: tl.constexpr):
+    return tl.load(field).to(tl.pointer_type(TYPE))
 
 
 @triton.jit
-def _locate(table, sequences, token, layer, SEQUENCES_BLOCK: tl.constexpr):
-    """A token's storage, its position, and its entry, which in a bounded cache is lower."""
+def _state(span, slot):
+    return _pointer(span + STATES, tl.int64) + STATE * slot
+
+
+@triton.jit
+def _locate(table, sequences, token, slot, SEQUENCES_BLOCK: tl.constexpr):
+    """The state of a token's sequence, the token's position, and its entry in the tail."""
     rows = tl.arange(0, SEQUENCES_BLOCK)
-    starts = tl.load(table + 4 * rows, mask=rows < sequences, other=token + 1)
+    starts = tl.load(table + SPAN * rows + START, mask=rows < sequences, other=token + 1)
     sequence = tl.sum((starts <= token).to(tl.int32)) - 1
-    storage = _storage(table, sequence, layer)
-    past, offset = tl.load(table + 4 * sequence + 2), token - tl.load(table + 4 * sequence)
-    budget, interval = tl.load(storage + 5), tl.maximum(tl.load(storage + 6), 1)
-    evicted = tl.where(budget > 0, tl.maximum(past - past % interval - budget, 0), 0)
-    return storage, past + offset, past + offset - evicted
+    span = table + SPAN * sequence
+    state = _state(span, slot)
+    position = tl.load(span + PAST) + token - tl.load(span + START)
+    return state, position, position - tl.load(state + TAIL_OFFSET)
 
 
 @triton.jit
-def _key_offsets(slot, dims, SIZE: tl.constexpr):
-    return (slot // 16 * SIZE + dims) * 16 + slot % 16
+def _key_offsets(place, dims, SIZE: tl.constexpr):
+    return (place // 16 * SIZE + dims) * 16 + place % 16
 
 
-@triton.jit(do_not_specialize=["sequences", "layer"])
+@triton.jit(do_not_specialize=["sequences", "slot"])
 def store_keys_and_values(
-    q, k, v, table, sequences, layer,
+    q, k, v, table, sequences, slot,
     KEYS: tl.constexpr, VALUES: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SEQUENCES_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    storage, position, entry = _locate(table, sequences, token, layer, SEQUENCES_BLOCK)
-    slots, dims = tl.load(storage + 4), tl.arange(0, SIZE_BLOCK)
-    slot, inside, source = head * slots + entry % slots, dims < SIZE, (token * heads + head) * SIZE + dims
-    keys, values = tl.load(storage).to(tl.pointer_type(KEYS)), tl.load(storage + 2).to(tl.pointer_type(VALUES))
-    tl.store(keys + _key_offsets(slot, dims, SIZE), tl.load(k + source, mask=inside).to(KEYS), mask=inside)
-    tl.store(values + slot * SIZE + dims, tl.load(v + source, mask=inside).to(VALUES), mask=inside)
-    if tl.load(storage + 7) != 0:  # a policy wants the queries too
-        kept = (
-            tl.load(storage + 7).to(tl.pointer_type(tl.float32))
-            + position % tl.load(storage + 6) * heads * GROUP * SIZE
-        )
+    """Appends one token's key and value to one head of its tail."""
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    state, position, entry = _locate(table, sequences, token, slot, SEQUENCES_BLOCK)
+    capacity = tl.load(state + CAPACITY)
+    place = head * capacity + entry % capacity
+    dims = tl.arange(0, SIZE_BLOCK)
+    inside = dims < SIZE
+    source = (token * heads + head) * SIZE + dims
+    keys = _pointer(state + FIRST, KEYS)
+    values = _pointer(state + SECOND, VALUES)
+    tl.store(keys + _key_offsets(place, dims, SIZE), tl.load(k + source, mask=inside).to(KEYS), mask=inside)
+    tl.store(values + place * SIZE + dims, tl.load(v + source, mask=inside).to(VALUES), mask=inside)
+    if tl.load(state + QUERIES) != 0:  # an eviction policy wants the queries too
+        width = heads * GROUP * SIZE
+        kept = _pointer(state + QUERIES, tl.float32) + position % tl.load(state + QUERY_COUNT) * width
         for member in range(GROUP):
             column = (head * GROUP + member) * SIZE + dims
-            query = tl.load(q + token * heads * GROUP * SIZE + column, mask=inside)
+            query = tl.load(q + token * width + column, mask=inside)
             tl.store(kept + column, query.to(tl.float32), mask=inside)
 
 
-@triton.jit(do_not_specialize=["sequences", "layer", "window"])
+@triton.jit
+def _attend_to_run(
+    queries, scale, peak, total, sums, keys, values, capacity, oldest, count,
+    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, POSITIONS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Carries the online softmax over this program's share of entries [oldest, count) of a segment or a tail."""
+    dims = tl.arange(0, SIZE_BLOCK)
+    inside = dims < SIZE
+    share = tl.cdiv(tl.cdiv(count - oldest, tl.num_programs(2)), POSITIONS) * POSITIONS
+    start = oldest + tl.program_id(2) * share
+    end = tl.minimum(start + share, count)
+    while start < end:
+        entries = start + tl.arange(0, POSITIONS)
+        places = entries % capacity
+        seen = entries < end
+        at_keys = keys + _key_offsets(places[None, :], dims[:, None], SIZE)
+        k = tl.load(at_keys, mask=seen[None, :] & inside[:, None], other=0.0).to(tl.float32)
+        scores = tl.where(seen[None, :], tl.dot(queries, k, input_precision=PRECISION) * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp(scores - new_peak[:, None])
+        shrink = tl.exp(peak - new_peak)
+        at_values = values + places[:, None] * SIZE + dims[None, :]
+        v = tl.load(at_values, mask=seen[:, None] & inside[None, :], other=0.0).to(tl.float32)
+        sums = sums * shrink[:, None] + tl.dot(weights, v, input_precision=PRECISION)
+        total = total * shrink + tl.sum(weights, 1)
+        peak = new_peak
+        start += POSITIONS
+    return peak, total, sums
+
+
+@triton.jit(do_not_specialize=["sequences", "slot", "window"])
 def split_attention(
-    parts, log_sums, q, table, sequences, layer, window, scale,
+    parts, log_sums, q, table, sequences, slot, window, scale,
     KEYS: tl.constexpr, VALUES: tl.constexpr, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr, SEQUENCES_BLOCK: tl.constexpr, POSITIONS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """One token, one KV head with all its query heads, and one range of positions."""
-    token, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    storage, _, entry = _locate(table, sequences, token, layer, SEQUENCES_BLOCK)
-    keys, values = tl.load(storage).to(tl.pointer_type(KEYS)), tl.load(storage + 2).to(tl.pointer_type(VALUES))
-    slots, dims, members = tl.load(storage + 4), tl.arange(0, SIZE_BLOCK), tl.arange(0, GROUP_BLOCK)
+    """One token, one KV head with all its query heads, and one share of each segment and of the tail."""
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    state, _, entry = _locate(table, sequences, token, slot, SEQUENCES_BLOCK)
+    dims = tl.arange(0, SIZE_BLOCK)
+    members = tl.arange(0, GROUP_BLOCK)
     rows = (token * tl.num_programs(1) + head) * GROUP + members
     real = (members < GROUP)[:, None] & (dims < SIZE)[None, :]
     queries = tl.load(q + rows[:, None] * SIZE + dims[None, :], mask=real, other=0.0).to(tl.float32)
-
-    oldest = tl.where(window > 0, tl.maximum(entry + 1 - window, 0), 0)
-    share = tl.cdiv(tl.cdiv(entry + 1 - oldest, tl.num_programs(2)), POSITIONS) * POSITIONS
-    start = oldest + split * share
-    end = tl.minimum(start + share, entry + 1)
-    peak, total = tl.full([GROUP_BLOCK], -1e30, tl.float32), tl.zeros([GROUP_BLOCK], tl.float32)
+    peak = tl.full([GROUP_BLOCK], -1e30, tl.float32)
+    total = tl.zeros([GROUP_BLOCK], tl.float32)
     sums = tl.zeros([GROUP_BLOCK, SIZE_BLOCK], tl.float32)
-    while start < end:
-        entries = start + tl.arange(0, POSITIONS)
-        slot, seen = head * slots + entries % slots, entries < end
-        at = keys + _key_offsets(slot[None, :], dims[:, None], SIZE)
-        k = tl.load(at, mask=seen[None, :] & (dims < SIZE)[:, None], other=0.0).to(tl.float32)
-        scores = tl.where(seen[None, :], tl.dot(queries, k, input_precision=PRECISION) * scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        at_values = values + slot[:, None] * SIZE + dims[None, :]
-        v = tl.load(at_values, mask=seen[:, None] & (dims < SIZE)[None, :], other=0.0).to(tl.float32)
-        sums = sums * shrink[:, None] + tl.dot(weights, v, input_precision=PRECISION)
-        peak, total = new_peak, total * shrink + tl.sum(weights, 1)
-        start += POSITIONS
-    total = tl.maximum(total, 1e-30)  # an empty range gives zeros, and weighs nothing
-    rows = rows * tl.num_programs(2) + split
+
+    segment_count = tl.load(state + SEGMENT_COUNT)
+    index = head * segment_count
+    while index < (head + 1) * segment_count:
+        segment = state + tl.load(state + SEGMENTS_OFFSET) + SEGMENT * index
+        count = tl.load(segment + SEGMENT_ENTRIES)
+        peak, total, sums = _attend_to_run(
+            queries, scale, peak, total, sums,
+            _pointer(segment + SEGMENT_KEYS, KEYS), _pointer(segment + SEGMENT_VALUES, VALUES), count, 0, count,
+            SIZE, SIZE_BLOCK, POSITIONS, PRECISION,
+        )  # fmt: skip
+        index += 1
+
+    capacity = tl.load(state + CAPACITY)
+    keys = _pointer(state + FIRST, KEYS) + head * capacity * SIZE
+    values = _pointer(state + SECOND, VALUES) + head * capacity * SIZE
+    oldest = tl.where(window > 0, tl.maximum(entry + 1 - window, 0), 0)
+    peak, total, sums = _attend_to_run(
+        queries, scale, peak, total, sums, keys, values, capacity, oldest, entry + 1,
+        SIZE, SIZE_BLOCK, POSITIONS, PRECISION,
+    )  # fmt: skip
+
+    total = tl.maximum(total, 1e-30)  # an empty share gives zeros, and weighs nothing
+    rows = rows * tl.num_programs(2) + tl.program_id(2)
     tl.store(parts + rows[:, None] * SIZE + dims[None, :], sums / total[:, None], mask=real)
     tl.store(log_sums + rows, peak + tl.log(total), mask=members < GROUP)
 
@@ -113,19 +173,20 @@ def _inputs_at(x, state, times, columns, wanted, channels, TAPS: tl.constexpr):
     return now.to(tl.float32) + tl.load(earlier, mask=wanted & (times < 0)[:, None], other=0.0)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["slot"])
 def convolution(
-    out, x, weight, table, layer, channels, TAPS: tl.constexpr, TAPS_BLOCK: tl.constexpr, COLUMNS: tl.constexpr
+    out, x, weight, table, slot, channels, TAPS: tl.constexpr, TAPS_BLOCK: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    sequence, columns, taps = (
-        tl.program_id(0),
-        tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS),
-        tl.arange(0, TAPS_BLOCK),
-    )
-    first, count = tl.load(table + 4 * sequence), tl.load(table + 4 * sequence + 1)
-    state = tl.load(_storage(table, sequence, layer)).to(tl.pointer_type(tl.float32))
-    own, wanted = x + first * channels, (taps < TAPS)[:, None] & (columns < channels)[None, :]
+    """Some channels of one sequence, token by token."""
+    span = table + SPAN * tl.program_id(0)
+    first = tl.load(span + START)
+    count = tl.load(span + COUNT)
+    state = _pointer(_state(span, slot) + FIRST, tl.float32)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    taps = tl.arange(0, TAPS_BLOCK)
+    wanted = (taps < TAPS)[:, None] & (columns < channels)[None, :]
     weights = tl.load(weight + columns[None, :] * TAPS + taps[:, None], mask=wanted, other=0.0).to(tl.float32)
+    own = x + first * channels
     token = count * 0
     while token < count:
         y = tl.sum(weights * _inputs_at(own, state, token + taps + 1 - TAPS, columns, wanted, channels, TAPS), 0)
@@ -144,28 +205,33 @@ def _gate(gate, row, head, channels, inside, HEADS: tl.constexpr, WIDTH: tl.cons
     return tl.load(gate + (row * HEADS + own) * WIDTH + channels % WIDTH, mask=inside, other=0.0)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["slot"])
 def delta_rule(
-    out, mixed, log_decay, erase, write, table, layer,
+    out, queries, keys, values, query_stride, key_stride, value_stride, log_decay, erase, write, table, slot,
     KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr, DECAY_HEADS: tl.constexpr, DECAY_WIDTH: tl.constexpr, ERASE_HEADS: tl.constexpr,
     ERASE_WIDTH: tl.constexpr, WRITE_HEADS: tl.constexpr, WRITE_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A strip of one head's state stays in registers for all of a sequence's tokens."""
-    sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    dims, columns = tl.arange(0, KEY_BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    in_keys, in_values = dims < KEY_SIZE, columns < VALUE_SIZE
-    stored = tl.load(_storage(table, sequence, layer) + 2).to(tl.pointer_type(tl.float32))
+    span = table + SPAN * tl.program_id(0)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    dims = tl.arange(0, KEY_BLOCK)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    in_keys = dims < KEY_SIZE
+    in_values = columns < VALUE_SIZE
+    key_channels = head // (heads // KEY_HEADS) * KEY_SIZE + dims
+    stored = _pointer(_state(span, slot) + SECOND, tl.float32)
     cells = stored + (head * KEY_SIZE + dims[:, None]) * VALUE_SIZE + columns[None, :]
     state = tl.load(cells, mask=in_keys[:, None] & in_values[None, :], other=0.0)
-    row = tl.load(table + 4 * sequence)
-    end = row + tl.load(table + 4 * sequence + 1)
+    row = tl.load(span + START)
+    end = row + tl.load(span + COUNT)
     while row < end:
-        token = mixed + row * (2 * KEY_HEADS * KEY_SIZE + heads * VALUE_SIZE)
-        query = token + head // (heads // KEY_HEADS) * KEY_SIZE + dims
-        q, k = tl.load(query, mask=in_keys, other=0.0), tl.load(query + KEY_HEADS * KEY_SIZE, mask=in_keys, other=0.0)
-        v = tl.load(token + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + columns, mask=in_values, other=0.0)
-        q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+        q = tl.load(queries + row * query_stride + key_channels, mask=in_keys, other=0.0)
+        k = tl.load(keys + row * key_stride + key_channels, mask=in_keys, other=0.0)
+        v = tl.load(values + row * value_stride + head * VALUE_SIZE + columns, mask=in_values, other=0.0)
+        q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
+        k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
         state *= tl.exp(_gate(log_decay, row, head, dims, in_keys, DECAY_HEADS, DECAY_WIDTH))[:, None]
         probe = k * _gate(erase, row, head, dims, in_keys, ERASE_HEADS, ERASE_WIDTH)
         written = v * _gate(write, row, head, columns, in_values, WRITE_HEADS, WRITE_WIDTH)

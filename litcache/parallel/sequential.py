@@ -1,46 +1,47 @@
-"""Each rank holds a run of blocks, with their caches."""
+"""The sequential strategy: each rank holds a run of blocks, with their caches."""
 
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from litcache import ops
-from litcache.gpt import GPT
+from litcache.collectives import Ranks
+from litcache.errors import LitCacheError
+from litcache.model.config import Config
 from litcache.model.mixers import Mixer
+from litcache.model.network import Network
 from litcache.model.recordable import recordable
-from litcache.parallel.world import World
-
-
-class Pipeline(World):
-    def __init__(self, blocks: int) -> None:
-        super().__init__()
-        self.owners = [index * self.count // blocks for index in range(blocks)]
-
-    def after_block(self, index: int, x: Tensor, wanted_by_all: bool) -> Tensor:
-        owner = self.owners[index]
-        if not wanted_by_all and self.owners[index + 1 : index + 2] == [owner]:
-            return x
-        return ops.current().call(lambda x: self.sent_to_all(x, owner), [x], x.shape)
+from litcache.model.sharding import Rank, Shards
 
 
 @recordable
-class Elsewhere(Mixer):
-    """In place of another rank's block. Its cache is on the meta device: it takes no memory, but is counted alike."""
+class RemoteBlock(Mixer):
+    """Stands in for another rank's block. Its cache slots are on the meta device, so that all ranks plan alike."""
 
-    def __init__(self, mixer: Mixer) -> None:
-        nn.Module.__init__(self)
-        self.layer, self.kv_cache = replace(mixer.layer, device=torch.device("meta")), mixer.kv_cache
+    def __init__(self, config: Config, block_idx: int, mixers: list[Mixer]) -> None:
+        super().__init__(config, block_idx, mixers[0].kv_cache if mixers else None)
+        self.caches = [replace(layer, device=torch.device("meta")) for mixer in mixers for layer in mixer.caches]
 
     @property
-    def attn(self) -> "Elsewhere":
+    def attn(self) -> "RemoteBlock":
         return self
 
     def forward(self, x: Tensor, *_: object) -> Tensor:
         return x
 
+    def shards(self, rank: Rank) -> Shards:
+        raise LitCacheError("A model that is spread by blocks cannot also be sharded.")
 
-def keep_own_blocks(model: GPT, pipeline: Pipeline) -> None:
-    for index, (mixer, owner) in enumerate(zip(model.mixers(), pipeline.owners, strict=True)):
-        if owner != pipeline.index:
-            model.transformer.h[index] = Elsewhere(mixer).train(model.training)
+
+def check_block_count(config: Config, count: int) -> None:
+    if count > config.n_layer:
+        raise LitCacheError(f"{config.n_layer} blocks cannot go on {count} devices. Use 1 to {config.n_layer}.")
+
+
+def keep_own_blocks(model: Network, ranks: Ranks) -> None:
+    blocks = model.transformer.h
+    model.block_owners = [index * ranks.count // len(blocks) for index in range(len(blocks))]
+    for index, owner in enumerate(model.block_owners):
+        if owner != ranks.index:
+            mixers = [module for module in blocks[index].modules() if isinstance(module, Mixer)]
+            blocks[index] = RemoteBlock(model.config, index, mixers).train(model.training)

@@ -1,189 +1,169 @@
-"""Each rank holds some of every block's heads and hidden units, and the results are summed twice in each block."""
+"""Tensor parallelism: each rank holds some of every block's heads and units, and each mixer and MLP sums its result."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.adapters.lora import LowRank
-from litcache.adapters.prefix import Prefix, Rescale
-from litcache.caches.share import Share
+from litcache.adapters.prefix import Prefix
 from litcache.checkpoint.filling import WeightSpec
-from litcache.gpt import GPT, Block
-from litcache.model.config import DELTA_TYPES, Config
-from litcache.model.layers import GatedMLP, Linear, MixtureOfExperts, Norm, PlainMLP
-from litcache.model.mixers import CausalSelfAttention, GatedDeltaNet, Mixer
-from litcache.model.recordable import recordable
-from litcache.ops.packed import GROUP
-from litcache.parallel.world import Neighbours, World
+from litcache.collectives import Ranks
+from litcache.errors import LitCacheError
+from litcache.model.block import Block
+from litcache.model.layers import Linear, Norm
+from litcache.model.network import Network
+from litcache.model.recordable import is_foreign, needs_python, recordable
+from litcache.model.sharding import IndivisibleError, Rank, Shardable, Shards
 
-
-def divides(config: Config, count: int) -> bool:
-    """Whether so many ranks can share the model. Several may have one key head between them."""
-    pairs = {
-        (config.delta_value_heads, config.delta_key_heads)
-        if kind in DELTA_TYPES
-        else (config.n_head, config.n_query_groups)
-        for kind in config.layer_types
-    }
-    hidden = filter(None, (config.intermediate_size, config.moe_intermediate_size, config.shared_expert_size))
-    return count <= min(hidden) and all(
-        many % count == 0 and (few % count == 0 or count % few == 0) for many, few in pairs
-    )
+_MOST_RANKS_SUGGESTED = 128
 
 
 @recordable
 class SumOverRanks(nn.Module):
-    def __init__(self, world: World) -> None:
+    """Adds up the ranks' parts of a result."""
+
+    def __init__(self, ranks: Ranks) -> None:
         super().__init__()
-        self._world = world
+        self._ranks = ranks
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.current().call(self._world.summed, [x], x.shape)
+        return ops.current().call(self._ranks.summed, [x], x.shape)
 
 
 @recordable
 class NormOverRanks(nn.Module):
     """A norm over all heads, of which each rank has as many."""
 
-    def __init__(self, norm: Norm, world: World) -> None:
+    def __init__(self, norm: Norm, ranks: Ranks) -> None:
         super().__init__()
-        self.weight, self.bias, self._world = norm.weight, norm.bias, world
-        self._eps, self._centered, self._offset = norm.eps, norm.layer_norm, norm.offset
+        self.weight = norm.weight
+        self.bias = norm.bias
+        self._eps = norm.eps
+        self._centered = norm.layer_norm
+        self._offset = norm.offset
+        self._ranks = ranks
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.current().call(self._normalise, [x], x.shape)
 
     def _normalise(self, x: Tensor) -> Tensor:
-        def mean(y: Tensor) -> Tensor:
-            return self._world.summed(y.mean(-1, keepdim=True)) / self._world.count
-
-        y = x.float() - mean(x.float()) if self._centered else x.float()
-        y = y * torch.rsqrt(mean(y.square()) + self._eps) * (self.weight.float() + self._offset)
+        y = x.float()
+        if self._centered:
+            y = y - self._mean(y)
+        y = y * torch.rsqrt(self._mean(y.square()) + self._eps) * (self.weight.float() + self._offset)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
+    def _mean(self, x: Tensor) -> Tensor:
+        return self._ranks.summed(x.mean(-1, keepdim=True)) / self._ranks.count
 
-def _scaled(heads: range, size: int, offset: int = 0) -> range:
-    return range(offset + heads.start * size, offset + heads.stop * size)
+
+def check_rank_count(model: Network, count: int) -> None:
+    """Refuses a number of ranks that the model cannot be shared out over, and names what they will each keep whole."""
+    modules, whole = _sort_modules(model)
+
+    def divides(total: int) -> bool:
+        try:
+            for module in modules:
+                module.shards(Rank(0, total))
+        except IndivisibleError:
+            return False
+        return True
+
+    if not divides(count):
+        sizes = ", ".join(str(size) for size in range(1, _MOST_RANKS_SUGGESTED + 1) if divides(size))
+        raise LitCacheError(
+            f"This model's heads cannot be shared out over {count} devices. "
+            f"With tensor_parallel use {sizes}, or use sequential."
+        )
+    if whole:
+        warnings.warn(
+            f"Every device keeps all of {len(whole)} module(s), such as {whole[0]}: tensor_parallel cannot share out "
+            "a module of your own, nor one with a hook inside.",
+            stacklevel=5,
+        )
 
 
-class Cutter:
-    """Works out the `forms` of this rank's weights. Once they are filled, `finish` makes the modules fit them."""
+def _sort_modules(model: Network) -> tuple[list[Shardable], list[str]]:
+    """The mixers and MLPs that can be sharded, and the names of the others. A user's code may rely on whole weights."""
+    modules = []
+    whole = []
+    for index, block in enumerate(model.transformer.h):
+        if not isinstance(block, Block) or is_foreign(block):
+            whole.append(f"transformer.h.{index}")
+            continue
+        for name in ("attn", "mlp"):
+            module = block.get_submodule(name)
+            has_users_code = is_foreign(module) or any(map(needs_python, module.children()))
+            if isinstance(module, Shardable) and not has_users_code:
+                modules.append(module)
+            else:
+                whole.append(f"transformer.h.{index}.{name}")
+    return modules, whole
 
-    def __init__(self, model: GPT, world: World) -> None:
-        self._world, self._neighbours = world, cache(Neighbours)
+
+class ShardPlanner:
+    """Turns what the modules declare into `specs` for this rank's weights.
+
+    Once the weights have been filled by those, `finish` makes the modules fit them.
+    """
+
+    def __init__(self, model: Network, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._names = {id(weight): name for name, weight in model.named_parameters()}
-        self.forms: dict[str, WeightSpec] = {}
+        self.specs: dict[str, WeightSpec] = {}
         self._changes: list[Callable[[], object]] = []
-        for block in model.transformer.h:
-            assert isinstance(block, Block)
-            self._mixer(block.attn)
-            self._mlp(block.mlp)
-            self._set(block, sum_over_ranks=SumOverRanks(world))
+        modules, _ = _sort_modules(model)
+        for module in modules:
+            self._plan(module, module.shards(Rank(ranks.index, ranks.count)))
 
     @torch.no_grad()
     def finish(self) -> None:
         for change in self._changes:
             change()
 
+    def _plan(self, module: Shardable, shards: Shards) -> None:
+        for name, rows in shards.outputs.items():
+            self._keep_outputs(module, name, rows)
+        for name, columns in shards.inputs.items():
+            self._keep_inputs(attrgetter(name)(module), columns)
+        self._set(module, sum_over_ranks=SumOverRanks(self._ranks), **shards.attributes)
+        if shards.caches:
+            self._set(module, caches=list(shards.caches))
+        adapter = getattr(module, "adapter", None)
+        if isinstance(adapter, Prefix):
+            assert shards.caches[0].shard is not None
+            self._set(module, adapter=adapter.for_heads(shards.caches[0].shard.query_heads))
+
+    def _keep_outputs(self, owner: nn.Module, name: str, rows: Sequence[range]) -> None:
+        part = attrgetter(name)(owner)
+        weights = [part] if isinstance(part, nn.Parameter) else part.parameters(recurse=False)
+        for weight in weights:
+            self.specs[self._names[id(weight)]] = WeightSpec(rows)
+        if isinstance(part, Norm):
+            self._changes.append(lambda: owner.set_submodule(name, NormOverRanks(part, self._ranks)))
+        elif isinstance(part, Linear):
+            self._set(part, out_features=sum(map(len, rows)))
+            if part.adapter is not None:
+                adapter: Any = part.adapter
+                self._set(part, adapter=adapter.for_outputs([row for some in rows for row in some]))
+
+    def _keep_inputs(self, part: Linear | nn.Parameter, columns: range) -> None:
+        weight = part if isinstance(part, nn.Parameter) else part.weight
+        self.specs[self._names[id(weight)]] = WeightSpec(columns=columns)
+        if not isinstance(part, Linear):
+            return
+        is_first = self._ranks.index == 0
+        self._set(part, in_features=len(columns))
+        if part.bias is not None and not is_first:  # so that the sum has it once
+            self._changes.append(lambda: part.bias.zero_())
+        if part.adapter is not None:
+            adapter: Any = part.adapter
+            self._set(part, adapter=adapter.for_inputs(columns, is_first))
+
     def _set(self, module: nn.Module, **attributes: object) -> None:
         self._changes += [partial(setattr, module, name, value) for name, value in attributes.items()]
-
-    def _keep(self, weight: Tensor | None, rows: Sequence[range] | None, columns: range | None = None) -> None:
-        if weight is not None:
-            self.forms[self._names[id(weight)]] = WeightSpec(rows, columns)
-
-    def _heads(self, total: int) -> range:
-        first = self._world.index * total // self._world.count
-        return range(first, first + max(1, total // self._world.count))
-
-    def _units(self, total: int) -> range:
-        """In whole groups where it can, so that quantising a share gives the same codes as quantising all."""
-        index, count = self._world.index, self._world.count
-        step = GROUP if total % GROUP == 0 and total // GROUP >= count else 1
-        return _scaled(range(index * (total // step) // count, (index + 1) * (total // step) // count), step)
-
-    def _outputs(self, module: nn.Module | None, *rows: range) -> None:
-        linear = module[-1] if isinstance(module, nn.Sequential) else module
-        if not isinstance(linear, Linear):
-            return
-        rescale = linear.adapter.parameters() if isinstance(linear.adapter, Rescale) else ()
-        for weight in (linear.weight, linear.bias, *rescale):
-            self._keep(weight, rows)
-        self._set(linear, out_features=sum(map(len, rows)))
-        if isinstance(linear.adapter, LowRank):
-            self._set(linear, adapter=linear.adapter.for_outputs([row for some in rows for row in some]))
-
-    def _inputs(self, linear: Linear, columns: range) -> None:
-        def count_biases_once() -> None:
-            for bias in (linear.bias, getattr(linear.adapter, "adapter_bias", None)):
-                if bias is not None and self._world.index:
-                    bias.zero_()
-
-        self._keep(linear.weight, None, columns)
-        self._set(linear, in_features=len(columns))
-        self._changes.append(count_biases_once)
-        if isinstance(linear.adapter, LowRank):
-            self._set(linear, adapter=linear.adapter.for_inputs(columns))
-
-    def _mixer(self, mixer: Mixer) -> None:
-        layer = mixer.layer
-        heads = [self._heads(total) for total in (layer.query_heads, layer.key_heads, layer.value_heads)]
-        sizes = layer.key_size, layer.key_size, layer.value_size
-        own = [_scaled(*pair) for pair in zip(heads, sizes, strict=True)]
-        rows = [_scaled(part, 1, sum(mixer.widths[:index])) for index, part in enumerate(own)]
-        sharing = self._world.count // layer.key_heads if layer.kind == "attention" else 1
-        share = Share(heads[0], heads[1], heads[2], rows, self._neighbours(sharing) if sharing > 1 else None)
-        counts = dict(zip(("query_heads", "key_heads", "value_heads"), map(len, heads), strict=True))
-        self._set(mixer, layer=replace(layer, **counts, _share=share), widths=list(map(len, own)))  # type: ignore[arg-type]
-        self._outputs(mixer.qkv, *rows)
-        if isinstance(mixer, CausalSelfAttention):
-            self._attention(mixer, heads[0], own)
-        elif isinstance(mixer, GatedDeltaNet):
-            self._delta(mixer, heads, own, rows)
-
-    def _attention(self, attn: CausalSelfAttention, queries: range, own: Sequence[range]) -> None:
-        self._outputs(attn.gate, own[0])
-        self._inputs(attn.proj, own[0])
-        for name, channels in zip(("norm_q", "norm_k"), own, strict=False):
-            if isinstance(norm := getattr(attn, name), Norm) and len(norm.weight) > attn.layer.key_size:
-                for weight in norm.parameters():
-                    self._keep(weight, [channels])
-                self._changes.append(partial(self._spread_norm, attn, name))
-        if isinstance(attn.adapter, Prefix):
-            gates = attn.adapter.gating_factor.detach()[:, :, queries.start : queries.stop]
-            self._set(attn.adapter, gating_factor=nn.Parameter(gates.clone()))
-
-    def _spread_norm(self, owner: nn.Module, name: str) -> None:
-        setattr(owner, name, NormOverRanks(getattr(owner, name), self._world))
-
-    def _delta(self, delta: GatedDeltaNet, heads: Sequence[range], own: Sequence[range], rows: Sequence[range]) -> None:
-        gate_heads = heads[2] if delta.write is None else heads[1]
-        decays = _scaled(gate_heads, len(delta.dt_bias) // delta.gate_heads)
-        self._set(delta, gate_heads=len(gate_heads))
-        self._keep(delta.conv_weight, rows)
-        self._keep(delta.A_log, [gate_heads])
-        self._keep(delta.dt_bias, [decays])
-        self._outputs(delta.decay, decays)
-        self._outputs(delta.erase, heads[2] if delta.write is None else own[1])
-        self._outputs(delta.write, own[2])
-        self._outputs(delta.gate, own[2])
-        self._inputs(delta.proj, own[2])
-
-    def _mlp(self, mlp: nn.Module | None) -> None:
-        if isinstance(mlp, GatedMLP | PlainMLP):
-            units = self._units(mlp.proj.in_features)
-            for linear in (mlp.fc_1, mlp.fc_2) if isinstance(mlp, GatedMLP) else (mlp.fc,):
-                self._outputs(linear, units)
-            self._inputs(mlp.proj, units)
-        elif isinstance(mlp, MixtureOfExperts):
-            units = self._units(mlp.hidden)
-            rows = [_scaled(units, 1, start) for start in range(0, len(mlp.experts_fc_1), mlp.hidden)]
-            self._keep(mlp.experts_fc_1, rows)
-            self._keep(mlp.experts_fc_2, rows)
-            self._keep(mlp.experts_proj, None, units)
-            self._set(mlp, hidden=len(units))
-            self._mlp(mlp.shared_expert)

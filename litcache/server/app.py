@@ -15,14 +15,15 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from litcache.api import LLM
 from litcache.errors import LitCacheError
 from litcache.generate.grammar import vocabulary
+from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Request
 from litcache.server.parsing import THINK, ReplyParser
 from litcache.server.protocol import Body, ChatBody, Refusal, TextBody
 from litcache.server.replies import ChatReply, Json, Reply, TextReply
 from litcache.server.worker import Order, Worker
+from litcache.session import Session
 
 
 def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -41,12 +42,13 @@ async def _refuse(call: Call, error: Exception) -> Response:
 
 
 class Service:
-    def __init__(self, llm: LLM, name: str, api_key: str | None, max_body_bytes: int, max_queue: int) -> None:
-        self._llm, self._name, self._api_key, self._max_body_bytes = llm, name, api_key, max_body_bytes
-        self._capacity, self._open_calls = llm.memory.batch_size + max_queue, 0
+    def __init__(self, session: Session, name: str, api_key: str | None, max_body_bytes: int, max_queue: int) -> None:
+        self._session, self._name, self._api_key, self._max_body_bytes = session, name, api_key, max_body_bytes
+        self._capacity, self._open_calls = session.executor().pool.batch_size + max_queue, 0
         self._watchers: set[asyncio.Task[None]] = set()
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "litcache"}
-        self.worker = Worker(llm._engine())
+        self._max_seq_length = session.max_seq_length()
+        self.worker = Worker(session)
 
         self.app = app = FastAPI(openapi_url=None)
         app.add_api_route("/health", self._health)
@@ -126,17 +128,17 @@ class Service:
             self._open_calls -= 1
 
     def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, list[Request], Reply]:
-        llm, body = self._llm, kind.parse(data)
-        arguments = body.arguments(llm.tokenizer.template_for({"tools": []}))
-        requests = list(llm._job(arguments, check_weights=False))
-        for request in requests:
-            request.sampler.processor = body.processor(request.prompt_length, llm.config.vocab_size)
+        session, body = self._session, kind.parse(data)
+        arguments = body.arguments(session.tokenizer.template_for({"tools": []}))
+        prompt = arguments.pop("prompt")
+        options = GenerationOptions(**arguments, penalties=body.penalties(session.config.vocab_size))
+        requests = list(session.job(prompt, options, self._max_seq_length))
         if arguments["logprobs"] is not None:
             self._spell(0)  # gets ready here, and not in the event loop
         common: Any = self._name, requests, body.n, self._spell
         if not isinstance(body, ChatBody):
             return body, requests, TextReply(*common)
-        ending = llm.tokenizer.decode(requests[0].tokens[-16:], skip_special_tokens=False)
+        ending = session.tokenizer.decode(requests[0].tokens[-16:], skip_special_tokens=False)
         thinking = ending.rstrip().endswith(THINK) and arguments["json_schema"] is None
         parser = partial(ReplyParser, thinking, body.functions, body.parallel_tool_calls)
         return body, requests, ChatReply(*common, parser=parser)
@@ -144,8 +146,8 @@ class Service:
     def _spell(self, token: int) -> bytes:
         """A token may be part of a character."""
         tokens, special = (
-            vocabulary(self._llm._loaded.assets, self._llm.config.vocab_size),
-            self._llm.tokenizer.special_tokens,
+            vocabulary(self._session.assets, self._session.config.vocab_size),
+            self._session.tokenizer.special_tokens,
         )
         return special[token].encode() if token in special else tokens.decode_bytes([token])
 

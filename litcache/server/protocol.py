@@ -2,13 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from torch import Tensor
 
 from litcache.errors import LitCacheError
 from litcache.files import parse_json
-from litcache.generate.sampling import LogitsProcessor
+from litcache.generate.penalties import Penalties
 from litcache.text.messages import read_messages
 
 MAX_CHOICES = 128
@@ -118,20 +116,11 @@ class Body(_Strict):
             "json_schema": self.response_format and self.response_format.wanted_schema(),
         }
 
-    def processor(self, prompt_length: int, vocab_size: int) -> LogitsProcessor | None:
-        """OpenAI's penalties count only the reply's tokens."""
-        if not (self.logit_bias or self.presence_penalty or self.frequency_penalty):
-            return None
+    def penalties(self, vocab_size: int) -> Penalties:
         if not all(key.isdecimal() and len(key) < 10 and int(key) < vocab_size for key in self.logit_bias):
             raise Refusal(f"The keys of logit_bias must be token ids below {vocab_size}.", "logit_bias")
-        ids, biases = torch.tensor(list(map(int, self.logit_bias))).long(), torch.tensor(list(self.logit_bias.values()))
-
-        def adjust(tokens: list[int], logits: Tensor) -> Tensor:
-            seen, counts = torch.tensor(tokens[prompt_length:]).long().unique(return_counts=True)
-            logits[seen] -= self.presence_penalty + self.frequency_penalty * counts
-            return logits.index_add_(0, ids, biases.float())
-
-        return adjust
+        biases = {int(key): bias for key, bias in self.logit_bias.items()}
+        return Penalties(self.presence_penalty, self.frequency_penalty, biases)
 
 
 class TextBody(Body):

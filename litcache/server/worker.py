@@ -7,9 +7,9 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from litcache.generate.engine import Engine
 from litcache.generate.request import Request
 from litcache.generate.sampling import TokenLogprob
+from litcache.session import Session
 
 # Prompt tokens in one step: few while others are waiting for their next token, and else few enough to let them in.
 _PROMPT_TOKENS_BESIDE_REPLIES, _PROMPT_TOKENS = 48, 256
@@ -64,8 +64,9 @@ class Order:
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, session: Session) -> None:
+        self._loop = session.loop
+        self._batch_size = session.executor().pool.batch_size
         self._arrivals: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._orders: list[Order] = []
         self._thread = threading.Thread(target=self._run, name="litcache-decode", daemon=True)
@@ -88,8 +89,8 @@ class Worker:
                 if (order := self._arrivals.get()) is None:
                     return
                 self._orders.append(order)
-                self._engine.submit(order.requests)
-            share = max(1, self._engine.pool.batch_size // len(self._orders))
+                self._loop.submit(order.requests)
+            share = max(1, self._batch_size // len(self._orders))
             requests = [request for order in self._orders for request in order.active(share)]
             try:
                 self._step(requests)
@@ -98,8 +99,8 @@ class Worker:
             self._orders = [order for order in self._orders if order.report()]
 
     def _step(self, requests: Sequence[Request]) -> None:
-        replying = any(len(request.tokens) > request.prompt_length for request in requests)
-        self._engine.step(requests, _PROMPT_TOKENS_BESIDE_REPLIES if replying else _PROMPT_TOKENS)
+        replying = any(request.is_replying for request in requests)
+        self._loop.step(requests, _PROMPT_TOKENS_BESIDE_REPLIES if replying else _PROMPT_TOKENS)
 
     def _find_culprits(self, requests: Sequence[Request]) -> None:
         """A shared step has failed, so each takes the next alone. The loop makes good what the others lost."""

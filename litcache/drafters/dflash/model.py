@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.gpt import GPT, Block, make_ropes
-from litcache.kvcache import LayerSpec
+from litcache.caches.base import LayerSpec
+from litcache.caches.inputs import Inputs
+from litcache.gpt import GPT
+from litcache.model.block import Block
 from litcache.model.config import Config
 from litcache.model.layers import Embedding, Linear, Norm
+from litcache.model.network import make_ropes
 from litcache.ops.attention import attention
 from litcache.ops.packed import Weight
 
@@ -61,7 +64,7 @@ class DFlash(nn.Module):
         self.lm_head = Linear(layers.n_embd, layers.vocab_size, bias=False) if config.has_head else None
         self.fc = Linear(len(config.target_layer_ids) * layers.n_embd, layers.n_embd, bias=False)
         self.hidden_norm = Norm.of(layers, layers.n_embd)
-        self._rope = make_ropes(layers)[0]
+        self._rope = make_ropes(layers, [parts.h[0].attn])[0]
 
     @property
     def blocks(self) -> Any:
@@ -133,7 +136,8 @@ class _BlockAttention:
         self._config, self._contexts = config, contexts
         self._masks: dict[int | None, list[Tensor]] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: LayerSpec, *_: object) -> Tensor:
+    def __call__(self, inputs: Inputs, layer: LayerSpec, table: None) -> Tensor:
+        q, k, v, _ = inputs
         if layer.window not in self._masks:
             self._masks[layer.window] = [self._visible(context, layer.window) for context in self._contexts]
         sizes, outputs = [len(context.anchors) * self._config.block_size for context in self._contexts], []

@@ -1,6 +1,7 @@
 // What adapters add to a frozen model. Their weights are float32.
 #pragma once
 
+#include "softmax.h"
 #include "tile.h"
 
 namespace litcache {
@@ -46,17 +47,19 @@ struct PrefixAttention {
   Int head_size;
   double score_scale;
 
-  Plan plan() const { return {out.rows, keys.rows}; }
+  Int width() const { return round_up(keys.rows, kLanes); }
+  Plan plan() const { return {out.rows, width()}; }
 
   void run(Int r, float* weights) const {
     for (Int first = 0; first < out.cols; first += head_size) {
       const Int shared = first / head_size / (q.cols / keys.cols) * head_size;
       for (Int p = 0; p < keys.rows; ++p) weights[p] = dot(q.row(r) + first, keys.row(p) + shared, head_size) * score_scale;
-      float peak = *std::max_element(weights, weights + keys.rows), total = 0, *y = out.row(r) + first;
-      for_vectors(keys.rows, [&](Int i, auto n) { store(weights + i, exp(load(weights + i, n) - peak), n); });
-      for (Int p = 0; p < keys.rows; ++p) total += weights[p];
+      float* y = out.row(r) + first;
       std::fill_n(y, head_size, 0.f);
-      for (Int p = 0; p < keys.rows; ++p) add_scaled(values.row(p) + shared, weights[p] / total, head_size, y);
+      Softmax softmax;
+      softmax.reweigh(weights, width(), 0, keys.rows, y, head_size);
+      for (Int p = 0; p < keys.rows; ++p) add_scaled(values.row(p) + shared, weights[p], head_size, y);
+      softmax.finish(y, head_size, y);
     }
   }
 };

@@ -1,15 +1,16 @@
-// Causal softmax attention over per-sequence storage.
+// Causal softmax attention over each sequence's store: its shared segments, and then its private tail.
 //
-// Each head has a run of slots. Entry p lives in slot p % slots, which makes the storage of a sliding window a ring.
+// Entry e of the tail lives in place e % capacity, which makes the tail of a sliding window a ring.
 #pragma once
 
 #include "bands.h"
+#include "softmax.h"
 
 namespace litcache {
 
 struct StoreKeysAndValues {
   Matrix q, k, v, table;
-  Int layer;
+  Int slot;
   Codec key_codec, value_codec;
 
   Int heads() const { return k.cols / key_codec.size; }
@@ -18,30 +19,38 @@ struct StoreKeysAndValues {
 
   void run(Int task, float*) const {
     const Span& span = span_at(table, task / head_groups());
-    const Storage& storage = span.layers[layer];
-    const Int size = key_codec.size, held = storage.held(span.past), query_width = q.cols / heads();
+    const SlotState& state = span.states[slot];
+    const Int size = key_codec.size, first_entry = span.past - state.tail_offset, query_width = q.cols / heads();
     for (Int head = task % head_groups(); head < heads(); head += head_groups()) {
-      const Slots keys(key_codec, storage.first, head * storage.slots);
-      const Slots values(value_codec, storage.second, head * storage.slots);
+      const Entries keys(key_codec, state.first, head * state.capacity);
+      const Entries values(value_codec, state.second, head * state.capacity);
       for (Int t = 0; t < span.count; ++t) {
-        const Int row = span.start + t, slot = (held + t) % storage.slots;
-        keys.write(k.row(row) + head * size, slot, true);
-        values.write(v.row(row) + head * size, slot, false);
-        if (!storage.queries) continue;
-        float* kept = storage.queries + (span.past + t) % storage.interval * q.cols;
+        const Int row = span.start + t, place = (first_entry + t) % state.capacity;
+        keys.write(k.row(row) + head * size, place, true);
+        values.write(v.row(row) + head * size, place, false);
+        if (!state.queries) continue;
+        float* kept = state.queries + (span.past + t) % state.query_count * q.cols;
         std::copy_n(q.row(row) + head * query_width, query_width, kept + head * query_width);
       }
     }
   }
 };
 
-// A task takes a block of tokens, one KV head with all its query heads, and one of `splits` ranges of positions.
-// It leaves that range's softmax output and log-sum-exp in row `split * tokens + token`.
+// As in attention.py. A window of 0 is none.
+struct AttentionOptions {
+  double scale;
+  Int window;
+
+  Int oldest_visible(Int entry) const { return window ? std::max<Int>(0, entry + 1 - window) : 0; }
+};
+
+// A task takes a block of tokens, one KV head with all its query heads, and one of `splits` shares of the entries.
+// It leaves that share's softmax output and log-sum-exp in row `split * tokens + token`.
 struct Attention {
   Matrix out, log_sums, q, table;
-  Int layer, kv_heads, head_size, window, splits;
+  Int slot, kv_heads, head_size, splits;
   Codec key_codec, value_codec;
-  double score_scale;
+  AttentionOptions options;
 
   static constexpr Int kPositions = 128, kScores = std::max(2 * kTileRows * kPositions, kBandRows * kLongestRun);
 
@@ -61,28 +70,19 @@ struct Attention {
   }
 
  private:
-  Int oldest_visible(Int position) const { return window ? std::max<Int>(0, position + 1 - window) : 0; }
+  // A task's scratch space. It has a row for each of its tokens and query heads.
+  struct Block {
+    Int tokens, rows;
+    float *scores, *queries, *sums;
+    Softmax* softmax;
+  };
 
-  // One step of the online softmax: turns scores into weights, of which only [begin, end) may be non-zero.
-  void reweigh(float* scores, Int width, Int begin, Int end, float& peak, float& total, float* sums) const {
-    std::fill(scores, scores + std::clamp<Int>(begin, 0, width), -INFINITY);
-    std::fill(scores + std::clamp<Int>(end, 0, width), scores + width, -INFINITY);
-    Vec peaks = splat(peak), totals{};
-    for (Int i = 0; i < width; i += kLanes) peaks = max(load(scores + i), peaks);
-    const float new_peak = max_lanes(peaks);
-    for (Int i = 0; i < width; i += kLanes) {
-      const Vec weights = exp(load(scores + i) - new_peak);
-      store(scores + i, weights);
-      totals += weights;
-    }
-    if (new_peak != peak) {
-      const float shrink = exp(splat(peak - new_peak))[0];
-      scale(sums, shrink, head_size, sums);
-      total *= shrink;
-      peak = new_peak;
-    }
-    total += sum_lanes(totals);
-  }
+  // One head's entries in a segment or in the tail. The block's first token sees them up to `own`, and the next token
+  // one more, as far as there are any.
+  struct Run {
+    Stored keys, values;
+    Int first_place, capacity, count, own;
+  };
 
   template <class T>
   __attribute__((noinline)) void multiply_keys(float* out, const float* queries, Int rows, const T* keys, Int depth,
@@ -106,7 +106,7 @@ struct Attention {
   }
 
   // Codes are multiplied as they are. Their scale and offset apply to the products, which are far fewer.
-  void score(float* scores, const float* queries, Int rows, const Slots& keys, Int width, Prefetcher ahead) const {
+  void score(float* scores, const float* queries, Int rows, const Entries& keys, Int width, Prefetcher ahead) const {
     keys.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
       constexpr bool kCoded = sizeof(type) == 1;
       float* products = scores + kCoded * kTileRows * kPositions;
@@ -125,8 +125,8 @@ struct Attention {
     });
   }
 
-  // Adds the weighted values of slots [begin, end). The other weights are zero, and their slots may hold anything.
-  void gather(float* sums, float* weights, Int rows, const Slots& values, Int begin, Int end, Prefetcher ahead) const {
+  // Adds the weighted values of entries [begin, end). The other weights are zero, and their places may hold anything.
+  void gather(float* sums, float* weights, Int rows, const Entries& values, Int begin, Int end, Prefetcher ahead) const {
     values.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
       constexpr bool kCoded = sizeof(type) == 1;
       float* scaled = weights + kCoded * kTileRows * kPositions;
@@ -145,71 +145,76 @@ struct Attention {
     });
   }
 
-  void attend_in_bands(float* scores, const float* queries, Int rows, const Slots& keys, const Slots& values, Int count,
-                       float* peaks, float* totals, float* sums) const {
-    with_count<kBandRows>(rows, [&](auto constant) {
+  void attend_in_bands(const Block& block, const Entries& keys, const Entries& values, Int count) const {
+    with_count<kBandRows>(block.rows, [&](auto constant) {
       constexpr int kRows = decltype(constant)::value;
       with_type(DType(key_codec.format), [&](auto type) {
-        score_bands<kRows>(scores, queries, reinterpret_cast<decltype(type)*>(keys.data), head_size, count);
+        score_bands<kRows>(block.scores, block.queries, reinterpret_cast<decltype(type)*>(keys.data), head_size, count);
       });
-      for (Int r = 0; r < rows; ++r) {
-        reweigh(scores + r * kLongestRun, count, 0, count, peaks[r], totals[r], sums + r * head_size);
+      for (Int r = 0; r < block.rows; ++r) {
+        block.softmax[r].reweigh(block.scores + r * kLongestRun, count, 0, count, block.sums + r * head_size, head_size);
       }
       with_type(DType(value_codec.format), [&](auto type) {
-        gather_bands<kRows>(sums, scores, reinterpret_cast<decltype(type)*>(values.data), head_size, count);
+        gather_bands<kRows>(block.sums, block.scores, reinterpret_cast<decltype(type)*>(values.data), head_size, count);
       });
     });
   }
 
-  void attend(const Span& span, Int first_token, Int head, Int split, float* scratch) const {
-    const Storage& storage = span.layers[layer];
-    const Int heads = group(), tokens = std::min(block_tokens(), span.count - first_token), rows = tokens * heads;
-    const Int first_row = span.start + first_token, first_position = storage.held(span.past) + first_token;
-    float *scores = scratch, *queries = scores + kScores, *sums = queries + rows * head_size;
-    float *peaks = sums + rows * head_size, *totals = peaks + rows;
-    for (Int t = 0; t < tokens; ++t) {
-      const Int width = heads * head_size;
-      scale(q.row(first_row + t) + head * width, score_scale, width, queries + t * width);
-    }
-    std::fill_n(sums, rows * head_size, 0.f);
-    std::fill_n(peaks, rows, -1e30f);  // finite, so that a masked score minus the peak is never NaN
-    std::fill_n(totals, rows, 0.f);
-
-    const Int oldest = oldest_visible(first_position), aligned = oldest - oldest % kKeyTile;
-    const Int share = round_up(ceil_div(first_position + tokens - aligned, splits), kKeyTile);
-    const Int end = std::min(first_position + tokens, aligned + (split + 1) * share);
-    for (Int position = aligned + split * share, count; position < end; position += count) {
-      const Int slot = position % storage.slots, first_slot = head * storage.slots + slot;
-      const Slots keys(key_codec, storage.first, first_slot), values(value_codec, storage.second, first_slot);
-      count = std::min({kLongestRun, end - position, storage.slots - slot}) / kRunStep * kRunStep;
-      if (count && tokens == 1 && rows <= kBandRows && position >= oldest && !key_codec.groups && !value_codec.groups) {
-        attend_in_bands(scores, queries, rows, keys, values, count, peaks, totals, sums);
+  void attend_to_run(const Block block, const Run run, Int split) const {
+    const Int heads = group(), oldest = options.oldest_visible(run.own), aligned = oldest - oldest % kKeyTile;
+    const Int share = round_up(ceil_div(run.count - aligned, splits), kKeyTile);
+    const Int end = std::min(run.count, aligned + (split + 1) * share);
+    const bool fits_bands = block.tokens == 1 && block.rows <= kBandRows && !key_codec.groups && !value_codec.groups;
+    for (Int entry = aligned + split * share, count; entry < end; entry += count) {
+      const Int place = entry % run.capacity, adjacent = std::min(end - entry, run.capacity - place);
+      const Entries keys(key_codec, run.keys, run.first_place + place);
+      const Entries values(value_codec, run.values, run.first_place + place);
+      count = std::min(kLongestRun, adjacent) / kRunStep * kRunStep;
+      if (count && fits_bands && entry >= oldest) {
+        attend_in_bands(block, keys, values, count);
         continue;
       }
-      count = std::min({kPositions, end - position, storage.slots - slot});
-      const Int width = round_up(count, kKeyTile), skipped = std::max<Int>(0, oldest - position);
-      for (Int r = 0; r < rows; r += kTileRows) {
-        const Int tile_rows = std::min<Int>(kTileRows, rows - r);
-        if (first_position + (r + tile_rows - 1) / heads < position) continue;
+      count = std::min(kPositions, adjacent);
+      const Int width = round_up(count, kKeyTile), skipped = std::max<Int>(0, oldest - entry);
+      for (Int r = 0; r < block.rows; r += kTileRows) {
+        const Int tile_rows = std::min<Int>(kTileRows, block.rows - r);
+        if (run.own + (r + tile_rows - 1) / heads < entry) continue;
         // The values arrive while the keys are scored, and the next keys while the values are summed.
         const Int turn = r == 0 ? tile_vectors(tile_rows) * kLanes : 0;
-        score(scores, queries + r * head_size, tile_rows, keys, width,
-              {values.data, 0, turn * value_codec.slot_bytes() / head_size});
+        score(block.scores, block.queries + r * head_size, tile_rows, keys, width,
+              {values.data, 0, turn * value_codec.entry_bytes() / head_size});
         for (Int i = r; i < r + tile_rows; ++i) {
-          const Int own = first_position + i / heads;
-          reweigh(scores + (i - r) * kPositions, width, oldest_visible(own) - position,
-                  std::min(count, own + 1 - position), peaks[i], totals[i], sums + i * head_size);
+          const Int own = run.own + i / heads;
+          block.softmax[i].reweigh(block.scores + (i - r) * kPositions, width, options.oldest_visible(own) - entry,
+                                   std::min(count, own + 1 - entry), block.sums + i * head_size, head_size);
         }
-        gather(sums + r * head_size, scores, tile_rows, values, skipped, count,
-               {keys.data, count * key_codec.slot_bytes(), turn * key_codec.slot_bytes() / head_size});
+        gather(block.sums + r * head_size, block.scores, tile_rows, values, skipped, count,
+               {keys.data, count * key_codec.entry_bytes(), turn * key_codec.entry_bytes() / head_size});
       }
     }
+  }
+
+  void attend(const Span& span, Int first_token, Int head, Int split, float* scratch) const {
+    const Int heads = group(), tokens = std::min(block_tokens(), span.count - first_token), rows = tokens * heads;
+    const Int first_row = span.start + first_token, width = heads * head_size;
+    float *queries = scratch + kScores, *sums = queries + rows * head_size;
+    const Block block{tokens, rows, scratch, queries, sums, reinterpret_cast<Softmax*>(sums + rows * head_size)};
+    for (Int t = 0; t < tokens; ++t) scale(q.row(first_row + t) + head * width, options.scale, width, queries + t * width);
+    std::fill_n(sums, rows * head_size, 0.f);
+    std::fill_n(block.softmax, rows, Softmax{});
+
+    const SlotState& state = span.states[slot];
+    for (Int s = 0; s < state.segment_count; ++s) {
+      const Segment& segment = state.segments(head)[s];
+      attend_to_run(block, {segment.keys, segment.values, 0, segment.count, segment.count, segment.count}, split);
+    }
+    const Int own = span.past - state.tail_offset + first_token;
+    attend_to_run(block, {state.first, state.second, head * state.capacity, state.capacity, own + tokens, own}, split);
 
     for (Int r = 0; r < rows; ++r) {
       const Int row = split * q.rows + first_row + r / heads, query_head = head * heads + r % heads;
-      const float inverse = totals[r] == 0 ? 0 : 1 / totals[r];  // a range may hold nothing that this query sees
-      scale(sums + r * head_size, inverse, head_size, out.row(row) + query_head * head_size);
-      log_sums.row(row)[query_head] = peaks[r] + std::log(totals[r]);
+      block.softmax[r].finish(sums + r * head_size, head_size, out.row(row) + query_head * head_size);
+      log_sums.row(row)[query_head] = block.softmax[r].log_sum();
     }
   }
 };

@@ -30,30 +30,6 @@ struct Matrix {
   explicit operator bool() const { return data != nullptr; }
 };
 
-struct Stored {
-  void* data;
-  void* scales;
-};
-
-// One sequence's storage in one layer: keys and values, or convolution and recurrent state.
-struct Storage {
-  Stored first, second;
-  Int slots;
-  // A bounded cache is cut back to `budget` entries at each multiple of `interval`, and may keep that many queries.
-  Int budget, interval;
-  float* queries;
-
-  Int held(Int past) const { return budget ? past - std::max<Int>(0, past - past % interval - budget) : past; }
-};
-
-// One sequence's share of a step: a row of the batch table.
-struct Span {
-  Int start, count, past;
-  const Storage* layers;
-};
-
-inline const Span& span_at(const Matrix& table, Int index) { return *reinterpret_cast<Span*>(table.row<Int>(index)); }
-
 // Tasks are independent, and each may use `scratch` floats of its thread's own.
 struct Plan {
   Int tasks, scratch = 0;

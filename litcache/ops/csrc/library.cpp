@@ -5,6 +5,7 @@
 
 #include "adapters.h"
 #include "attention.h"
+#include "convolution.h"
 #include "delta.h"
 #include "experts.h"
 #include "linear.h"

@@ -1,7 +1,7 @@
-"""Which part of a layer one rank has, and whole tensors to and from such parts."""
+"""Which part of a cache slot one rank has under tensor parallelism, and whole tensors to and from such parts."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,21 +9,14 @@ from torch import Tensor
 Place = Mapping[int, Sequence[int]]  # for each dimension that is shared out, the indices that a part has
 
 
-class Peers(Protocol):
-    """The ranks that have one KV head between them."""
+class HeadShard(NamedTuple):
+    """The heads of the whole layer that one rank has."""
 
-    count: int
-    index: int
-
-    def stacked(self, x: Tensor) -> Tensor: ...
-
-
-class Share(NamedTuple):
     query_heads: range
     key_heads: range
     value_heads: range
     channels: Sequence[range]  # of q, k and v side by side
-    peers: Peers | None
+    ranks_per_head: int  # above 1, so many adjacent ranks have the same KV head
 
 
 def part_of(whole: Tensor, place: Place) -> Tensor:
@@ -33,16 +26,16 @@ def part_of(whole: Tensor, place: Place) -> Tensor:
 
 
 def whole_of(parts: Sequence[tuple[Tensor, Place]]) -> Tensor:
-    first, dims = parts[0]
-    if not dims:
+    """The inverse of `part_of`, given every rank's part."""
+    first, shared_dims = parts[0]
+    if not shared_dims:
         return first
     shape = list(first.shape)
-    for dim in dims:
+    for dim in shared_dims:
         shape[dim] = 1 + max(max(place[dim], default=-1) for _, place in parts)
     whole = first.new_empty(shape)
     for part, place in parts:
-        indices = [
-            torch.tensor(place.get(dim, range(part.size(dim))), dtype=torch.int64) for dim in range(max(dims) + 1)
-        ]
-        whole[torch.meshgrid(indices, indexing="ij")] = part
+        indices = [place.get(dim, range(part.size(dim))) for dim in range(max(shared_dims) + 1)]
+        axes = [torch.tensor(some, dtype=torch.int64) for some in indices]
+        whole[torch.meshgrid(axes, indexing="ij")] = part
     return whole

@@ -1,0 +1,145 @@
+"""What the pool needs of a strategy beyond `allocate` and `attend`, and how it is done for a user's own."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from litcache import ops
+from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Marks, Mutable, Ring, State
+from litcache.caches.inputs import Inputs
+from litcache.caches.shard import Place
+from litcache.errors import CacheError
+from litcache.ops.table import SlotRows, StateRow
+
+Methods = tuple[object, object] | None
+
+
+def methods_of(strategy: KVCache) -> Methods:
+    """The functions behind its `allocate` and `attend`, by which to tell whether a user has replaced them."""
+    return getattr(strategy.allocate, "__func__", None), getattr(strategy.attend, "__func__", None)
+
+
+def copy_into_corner(target: Tensor, source: Tensor) -> None:
+    """Copies the part that both have, from the start of each dimension."""
+    corner = tuple(slice(min(sizes)) for sizes in zip(target.shape, source.shape, strict=True))
+    target[corner] = source[corner]
+
+
+class Driver:
+    """Runs one strategy in one cache slot, for all sequences.
+
+    This class serves any strategy, from its `attend` and from the marks on its tensors. Each built-in strategy has a
+    subclass, which knows its kernels and the layout of its tensors.
+
+    Attributes:
+        marks: The strategy's tensors for one token, on the meta device.
+        ring: One of them, if they are the ring of a sliding window.
+    """
+
+    strategy_class: ClassVar[type] = KVCache
+    kernel_methods: ClassVar[Methods] = None  # the `allocate` and `attend` that its kernels match
+    evicts: ClassVar[bool] = False
+
+    def __init__(self, strategy: KVCache, layer: LayerSpec) -> None:
+        self.strategy = strategy
+        self.layer = layer
+        self.marks = {
+            name: replace(mark, tensor=torch.empty(mark.tensor.shape, dtype=mark.tensor.dtype, device="meta"))
+            for name, mark in self.allocate(1).items()
+        }
+        self.ring = next((mark for mark in self.marks.values() if isinstance(mark, Ring)), None)
+
+    def allocate(self, capacity: int) -> Marks:
+        marks = self.strategy.allocate(self.layer, capacity)
+        if not isinstance(marks, Mapping) or not all(isinstance(x, AppendOnly | Mutable) for x in marks.values()):
+            raise CacheError(f"{self.name}.allocate must return {{name: AppendOnly(...) or Mutable(...)}}.")
+        return marks
+
+    @property
+    def name(self) -> str:
+        """The strategy's name, as errors and saved caches give it."""
+        return type(self.strategy).__name__
+
+    @property
+    def output_shape(self) -> tuple[int, int]:
+        """The heads and the size of one token's output."""
+        return max(self.layer.query_heads, self.layer.value_heads), self.layer.value_size
+
+    # Running a step
+
+    def attend(self, inputs: Inputs, state: State, positions: Tensor) -> Tensor:
+        """Calls the strategy for one sequence's tokens, and checks what it gives."""
+        recurrent_arguments = () if inputs.gates is None else (inputs.gates,)
+        output = self.strategy.attend(inputs.q, inputs.k, inputs.v, state, positions, *recurrent_arguments)
+        expected = (len(positions), *self.output_shape)
+        if not isinstance(output, Tensor) or output.shape != expected:
+            found = list(output.shape) if isinstance(output, Tensor) else output
+            raise CacheError(f"{self.name}.attend must return {list(expected)}, not {found}.")
+        return output
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether `run_kernels` does what the strategy's `attend` does. A subclass may have changed that."""
+        return methods_of(self.strategy) == self.kernel_methods
+
+    def uses_kernels(self, operators: ops.Operators, tokens: int) -> bool:
+        """Whether these operators have kernels for a step of this many tokens."""
+        codecs = self.layer.codecs if self.layer.kind == "attention" else ()
+        return self.has_kernels and operators.reads_tables(tokens, codecs)
+
+    def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
+        """Attends for all of a step's sequences at once."""
+        raise NotImplementedError
+
+    def rows(self, state: State) -> SlotRows:
+        """Where the kernels find the state."""
+        return StateRow(), ()
+
+    def room(self, past: int) -> float:
+        """The most tokens that it can take at once after `past`. More would overwrite part of the first's window."""
+        if self.ring is None:
+            return math.inf
+        return max(self.ring.capacity - past, self.ring.capacity - self.ring.window + 1)
+
+    def evict(self, state: State, past: int) -> None:
+        """If it `evicts`, this comes before each call that attends."""
+
+    # Copying state in and out
+
+    @property
+    def shares_segments(self) -> bool:
+        """Whether its state is a `Store` whose entries forks can share."""
+        return False
+
+    def read(self, state: State, name: str, length: int, min_rewind_length: int) -> Tensor:
+        """A tensor as files hold it, perhaps a view, with what the lengths from `min_rewind_length` on need."""
+        mark = state.marks[name]
+        if isinstance(mark, AppendOnly):
+            return mark.tensor.narrow(mark.dim, 0, length)
+        return mark.tensor
+
+    def write(self, state: State, name: str, tensor: Tensor, length: int) -> None:
+        """The inverse of `read`."""
+        copy_into_corner(state[name], tensor)
+
+    def shape_in_file(self, name: str, length: int, min_rewind_length: int) -> Sequence[int] | None:
+        """The shape that `read` gives, or None if it may depend on the capacity."""
+        mark = self.marks[name]
+        shape = list(mark.tensor.shape)
+        if isinstance(mark, AppendOnly):
+            shape[mark.dim] = length
+            return shape
+        return shape if self.has_kernels else None
+
+    def place(self, name: str, length: int) -> Place:
+        """Where what `read` gives on this rank belongs in the tensor of all ranks' heads."""
+        if self.layer.shard is None:
+            return {}
+        raise CacheError(
+            f"kv_cache {self.name} cannot be saved or loaded under generate_strategy tensor_parallel, since "
+            f"the layout of its {name!r} is its own. Use sequential."
+        )

@@ -1,0 +1,92 @@
+"""The drivers of the exact attention caches."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from torch import Tensor
+
+from litcache import ops
+from litcache.caches.base import State
+from litcache.caches.dense import DenseKVCache, in_stored_basis
+from litcache.caches.drivers.base import Driver, Methods
+from litcache.caches.inputs import Inputs
+from litcache.caches.segment import STORED_NAMES
+from litcache.caches.shard import Place
+from litcache.caches.sharded import ShardedKVCache
+from litcache.caches.store import Store, oldest_visible
+from litcache.ops.table import SlotRows
+
+
+class DenseDriver(Driver):
+    """Runs a cache whose state is a `Store`. Files hold its tensors as [heads, entries, width], oldest first."""
+
+    strategy_class: ClassVar[type] = DenseKVCache
+    kernel_methods: ClassVar[Methods] = (DenseKVCache.allocate, DenseKVCache.attend)
+
+    def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
+        layer = self.layer
+
+        def attend_as_stored(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return operators.cached_attention(q, k, v, table, slot, layer.attention_options, layer.codecs)
+
+        return in_stored_basis(operators, layer, inputs.q, inputs.k, inputs.v, attend_as_stored)
+
+    def rows(self, state: State) -> SlotRows:
+        return Store(state).rows()
+
+    @property
+    def shares_segments(self) -> bool:
+        return self.has_kernels and self.ring is None and not self.evicts
+
+    def entries_in_file(self, length: int, min_rewind_length: int) -> range:
+        """Which entries of the store a copy at this length holds."""
+        return range(oldest_visible(self.layer.window, min_rewind_length), length)
+
+    def read(self, state: State, name: str, length: int, min_rewind_length: int) -> Tensor:
+        if name not in STORED_NAMES:
+            return super().read(state, name, length, min_rewind_length)
+        entries = self.entries_in_file(length, min_rewind_length)
+        return Store(state).read(name, entries.start, entries.stop)
+
+    def write(self, state: State, name: str, tensor: Tensor, length: int) -> None:
+        if name in STORED_NAMES:
+            self.write_entries(state, name, tensor, length)
+        else:
+            super().write(state, name, tensor, length)
+
+    def write_entries(self, state: State, name: str, entries: Tensor, length: int) -> None:
+        """Makes these the last entries of a sequence of this length."""
+        store = Store(state)
+        store.tail.write(name, store.tail_entries(length) - entries.size(1), entries)
+
+    def shape_in_file(self, name: str, length: int, min_rewind_length: int) -> Sequence[int] | None:
+        if name not in STORED_NAMES:
+            return super().shape_in_file(name, length, min_rewind_length)
+        heads, _, width, *_ = self.marks[name].tensor.shape
+        return heads, len(self.entries_in_file(length, min_rewind_length)), width
+
+    def place(self, name: str, length: int) -> Place:
+        if self.layer.shard is not None and name in STORED_NAMES:
+            return {0: self.layer.shard.key_heads}
+        return super().place(name, length)
+
+
+class ShardedDriver(DenseDriver):
+    """Runs the exact cache where it is split by position. Files hold it whole, as the dense cache."""
+
+    strategy_class = ShardedKVCache
+    kernel_methods = None
+    strategy: ShardedKVCache
+
+    @property
+    def name(self) -> str:
+        return DenseKVCache.__name__
+
+    def entries_in_file(self, length: int, min_rewind_length: int) -> range:
+        return range(len(self.strategy.own_positions(length)))
+
+    def write_entries(self, state: State, name: str, entries: Tensor, length: int) -> None:
+        Store(state).tail.write(name, 0, entries)
+
+    def place(self, name: str, length: int) -> Place:
+        return {**super().place(name, length), 1: self.strategy.own_positions(length)}

@@ -1,0 +1,103 @@
+"""The drivers of the bounded caches, which carry out what a policy decides."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from litcache import ops
+from litcache.caches.base import State
+from litcache.caches.drivers.base import Methods
+from litcache.caches.drivers.dense import DenseDriver
+from litcache.caches.entries import Entries
+from litcache.caches.evicting import EvictingKVCache
+from litcache.caches.policies import SINKS, WindowKVCache
+from litcache.caches.segment import STORED_NAMES
+from litcache.caches.shard import Place
+from litcache.caches.store import Store
+from litcache.caches.tail import Side, Tail, change_basis, moved_keys
+from litcache.errors import CacheError
+from litcache.ops.table import SlotRows
+
+
+class EvictingDriver(DenseDriver):
+    """Moves the entries that stay to the front of the tail, so the dense kernels run unchanged between evictions."""
+
+    strategy_class: ClassVar[type] = EvictingKVCache
+    kernel_methods: ClassVar[Methods] = (EvictingKVCache.allocate, EvictingKVCache.attend)
+    evicts = True
+    strategy: EvictingKVCache
+
+    def rows(self, state: State) -> SlotRows:
+        row, segments = super().rows(state)
+        if "queries" in state:
+            row = row._replace(query_count=len(state["queries"]), queries=state["queries"].data_ptr())
+        return row, segments
+
+    def room(self, past: int) -> float:
+        return self._next_stop(past) - past
+
+    def evict(self, state: State, past: int) -> None:
+        if past == 0 or self._next_stop(past - 1) != past:
+            return
+        entries = Entries(state, past)
+        count = entries.positions.size(1)
+        if count <= self.strategy.budget:
+            state["received"][:, :count] = entries.received
+            return
+        scores = self.strategy.score(entries)
+        if not isinstance(scores, Tensor) or scores.shape != entries.positions.shape:
+            raise CacheError(f"{self.name}.score must return a tensor of {list(entries.positions.shape)}.")
+        highest = scores.argsort(dim=1, stable=True)[:, -self.strategy.budget :]
+        self.keep(state, entries, highest.sort().values)
+
+    def keep(self, state: State, entries: Entries, kept: Tensor) -> None:
+        """Drops all but the entries `kept`, [heads, budget]. Codes move as they are."""
+        if "received" in state:
+            state["received"] = entries.received.gather(1, kept)
+        state["positions"] = entries.positions.gather(1, kept)
+        heads, count = entries.positions.shape
+        rows = (kept + count * torch.arange(heads, device=kept.device)[:, None]).flatten()
+        tail = Tail(state)
+        for name in STORED_NAMES:
+            if name in state:
+                survivors = tail.read(name, 0, count).flatten(0, 1).index_select(0, rows)
+                tail.write(name, 0, survivors.unflatten(0, kept.shape))
+        state.tail_offset = entries.length - kept.size(1)
+
+    def _next_stop(self, past: int) -> int:
+        """The next multiple of the interval at which there is something to evict, or weights to add up."""
+        first = 0 if self.strategy.uses_received else self.strategy.budget
+        return (max(past, first) // self.strategy.interval + 1) * self.strategy.interval
+
+    def entries_in_file(self, length: int, min_rewind_length: int) -> range:
+        """An eviction comes just before the next token, so a copy at a multiple of the interval is from before it."""
+        last_eviction = (length - 1) // self.strategy.interval * self.strategy.interval
+        return range(length - max(0, last_eviction - self.strategy.budget))
+
+    def write_entries(self, state: State, name: str, entries: Tensor, length: int) -> None:
+        state.tail_offset = length - entries.size(1)
+        Store(state).tail.write(name, 0, entries)
+
+    def place(self, name: str, length: int) -> Place:
+        shard = self.layer.shard
+        if shard is not None and name == "queries":
+            return {1: shard.query_heads}
+        if shard is not None and name in ("positions", "received", "sinks"):
+            return {0: shard.key_heads}
+        return super().place(name, length)
+
+
+class WindowDriver(EvictingDriver):
+    """Also moves the sinks up to just before the window, so no distance outgrows the budget and nothing else turns."""
+
+    strategy_class = WindowKVCache
+    kernel_methods = (WindowKVCache.allocate, WindowKVCache.attend)
+
+    def keep(self, state: State, entries: Entries, kept: Tensor) -> None:
+        if state.tail_offset == 0:  # the first eviction: later ones turn these again, so rounding does not add up
+            state["sinks"] = entries.keys[:, :SINKS]
+        super().keep(state, entries, kept)
+        if self.layer.rope_frequencies is not None:
+            moved = moved_keys(self.layer, state["sinks"], state.tail_offset)
+            Tail(state).encode(Side.KEYS, 0, change_basis(ops.REFERENCE, self.layer, Side.KEYS, moved))

@@ -1,0 +1,43 @@
+"""What a sequence holds, as plain data. It is all that the scheduler knows of the caches."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+SequenceKey = int | str  # users number their sequences, and the prefix cache names its own
+
+
+def is_users(key: SequenceKey) -> bool:
+    return isinstance(key, int)
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the beginning that two lists of tokens share."""
+    low = 0
+    high = min(len(a), len(b))
+    while low < high:  # comparing slices is far quicker than a loop over tokens
+        middle = (low + high + 1) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class History(NamedTuple):
+    """A sequence's tokens, and the lengths that it can go back to. The default is an empty sequence."""
+
+    tokens: Sequence[int] = ()
+    min_rewind_length: int = 0  # it reaches every length from here on
+    checkpoints: Collection[int] = ()  # and these
+
+    def reachable(self, length: int) -> int:
+        """The largest length up to this one that it can go back to, or be forked at."""
+        length = min(length, len(self.tokens))
+        if length >= self.min_rewind_length:
+            return length
+        return max((saved for saved in self.checkpoints if saved <= length), default=0)
+
+    def rewound(self, length: int) -> "History":
+        """What it can be counted on to hold after going back to a reachable length."""
+        checkpoints = [saved for saved in self.checkpoints if saved <= length]
+        return History(self.tokens[:length], min(self.min_rewind_length, length), checkpoints)

@@ -1,0 +1,107 @@
+"""The sequences of one cached step, and the way from a mixer's inputs to their caches."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litcache import ops
+from litcache.caches.base import LayerSpec
+from litcache.caches.inputs import Inputs
+from litcache.caches.layout import Layout
+from litcache.caches.span import Span, attend_in_pieces
+from litcache.errors import CacheError
+from litcache.ops.table import SPAN_WIDTH, SpanRow
+
+
+def shape_of(spans: Sequence[Span]) -> tuple[int, int, int]:
+    """The tokens, sequences and rows of logits. Steps of one shape can share a recording."""
+    return sum(len(span.tokens) for span in spans), len(spans), sum(span.logit_count for span in spans)
+
+
+def overflowing_slots(spans: Sequence[Span], layout: Layout) -> frozenset[int]:
+    """The slots of sliding windows and bounded caches that cannot take all of some span at once."""
+    slots = set()
+    for span in spans:
+        if len(span.tokens) > 1:
+            count = len(span.tokens)
+            slots |= {slot for slot in layout.limited_slots if count > layout.drivers[slot].room(span.past)}
+    return frozenset(slots)
+
+
+class SequenceTable:
+    """The tokens of several sequences, packed without padding, and where each sequence's state is.
+
+    Its tensors are views of one buffer, which `refill` fills again for each replay of a recorded step.
+
+    Attributes:
+        rows: A `SpanRow` for each sequence, which is all that the kernels need.
+        log: The inputs of the `logged_slots`, noted as they run, for taking back tentative tokens.
+    """
+
+    def __init__(self, spans: Sequence[Span], layout: Layout, logged_slots: Collection[int] = ()) -> None:
+        self._layout = layout
+        self._logged_slots = logged_slots
+        self.log: dict[int, Inputs] = {}
+        self.overflowing_slots = overflowing_slots(spans, layout)
+        self.size, sequences, logits = shape_of(spans)
+        sizes = [self.size, self.size, self.size, logits, SPAN_WIDTH * sequences]
+        self._buffer = np.empty(sum(sizes), np.int64)
+        self._fill(spans)
+        self._on_device = torch.from_numpy(self._buffer).to(layout.device)
+        self.tokens, self.positions, self.long_rope, self.logit_rows, rows = self._on_device.split(sizes)
+        self.rows = rows.view(sequences, SPAN_WIDTH)
+
+    def refill(self, spans: Sequence[Span]) -> None:
+        """Takes other spans of the same shape."""
+        self._fill(spans)
+        if not self._on_device.is_cpu:
+            self._on_device.copy_(torch.from_numpy(self._buffer))
+
+    def attend(self, inputs: Inputs, layer: LayerSpec) -> Tensor:
+        """Mixes each sequence's tokens through its state in this layer's slot. All are [tokens, heads, size]."""
+        slot = self._layout.slot_of(layer)
+        driver = self._layout.drivers[slot]
+        _check_shapes(inputs, driver.layer, self.size)
+        if slot in self._logged_slots:
+            self.log[slot] = inputs
+        operators = ops.current()
+        if slot not in self.overflowing_slots and driver.uses_kernels(operators, self.size):
+            return driver.run_kernels(operators, inputs, self.rows, slot)
+
+        # A recording keeps this function. With the real tensors in it, their buffers could not be reused.
+        hollow = inputs.map(lambda _: torch.empty(0))
+
+        def in_python(*tensors: Tensor) -> Tensor:
+            return attend_in_pieces(driver, slot, self.spans, hollow.with_tensors(tensors), self.positions)
+
+        return operators.call(in_python, inputs.per_token(), (self.size, *driver.output_shape))
+
+    def _fill(self, spans: Sequence[Span]) -> None:
+        self.spans = spans
+        tokens: list[int] = []
+        positions: list[int] = []
+        long_rope: list[int] = []
+        logit_rows: list[int] = []
+        rows: list[int] = []
+        for span in spans:
+            count = len(span.tokens)
+            rows += SpanRow(len(tokens), count, span.past, span.storage.address())
+            tokens += span.tokens
+            positions += range(span.past, span.past + count)
+            long_rope += [span.long_rope] * count
+            logit_rows += range(len(tokens) - span.logit_count, len(tokens))
+        self._buffer[:] = tokens + positions + long_rope + logit_rows + rows
+
+
+def _check_shapes(inputs: Inputs, layer: LayerSpec, tokens: int) -> None:
+    expected = (
+        (tokens, layer.query_heads, layer.key_size),
+        (tokens, layer.key_heads, layer.key_size),
+        (tokens, layer.value_heads, layer.value_size),
+    )
+    if (inputs.q.shape, inputs.k.shape, inputs.v.shape) != expected:
+        raise CacheError(
+            f"Layer {layer.index} no longer has the shape that its cache was made for. Set the caches again."
+        )

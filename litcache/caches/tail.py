@@ -1,0 +1,107 @@
+"""The private end of a store, to which a sequence's new keys and values are appended."""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from litcache import ops
+from litcache.caches.base import LayerSpec, State
+from litcache.ops.tiles import KEY_TILE, untile, write_tiled
+
+
+class Side(IntEnum):
+    """Keys or values, as an index into `LayerSpec.codecs`."""
+
+    KEYS = 0
+    VALUES = 1
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """The names of its tensor and of that tensor's scales."""
+        return ("keys", "key_scales") if self is Side.KEYS else ("values", "value_scales")
+
+
+def allocate_tail(layer: LayerSpec, capacity: int) -> dict[str, Tensor]:
+    """Empty tensors with room for `capacity` entries in each head, which must fill whole tiles."""
+
+    def empty(name: str, width: int, dtype: torch.dtype) -> Tensor:
+        shape = (capacity, width) if name == "values" else (capacity // KEY_TILE, width, KEY_TILE)
+        return torch.empty(layer.key_heads, *shape, dtype=dtype, device=layer.device)
+
+    tensors = {}
+    for side in Side:
+        codec = layer.codecs[side]
+        name, scales = side.names
+        tensors[name] = empty(name, codec.width, codec.dtype)
+        if codec.bits:
+            tensors[scales] = empty(scales, 2 * codec.groups, torch.float16)
+    return tensors
+
+
+def change_basis(operators: ops.Operators, layer: LayerSpec, side: Side, x: Tensor) -> Tensor:
+    """Into the basis that a side is stored in, or back. Codes lose far less once outliers are spread out."""
+    return operators.hadamard(x) if layer.codecs[side].bits else x
+
+
+def moved_keys(layer: LayerSpec, keys: Tensor, distance: int) -> Tensor:
+    """Keys, [..., entries, size], as they would have been rotated that many positions later."""
+    if layer.rope_frequencies is None:
+        return keys
+    positions = torch.tensor([distance], device=keys.device)
+    frequencies = layer.rope_frequencies.to(keys.device)
+    rotation = ops.REFERENCE.rotation(positions, torch.zeros_like(positions), frequencies, amplitude=1.0)
+    return ops.REFERENCE.rope(keys, rotation, layer.key_size)
+
+
+class Tail:
+    """Reads and writes the tensors of `allocate_tail` as [heads, entries, width].
+
+    Entry e is in place e % capacity, so the tail of a sliding window is a ring.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    @property
+    def capacity(self) -> int:
+        return self._state["values"].size(1)
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Entries [start, stop) of one tensor, as they are stored."""
+        tensor = self._state[name]
+        parts = []
+        for first, end in self._places(start, stop):
+            parts.append(tensor[:, first:end] if name == "values" else untile(tensor, first, end))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def write(self, name: str, start: int, entries: Tensor) -> None:
+        tensor = self._state[name]
+        for first, end in self._places(start, start + entries.size(1)):
+            part = entries[:, : end - first]
+            entries = entries[:, end - first :]
+            if name == "values":
+                tensor[:, first:end] = part
+            else:
+                write_tiled(tensor, first, part)
+
+    def decode(self, side: Side, start: int, stop: int) -> Tensor:
+        """Entries [start, stop) as floats, still in the stored basis."""
+        name, scales_name = side.names
+        scales = self.read(scales_name, start, stop) if scales_name in self._state else None
+        return self._state.layer.codecs[side].decode(self.read(name, start, stop), scales)
+
+    def encode(self, side: Side, start: int, entries: Tensor) -> None:
+        """The inverse of `decode`."""
+        encoded = self._state.layer.codecs[side].encode(entries)
+        for name, tensor in zip(side.names, encoded, strict=True):
+            if tensor is not None:
+                self.write(name, start, tensor)
+
+    def _places(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Where entries [start, stop) are: in one range of places, or in two if they wrap around."""
+        first = start % self.capacity
+        end = first + stop - start
+        if end <= self.capacity:
+            return [(first, end)]
+        return [(first, self.capacity), (0, end - self.capacity)]

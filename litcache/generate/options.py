@@ -1,0 +1,76 @@
+"""How replies are to be generated, as one value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from litcache.errors import LitCacheError, check_integer, is_integer
+from litcache.generate.grammar import Schema, read_schema
+from litcache.generate.penalties import Penalties
+from litcache.generate.sampling import LogitsProcessor, Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    """The arguments of `LLM.complete` other than the prompt, which that method describes. It checks itself."""
+
+    sys_prompt: str | None = None
+    max_new_tokens: int = 256
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    logits_processor: LogitsProcessor | None = None
+    stop: str | Sequence[str] | None = None
+    seed: int | None = None
+    num_samples: int = 1
+    raw: bool = False
+    ignore_eos: bool = False
+    template_kwargs: Mapping[str, Any] | None = None
+    logprobs: int | None = None
+    json_schema: Schema | None = None
+
+    # Only the server sets these.
+    penalties: Penalties = field(default_factory=Penalties)
+
+    def __post_init__(self) -> None:
+        self.sampling({})
+        if self.schema is not None and self.ignore_eos:
+            raise LitCacheError("json_schema cannot go with ignore_eos, since nothing may follow the JSON. Drop one.")
+        check_integer("max_new_tokens", self.max_new_tokens)
+        check_integer("num_samples", self.num_samples)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, minimum=0)
+        self._require("seed", is_integer(self.seed), "a whole number")
+        self._require("sys_prompt", isinstance(self.sys_prompt, str), "text")
+        self._require("template_kwargs", isinstance(self.template_kwargs, dict), "a dict")
+        self._require("logits_processor", callable(self.logits_processor), "a function")
+        stops_are_text = isinstance(self.stops, list | tuple) and all(isinstance(x, str) and x for x in self.stops)
+        self._require("stop", stops_are_text, "a string or a list of strings, none of them empty")
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @cached_property
+    def schema(self) -> str | None:
+        """`json_schema` as JSON text."""
+        return None if self.json_schema is None else read_schema(self.json_schema)
+
+    def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
+        """The sampling options, with the checkpoint's in place of those left unset."""
+        return Sampling.resolve(
+            generation_config,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+        )
+
+    def _require(self, name: str, is_right: bool, description: str) -> None:
+        value = getattr(self, name)
+        if value is not None and not is_right:
+            raise LitCacheError(f"{name} must be {description}, not {value!r}.")

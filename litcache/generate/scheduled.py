@@ -1,0 +1,33 @@
+"""A request as the scheduler sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, kw_only=True)
+class ScheduledRequest:
+    """A prompt that is being read, or a reply that is being written: tokens and plain numbers, and nothing else."""
+
+    tokens: list[int]  # the prompt, and then the reply too
+    max_length: int
+    boundaries: Sequence[int] = ()  # where the prompt's messages end
+
+    has_reader: bool = False  # someone is waiting for it now; only such requests run
+    abandoned: bool = False
+
+    # The scheduler's notes.
+    key: str | None = None  # of its sequence in the pool, while it has one
+    checkpoint_at: set[int] = field(default_factory=set)  # lengths at which its steps end, for later prompts to reuse
+    cached_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def is_replying(self) -> bool:
+        """Whether its prompt has been read, and has given a first token."""
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def done(self) -> bool:
+        return self.abandoned or len(self.tokens) >= self.max_length

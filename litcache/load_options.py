@@ -1,0 +1,78 @@
+"""How a model is to be loaded and placed, as values that check themselves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from litcache.caches.select import CacheChoice, DTypeChoice
+from litcache.checkpoint.quantizing import BITS
+from litcache.drafters.base import MAX_DRAFT
+from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.parallel.joining import count_devices
+from litcache.parallel.spread import STRATEGIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The arguments of `LLM.load`, which describes them. It checks what it can before anything is fetched."""
+
+    init: str
+    tokenizer_dir: str | Path | None
+    access_token: str | None
+    precision: str | int | None
+    quantize: str | None
+    backend: str
+    threads: int | None
+    adapter: str | Path | None
+    draft: str | Path | None
+    draft_tokens: int | None
+    kv_cache: CacheChoice
+    kv_budget: int | None
+    kv_dtype: DTypeChoice
+    max_seq_length: int | None
+    batch_size: int
+    prefix_reuse: bool
+    checkpoint_bytes: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("init", self.init, ("pretrained", "random"))
+        check_choice("backend", self.backend, ("auto", "torch"))
+        check_choice("quantize", self.quantize, (*BITS, None))
+        check_integer("batch_size", self.batch_size)
+        if self.max_seq_length is not None:
+            check_integer("max_seq_length", self.max_seq_length)
+        if self.draft_tokens is not None:
+            check_integer("draft_tokens", self.draft_tokens, 0, MAX_DRAFT)
+        if self.draft_tokens and self.draft is None:
+            raise LitCacheError("draft_tokens needs a drafter. Give draft too, such as 'ngram'.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """The arguments of `LLM.distribute`, which describes them."""
+
+    accelerator: str
+    devices: int | str
+    precision: str | int | None
+    quantize: str | None
+    generate_strategy: str | None
+    fixed_kv_cache_size: int | str | None
+    num_nodes: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("generate_strategy", self.generate_strategy, (*STRATEGIES, None))
+
+    def device_counts(self, device: torch.device) -> tuple[int, int]:
+        """The devices on each node, and the nodes. If nothing asks for several, there is one."""
+        if self.devices == "auto" and self.generate_strategy is None and self.num_nodes is None:
+            return 1, 1
+        return count_devices(device, self.devices, self.num_nodes)
+
+    def fixed_length(self, context: int) -> int | None:
+        """The tokens that each sequence's storage is fixed at, if it is."""
+        if self.fixed_kv_cache_size is None:
+            return None
+        length = context if self.fixed_kv_cache_size == "max_model_supported" else self.fixed_kv_cache_size
+        check_integer("fixed_kv_cache_size", length, maximum=context)
+        return int(length)

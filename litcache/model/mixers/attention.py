@@ -1,0 +1,92 @@
+"""The projections around softmax attention."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from litcache import ops
+from litcache.caches.base import KVCache, LayerSpec
+from litcache.caches.inputs import Inputs
+from litcache.caches.shard import HeadShard
+from litcache.model.config import Config
+from litcache.model.layers import Linear, Norm
+from litcache.model.mixers.base import LoRARole
+from litcache.model.mixers.qkv import QKVMixer
+from litcache.model.recordable import recordable
+from litcache.model.sharding import Rank, Shards, channels
+from litcache.model.step import Step
+
+
+@recordable
+class CausalSelfAttention(QKVMixer):
+    """Grouped-query attention, full or sliding, with optional norms on q and k and an optional output gate."""
+
+    def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
+        super().__init__(config, block_idx, kv_cache)
+        is_sliding = config.layer_types[block_idx] == "sliding_attention"
+        layer = LayerSpec(
+            index=block_idx,
+            kind="attention",
+            query_heads=config.n_head,
+            key_heads=config.n_query_groups,
+            value_heads=config.n_query_groups,
+            key_size=config.head_size,
+            value_size=config.head_size,
+            window=config.sliding_window_size if is_sliding else None,
+        )
+        self.caches = [layer]
+        self.rope = "local" if is_sliding else "global"
+        self.norms_span_heads = config.norm_qk == "all"
+        query_width, key_width, _ = self.widths
+
+        def norm(width: int) -> nn.Module:
+            if config.norm_qk is None:
+                return nn.Identity()
+            return Norm.of(config, width if self.norms_span_heads else config.head_size)
+
+        self.qkv = Linear(config.n_embd, sum(self.widths), config.attn_bias)
+        self.norm_q = norm(query_width)
+        self.norm_k = norm(key_width)
+        self.gate = Linear(config.n_embd, query_width, config.attn_bias) if config.attn_output_gate else None
+        self.proj = Linear(query_width, config.n_embd, config.attn_proj_bias)
+        self.adapter: nn.Module | None  # adds to the attention's result
+        self.register_module("adapter", None)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        operators = ops.current()
+        q, k, v = self.qkv(x).split(self.widths, dim=-1)
+        q = self.norm_q(q)
+        k = self.norm_k(k)
+        if step.rotation is not None:
+            q = operators.rope(q, step.rotation, self.layer.key_size)
+            k = operators.rope(k, step.rotation, self.layer.key_size)
+        q, k, v = self.split_heads(q, k, v)
+        y = step.mix(Inputs(q, k, v), self.layer)
+        if self.adapter is not None:
+            y = self.adapter(y, q, step.mha, self)
+        y = y.flatten(-2)
+        if self.gate is not None:
+            y = operators.activate(self.gate(x), "sigmoid", times=y)
+        output: Tensor = self.sum_over_ranks(self.proj(y))
+        return output
+
+    def shards(self, rank: Rank) -> Shards:
+        layer = self.layer
+        query_heads = rank.heads(layer.query_heads)
+        kv_heads = rank.heads(layer.key_heads, may_share=True)
+        rows = self.qkv_rows(query_heads, kv_heads, kv_heads)
+        queries = channels(query_heads, layer.key_size)
+        outputs: dict[str, Sequence[range]] = {"qkv": rows}
+        if self.gate is not None:
+            outputs["gate"] = [queries]
+        if self.norms_span_heads:
+            outputs["norm_q"] = [queries]
+            outputs["norm_k"] = [channels(kv_heads, layer.key_size)]
+        shard = HeadShard(query_heads, kv_heads, kv_heads, rows, ranks_per_head=max(1, rank.total // layer.key_heads))
+        return Shards(outputs, inputs={"proj": queries}, caches=[self.layer_of(shard)])
+
+    def lora_roles(self) -> dict[str, list[LoRARole]]:
+        roles = super().lora_roles()
+        if self.gate is not None:  # checkpoints keep it in one module with the queries
+            roles["gate"] = [LoRARole("query", range(self.gate.out_features))]
+        return roles

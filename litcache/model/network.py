@@ -1,0 +1,176 @@
+"""One definition of the network, for training, for cached decoding and for recording."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from litcache import ops
+from litcache.attention import MultiHeadSelfAttention
+from litcache.collectives import Ranks
+from litcache.errors import LitCacheError, check_integer
+from litcache.model.block import Block
+from litcache.model.config import Config
+from litcache.model.layers import Embedding, Linear, Norm
+from litcache.model.mixers import Mixer
+from litcache.model.origin import Origin
+from litcache.model.rope import Rope
+from litcache.model.step import Step
+from litcache.threads import keep_forked_children_on_one_thread
+
+
+class Activations(NamedTuple):
+    """What `Network.run` gives. In a recording, these tensors get their values only when it is replayed."""
+
+    logits: Tensor | None  # [rows, tokens that need them, vocabulary]
+    hidden: list[Tensor]  # the output of each of the step's `hidden_layers`, [rows, tokens, width]
+
+
+class Transformer(nn.Module):
+    """The parts of the network under LitGPT's names."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.wte = Embedding(config.vocab_size, config.n_embd)
+        self.wpe = Embedding(config.block_size, config.n_embd) if config.learned_positions else None
+        self.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
+        self.ln_f = Norm.of(config, config.n_embd)
+
+
+class Network(nn.Module):
+    """The weights of a decoder, and the computation of a `Step`. `GPT` adds the caches.
+
+    Attributes:
+        backend: "auto" lets cached steps use our kernels; "torch" keeps them on the reference operators.
+        threads: For cached steps on a CPU. None takes PyTorch's number.
+        ropes: Each block's rotary embedding, if it has one.
+        ranks: The processes that it is spread over.
+        block_owners: If each rank has only some of the blocks, the rank of each block.
+        origin: If it has been quantised or spread, what it was before, for the fingerprint.
+    """
+
+    def __init__(self, config: Config, **mha_kwargs: Any) -> None:
+        super().__init__()
+        keep_forked_children_on_one_thread()
+        self.config = config
+        self.backend: str = "auto"
+        self.threads: int | None = None
+        self.max_seq_length = config.block_size
+        scale = (config.attention_scores_scalar or config.head_size) ** -0.5
+        self.mha = MultiHeadSelfAttention(**{"scale": scale} | mha_kwargs)
+        with torch.inference_mode(False):
+            self.transformer = Transformer(config)
+            with torch.device("meta" if config.tie_embeddings else self.transformer.wte.weight.device):
+                self.lm_head = Linear(config.n_embd, config.vocab_size, bias=False)
+            self.ropes = make_ropes(config, self.mixers())
+        if config.tie_embeddings:
+            self.lm_head.weight = self.transformer.wte.weight
+        self.ranks = Ranks()
+        self.block_owners: Sequence[int] | None = None
+        self.origin: Origin | None = None
+
+    @property
+    def max_seq_length(self) -> int:
+        """The longest input, and the default for the next `set_kv_caches`."""
+        return self._max_seq_length
+
+    @max_seq_length.setter
+    def max_seq_length(self, value: int) -> None:
+        check_integer("max_seq_length", value, maximum=self.config.block_size)
+        self._max_seq_length = value
+
+    @property
+    def weights_device(self) -> torch.device:
+        """The device of the weights. It asks a norm, because matrices are on the meta device until they are read."""
+        return next(self.transformer.ln_f.parameters(), next(self.parameters())).device
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """The type of the weights. If they are quantised, the type that they had before."""
+        embedding = next((part for part in self.transformer.wte.modules() if isinstance(part, Embedding)), None)
+        return next(self.parameters()).dtype if embedding is None else embedding.dtype
+
+    @property
+    def long_rope_after(self) -> int | None:
+        """With LongRoPE, the length beyond which a sequence takes other frequencies."""
+        return next((rope.long_after for rope in self.ropes if rope and rope.long_after), None)
+
+    def mixers(self) -> list[Mixer]:
+        """The mixers of all blocks, in order, also where a user has wrapped one."""
+        return [module for module in self.transformer.h.modules() if isinstance(module, Mixer)]
+
+    def forward(self, idx: Tensor) -> Tensor:
+        """[batch, tokens] -> [batch, tokens, vocabulary]. It never touches a cache, and is differentiable."""
+        self._check_ids(idx)
+        with ops.using(ops.REFERENCE):
+            logits = self.run(Step.whole(idx, self.long_rope_after)).logits
+        assert logits is not None
+        return logits
+
+    def run(self, step: Step) -> Activations:
+        """Computes a step on the current operators. It is the executor's one call into the network."""
+        x, hidden = self.run_blocks(step)
+        if step.logit_rows is not None:
+            if len(step.logit_rows) == 0:
+                return Activations(None, hidden)
+            x = ops.current().lookup(x[0], step.logit_rows[None])
+        x = step.call(self.transformer.ln_f, x)
+        logits = step.call(self.lm_head, x, shape=(*x.shape[:-1], self.config.vocab_size))
+        return Activations(logits, hidden)
+
+    def run_blocks(self, step: Step) -> tuple[Tensor, list[Tensor]]:
+        """The output of the last block, and those of the step's `hidden_layers`."""
+        x = self._embed(step)
+        rotations = {rope: rope.rotation(step.positions, step.long_rope) for rope in set(self.ropes) if rope}
+        outputs = {}
+        for index, (block, rope) in enumerate(zip(self.transformer.h, self.ropes, strict=True)):
+            x = step.call_block(block, x, rotations[rope] if rope else None, self.mha)
+            x = self._hand_over(x, index, wanted_by_all=index in step.hidden_layers)
+            if index in step.hidden_layers:
+                outputs[index] = x
+        return x, [outputs[index] for index in step.hidden_layers]
+
+    def _embed(self, step: Step) -> Tensor:
+        operators = ops.current()
+        width = self.config.n_embd
+        x = step.call(self.transformer.wte, step.tokens, shape=(*step.tokens.shape, width))
+        if self.config.scale_embeddings:
+            x = operators.activate(x, "identity", factor=width**0.5)
+        if self.transformer.wpe is not None:
+            positions = step.call(self.transformer.wpe, step.positions, shape=(len(step.positions), width))
+            x = operators.add(x, positions)
+        return x
+
+    def _hand_over(self, x: Tensor, index: int, wanted_by_all: bool) -> Tensor:
+        """Sends a block's output to the other ranks, if each has only some of the blocks and another needs it."""
+        if self.block_owners is None:
+            return x
+        owner = self.block_owners[index]
+        has_next_block = index + 1 < len(self.block_owners) and self.block_owners[index + 1] == owner
+        if has_next_block and not wanted_by_all:
+            return x
+        return ops.current().call(partial(self.ranks.sent_to_all, source=owner), [x], x.shape)
+
+    def _check_ids(self, idx: Tensor) -> None:
+        if not isinstance(idx, Tensor) or idx.ndim != 2 or idx.is_floating_point() or not idx.numel():
+            raise LitCacheError("The model takes a tensor of token ids, [batch, tokens], with at least one token.")
+        if idx.size(1) > self.max_seq_length:
+            raise LitCacheError(
+                f"The input has {idx.size(1)} tokens, but max_seq_length is {self.max_seq_length}. Shorten it."
+            )
+        if idx.is_cpu and not 0 <= idx.min() <= idx.max() < self.config.vocab_size:  # elsewhere, asking would stall
+            raise LitCacheError(
+                f"The input has ids outside the vocabulary, which is 0 to {self.config.vocab_size - 1}."
+            )
+
+
+def make_ropes(config: Config, mixers: Sequence[Mixer]) -> list[Rope | None]:
+    """The rotary embedding that each mixer asks for. Those that are the same are one object, and so computed once."""
+    if config.rope_base is None or not config.rope_n_elem:
+        return [None] * len(mixers)
+    ropes = dict.fromkeys(("global", "local"), Rope(config.rope_n_elem, config.rope_base, config.rope_scaling))
+    if config.rope_local_base is not None:
+        ropes["local"] = Rope(config.rope_n_elem, config.rope_local_base, config.rope_local_scaling)
+    return [None if mixer.rope is None else ropes[mixer.rope] for mixer in mixers]

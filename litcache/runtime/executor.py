@@ -1,0 +1,287 @@
+"""Carries out plans on a network and its pool: in micro-batches, and leaving nothing half done after a failure."""
+
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from litcache.caches import saved
+from litcache.caches.history import SequenceKey, is_users
+from litcache.caches.pool import Pool
+from litcache.errors import CacheError, first_line, is_out_of_memory
+from litcache.model.fingerprint import fingerprint
+from litcache.model.network import Network
+from litcache.model.step import Output, is_long
+from litcache.runtime.changes import Change, ChangeDetector
+from litcache.runtime.plan import MAX_TENTATIVE, MICRO_BATCH_TOKENS, Append, Plan, Reuse
+from litcache.runtime.runner import Runner
+from litcache.runtime.setup import CacheSetup
+from litcache.runtime.trial import tried_runner
+
+Appends = Mapping[SequenceKey, Append]
+WeightCheck = Literal["quickly", "thoroughly"] | None  # see `ChangeDetector`
+
+CLEARED = "These caches have been cleared or set again. Use the model's current Memory."
+
+
+class Executor:
+    """A network's caches at work. Call its methods, and those of its `pool`, inside `access`.
+
+    The network owns its executor, so the executor holds the network weakly, and both are freed as soon as the user
+    drops the model.
+    """
+
+    def __init__(self, network: Network, setup: CacheSetup, lock: "threading.RLock") -> None:
+        self._network = weakref.ref(network)
+        self.setup = setup
+        self.lock = lock
+        self.ranks = network.ranks
+        self.vocab_size = network.config.vocab_size
+        self.long_rope_after = network.long_rope_after
+        self._is_closed = False
+        self._checkpoint_bytes = setup.checkpoint_bytes(network)
+        self._start_pool()
+        self._start_runner()
+
+    @property
+    def network(self) -> Network:
+        network = self._network()
+        assert network is not None
+        return network
+
+    @contextmanager
+    def access(self, check: WeightCheck = "quickly") -> Iterator[None]:
+        """Takes the model's lock, checks whether the network has changed, and drops whatever that has made stale."""
+        with self.lock, without_autograd():
+            if self._is_closed:
+                raise CacheError(CLEARED)
+            if check and (change := self._detector.change(self.network, thorough=check == "thoroughly")):
+                self._adapt_to(change)
+            yield
+
+    def close(self) -> None:
+        """Frees the sequences and the recordings, although handles on it may remain."""
+        with self.lock:
+            self._is_closed = True
+            self.pool.release()
+            self.runner.recordings.clear()
+
+    def operators(self) -> AbstractContextManager[None]:
+        """Makes the backend's operators the current ones, for work beside the steps."""
+        return self.runner.operators()
+
+    def run(self, plan: Plan, borrow_logits: bool = False) -> dict[SequenceKey, Output]:
+        """Carries out a plan, and returns what each append gave. Borrowed logits last only until the next plan."""
+        in_use = {*plan.appends, *(reuse.source for reuse in plan.reuses)}
+        for reuse in plan.reuses:
+            self._reuse(reuse, in_use)
+        outputs = self._append(plan.appends, plan.hidden_layers, borrow_logits)
+        for key in plan.checkpoints:
+            self.pool.checkpoint(key)
+        return outputs
+
+    def truncate(self, key: SequenceKey, length: int) -> None:
+        """Goes back to a reachable length. Taking back tentative tokens may replay the others through the kernels."""
+        with self.operators():
+            self.pool.truncate(key, length)
+
+    def save(self, key: SequenceKey, path: Path, note: bytes = b"") -> None:
+        saved.save(self.pool, key, path, self._identity(), self.ranks, note)
+
+    def load(self, key: SequenceKey, path: Path) -> saved.LoadedCache:
+        return saved.load(self.pool, key, path, self._identity())
+
+    def _identity(self) -> saved.ModelIdentity:
+        return saved.ModelIdentity(fingerprint(self.network), self.vocab_size)
+
+    # Following the network
+
+    def _start_pool(self) -> None:
+        options = self.setup.options
+        try:
+            with torch.inference_mode(False):
+                layout = self.setup.layout(self.network)
+                self.pool = Pool(layout, options.batch_size, options.fixed, self._checkpoint_bytes)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise CacheError(
+                f"{options.batch_size} caches of {self.setup.max_length} tokens do not fit in memory "
+                f"({first_line(error)}). Ask for less."
+            ) from error
+
+    def _start_runner(self) -> None:
+        self.runner = Runner(self.network)
+        self._needs_trial = self.runner.gpu is not None
+        self._mixers = self.network.mixers()
+        self._detector = ChangeDetector(self.network)  # last, so that a change is noticed again if any of this fails
+
+    def _adapt_to(self, change: Change) -> None:
+        lost = []
+        if change == "weights":
+            lost = list(filter(is_users, self.pool.sequences))
+            self.pool.release()
+            self._start_pool()
+        elif change == "code":  # users keep theirs, since they may have added a hook on purpose
+            for key in [key for key in self.pool.sequences if not is_users(key)]:
+                self.pool.free(key)
+        if lost:
+            warnings.warn(f"The weights have changed, so sequences {lost} are empty again.", stacklevel=5)
+        self._start_runner()
+
+    # Steps
+
+    def _reuse(self, reuse: Reuse, in_use: Collection[SequenceKey]) -> None:
+        if reuse.source == reuse.target:
+            self.truncate(reuse.target, reuse.length)
+        else:
+            self.pool.free(reuse.target)  # first, so that the two are never allocated together
+            self.pool.fork(reuse.source, reuse.target, reuse.length, in_use)
+
+    def _append(
+        self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool
+    ) -> dict[SequenceKey, Output]:
+        """Checks everything, then runs micro-batches. If one fails, each sequence goes back or is dropped."""
+        self.setup.check_network(self.network)
+        self.setup.check_strategies(self._mixers)
+        for key, append in appends.items():
+            self._check_room(key, append)
+        if self._needs_trial:
+            self.runner = tried_runner(self.network, self.pool.layout, self.runner)
+            self._needs_trial = False
+        before = {key: len(self.pool.tokens(key)) for key in appends}
+        after = {key: before[key] + len(append.tokens) for key, append in appends.items()}
+        for key in appends:
+            self._match_long_rope(key, after[key], in_use=appends)
+
+        started: set[SequenceKey] = set()
+        try:
+            for key, append in appends.items():
+                sequence = self.pool.reserve(key, after[key], in_use=appends)
+                sequence.long_rope = is_long(after[key], self.long_rope_after)
+                if append.tentative:
+                    sequence.begin_tentative()
+            return self._run_micro_batches(appends, hidden_layers, started, borrow_logits)
+        except BaseException:
+            for key in appends:
+                if key in started or before[key] == 0:
+                    self.pool.recover(key, before[key], after[key])
+            raise
+
+    def _run_micro_batches(
+        self, appends: Appends, hidden_layers: tuple[int, ...], started: set[SequenceKey], borrow_logits: bool = False
+    ) -> dict[SequenceKey, Output]:
+        """It adds each key to `started` before it changes that sequence."""
+        micro_batches = split_into_micro_batches(appends)
+        parts: defaultdict[SequenceKey, list[Output]] = defaultdict(list)
+        for micro_batch in micro_batches:
+            started.update(micro_batch)
+            outputs = self._run_pass(micro_batch, hidden_layers, borrow_logits and len(micro_batches) == 1)
+            for key, output in outputs.items():
+                parts[key].append(output)
+        return {key: _joined(parts[key]) for key in appends}
+
+    def _run_pass(
+        self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool
+    ) -> dict[SequenceKey, Output]:
+        """One micro-batch through the network, and each sequence's rows of what it gave."""
+        spans = []
+        for key, append in appends.items():
+            sequence = self.pool.sequences[key]
+            spans.append(sequence.begin_step(append.tokens, len(sequence), append.logit_count))
+        any_tentative = any(append.tentative for append in appends.values())
+        result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, log=any_tentative)
+        logits, hidden = result.output
+        if logits is not None and result.is_borrowed and not borrow_logits:
+            logits = logits.clone()
+
+        outputs = {}
+        row = logit_row = 0
+        for key, append in appends.items():
+            end = row + len(append.tokens)
+            logit_end = logit_row + append.logit_count
+            log = {slot: inputs.rows(row, end) for slot, inputs in result.log.items()} if append.tentative else None
+            self.pool.sequences[key].end_step(append.tokens, log)
+            outputs[key] = Output(
+                logits=logits[logit_row:logit_end] if logits is not None and append.logit_count else None,
+                hidden=None if hidden is None else hidden[row:end],
+            )
+            row, logit_row = end, logit_end
+        return outputs
+
+    def _check_room(self, key: SequenceKey, append: Append) -> None:
+        length = len(self.pool.tokens(key)) + len(append.tokens)
+        if length > self.pool.layout.max_length:
+            raise CacheError(
+                f"Sequence {key} would have {length} tokens, but max_seq_length is {self.pool.layout.max_length}. "
+                "Truncate it, or set the caches with a larger max_seq_length."
+            )
+        settled = self.pool.sequences[key].settled_length if key in self.pool.sequences else 0
+        if append.tentative and length - settled > MAX_TENTATIVE:
+            raise CacheError(
+                f"Sequence {key} would have {length - settled} tentative tokens, but max_tentative is {MAX_TENTATIVE}. "
+                "Settle some first, with truncate or an ordinary step."
+            )
+
+    def _match_long_rope(self, key: SequenceKey, length: int, in_use: Collection[SequenceKey]) -> None:
+        """LongRoPE turns every position by other angles once a sequence passes a length, so it is computed again."""
+        old = self.pool.sequences.get(key)
+        if old is None or old.long_rope == is_long(length, self.long_rope_after):
+            return
+        self.pool.free(key)
+        try:
+            sequence = self.pool.reserve(key, length, in_use)
+            sequence.long_rope = not old.long_rope
+            self._run_micro_batches({key: Append(old.tokens[: old.settled_length])}, (), set())
+            if old.tentative:
+                sequence.begin_tentative()
+                self._run_micro_batches({key: Append(old.tokens[old.settled_length :], tentative=True)}, (), set())
+        except BaseException:
+            self.pool.free(key)
+            raise
+
+
+def split_into_micro_batches(appends: Appends) -> list[dict[SequenceKey, Append]]:
+    """Fills one pass after another, so the memory for activations does not grow with the input."""
+    micro_batches: list[dict[SequenceKey, Append]] = []
+    room = 0
+    for key, append in appends.items():
+        first_logit = len(append.tokens) - append.logit_count
+        start = 0
+        while start < len(append.tokens):
+            if room == 0:
+                micro_batches.append({})
+                room = MICRO_BATCH_TOKENS
+            stop = min(len(append.tokens), start + room)
+            logit_count = max(0, stop - max(start, first_logit))
+            micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative)
+            room -= stop - start
+            start = stop
+    return micro_batches
+
+
+def _joined(parts: Sequence[Output]) -> Output:
+    def join(tensors: Sequence[Tensor | None]) -> Tensor | None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        return torch.cat(present) if present else None
+
+    if len(parts) == 1:
+        return parts[0]
+    return Output(join([part.logits for part in parts]), join([part.hidden for part in parts]))
+
+
+@contextmanager
+def without_autograd() -> Iterator[None]:
+    """Switches off gradients, and also inference mode, whose tensors could not be changed outside it."""
+    if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():  # asking is far cheaper than switching
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,205 @@
+"""One pass through the network on the best backend: recorded and replayed where it can be, and otherwise directly."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from litcache import ops
+from litcache.attention import MultiHeadSelfAttention
+from litcache.caches.inputs import Inputs
+from litcache.caches.layout import Layout
+from litcache.caches.span import Span
+from litcache.caches.table import SequenceTable, overflowing_slots, shape_of
+from litcache.errors import check_choice, check_integer
+from litcache.model.network import Activations, Network
+from litcache.model.recordable import global_hook_tables, has_patched_method, needs_python
+from litcache.model.step import Output, Step
+from litcache.ops import gpu
+from litcache.ops.library import best_library
+from litcache.ops.native import FLOAT_TYPES, NativeOperators
+from litcache.ops.program import Immediate, Program
+from litcache.ops.reference import GATHERED_EXPERTS
+from litcache.runtime.graphs import Graph
+from litcache.threads import MAX_THREADS, thread_count
+
+_KEPT_RECORDINGS = 32
+_KEPT_TOKENS = 256  # in all of them
+_KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their buffers are large
+
+
+class Recording(NamedTuple):
+    """A step's kernel calls, with the table that they read and the tensors that they write."""
+
+    program: Program | Graph
+    table: SequenceTable
+    activations: Activations
+
+
+class PassResult(NamedTuple):
+    """What one pass gave, for all of its sequences."""
+
+    output: Output
+    log: dict[int, Inputs]  # see `SequenceTable.log`; it lasts until the next pass
+    is_borrowed: bool  # whether a later pass may overwrite the logits
+
+
+class Runner:
+    """The backend for a network as it is now, with its recordings. The executor makes a new one after any change.
+
+    Attributes:
+        gpu: The Triton operators, if it runs on them.
+        recordings: By shape of step, least recently used first.
+        unrecordable: The parts of the network that run as Python between recorded calls.
+    """
+
+    def __init__(self, network: Network, use_kernels: bool = True) -> None:
+        check_choice("backend", network.backend, ("auto", "torch"))
+        if network.threads is not None:
+            check_integer("threads", network.threads, maximum=MAX_THREADS)
+        use_kernels = use_kernels and network.backend == "auto"
+        self._device = network.weights_device
+        self._threads = thread_count(network.threads)
+        self.gpu = gpu.operators_for(self._device) if use_kernels else None
+        library = best_library() if use_kernels and self.gpu is None and _suits_cpu_kernels(network) else None
+        self._cpu = None if library is None else Immediate(library, self._threads)
+        self._reference = ops.Operators(constants={})
+        self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._shapes_run: set[Hashable] = set()
+        self.unrecordable = _unrecordable_parts(network)
+
+    @property
+    def backend(self) -> str:
+        if self._cpu is not None:
+            return "native"
+        return "torch" if self.gpu is None else "cuda"
+
+    @contextmanager
+    def operators(self) -> Iterator[None]:
+        """Makes its operators the current ones: for work outside a recording, and for the Python inside one."""
+        if self._cpu is not None:
+            with ops.using(NativeOperators(self._cpu)):
+                yield
+            return
+        with _torch_threads(self._threads), ops.using(self.gpu or self._reference), self._on_device():
+            yield
+
+    def run(
+        self,
+        network: Network,
+        layout: Layout,
+        spans: Sequence[Span],
+        hidden_layers: tuple[int, ...] = (),
+        log: bool = False,
+    ) -> PassResult:
+        """Computes the spans' tokens into their storage. With `log`, it notes what taking them back will need."""
+        key = (shape_of(spans), overflowing_slots(spans, layout), hidden_layers, log)
+        with self.operators(), _evaluating(network):
+            recording = self.recordings.pop(key, None)
+            if recording is not None:
+                recording.table.refill(spans)
+            else:
+                table = SequenceTable(spans, layout, layout.replayed_slots if log else ())
+                step = Step.cached(table, hidden_layers, self.unrecordable)
+                recording = self._record(network, layout, step, key)
+                if recording is None:
+                    return PassResult(_output(network.run(step)), table.log, is_borrowed=False)
+            recording.program.run()
+        recording.table.spans = []  # or freed sequences would stay allocated
+        is_kept = self._keep(key, recording)
+        return PassResult(_output(recording.activations), recording.table.log, is_borrowed=is_kept)
+
+    def _record(self, network: Network, layout: Layout, step: Step, key: Hashable) -> Recording | None:
+        """Runs the network's Python without computing anything. Returns None if the step has to run directly."""
+        assert step.table is not None
+        if self._cpu is not None:
+            program = Program(self._cpu)
+            with ops.using(NativeOperators(program)):
+                return Recording(program, step.table, network.run(step))
+        if not self._can_capture(network, layout, step.table):
+            return None
+        if key not in self._shapes_run:  # its kernels are compiled by a first, direct run
+            self._shapes_run.add(key)
+            return None
+        graphs = (other.program for other in self.recordings.values() if isinstance(other.program, Graph))
+        graph = Graph(lambda: network.run(step), sibling=next(graphs, None))
+        return Recording(graph, step.table, graph.activations)
+
+    def _can_capture(self, network: Network, layout: Layout, table: SequenceTable) -> bool:
+        """A graph cannot hold Python, nor a routing that is read back. Collectives are left out, as untried."""
+        if self.gpu is None or layout.device.type != "cuda" or network.ranks.count > 1:
+            return False
+        if self.unrecordable or table.overflowing_slots:
+            return False
+        is_quantised = not network.lm_head.weight.is_floating_point()
+        expert_choices = table.size * network.config.n_expert_per_token
+        if expert_choices > (0 if is_quantised else GATHERED_EXPERTS):
+            return False
+        return all(driver.uses_kernels(self.gpu, table.size) for driver in layout.drivers)
+
+    def _keep(self, key: Hashable, recording: Recording) -> bool:
+        """Keeps the recording if it is small, in place of the least recently used. Returns whether it did."""
+        if recording.table.size > _KEPT_UP_TO_TOKENS:
+            return False
+        self.recordings[key] = recording
+        while len(self.recordings) > _KEPT_RECORDINGS or self._recorded_tokens() > _KEPT_TOKENS:
+            self.recordings.popitem(last=False)
+        return True
+
+    def _recorded_tokens(self) -> int:
+        return sum(recording.table.size for recording in self.recordings.values())
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton and CUDA graphs use the current device."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+
+def _suits_cpu_kernels(network: Network) -> bool:
+    types = (*FLOAT_TYPES, torch.uint8)
+    return all(weight.is_cpu and weight.dtype in types and weight.is_contiguous() for weight in network.parameters())
+
+
+def _unrecordable_parts(network: Network) -> set[nn.Module]:
+    transformer = network.transformer
+    parts = {*transformer.children(), *transformer.h, network.lm_head} - {transformer.h}
+    has_own_mha = type(network.mha) is not MultiHeadSelfAttention or has_patched_method(network.mha)
+    if has_own_mha or any(global_hook_tables()):
+        return parts
+    return set(filter(needs_python, parts))
+
+
+def _output(activations: Activations) -> Output:
+    """A cached step has one row."""
+    logits, hidden = activations
+    return Output(
+        logits=None if logits is None else logits[0],
+        hidden=torch.stack([x[0] for x in hidden], dim=1) if hidden else None,
+    )
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        if count != before:
+            torch.set_num_threads(count)
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def _evaluating(network: nn.Module) -> Iterator[None]:
+    """Puts a network that is being trained in eval mode for a while."""
+    training = [module for module in network.modules() if module.training] if network.training else []
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,215 @@
+"""A loaded model at work. `LLM`, the command line and the server are all written on this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from litcache.caches.saved import LoadedCache
+from litcache.checkpoint.quantizing import BITS
+from litcache.devices import choose_device, weight_dtype
+from litcache.drafters.load import load_drafter
+from litcache.errors import check_choice
+from litcache.generate.engine import Engine
+from litcache.generate.job import Job
+from litcache.generate.loop import DecodeLoop
+from litcache.generate.options import GenerationOptions
+from litcache.generate.request import Completion
+from litcache.generate.speculation import Speculation
+from litcache.generate.stream import Stream
+from litcache.gpt import GPT
+from litcache.load_options import LoadOptions, Placement
+from litcache.loading import LoadedModel
+from litcache.model.config import Config
+from litcache.parallel.spread import spread
+from litcache.runtime.executor import Executor
+from litcache.runtime.memory import Memory
+from litcache.runtime.setup import CacheOptions, CacheSetup
+from litcache.text.assets import TextAssets
+from litcache.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from litcache.finetune.options import MethodArgs
+    from litcache.finetune.plan import TrainingPlan
+
+
+class Session:
+    """Loads a model, places it on devices, and runs its decode loop.
+
+    All that changes the model or its caches does so under one lock, the model's own. Generating holds it for a step at
+    a time, and `distribute`, `finetune` and `save` from start to end.
+    """
+
+    def __init__(self, name: str | Path | Config, options: LoadOptions) -> None:
+        dtype = weight_dtype(options.precision)
+        is_random = options.init == "random"
+        loaded = LoadedModel.open(name, is_random, options.tokenizer_dir, options.access_token, dtype, options.adapter)
+        self._loaded = loaded
+        self._lock = loaded.model.lock
+        self._unapplied_quantize = options.quantize
+
+        context = self.config.block_size
+        length = options.max_seq_length or context
+        loaded.model.backend = options.backend
+        loaded.model.threads = options.threads
+        loaded.model.max_seq_length = min(length, context)
+        self._endless_length = length if length > context else None  # for the window cache
+        cache_options = CacheOptions(
+            batch_size=options.batch_size,
+            max_seq_length=self._endless_length,
+            kv_cache=options.kv_cache,
+            kv_budget=options.kv_budget,
+            kv_dtype=options.kv_dtype,
+            checkpoint_bytes=options.checkpoint_bytes,
+            float16_on_cpu=options.precision is None,
+        )
+        self._check_cache_options(cache_options)
+
+        speculation = None
+        if options.draft is not None:
+            drafter = load_drafter(options.draft, loaded, options.access_token, dtype, options.quantize)
+            speculation = Speculation(drafter, options.draft_tokens)
+        self.loop = DecodeLoop(loaded.model, cache_options, options.prefix_reuse, speculation)
+
+    @property
+    def config(self) -> Config:
+        return self._loaded.model.config
+
+    @property
+    def assets(self) -> TextAssets:
+        return self._loaded.assets
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.assets.require_tokenizer()
+
+    @property
+    def has_caches(self) -> bool:
+        return self._loaded.model.executor is not None
+
+    @property
+    def is_drafting(self) -> bool:
+        return self.loop.speculation is not None
+
+    @property
+    def loaded(self) -> LoadedModel:
+        """The model with all that came with it. Its matrices are read now, if they have not been."""
+        self._read_weights()
+        return self._loaded
+
+    @property
+    def model(self) -> GPT:
+        return self.loaded.model
+
+    def executor(self) -> Executor:
+        """The executor of the model's caches, which are set now if it has none."""
+        return self.model.open_caches(self.loop.cache_options)
+
+    def memory(self) -> Memory:
+        with self._lock:
+            self.executor()
+            return self.model.memory_handle()
+
+    def distribute(self, placement: Placement) -> None:
+        """Moves the model to one device, or keeps this rank's share of it."""
+        loaded = self._loaded
+        device = choose_device(placement.accelerator)
+        dtype = weight_dtype(placement.precision)
+        check_choice("quantize", placement.quantize, (loaded.quantize, None) if loaded.quantize else (*BITS, None))
+        devices, nodes = placement.device_counts(device)
+        fixed_length = placement.fixed_length(self.config.block_size)
+
+        with self._lock, torch.inference_mode(False):
+            loaded.require_whole("distribute", floats=False)
+            self.loop.clear_caches()
+            loaded.model.to(dtype=dtype)
+            if not loaded.quantize:
+                self._unapplied_quantize = placement.quantize or self._unapplied_quantize
+            if devices * nodes > 1:
+                strategy = placement.generate_strategy or "sequential"
+                device = spread(loaded, device.type, devices, nodes, strategy, self._unapplied_quantize)
+                self._unapplied_quantize = None
+            self.model.to(device)
+            if self.loop.speculation is not None:
+                self.loop.speculation.drafter.move(device)
+
+            self.loop.cache_options = replace(
+                self.loop.cache_options,
+                max_seq_length=fixed_length or self._endless_length,
+                fixed=fixed_length is not None,
+                float16_on_cpu=self.loop.cache_options.float16_on_cpu and placement.precision is None,
+            )
+            self._check_cache_options(self.loop.cache_options)
+            if fixed_length is not None:
+                self.executor()
+
+    def max_seq_length(self) -> int:
+        """The most tokens in a prompt and its reply. It first makes sure that nothing cached is stale."""
+        with self._engine() as engine:
+            length = engine.executor.setup.max_length
+        limit = self._loaded.model.max_seq_length
+        return min(length, limit) if limit < self.config.block_size else length
+
+    def job(self, prompt: Any, options: GenerationOptions, max_seq_length: int | None = None) -> Job:
+        """The checked requests for a prompt or a batch. Given the `max_seq_length`, it does not wait for the lock."""
+        return Job(prompt, options, self.assets, self.config.vocab_size, max_seq_length or self.max_seq_length())
+
+    def completions(self, job: Job) -> Iterator[Completion]:
+        return self.loop.completions(job)
+
+    def stream(self, job: Job) -> Stream:
+        """The text of a job's one reply."""
+        return Stream(self.loop, next(iter(job)))
+
+    def complete(self, prompt: Any, options: GenerationOptions) -> Completion:
+        """The one reply to one prompt."""
+        (completion,) = self.completions(self.job(prompt, options))
+        return completion
+
+    def save(self, folder: Path) -> None:
+        with self._lock:
+            self.loaded.save(folder)
+
+    def finetune(self, plan: "TrainingPlan[MethodArgs]") -> list[dict[str, float]]:
+        from litcache.finetune.finetuning import finetune  # Fabric is slow to import
+
+        with self._lock:
+            try:
+                return finetune(self.loaded, plan, self.sample_reply)
+            finally:
+                self.loop.expect_new_weights()
+
+    def sample_reply(self, ids: list[int], length: int) -> str:
+        """A greedy reply to show during training, to as much of the prompt's end as fits."""
+        fitting = ids[1 - self.max_seq_length() :]
+        return self.complete(fitting, GenerationOptions(max_new_tokens=length, temperature=0)).text
+
+    def save_cache(self, path: Path, note: bytes = b"") -> None:
+        with self._engine() as engine:
+            engine.save(path, note)
+
+    def load_cache(self, path: Path) -> LoadedCache:
+        with self._engine() as engine:
+            return engine.load(path)
+
+    @contextmanager
+    def _engine(self) -> Iterator[Engine]:
+        """The decode loop's engine, once the weights have been read and nothing cached is stale."""
+        with self._lock:
+            self._read_weights()
+            with self.loop.engine(check="thoroughly") as engine:
+                yield engine
+
+    def _read_weights(self) -> None:
+        with self._lock:
+            if self._loaded.stored is not None or self._unapplied_quantize:
+                self.loop.clear_caches()
+                self._loaded.realize(self._unapplied_quantize)
+                self._unapplied_quantize = None
+
+    def _check_cache_options(self, options: CacheOptions) -> None:
+        """Refuses impossible ones before the weights are read, rather than at the first prompt."""
+        CacheSetup(self._loaded.model, options).layout(self._loaded.model)
