@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -167,6 +168,8 @@ def measure_decoding(config: Config, device: str, work: Decoding) -> Measurement
 
 def compare_with_transformers(config: Config, device: str, steps: int) -> tuple[float, float]:
     """Tokens a second of `LLM.complete` and of transformers' `generate`, for one reply to a prompt of one token."""
+    if device == "cpu":
+        sys.modules["fla"] = None  # or transformers would use its kernels, which need a GPU
     from transformers import AutoModelForCausalLM
 
     llm = random_llm(config, device)
