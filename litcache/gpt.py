@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -100,6 +100,17 @@ class GPT(Network):
             self.executor = None
             self._handle = None
             self._assigned = {}
+
+    def set_kv_cache(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """LitGPT's method, which only says what to use. Its caches go with `forward`, and ours with `step`."""
+        raise CacheError(
+            "set_kv_cache is LitGPT's. Call set_kv_caches(batch_size, max_seq_length), "
+            "and then step({sequence: tokens}) in place of model(idx, input_pos)."
+        )
+
+    def clear_kv_cache(self) -> NoReturn:
+        """LitGPT's method, which only says what to use."""
+        raise CacheError("clear_kv_cache is LitGPT's. Call clear_kv_caches().")
 
     def step(
         self,

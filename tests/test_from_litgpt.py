@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from test_docs import ROOT, examples_of
 from torch import tensor
 
-from litcache import LLM
+from litcache import LLM, LitCacheError
 from litcache.cli import main
 
 PAGE = "docs/from-litgpt.md"
@@ -31,6 +31,17 @@ def test_a_command_that_we_lack_says_what_to_use(command, capsys):
         with pytest.raises(SystemExit):
             main([remedy, "--help"])
         assert set(re.findall(r"--\w+", flags)) <= set(capsys.readouterr().out.split())
+
+
+def test_the_cache_methods_say_what_to_use_and_change_nothing():
+    model = tiny.model("dense")
+    memory = model.set_kv_caches()
+    model.step({0: [1, 2]})
+    with pytest.raises(LitCacheError, match=r"set_kv_caches\(.*step\("):
+        model.set_kv_cache(batch_size=1, device="cpu")
+    with pytest.raises(LitCacheError, match=r"clear_kv_caches\("):
+        model.clear_kv_cache()
+    assert memory.length(0) == 2
 
 
 def test_the_page_has_every_command():
