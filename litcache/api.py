@@ -54,6 +54,7 @@ class LLM:
         batch_size: int = 8,
         prefix_reuse: bool = True,
         checkpoint_bytes: int | None = None,
+        revision: str | None = None,
     ) -> "LLM":
         """Loads a model, in eval mode.
 
@@ -85,6 +86,7 @@ class LLM:
             prefix_reuse: Skip the tokens that an earlier prompt has already computed.
             checkpoint_bytes: The budget for the checkpoints that let recurrent layers rewind. Defaults to an eighth
                 of the weights, and at least 192 MiB.
+            revision: The branch, tag or commit of a model that is given by its Hugging Face id.
         """
         check_choice("distribute", distribute, ("auto", None))
         options = LoadOptions(
@@ -105,6 +107,7 @@ class LLM:
             batch_size=batch_size,
             prefix_reuse=prefix_reuse,
             checkpoint_bytes=checkpoint_bytes,
+            revision=revision,
         )
         llm = cls(Session(model, options))
         if distribute:

@@ -1,42 +1,69 @@
 """A model with all that comes with it: where it is from, its tokenizer, and its adapter."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from litcache.adapters import folder as adapter_folder
 from litcache.adapters import lora
-from litcache.adapters.base import Adapter
-from litcache.adapters.folder import BASE_FOLDER, attach_adapter, find_adapter, split_off_adapter
+from litcache.adapters.base import Adapter, BaseReference
+from litcache.adapters.folder import BASE_FOLDER
+from litcache.checkpoint.digest import weights_digest
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import WeightSpec, fill
-from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, locate
-from litcache.checkpoint.load import load_pretrained, load_random
+from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate
+from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
 from litcache.checkpoint.quantizing import quantized_specs
-from litcache.checkpoint.save import check_vacant, config_to_save, save_model
+from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
 from litcache.checkpoint.weights import StoredWeights
-from litcache.errors import LitCacheError
+from litcache.errors import LitCacheError, check_number
 from litcache.files import as_path, replacing, staging
 from litcache.gpt import GPT
 from litcache.model.config import Config
 from litcache.model.fingerprint import samples_of, set_origin
 from litcache.model.origin import WeightSamples, sample_values
 from litcache.text.assets import TextAssets
+from litcache.text.declarations import SETTINGS_FILE, TEMPLATE_FILE
 from litcache.text.tokenizer import TOKENIZER_FILE
+
+
+class _BaseFiles(NamedTuple):
+    """What an adapter must record about the files that `LoadedModel.source` names."""
+
+    revision: str | None
+    digest: str
+    multimodal_class: str | None
+    attention_scale: float
 
 
 @dataclass
 class LoadedModel:
+    """A model together with what is needed to talk to it, to finish loading it and to save it.
+
+    Attributes:
+        family: Whose names a LoRA takes, and which layout saving tries first.
+        source: The id or path from which the weights can be loaded again, or None if they are stored nowhere.
+        untrained: Whether the weights are random.
+        stored: The matrices' values, until `realize` reads them. Till then, the model's are on the meta device.
+        quantize: How the weights have been rounded, if they have.
+    """
+
     model: GPT
     family: Family | None
     assets: TextAssets
-    source: str | None  # the id or path that the weights can be loaded from again, if there is one
+    source: str | None
     untrained: bool
     adapter: Adapter | None = None
-    stored: StoredWeights | None = None  # until `realize`, the matrices are there, and on the meta device here
+    stored: StoredWeights | None = None
     quantize: str | None = None
-    _sampled: torch.Tensor | None = None  # of the matrices, when `source` was known to hold them
+    _base_files: _BaseFiles | None = None
+    _sampled: torch.Tensor | None = None  # values of the matrices, from when `source` was known to hold them
 
     @classmethod
     def open(
@@ -47,83 +74,100 @@ class LoadedModel:
         token: str | None = None,
         dtype: torch.dtype | None = None,
         adapter: str | Path | None = None,
+        revision: str | None = None,
     ) -> "LoadedModel":
-        base, own_adapter = (name, None) if isinstance(name, Config) else split_off_adapter(name)
-        if own_adapter and adapter is not None:
-            raise LitCacheError(f"{name} is itself an adapter, and a model takes only one. Give its base model.")
-        adapter = own_adapter or adapter
-        folder = None if adapter is None else find_adapter(adapter, token)
-        checkpoint = (load_random if random else load_pretrained)(base, token, dtype)
-        overlay = folder if folder and (folder / TOKENIZER_FILE).exists() else None
-        tokenizer_folder = overlay if tokenizer_dir is None else locate(tokenizer_dir, token, weights=False)
-        assets = TextAssets.read(
-            checkpoint.folder, tokenizer_folder, None if overlay else checkpoint.chat_template, overlay
-        )
-        path = as_path(str(base))
-        source = None if random else str(path.resolve() if path.exists() else base)
-        if checkpoint.stored is not None:
-            fill(
-                checkpoint.model,
-                checkpoint.stored,
-                {n: WeightSpec() for n, x in checkpoint.model.named_parameters() if x.ndim < 2},
+        """Finds and checks all the files, and reads all but the base's matrices. The arguments are `LLM.load`'s."""
+        if revision is not None and (isinstance(name, Config) or is_on_disk(name) or is_built_in(name)):
+            raise LitCacheError(
+                "revision is for a Hugging Face id, and this model is a path or a config. Leave it out."
             )
-        without_values = checkpoint.model.transformer.ln_f.weight.is_meta
-        attached = None if folder is None or without_values else attach_adapter(checkpoint, folder)
-        return cls(checkpoint.model, checkpoint.family, assets, source, random, attached, checkpoint.stored)
+        load = load_random if random else load_pretrained
+        found = _open_files(
+            name, adapter, token, revision, random, lambda base, revision: load(base, token, dtype, revision)
+        )
+        opened = found.opened
+        model = opened.model
+        assets = _read_assets(opened, found.adapter_folder, tokenizer_dir, token)
+        loaded = cls(model, opened.family, assets, source=None, untrained=random, stored=opened.stored)
+
+        digest = None
+        if opened.stored is not None:
+            loaded.source = str(as_path(str(found.base)).resolve() if is_on_disk(str(found.base)) else found.base)
+            digest = weights_digest(model, opened.stored)
+            loaded._base_files = _BaseFiles(found.revision, digest, opened.multimodal_class, config_scale(model.config))
+            vectors = [name for name, weight in model.named_parameters() if weight.ndim < 2]
+            fill(model, opened.stored, dict.fromkeys(vectors, WeightSpec()))
+        if found.adapter_folder is not None:
+            if model.weights_device.type == "meta":  # a dry run, which only needs to tokenise
+                adapter_folder.adopt_vocabulary(opened, found.adapter_folder)
+            else:
+                loaded.adapter = adapter_folder.attach_adapter(opened, found.adapter_folder, digest)
+        return loaded
 
     def origin(self) -> WeightSamples:
-        """For the fingerprint: the whole model, with its weights as floats."""
+        """What the fingerprint is made from: the whole model, with its weights as floats."""
         return samples_of(self.model, self.stored.pick if self.stored else None)
 
     def realize(self, quantize: str | None = None, shares: Mapping[str, WeightSpec] | None = None) -> None:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""
         self.check_source()
         origin = self.origin() if quantize and shares is None else None
-        specs = {name: WeightSpec() for name, weight in self.model.named_parameters() if weight.is_meta} | dict(
-            shares or {}
-        )
-        fill(self.model, self.stored, quantized_specs(self.model, specs, quantize) if quantize else specs)
-        self.stored, self.quantize = None, quantize or self.quantize
-        self.set_source(self.source)
+        specs = {name: WeightSpec() for name, weight in self.model.named_parameters() if weight.is_meta}
+        specs |= shares or {}
+        if quantize:  # an adapter's own matrices stay floats, so that it can still be trained and saved
+            specs = quantized_specs(self.model, specs, quantize, exempt=self._adapters_matrices())
+        fill(self.model, self.stored, specs)
+        if self.stored is not None:
+            self.stored.close()
+        self.stored = None
+        self.quantize = quantize or self.quantize
+        self._sampled = self._sample()
         if origin:
             set_origin(self.model, origin, quantize)
 
-    def set_source(self, source: str | None) -> None:
-        self.source, self._sampled = source, self._sample()
+    def set_source(self, source: str) -> None:
+        """Notes that the model, as it is now, has been saved in this folder."""
+        config = config_to_save(self.model, self.model.mha.scale)
+        self.source = source
+        self.family = choose_family(config, self.family)[0]
+        self._base_files = self._describe_saved(config)
+        self._sampled = self._sample()
 
     def check_source(self) -> None:
-        """An adapter must not name a base whose weights the user has since replaced. A cast is no change."""
+        """Forgets `source` if the user has changed the weights, so that no adapter names it. A cast is no change."""
         if self.source is not None and self._sampled is not None:
             now = self._sample()
             if now.shape != self._sampled.shape or not torch.allclose(now, self._sampled, rtol=2**-7, atol=1e-6):
                 self.source = None
 
     def remove_adapter(self) -> None:
+        """Takes off a new adapter again."""
         for module in list(self.model.modules()):
-            if "adapter" in module._modules:
+            if "adapter" in dict(module.named_children()):
                 module.register_module("adapter", None)
         self.adapter = None
 
     def save(self, folder: Path) -> None:
-        """The model or, if it has one, its adapter, as a new folder."""
+        """Writes the model or, if it has one, its adapter, as a new folder."""
         self.check_source()
         self.require_whole("Saving", floats=self.adapter is None or self.source is None)
         if self.adapter is None:
-            return self._save_model(folder)
+            self._save_model(folder, config_to_save(self.model, self.model.mha.scale))
+            return
         check_vacant(folder)
         with replacing(folder) as temporary:
             temporary.mkdir()
-            if self.source is None:
-                self._save_model(temporary / BASE_FOLDER)
-            for name, content in (self.assets.files() | self.adapter.files(self.source or BASE_FOLDER)).items():
+            files = self.assets.files() | self.adapter.files(self._ensure_base(temporary))
+            for name, content in files.items():
                 (temporary / name).write_bytes(content)
 
     def save_into(self, folder: Path) -> None:
-        """The same, beside the files of a run."""
+        """Writes the same into a folder that already has the files of a run."""
         with staging(folder, last=(CONFIG_FILE, ADAPTER_CONFIG_FILE)) as temporary:
             self.save(temporary)
 
     def merge(self) -> None:
+        """Folds a LoRA into the weights, which are then stored nowhere."""
         if self.adapter is not None and self.adapter.method != "lora":
             raise LitCacheError(
                 f"The method {self.adapter.method} adds modules that transformers does not have, so it cannot be "
@@ -131,18 +175,129 @@ class LoadedModel:
             )
         self.realize()
         lora.merge(self.model)
-        self.adapter = self.source = None
+        self.adapter = None
+        self.source = None
 
     def require_whole(self, action: str, floats: bool) -> None:
+        """Refuses `action` for a model that is spread over devices, and with `floats` also for a quantised one."""
         if self.model.ranks.count > 1:
             raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
         if floats and self.quantize:
             raise LitCacheError(f"{action} needs the weights as floats. Load the model without quantize.")
 
-    def _sample(self) -> torch.Tensor:
-        matrices = (x for name, x in self.model.named_parameters() if x.ndim > 1 and ".adapter." not in name)
-        return torch.cat([sample_values(matrix, 8).cpu() for matrix in matrices])
+    def _ensure_base(self, folder: Path) -> BaseReference:
+        """Says where an adapter's base is. One that is stored nowhere is first saved inside the adapter's folder."""
+        if self.source is not None and self._base_files is not None:
+            name = self.source
+            files = self._base_files
+        else:
+            name = BASE_FOLDER
+            config = config_to_save(self.model, config_scale(self.model.config))
+            self._save_model(folder / BASE_FOLDER, config)
+            files = self._describe_saved(config)
+        scale = self.model.mha.scale
+        check_number("To be saved, mha.scale", scale, above=True)
+        changed_scale = None if math.isclose(scale, files.attention_scale) else float(scale)
+        return BaseReference(name, files.revision, files.digest, files.multimodal_class, changed_scale)
 
-    def _save_model(self, folder: Path) -> None:
-        config = config_to_save(self.model, self.model.mha.scale)
+    def _describe_saved(self, config: Config) -> _BaseFiles:
+        digest = weights_digest(self.model, None)
+        return _BaseFiles(revision=None, digest=digest, multimodal_class=None, attention_scale=config_scale(config))
+
+    def _adapters_matrices(self) -> Collection[str]:
+        return self.adapter.replaced_matrices() if self.adapter else ()
+
+    def _sample(self) -> torch.Tensor:
+        """A few values of each matrix of the base."""
+        not_the_bases = self._adapters_matrices()
+        samples = [torch.empty(0, device="cpu")]
+        for name, weight in self.model.named_parameters():
+            if weight.ndim > 1 and ".adapter." not in name and name not in not_the_bases:
+                samples.append(sample_values(weight, 8).cpu())
+        return torch.cat(samples)
+
+    def _save_model(self, folder: Path, config: Config) -> None:
         save_model(self.model, config, folder, self.family, self.assets.token_ids(), self.assets.files())
+
+
+class _FoundFiles(NamedTuple):
+    """The base model that a name has led to, and the adapter that goes on it."""
+
+    opened: OpenedModel
+    base: str | Path | Config
+    revision: str | None
+    adapter_folder: Path | None
+
+
+def _open_files(
+    name: str | Path | Config,
+    adapter: str | Path | None,
+    token: str | None,
+    revision: str | None,
+    random: bool,
+    load: Callable[[str | Path | Config, str | None], OpenedModel],
+) -> _FoundFiles:
+    """Works out which base and which adapter transformers would take for these names, and opens the base."""
+    own = None
+    if not isinstance(name, Config):
+        # With random weights the name may be a config's, and `load` has the better message for a wrong one.
+        with contextlib.suppress(LitCacheError) if random else contextlib.nullcontext():
+            own = adapter_folder.adapter_given_as_model(name, token, revision)
+    given = None if adapter is None else adapter_folder.find_adapter(adapter, token)
+    if own is None or isinstance(name, Config):
+        return _FoundFiles(load(name, revision), name, revision, given)
+
+    if is_on_disk(name) and adapter_folder.holds_model(own):
+        if given is None:
+            warnings.warn(
+                f"{own} holds both a model and an adapter, so the adapter is applied to it, as transformers does. "
+                f"If it is merged in already, delete {ADAPTER_CONFIG_FILE}.",
+                stacklevel=1,
+            )
+        return _FoundFiles(load(own, None), own, None, given or own)
+
+    try:
+        if given is not None:
+            raise LitCacheError(f"{name} is itself an adapter, and a model takes only one. Give its base model.")
+        return _open_named_base(name, own, load)
+    except LitCacheError as refusal:
+        if is_on_disk(name):
+            raise
+        # Many repositories have a merged model beside its adapter, whose own base is quantised or private.
+        try:
+            opened = load(name, revision)
+        except LitCacheError:
+            raise refusal from refusal.__cause__
+        warnings.warn(f"The model in {name} runs without the adapter that lies beside it. {refusal}", stacklevel=1)
+        return _FoundFiles(opened, name, revision, given)
+
+
+def _open_named_base(
+    name: str | Path, folder: Path, load: Callable[[str | Path | Config, str | None], OpenedModel]
+) -> _FoundFiles:
+    base, revision = adapter_folder.named_base(name, folder)
+    try:
+        return _FoundFiles(load(base, revision), base, revision, folder)
+    except LitCacheError as error:
+        raise LitCacheError(
+            f"{name} is an adapter for {base}, which cannot be loaded. {error} "
+            f"Give a base model with float weights as the model, and adapter={str(name)!r}."
+        ) from error
+
+
+def _read_assets(
+    opened: OpenedModel, adapter: Path | None, tokenizer_dir: str | Path | None, token: str | None
+) -> TextAssets:
+    """The tokenizer is the one in `tokenizer_dir`, else the adapter's, else the model's."""
+    overlay = adapter if adapter and (adapter / TOKENIZER_FILE).exists() else None
+    tokenizer_folder = overlay
+    if tokenizer_dir is not None:
+        tokenizer_folder = locate(tokenizer_dir, token, weights=False)
+    elif adapter and not overlay and any((adapter / file).exists() for file in (SETTINGS_FILE, TEMPLATE_FILE)):
+        warnings.warn(
+            f"{adapter} has no {TOKENIZER_FILE}, so the base model's tokenizer and chat template are used in place "
+            "of its own. Save its tokenizer again with transformers, or give a tokenizer_dir.",
+            stacklevel=1,
+        )
+    chat_template = None if overlay else opened.chat_template
+    return TextAssets.read(opened.folder, tokenizer_folder, chat_template, overlay)

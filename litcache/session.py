@@ -46,7 +46,9 @@ class Session:
     def __init__(self, name: str | Path | Config, options: LoadOptions) -> None:
         dtype = weight_dtype(options.precision)
         is_random = options.init == "random"
-        loaded = LoadedModel.open(name, is_random, options.tokenizer_dir, options.access_token, dtype, options.adapter)
+        loaded = LoadedModel.open(
+            name, is_random, options.tokenizer_dir, options.access_token, dtype, options.adapter, options.revision
+        )
         self._loaded = loaded
         self._lock = loaded.model.lock
         self._unapplied_quantize = options.quantize

@@ -36,7 +36,7 @@ def exercise(llm):
 
 
 def check_logits(strategy):
-    for name in ("dense", "hybrid", "gdn2", "experts", "olmo", "neox", "lora", "adapter_v2"):
+    for name in ("dense", "hybrid", "gdn2", "experts", "olmo", "neox", "lora", "dora", "adapter_v2"):
         one, many = pair(name, strategy, backend="torch" if name == "gdn2" else "auto")
         assert_close(exercise(many), exercise(one))
     assert_close(tiny.uncached(many.model, IDS), tiny.uncached(one.model, IDS))

@@ -95,12 +95,9 @@ def test_every_tensor_is_used_or_loading_fails(tmp_path):
     with pytest.raises(LitCacheError, match="has an A of"):
         load(tmp_path / "lora")
     save_file(tensors, path)
-    for name, value in {"use_dora": True, "bias": "all", "modules_to_save": ["lm_head"], "peft_type": "IA3"}.items():
-        original = config.read_text()
-        tiny.edit_json(config, **{name: value})
-        with pytest.raises(LitCacheError, match=name):
-            load(tmp_path / "lora")
-        config.write_text(original)
+    tiny.edit_json(config, use_dora=True)
+    with pytest.raises(LitCacheError, match="use_dora=True, which does not fit its tensors"):
+        load(tmp_path / "lora")
 
 
 @pytest.mark.parametrize("roles", ["q", "k", "v", "qk", "qv", "kv", "qkv"])

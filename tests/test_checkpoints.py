@@ -247,3 +247,11 @@ def test_weights_read_late_come_from_the_same_file_or_not_at_all(folder, tmp_pat
     (tmp_path / "other/model.safetensors").replace(folder / "model.safetensors")
     with pytest.raises(LitCacheError, match="has changed since"):
         stale.generate("Hi")
+
+
+def test_yarns_attn_factor_is_ignored_as_in_transformers(tmp_path):
+    saved(tmp_path, "qwen2-yarn")
+    edit_json(tmp_path / "config.json", **oracles.rope("yarn", factor=4.0, attn_factor=0.878, **oracles.ORIGINAL))
+    with pytest.warns(UserWarning, match="attn_factor .* is ignored"):
+        ours = logits(tmp_path)
+    assert_close(ours, oracles.logits(oracles.load(tmp_path), IDS))

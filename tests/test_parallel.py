@@ -13,6 +13,7 @@ import tiny
 import torch
 from test_adapters import adapt
 from test_docs import examples_of
+from test_peft import train_in_peft
 
 from litcache import LLM, LitCacheError
 from litcache.checkpoint.sources import SafetensorsSource
@@ -48,6 +49,10 @@ def test_ranks_equal_one_process(devices, tmp_path):
         oracles.make(family).save_pretrained(tmp_path / name)
     for method in ("lora", "adapter_v2"):
         adapt(LLM.load(tmp_path / "hybrid"), method).save(tmp_path / method)
+    oracles.make("qwen3_5-biased").save_pretrained(tmp_path / "biased")
+    targets = ["embed_tokens", "q_proj", "v_proj", "o_proj", "in_proj_qkv", "out_proj", "down_proj"]
+    settings = {"use_dora": True, "target_modules": targets, "modules_to_save": ["up_proj", "lm_head"]}
+    train_in_peft(tmp_path / "biased", tmp_path / "dora", vocab_size=310, **settings)
     out, _ = output(start(Path(__file__).with_name("on_ranks.py"), devices, tmp_path))
     assert out.count("passed") == devices
 

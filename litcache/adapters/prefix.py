@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from litcache import ops
-from litcache.adapters.base import Adapter, Float32Module
+from litcache.adapters.base import Adapter, BaseReference, Float32Module
 from litcache.attention import MultiHeadSelfAttention
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from litcache.errors import LitCacheError, check_choice, check_integer
@@ -104,10 +104,11 @@ class PrefixAdapter(Adapter):
     def parameters(self) -> list[nn.Parameter]:
         return list(self.named_parameters().values())
 
-    def files(self, base_model: str) -> dict[str, bytes]:
-        config = {"format": FORMAT, "version": VERSION, "method": self.method, "base_model_name_or_path": base_model}
+    def files(self, base: BaseReference) -> dict[str, bytes]:
+        config = {"format": FORMAT, "version": VERSION, "method": self.method, **base.settings()}
+        tensors = {name: weight.detach().cpu() for name, weight in self.named_parameters().items()}
         return {
-            ADAPTER_WEIGHTS_FILE: save({name: x.detach().cpu() for name, x in self.named_parameters().items()}),
+            ADAPTER_WEIGHTS_FILE: save(tensors, base.metadata()),
             ADAPTER_CONFIG_FILE: (json.dumps(config | self._settings, indent=2) + "\n").encode(),
         }
 

@@ -26,7 +26,7 @@ class OpenedModel:
         stored: The values of the parameters that are on the meta device.
         folder: Where its config and tokenizer are.
         chat_template: One to use in place of the tokenizer's; "" for none at all.
-        multimodal: Whether the files also hold a vision tower, and so keep this model under `language_model`.
+        multimodal_class: transformers' class, if the files have a vision tower and this model under `language_model`.
     """
 
     model: GPT
@@ -34,7 +34,7 @@ class OpenedModel:
     folder: Path | None = None
     family: Family | None = None
     chat_template: str | None = None
-    multimodal: bool = False
+    multimodal_class: str | None = None
 
 
 def is_built_in(name: str | Path) -> bool:
@@ -63,8 +63,10 @@ def load_pretrained(
         model, stored = plan_model(config, layouts.own, source, dtype)
     else:
         model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
-    multimodal = read_json_object(path / CONFIG_FILE)["model_type"] in MULTIMODAL
-    return OpenedModel(model, stored, path, family, multimodal=multimodal)
+    opened = OpenedModel(model, stored, path, family)
+    if family and read_json_object(path / CONFIG_FILE)["model_type"] in MULTIMODAL:
+        opened.multimodal_class = family.architecture.replace("ForCausalLM", "ForConditionalGeneration")
+    return opened
 
 
 def load_random(

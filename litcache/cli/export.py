@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from litcache.adapters.folder import split_off_adapter
+from litcache.adapters.folder import adapter_given_as_model
 from litcache.api import LLM
 from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.checkpoint.save import OWN_MODEL_TYPE, check_vacant
@@ -20,7 +20,8 @@ from litcache.loading import LoadedModel
 
 @dataclass
 class ExportOptions:
-    """
+    """Where and at what width to write.
+
     Args:
         out_dir: A new folder for the model.
         precision: 32-true, bf16-true or 16-true. Defaults to the model's own width, and to 32-true for a merge,
@@ -34,20 +35,27 @@ class ExportOptions:
 def main(argv: Sequence[str]) -> None:
     command = Command("export", "Merge a LoRA, or copy a full finetune, into a folder that transformers loads.", None)
     command.add("Output", ExportOptions)
-    command.add("Model", LLM.load, only=("tokenizer_dir", "access_token", "adapter"))
+    command.add("Model", LLM.load, only=("tokenizer_dir", "access_token", "adapter", "revision"))
     command.parse(argv)
     values = command.values
     if values["model"] is None or values["out_dir"] is None:
         raise LitCacheError(
             "Give the finetune and a new folder, as in `litcache export out/finetune --out_dir out/merged`."
         )
-    check_vacant(folder := as_path(values["out_dir"]))
-    merging = values["adapter"] is not None or split_off_adapter(values["model"])[1] is not None
-    dtype = weight_dtype(values["precision"]) or (torch.float32 if merging else None)
-    loaded = LoadedModel.open(
-        values["model"], False, values["tokenizer_dir"], values["access_token"], dtype, values["adapter"]
-    )
+    folder = as_path(values["out_dir"])
+    check_vacant(folder)
+
+    model = values["model"]
+    token = values["access_token"]
+    revision = values["revision"]
+    dtype = weight_dtype(values["precision"])
+    if dtype is None and (values["adapter"] is not None or adapter_given_as_model(model, token, revision)):
+        dtype = torch.float32
+    loaded = LoadedModel.open(model, False, values["tokenizer_dir"], token, dtype, values["adapter"], revision)
     loaded.merge()
     loaded.save(folder)
-    ours = read_json_object(folder / CONFIG_FILE)["model_type"] == OWN_MODEL_TYPE
-    shared.report(f"Saved in {folder}." + " transformers has no such architecture, so only litcache loads it." * ours)
+
+    message = f"Saved in {folder}."
+    if read_json_object(folder / CONFIG_FILE)["model_type"] == OWN_MODEL_TYPE:
+        message += " transformers has no such architecture, so only litcache loads it."
+    shared.report(message)

@@ -20,7 +20,7 @@ from litcache.finetune.rows import read_rows
 from litcache.loading import LoadedModel
 from litcache.model.config import presets
 
-_CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "adapter", "threads")
+_CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "adapter", "threads", "revision")
 
 
 @dataclass
@@ -87,7 +87,12 @@ def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
     rows = read_rows(values["data"], options.data)
     with torch.device("meta"):
         loaded = LoadedModel.open(
-            values["model"], True, values["tokenizer_dir"], values["access_token"], adapter=values["adapter"]
+            values["model"],
+            True,
+            values["tokenizer_dir"],
+            values["access_token"],
+            adapter=values["adapter"],
+            revision=values["revision"],
         )
     for example in encode_rows(rows, loaded.assets, loaded.model.config, options, values["init"] == "random").preview():
         shared.write(json.dumps(example, ensure_ascii=False) + "\n")

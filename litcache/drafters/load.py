@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from litcache.adapters.folder import split_off_adapter
 from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
 from litcache.drafters.base import Drafter
 from litcache.drafters.dflash.drafter import DFlashDrafter
@@ -25,7 +24,7 @@ def load_drafter(
         folder = locate(name, token, weights=True)
     except LitCacheError as error:
         raise LitCacheError(f"draft must be 'ngram', a small model or a DFlash drafter. {error}") from error
-    if split_off_adapter(folder)[1] is None and is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
+    if is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
         return DFlashDrafter(read_dflash(folder, target.model.config, dtype), target.model)
     small = LoadedModel.open(folder, token=token, dtype=dtype)
     _check_vocabulary(name, small, target)

@@ -42,7 +42,12 @@ class Linear(nn.Linear):
 
 @recordable
 class Embedding(nn.Embedding):
-    """A table of rows that may be floats or codes."""
+    """A table of rows that may be floats or codes. Like a `Linear`, it may have an `adapter`."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__(rows, width)
+        self.adapter: nn.Module | None
+        self.register_module("adapter", None)
 
     def reset_parameters(self) -> None:
         init_normal(self.weight)
@@ -57,7 +62,8 @@ class Embedding(nn.Embedding):
 
     def forward(self, indices: Tensor) -> Tensor:
         table = as_weight(self.weight, self.num_embeddings, self.embedding_dim, self.dtype)
-        return ops.current().lookup(table, indices)
+        y = ops.current().lookup(table, indices)
+        return y if self.adapter is None else self.adapter(indices, y)
 
 
 @recordable
