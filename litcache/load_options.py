@@ -34,7 +34,7 @@ class LoadOptions:
     batch_size: int
     prefix_reuse: bool
     checkpoint_bytes: int | None
-    revision: str | None = None
+    revision: str | None
 
     def __post_init__(self) -> None:
         check_choice("init", self.init, ("pretrained", "random"))

@@ -84,17 +84,19 @@ class LowRank(Float32Module):
                 result[begin - first_row : end - first_row] += scale * up[:, begin - start : end - start].T @ down
         return result
 
-    def for_outputs(self, columns: Sequence[int]) -> "LowRank | None":
-        """For a layer that keeps only these outputs, in order."""
-        kept, part = torch.tensor(columns), LowRank(self.dropout).train(self.training)
+    def for_outputs(self, rows: Sequence[int]) -> "LowRank | None":
+        """The adapter for a layer that keeps only these outputs, in order; None if it changes none of them."""
+        kept = torch.tensor(rows)
+        part = LowRank(self.dropout).train(self.training)
         for start, down, up, scale in self.updates():
             inside = kept[(start <= kept) & (kept < start + up.size(1))]
             if len(inside):
-                part.attach(int((kept < start).sum()), down, nn.Parameter(up.detach()[:, inside - start]), scale)
+                new_start = int((kept < start).sum())
+                part.attach(new_start, down, nn.Parameter(up.detach()[:, inside - start]), scale)
         return part if part.starts else None
 
     def for_inputs(self, columns: range, first: bool) -> "LowRank":
-        """For a layer that keeps only these inputs, and whose output is one part of a sum over ranks."""
+        """The adapter for a layer that keeps only these inputs, and whose output is one part of a sum over ranks."""
         part = LowRank(self.dropout).train(self.training)
         for start, down, up, scale in self.updates():
             part.attach(start, nn.Parameter(down.detach()[:, columns.start : columns.stop].clone()), up, scale)
@@ -237,11 +239,14 @@ def new_pairs(
     generator = torch.Generator().manual_seed(seed)
     pairs = {}
     for name, target in targets.items():
-        if names:
-            ranges = list(target.runs) if any(matches(name, pattern) for pattern in names) else []
-        else:
-            ranges = [rows for run in target.runs for role, rows in _by_role(model, run) if role in roles]
+        ranges: list[RowRun] = []
+        if any(matches(name, pattern) for pattern in names):
+            ranges += target.runs
+        elif not names:
+            for run in target.runs:
+                ranges += [rows for role, rows in _by_role(model, run) if role in roles]
         if ranges:
+            # Uniform within 1 / sqrt(inputs), as PEFT starts A.
             down = (2 * torch.rand(rank, target.inputs, generator=generator) - 1) / math.sqrt(target.inputs)
             pairs[name] = Pair.new(model, target, ranges, down, alpha / rank)
     if not pairs:

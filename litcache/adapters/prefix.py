@@ -27,23 +27,31 @@ MAX_PROMPT_LENGTH = 1024
 
 @recordable
 class Prefix(Float32Module):
+    """Learned rows that every query also attends to, in a softmax of their own, with a gate for each head."""
+
     def __init__(self, prompt: Tensor, heads: int) -> None:
         super().__init__()
         self.adapter_wte = nn.Parameter(prompt)
         self.gating_factor = nn.Parameter(prompt.new_zeros(1, 1, heads, 1))
 
     def forward(self, y: Tensor, query: Tensor, mha: MultiHeadSelfAttention, owner: CausalSelfAttention) -> Tensor:
-        def project() -> tuple[Tensor, Tensor, Tensor]:
-            _, k, v = owner.split_heads(*owner.qkv(self.adapter_wte.to(y.dtype)[None]).split(owner.widths, dim=-1))
-            return k.transpose(1, 2), v.transpose(1, 2), self.gating_factor.flatten().repeat_interleave(y.size(-1))
+        """Adds to `y`, the result of `owner`'s attention. `y` and `query` are [batch, tokens, heads, size]."""
 
-        (k, v, gates), operators = ops.constant(self, project), ops.current()
-        k_and_v = k.expand(len(y), -1, -1, -1), v.expand(len(y), -1, -1, -1)
-        heard = mha.scaled_dot_product_attention(query.transpose(1, 2), k_and_v).transpose(1, 2)
-        return operators.add(y.flatten(-2), operators.affine(heard.flatten(-2), gates)).view(y.shape)
+        def project() -> tuple[Tensor, Tensor, Tensor]:
+            projected = owner.qkv(self.adapter_wte.to(y.dtype)[None])
+            _, keys, values = owner.split_heads(*projected.split(owner.widths, dim=-1))
+            gates = self.gating_factor.flatten().repeat_interleave(y.size(-1))
+            return keys.transpose(1, 2), values.transpose(1, 2), gates
+
+        operators = ops.current()
+        keys, values, gates = ops.constant(self, project)
+        k_and_v = keys.expand(len(y), -1, -1, -1), values.expand(len(y), -1, -1, -1)
+        attended = mha.scaled_dot_product_attention(query.transpose(1, 2), k_and_v).transpose(1, 2)
+        gated = operators.affine(attended.flatten(-2), gates)
+        return operators.add(y.flatten(-2), gated).view(y.shape)
 
     def for_heads(self, heads: range) -> "Prefix":
-        """For an attention that keeps only these query heads."""
+        """The adapter for an attention that keeps only these query heads."""
         part = Prefix(self.adapter_wte.detach(), len(heads)).train(self.training)
         part.gating_factor = nn.Parameter(self.gating_factor.detach()[:, :, heads.start : heads.stop].clone())
         return part
@@ -51,6 +59,8 @@ class Prefix(Float32Module):
 
 @recordable
 class Rescale(Float32Module):
+    """A learned bias and then a scale on each output of a `Linear`."""
+
     def __init__(self, outputs: int, device: torch.device) -> None:
         super().__init__()
         self.adapter_scale = nn.Parameter(torch.ones(outputs, device=device))
@@ -60,11 +70,11 @@ class Rescale(Float32Module):
         return ops.current().affine(y, self.adapter_scale, self.adapter_bias)
 
     def for_outputs(self, rows: Sequence[int]) -> "Rescale":
-        """For a layer that keeps only these outputs, in order."""
+        """The adapter for a layer that keeps only these outputs, in order."""
         return self._with(self.adapter_scale[rows], self.adapter_bias[rows])
 
     def for_inputs(self, columns: range, first: bool) -> "Rescale":
-        """For a layer whose output is one part of a sum over ranks. Only the first adds the bias."""
+        """The adapter for a layer whose output is one part of a sum over ranks. Only the first adds the bias."""
         return self if first else self._with(self.adapter_scale, torch.zeros_like(self.adapter_bias))
 
     def _with(self, scale: Tensor, bias: Tensor) -> "Rescale":
@@ -75,6 +85,11 @@ class Rescale(Float32Module):
 
 
 class PrefixAdapter(Adapter):
+    """Attaches a `Prefix` to each softmax attention from `start_layer` on, and is then the handle on them.
+
+    The method "adapter_v2" also attaches a `Rescale` to every `Linear`, and trains the norms outside the mixers.
+    """
+
     def __init__(self, model: GPT, method: str, prompt_length: int, start_layer: int, seed: int = 0) -> None:
         check_integer("adapter_prompt_length", prompt_length, maximum=MAX_PROMPT_LENGTH)
         check_integer("adapter_start_layer", start_layer, minimum=0)
@@ -84,22 +99,32 @@ class PrefixAdapter(Adapter):
                 f"The method 'adapter' needs softmax attention in block {start_layer} or later, and this model has "
                 "none. Lower adapter_start_layer, or use adapter_v2 or lora."
             )
-        self.method, self._model = method, model
+        self.method = method
+        self._model = model
         self._settings = {"adapter_prompt_length": prompt_length, "adapter_start_layer": start_layer}
         generator = torch.Generator().manual_seed(seed)
         for mixer in mixers:
             prompt = torch.randn(prompt_length, model.config.n_embd, generator=generator)
             mixer.adapter = Prefix(prompt.to(model.weights_device), mixer.layer.query_heads).train(mixer.training)
         self._norms: list[nn.Module] = []
-        for name, module in list(model.named_modules()) if method == "adapter_v2" else ():
+        if method == "adapter_v2":
+            self._attach_version_2()
+
+    def _attach_version_2(self) -> None:
+        for name, module in list(self._model.named_modules()):
             if isinstance(module, Linear):
-                module.adapter = Rescale(module.out_features, model.weights_device).train(module.training)
+                module.adapter = Rescale(module.out_features, self._model.weights_device).train(module.training)
             elif isinstance(module, Norm) and ".attn." not in name:
                 self._norms.append(module.float())
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
-        norms = {id(weight) for norm in self._norms for weight in norm.parameters()}
-        return {name: x for name, x in self._model.named_parameters() if ".adapter." in name or id(x) in norms}
+        """The trained parameters, by their names in the model."""
+        norm_weights = {id(weight) for norm in self._norms for weight in norm.parameters()}
+        trained = {}
+        for name, weight in self._model.named_parameters():
+            if ".adapter." in name or id(weight) in norm_weights:
+                trained[name] = weight
+        return trained
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.named_parameters().values())
@@ -117,6 +142,7 @@ class PrefixAdapter(Adapter):
 def read_prefix_adapter(
     model: GPT, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path
 ) -> PrefixAdapter:
+    """Attaches a stored adapter, whose tensors must be exactly those that its settings give this model."""
     check_integer(f"In {folder / ADAPTER_CONFIG_FILE}, version", config.get("version"))
     if config["version"] > VERSION:
         raise LitCacheError(f"{folder} has format version {config['version']}, newer than {VERSION}. Upgrade litcache.")
