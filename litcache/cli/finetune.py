@@ -14,8 +14,8 @@ from litcache.cli.parser import DEFAULT_MODEL, Command
 from litcache.devices import weight_dtype
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import encode_rows
-from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs, read_options
-from litcache.finetune.plan import read_plan
+from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs
+from litcache.finetune.plan import read_options, read_plan
 from litcache.finetune.rows import read_rows
 from litcache.loading import LoadedModel
 from litcache.model.config import presets
@@ -25,7 +25,8 @@ _CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "ada
 
 @dataclass
 class FinetuneFiles:
-    """
+    """These options name what finetuning reads and writes.
+
     Args:
         data: A JSON, JSONL, CSV or text file, or a folder with such files for training and validation.
         out_dir: A new folder for the result, the log and the state to resume from.
@@ -38,6 +39,7 @@ class FinetuneFiles:
 
 
 def add_training_options(command: Command, own: type[Any], eval_skip: Sequence[str] = ()) -> None:
+    """Adds the flags that all training has, and those of the dataclass `own`."""
     command.add("Data", DataArgs)
     command.add("Method", own)
     command.add("Training", LoopArgs)
@@ -47,6 +49,7 @@ def add_training_options(command: Command, own: type[Any], eval_skip: Sequence[s
 
 
 def training_keywords(command: Command, own: type[Any]) -> dict[str, Any]:
+    """The parsed flags, as the keywords that `read_plan` takes."""
     if command.values["data"] is None:
         raise LitCacheError("There is nothing to train on. Give --data FILE.")
     flat = command.arguments(DataArgs) | command.arguments(own) | command.arguments(LoopArgs)
@@ -54,7 +57,7 @@ def training_keywords(command: Command, own: type[Any]) -> dict[str, Any]:
 
 
 def load_for_training(command: Command, **others: Any) -> LLM:
-    """On the CPU: training moves a copy of its own to the devices."""
+    """Loads the model on the CPU, since training moves a copy of its own to the devices."""
     torch.manual_seed(command.values["seed"])
     full_width = weight_dtype(command.values["precision"]) is torch.float32
     options: dict[str, Any] = command.arguments(LLM.load) | {"precision": "32-true" if full_width else None}

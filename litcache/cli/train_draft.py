@@ -16,7 +16,8 @@ _REPLIES_AT_ONCE = 16
 
 @dataclass
 class DraftFiles:
-    """
+    """These options name what the training of a drafter reads and writes.
+
     Args:
         data: Prompts like those to come, in any file that finetune reads. Replies in it are not used.
         out_dir: A new folder for the drafter, the log and the state to resume from.

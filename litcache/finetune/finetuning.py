@@ -15,10 +15,11 @@ from litcache.adapters.peft import LoRA
 from litcache.adapters.prefix import PrefixAdapter
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import Dataset, encode_rows
-from litcache.finetune.loop import Task, say, train
+from litcache.finetune.loop import Task, train
 from litcache.finetune.objective import NextToken
 from litcache.finetune.options import MethodArgs
 from litcache.finetune.plan import TrainingPlan
+from litcache.finetune.progress import say
 from litcache.finetune.replica import launch
 from litcache.finetune.state import Metrics
 from litcache.gpt import GPT
@@ -40,71 +41,87 @@ def finetune(
     fabric: Fabric | None = None,
     objective: type[NextToken] = NextToken,
 ) -> list[Metrics]:
+    """Trains the model in place, saves the result in the plan's folder, and returns the rows of the log."""
+    method = _choose_method(loaded, plan.method)
+    _warn_of_idle_options(plan.method, method, continuing=loaded.adapter is not None)
     dataset = encode_rows(plan.rows, loaded.assets, loaded.model.config, plan.options, loaded.untrained)
-    method = plan.method.method or (loaded.adapter.method if loaded.adapter else "full" if loaded.untrained else "lora")
+    had_adapter = loaded.adapter is not None
+    earlier_assets = loaded.assets
+    task = None
+    loaded.check_source()
+    try:
+        if not had_adapter and method != "full":
+            loaded.adapter = _new_adapter(loaded, method, plan)
+        loaded.assets = dataset.assets
+        fabric = fabric or launch(plan.options)
+        task = _Finetuning(loaded, dataset, method, plan, reply, objective)
+        return train(fabric, task, plan.options, plan.folder)
+    except BaseException:
+        if task is None or not task.has_applied:  # no weight has changed, so the model can be as it was
+            loaded.assets = earlier_assets
+            if not had_adapter:
+                loaded.remove_adapter()
+        raise
+
+
+def _choose_method(loaded: LoadedModel, given: MethodArgs) -> str:
+    """Returns the method that was asked for, or the default one. Refuses one that cannot train this model."""
+    if given.method:
+        method: str = given.method
+    elif loaded.adapter is not None:
+        method = loaded.adapter.method
+    else:
+        method = "full" if loaded.untrained else "lora"
     loaded.require_whole(f"Finetuning by the method {method}", floats=method == "full" or loaded.source is None)
     if loaded.adapter is not None and loaded.adapter.method != method:
         raise LitCacheError(
             f"This model has an adapter of method {loaded.adapter.method}, so it cannot train {method}. "
             "Start from the base model, or from a merged one, which `litcache export` makes."
         )
-    _warn_of_idle_options(plan.method, method, loaded.adapter is not None)
-    adapter, assets, task = loaded.adapter, loaded.assets, None
-    loaded.check_source()
-    try:
-        if adapter is None and method != "full":
-            loaded.adapter = _new_adapter(loaded, method, plan)
-        loaded.assets = dataset.assets
-        fabric = fabric or launch(plan.options)
-        task = _Finetuning(loaded, dataset, method, plan, reply, objective)
-        weights, history = train(fabric, task, plan.options, plan.folder)
-    except BaseException:
-        if task is None or not task.has_applied:
-            loaded.assets = assets
-            if adapter is None:
-                loaded.remove_adapter()
-        raise
-    task.apply(weights)
-    if fabric.is_global_zero:
-        loaded.save_into(plan.folder.path)
-        say(f"Saved in {plan.folder.path}.")
-    if method == "full":
-        loaded.set_source(str(plan.folder.path.resolve()))
-        loaded.untrained = False
-    fabric.barrier()
-    return history
+    return method
 
 
 def _warn_of_idle_options(given: MethodArgs, method: str, continuing: bool) -> None:
-    used = "" if continuing else {"lora": "lora_", "full": ""}.get(method, "adapter_")
-    changed = [name for name, value in asdict(given).items() if value != getattr(MethodArgs, name) and name != "method"]
-    if idle := [name for name in changed if not (used and name.startswith(used))]:
+    """Names the options that were set, and that belong to another method or to a new adapter."""
+    idle = []
+    for name, value in asdict(given).items():
+        if name == "method" or value == getattr(MethodArgs, name):
+            continue
+        owner = name.partition("_")[0]  # "lora" or "adapter"
+        if continuing or not method.startswith(owner):
+            idle.append(name)
+    if idle:
         cause = "the model's own adapter is trained further" if continuing else f"the method is {method}"
         warnings.warn(f"{', '.join(idle)} will have no effect, since {cause}.", stacklevel=2)
 
 
 def _new_adapter(loaded: LoadedModel, method: str, plan: TrainingPlan[MethodArgs]) -> Adapter:
-    model, given, seed = loaded.model, plan.method, plan.options.loop.seed
+    model = loaded.model
+    given = plan.method
+    seed = plan.options.loop.seed
     if method != "lora":
         return PrefixAdapter(model, method, given.adapter_prompt_length, given.adapter_start_layer, seed)
-    targets, alpha = linear_targets(model, loaded.family), given.lora_alpha or 2 * given.lora_r
+    targets = linear_targets(model, loaded.family)
+    alpha = given.lora_alpha or 2 * given.lora_r
     pairs = new_pairs(model, targets, given.target_names, given.roles, given.lora_r, alpha, seed)
     return LoRA(model, pairs, targets, given.lora_dropout)
 
 
 def working_copy(model: GPT, trained: Sequence[nn.Parameter]) -> GPT:
-    """For Fabric to move and wrap. It shares the frozen weights, and has float32 copies of the others."""
-    wanted = set(map(id, trained))
-    weights = {
-        id(weight): nn.Parameter(weight.detach().to(torch.float32, copy=True))
-        if id(weight) in wanted
-        else nn.Parameter(weight.detach(), requires_grad=False)
-        for weight in model.parameters()
-    }
+    """Returns a copy for Fabric to move and wrap. It shares the frozen weights, and has the others as float32."""
+    trained_ids = set(map(id, trained))
+    weights = {}
+    for weight in model.parameters():
+        if id(weight) in trained_ids:
+            weights[id(weight)] = nn.Parameter(weight.detach().to(torch.float32, copy=True))
+        else:
+            weights[id(weight)] = nn.Parameter(weight.detach(), requires_grad=False)
     return copy.deepcopy(model, weights)
 
 
 class _Finetuning(Task):
+    """This task trains a working copy of the user's model, and copies the weights back for samples and at the end."""
+
     def __init__(
         self,
         loaded: LoadedModel,
@@ -114,8 +131,12 @@ class _Finetuning(Task):
         reply: SampleReply,
         objective: type[NextToken],
     ) -> None:
-        self._loaded, self._reply, self._sample_length = loaded, reply, plan.options.eval.max_new_tokens
-        self.train, self.validation = dataset.train, dataset.validation
+        self._loaded = loaded
+        self._reply = reply
+        self._sample_length = plan.options.eval.max_new_tokens
+        self._folder = plan.folder.path
+        self.train = dataset.train
+        self.validation = dataset.validation
         model = loaded.model
         trained = loaded.adapter.parameters() if loaded.adapter else list(model.parameters())
         self.objective = objective(working_copy(model, trained))
@@ -130,6 +151,7 @@ class _Finetuning(Task):
 
     @torch.no_grad()
     def apply(self, weights: Mapping[str, Tensor]) -> None:
+        """Copies the trained weights into the user's model."""
         self.has_applied = True
         for name, weight in weights.items():
             self._loaded.model.get_parameter(name.removeprefix("model.")).copy_(weight)
@@ -143,3 +165,12 @@ class _Finetuning(Task):
             shown = self._loaded.assets.require_tokenizer().decode(prompt)
             say(f"  Prompt: {shown[-200:]!r}\n  Sample: {self._reply(prompt, self._sample_length)!r}")
         return {}
+
+    def finish(self, weights: Mapping[str, Tensor], history: Sequence[Metrics], is_first: bool) -> None:
+        self.apply(weights)
+        if is_first:
+            self._loaded.save_into(self._folder)
+            say(f"Saved in {self._folder}.")
+        if self._loaded.adapter is None:  # all the weights were trained, and the folder now holds them
+            self._loaded.set_source(str(self._folder.resolve()))
+            self._loaded.untrained = False

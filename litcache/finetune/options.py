@@ -1,14 +1,14 @@
 """The options of training. Each field is a keyword of `LLM.finetune` and a flag of the same name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from litcache.adapters.lora import ROLES
 from litcache.devices import weight_dtype
 from litcache.drafters.base import MAX_DRAFT
-from litcache.errors import LitCacheError, check_choice, check_integer, check_number, suggestion
+from litcache.errors import LitCacheError, check_choice, check_integer, check_number
 
 METHODS = ("lora", "adapter", "adapter_v2", "full")
 
@@ -16,14 +16,18 @@ _MAX_RANK = 4096
 
 
 def _check_integers(options: object, prefix: str, **minimums: int) -> None:
+    """Checks fields against their least values. One may be None only if that is its default."""
     for name, minimum in minimums.items():
-        if getattr(options, name) is not None or getattr(type(options), name) is not None:
-            check_integer(prefix + name, getattr(options, name), minimum)
+        value = getattr(options, name)
+        default = getattr(type(options), name)
+        if value is not None or default is not None:
+            check_integer(prefix + name, value, minimum)
 
 
 @dataclass(frozen=True)
 class DataArgs:
-    """
+    """These options say how the data is read.
+
     Args:
         prompt_column: The column or key that holds the prompt, if it has none of the usual names.
         response_column: The one that holds the reply.
@@ -31,6 +35,9 @@ class DataArgs:
         val_data: A file of examples for validation. Without one, some of the data is held out.
         val_split_fraction: The share that is held out, up to 200 examples; 0 is none.
         raw: Skip the chat template, and join prompt and reply as they are. The result then continues text.
+        template_kwargs: More variables for the chat template, such as enable_thinking. The result keeps them as its
+            defaults.
+        encoding: That of the data files, such as gbk or cp1251, if it is not UTF or Windows-1252.
     """
 
     prompt_column: str | None = None
@@ -39,19 +46,26 @@ class DataArgs:
     val_data: str | Path | None = None
     val_split_fraction: float = 0.05
     raw: bool = False
+    template_kwargs: Mapping[str, Any] | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         check_number("val_split_fraction", self.val_split_fraction, maximum=0.5)
         for name in ("prompt_column", "response_column", "text_column"):
             if not isinstance(getattr(self, name), str | None):
                 raise LitCacheError(f"{name} must be a column's name, not {getattr(self, name)!r}.")
+        if not isinstance(self.template_kwargs, Mapping | None):
+            raise LitCacheError(f"template_kwargs must be a dict, not {self.template_kwargs!r}.")
+        if self.template_kwargs and self.raw:
+            raise LitCacheError("template_kwargs cannot be used, because raw skips the chat template. Leave one out.")
         if self.text_column is not None and (self.prompt_column or self.response_column):
             raise LitCacheError("text_column cannot go with prompt_column or response_column. Leave one out.")
 
 
 @dataclass(frozen=True)
 class TrainArgs:
-    """
+    """These options, given under `train`, set the steps and the batches.
+
     Args:
         epochs: Passes over the data. Defaults to as many as max_steps takes, or else to 3; for a drafter, 6.
         max_steps: The most optimiser steps.
@@ -87,7 +101,8 @@ class TrainArgs:
 
 @dataclass(frozen=True)
 class EvalArgs:
-    """
+    """These options, given under `eval`, set the validations.
+
     Args:
         interval: Steps between validations; the last step always has one.
         max_new_tokens: The length of the sample reply that each validation prints; 0 is none.
@@ -102,7 +117,8 @@ class EvalArgs:
 
 @dataclass(frozen=True)
 class LoopArgs:
-    """
+    """These options set the optimiser and the devices.
+
     Args:
         lr: The peak learning rate of AdamW. The default suits the method and the model's width.
         weight_decay: Of AdamW, on matrices.
@@ -139,7 +155,8 @@ class LoopArgs:
 
 @dataclass(frozen=True)
 class MethodArgs:
-    """
+    """These options say which weights finetuning trains.
+
     Args:
         method: What is trained. Defaults to lora; to the method of the model's adapter, if it has one; and to full
             for random weights.
@@ -174,23 +191,28 @@ class MethodArgs:
     def __post_init__(self) -> None:
         check_choice("method", self.method or "lora", METHODS)
         check_integer("lora_r", self.lora_r, maximum=_MAX_RANK)
-        check_number("lora_alpha", 1 if self.lora_alpha is None else self.lora_alpha, above=True)
+        if self.lora_alpha is not None:
+            check_number("lora_alpha", self.lora_alpha, above=True)
         check_number("lora_dropout", self.lora_dropout, maximum=0.99)
         _check_integers(self, "", adapter_prompt_length=1, adapter_start_layer=0)
 
     @property
     def roles(self) -> list[str]:
+        """The kinds of layer that LoRA adapts."""
         return [role for role in ROLES if getattr(self, f"lora_{role}")]
 
     @property
     def target_names(self) -> list[str]:
-        given = [self.lora_targets] if isinstance(self.lora_targets, str) else self.lora_targets or []
-        return [name.strip() for names in given for name in str(names).split(",") if name.strip()]
+        """The names in `lora_targets`, which is a string with commas, or a list of such strings."""
+        given = self.lora_targets or ""
+        joined = given if isinstance(given, str) else ",".join(map(str, given))
+        return [name.strip() for name in joined.split(",") if name.strip()]
 
 
 @dataclass(frozen=True)
 class DraftArgs:
-    """
+    """These options shape a drafter and the replies that it learns from.
+
     Args:
         max_prompts: The model replies to this many of the prompts, drawn at random.
         max_new_tokens: The longest reply.
@@ -214,34 +236,9 @@ class DraftArgs:
 
 @dataclass(frozen=True)
 class TrainingOptions:
+    """These are the options that finetuning and the training of a drafter share."""
+
     data: DataArgs
     loop: LoopArgs
     train: TrainArgs
     eval: EvalArgs
-
-
-def take(group: type[Any], given: dict[str, Any]) -> Any:
-    """Removes a dataclass's fields from `given`."""
-    return group(**{field.name: given.pop(field.name) for field in fields(group) if field.name in given})
-
-
-def read_options(keywords: Mapping[str, Any], own: type[Any]) -> tuple[TrainingOptions, Any]:
-    """The options that all training has, and the dataclass `own`. `train` and `eval` are dicts."""
-    given = dict(keywords)
-    nested = []
-    for name, group in (("train", TrainArgs), ("eval", EvalArgs)):
-        if not isinstance(values := given.pop(name, None) or {}, Mapping):
-            raise LitCacheError(f"{name} must be a dict of options, not {values!r}.")
-        nested.append(take(group, rest := dict(values)))
-        _refuse_unknown(rest, [group], f"{name}.")
-    result = TrainingOptions(take(DataArgs, given), take(LoopArgs, given), *nested), take(own, given)
-    for name in given.keys() & {field.name for field in fields(TrainArgs)}:
-        raise LitCacheError(f"{name} is an option of train. Write train={{{name!r}: {given[name]!r}}}.")
-    _refuse_unknown(given, [DataArgs, LoopArgs, own], "")
-    return result
-
-
-def _refuse_unknown(given: Mapping[str, Any], groups: Sequence[type[Any]], prefix: str) -> None:
-    for name in given:
-        known = [field.name for group in groups for field in fields(group)]
-        raise LitCacheError(f"There is no option {prefix}{name}.{suggestion(name, known)}")
