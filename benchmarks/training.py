@@ -12,7 +12,7 @@ import torch
 from jsonargparse import auto_cli
 
 from litcache import LLM
-from litcache.finetune.examples import encode_rows
+from litcache.finetune.dataset import encode_rows
 from litcache.finetune.options import MethodArgs
 from litcache.finetune.plan import read_plan
 from litcache.finetune.schedule import Schedule

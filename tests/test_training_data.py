@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.finetune.options import DataArgs
-from litcache.finetune.rows import read_rows
-from litcache.text.replies import encode_replies
+from litcache.finetune.reading import read_rows
+from litcache.text.replies import ReplyEncoder
 
 PAIR = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content": "Yes,\nplease"}]
 ALPACA = {"instruction": "Café?", "output": "Yes,\nplease"}
@@ -109,7 +109,7 @@ def test_three_turns_under_a_template_that_rewrites_history(tmp_path):
     messages = [
         {"role": role, "content": x} for turn in turns for role, x in zip(("user", "assistant"), turn, strict=True)
     ]
-    ids, replies = encode_replies(tokenizer, messages, {}, [2])
+    ids, replies, *_ = ReplyEncoder(tokenizer, [2]).encode(messages, None, 999)
     assert tokenizer.decode(ids, False).count("<think>") == 1 and ids == tokenizer.encode(tokenizer.decode(ids, False))
     shown = [tokenizer.decode(ids[reply.start : reply.stop], False) for reply in replies]
     assert shown == ["a0<|im_end|>", "a1<|im_end|>", "<think>2</think> a2<|im_end|>"]
@@ -120,7 +120,8 @@ def test_a_token_that_spans_the_prompts_end_is_trained(tmp_path):
     core["model"]["vocab"]["ĊĊ"], core["model"]["merges"] = 259, [["Ċ", "Ċ"]]
     (tmp_path / "tokenizer.json").write_text(json.dumps(core))
     tokenizer = tiny.llm("dense", tmp_path).tokenizer
-    ids, (reply,) = encode_replies(tokenizer, [PAIR[0], {"role": "assistant", "content": "\n\n\nA"}], {}, [2])
+    messages = [PAIR[0], {"role": "assistant", "content": "\n\n\nA"}]
+    ids, (reply,), *_ = ReplyEncoder(tokenizer, [2]).encode(messages, None, 999)
     assert ids[reply.start] == 259 and ids[reply.stop - 1] == 2
     assert tokenizer.decode(ids[: reply.start]).endswith("assistant")
 
@@ -130,7 +131,7 @@ def test_rows_whose_prompt_fills_the_limit_are_named(folder, tmp_path):
     options = {"train": {"max_seq_length": 40, "global_batch_size": 16, "epochs": 1}, "eval": {"max_new_tokens": 0}}
     with pytest.warns(UserWarning, match=r"1 of 4 rows are left out.*item 2"):
         assert len(LLM.load(folder).finetune(rows, tmp_path / "out", **options)) == 1
-    with pytest.raises(LitCacheError, match="In all 1 rows the prompt fills"):
+    with pytest.raises(LitCacheError, match="1 of 1 rows are left out, as the prompt fills"):
         LLM.load(folder).finetune(rows[1:2], tmp_path / "other", **options)
 
 

@@ -1,6 +1,7 @@
 """`litcache finetune`."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,10 @@ from litcache.cli import shared
 from litcache.cli.parser import DEFAULT_MODEL, Command
 from litcache.devices import weight_dtype
 from litcache.errors import LitCacheError
-from litcache.finetune.examples import encode_rows
+from litcache.finetune.dataset import encode_rows
 from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs
 from litcache.finetune.plan import read_options, read_plan
-from litcache.finetune.rows import read_rows
+from litcache.finetune.reading import read_rows
 from litcache.loading import LoadedModel
 from litcache.model.config import presets
 
@@ -28,9 +29,10 @@ class FinetuneFiles:
     """These options name what finetuning reads and writes.
 
     Args:
-        data: A JSON, JSONL, CSV or text file, or a folder with such files for training and validation.
+        data: A JSON, JSONL, CSV, Parquet or text file, or a folder with such files for training and validation.
         out_dir: A new folder for the result, the log and the state to resume from.
-        dry_run: Print the examples as JSON lines, with the text and the part that is trained on, and train nothing.
+        dry_run: Print the examples as JSON lines, with the text, the part that is trained on and the tokens of each,
+            and train nothing.
     """
 
     data: Path | None = None
@@ -72,16 +74,21 @@ def main(argv: Sequence[str]) -> None:
     command.add("Files", FinetuneFiles)
     add_training_options(command, MethodArgs)
     command.parse(argv)
-    values, keywords = command.values, training_keywords(command, MethodArgs)
-    name = values["model"]
-    if (name in presets() and not Path(name).exists()) or name.endswith((".yaml", ".yml")):
-        values["init"], values["tokenizer_dir"] = "random", values["tokenizer_dir"] or DEFAULT_MODEL
+    values = command.values
+    keywords = training_keywords(command, MethodArgs)
+    if _is_config(values["model"]):
+        values["init"] = "random"
+        values["tokenizer_dir"] = values["tokenizer_dir"] or DEFAULT_MODEL
     if values["dry_run"]:
-        return _dry_run(values, keywords)
+        _dry_run(values, keywords)
+    else:
+        plan = read_plan(MethodArgs, values["data"], values["out_dir"], keywords)
+        load_for_training(command).session.finetune(plan)
 
-    plan = read_plan(MethodArgs, values["data"], values["out_dir"], keywords)
-    load_for_training(command).session.finetune(plan)
-    return None
+
+def _is_config(model: str) -> bool:
+    """Whether MODEL names a built-in config or a file of one, and so has no weights."""
+    return (model in presets() and not Path(model).exists()) or model.endswith((".yaml", ".yml"))
 
 
 def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
@@ -97,5 +104,7 @@ def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
             adapter=values["adapter"],
             revision=values["revision"],
         )
-    for example in encode_rows(rows, loaded.assets, loaded.model.config, options, values["init"] == "random").preview():
-        shared.write(json.dumps(example, ensure_ascii=False) + "\n")
+    dataset = encode_rows(rows, loaded.assets, loaded.model.config, options, untrained=values["init"] == "random")
+    writes_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
+    for example in dataset.preview():
+        shared.write(json.dumps(example, ensure_ascii=not writes_unicode) + "\n")

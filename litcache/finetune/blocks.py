@@ -1,5 +1,6 @@
 """DFlash's objective: fill in blocks after random anchors in the target's replies."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -9,21 +10,27 @@ from torch import Tensor, nn
 from litcache.caches.history import SequenceKey
 from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.finetune.examples import Example
-from litcache.finetune.objective import Objective, summed_loss
+from litcache.finetune.objective import Objective, as_indices, summed_loss
 from litcache.gpt import GPT
 from litcache.runtime.plan import Append, Plan
 from litcache.runtime.setup import CacheOptions
 
 _KEPT_FEATURE_BYTES = 2**31
 _BLOCKS_AT_ONCE = 64
+_NO_LABEL = -1
 
 
 class _Target:
-    """Not a module, so that Fabric leaves it alone. It is frozen, so its features are kept as far as they fit."""
+    """This is the model that the drafter learns from. It is not a module, so that Fabric leaves it alone.
+
+    Its weights never change, so the features of each example are kept, as far as they fit.
+    """
 
     def __init__(self, model: GPT, drafter: DFlash) -> None:
-        self.model, self.embedding = model, drafter.embedding_for(model)
-        self._drafter, self._room = drafter, _KEPT_FEATURE_BYTES
+        self.model = model
+        self.embedding = drafter.embedding_for(model)
+        self._drafter = drafter
+        self._room = _KEPT_FEATURE_BYTES
         self._kept: dict[bytes, Tensor] = {}
 
     def features(self, examples: Sequence[Example]) -> list[Tensor]:
@@ -57,75 +64,103 @@ class _Target:
 
 
 class BlockFilling(Objective):
+    """The drafter sees a reply up to one of its tokens, the anchor, and guesses the block of tokens that follows."""
+
     def __init__(self, drafter: DFlash, target: GPT, anchors: int) -> None:
         super().__init__()
-        self._target, self._anchors = _Target(target, drafter), anchors
+        self._target = _Target(target, drafter)
+        self._anchors = anchors
         self.drafter = drafter.to(target.weights_device)
         head = drafter.head_for(target)
         self._head = head.detach() if isinstance(head, Tensor) else head
+
         vocabulary = drafter.config.vocabulary or range(target.config.vocab_size)
-        self._classes, self._labels = len(vocabulary), np.full(target.config.vocab_size, -1)
-        self._labels[list(vocabulary)] = np.arange(len(vocabulary))
+        self._classes = len(vocabulary)
+        self._label_of_token = np.full(target.config.vocab_size, _NO_LABEL)
+        self._label_of_token[list(vocabulary)] = np.arange(len(vocabulary))
+
+        # A guess counts only if all before it are right, so the early slots of a block weigh most.
         size = drafter.config.block_size
-        decay = np.exp(-np.arange(size - 1) / np.interp(size, [8, 10, 16], [4, 5, 7]))  # early slots matter most
+        decay_length = np.interp(size, [8, 10, 16], [4, 5, 7])
+        decay = np.exp(-np.arange(size - 1) / decay_length)
         self._slot_weights = decay / decay.sum()
 
     def blocks(self) -> Iterable[nn.Module]:
-        return ()  # the context is projected outside them
+        return ()  # the context is projected outside the drafter's blocks, so FSDP must gather it whole
 
     def weight(self, example: Example) -> int:
-        return min(self._anchors, int(example.trained.sum()) - 1)
+        return min(self._anchors, len(_anchors_of(example)))
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
-        anchors = [_anchors_of(x) for x in examples]
-        anchors = [some[torch.randperm(len(some))[: self._anchors].numpy()] for some in anchors]
+        anchors = [self._draw_anchors(example) for example in examples]
         slots = self._slots(self.drafter, examples, self._target.features(examples), anchors)
-        labels = np.concatenate([self._labels_after(x, some) for x, some in zip(examples, anchors, strict=True)])
-        weights = torch.from_numpy((labels >= 0) * self._slot_weights).to(slots.device, torch.float32)
-        targets = torch.from_numpy(labels.clip(0)).to(slots.device)
+        labels = np.concatenate(list(map(self._labels_after, examples, anchors)))
+        weights = np.where(labels == _NO_LABEL, 0, self._slot_weights)
 
         def head(rows: Tensor) -> Tensor:
             return self.drafter.logits(rows, self._head)
 
-        return summed_loss(head, self._classes, slots.flatten(0, 1), targets.flatten(), weights.flatten())
+        flat_labels = as_indices(labels.clip(min=0), slots.device).flatten()
+        flat_weights = torch.from_numpy(weights).to(slots.device, torch.float32).flatten()
+        return summed_loss(head, self._classes, slots.flatten(0, 1), flat_labels, flat_weights)
 
     @torch.no_grad()
     def tokens_per_step(self, drafter: DFlash, examples: Sequence[Example]) -> float:
-        """What greedy decoding of these replies would give, with whole blocks."""
+        """Returns how many tokens a step greedy decoding of these replies would give, with whole blocks."""
         drafter.to(self._target.model.weights_device)
-        tokens = steps = 0
+        tokens = 0
+        steps = 0
         for example in examples:
-            anchors, features, runs = _anchors_of(example), self._target.features([example]), []
-            for some in np.array_split(anchors, -(-len(anchors) // _BLOCKS_AT_ONCE)):
-                guesses = drafter.logits(self._slots(drafter, [example], features, [some]), self._head).argmax(-1)
-                runs += (guesses.cpu().numpy() == self._labels_after(example, some)).cumprod(1).sum(1).tolist()
-            done = 0
-            while done < len(runs):
-                done, steps = done + runs[done] + 1, steps + 1
-            tokens += len(runs)
+            accepted = self._accepted_after_each_anchor(drafter, example)
+            position = 0
+            while position < len(accepted):
+                position += accepted[position] + 1  # and the target's own token
+                steps += 1
+            tokens += len(accepted)
         return tokens / steps
+
+    def _accepted_after_each_anchor(self, drafter: DFlash, example: Example) -> list[int]:
+        """Counts the right guesses before the first wrong one, in the block after each anchor."""
+        all_anchors = _anchors_of(example)
+        features = self._target.features([example])
+        accepted: list[int] = []
+        for anchors in np.array_split(all_anchors, math.ceil(len(all_anchors) / _BLOCKS_AT_ONCE)):
+            slots = self._slots(drafter, [example], features, [anchors])
+            guesses = drafter.logits(slots, self._head).argmax(-1).cpu().numpy()
+            right_so_far = np.logical_and.accumulate(guesses == self._labels_after(example, anchors), axis=1)
+            accepted += np.count_nonzero(right_so_far, axis=1).tolist()
+        return accepted
+
+    def _draw_anchors(self, example: Example) -> np.ndarray:
+        anchors = _anchors_of(example)
+        drawn: np.ndarray = anchors[torch.randperm(len(anchors))[: self._anchors].numpy()]
+        return drawn
 
     def _slots(
         self, drafter: DFlash, examples: Sequence[Example], features: list[Tensor], anchors: list[np.ndarray]
     ) -> Tensor:
-        device, lengths = features[0].device, list(map(len, features))
-        positions = torch.cat([torch.arange(length, device=device) for length in lengths])
-        stored = drafter.keys_and_values(drafter.context(torch.cat(features).float()), positions)
-        contexts = [
-            DraftContext(own, places, *(torch.from_numpy(x).to(device, torch.int64) for x in (some, example.ids[some])))
-            for own, places, some, example in zip(
-                stored.split(lengths, dim=3), positions.split(lengths), anchors, examples, strict=True
-            )
-        ]
+        """The drafter's output for each slot of each block: [anchors of all examples, block size - 1, width]."""
+        device = features[0].device
+        lengths = [len(rows) for rows in features]
+        positions = [torch.arange(length, device=device) for length in lengths]
+        context = drafter.context(torch.cat(features).float())
+        stored = drafter.keys_and_values(context, torch.cat(positions)).split(lengths, dim=3)
+        contexts = []
+        for index, example in enumerate(examples):
+            anchor_positions = as_indices(anchors[index], device)
+            anchor_tokens = as_indices(example.ids[anchors[index]], device)
+            contexts.append(DraftContext(stored[index], positions[index], anchor_positions, anchor_tokens))
         slots: Tensor = drafter(contexts, lambda ids: self._target.embedding(ids).detach().float())
         return slots
 
     def _labels_after(self, example: Example, anchors: np.ndarray) -> np.ndarray:
-        """[anchors, block size - 1], with -1 past the end and for tokens outside the vocabulary."""
-        padded = np.concatenate([self._labels[example.ids], np.full(len(self._slot_weights), -1)])
-        labels: np.ndarray = padded[anchors[:, None] + 1 + np.arange(len(self._slot_weights))]
+        """Returns [anchors, block size - 1], with no label past the end or for a token outside the vocabulary."""
+        slots = len(self._slot_weights)
+        padded = np.concatenate([self._label_of_token[example.ids], np.full(slots, _NO_LABEL)])
+        labels: np.ndarray = padded[anchors[:, None] + 1 + np.arange(slots)]
         return labels
 
 
 def _anchors_of(example: Example) -> np.ndarray:
-    return example.trained.nonzero()[0][:-1]
+    """Every token of a reply but the last can be an anchor."""
+    return np.flatnonzero(example.trained)[:-1]

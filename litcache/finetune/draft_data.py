@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from litcache.finetune.examples import MAX_HELD_OUT, Example, hold_out
 from litcache.finetune.options import DraftArgs, TrainingOptions
 from litcache.finetune.plan import TrainingPlan
 from litcache.finetune.progress import ProgressReport, say
-from litcache.finetune.rows import TrainingRow, name_places
+from litcache.finetune.rows import RowList, TrainingRow, name_places
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
 from litcache.text.prompts import checked_messages, render_messages
@@ -31,7 +31,7 @@ _TEXT_PROMPT_LENGTH = 64  # a plain text is cut into prompts of so many tokens, 
 def choose_prompts(loaded: LoadedModel, plan: TrainingPlan[DraftArgs]) -> tuple[list[list[int]], list[list[int]]]:
     """Returns the prompts for training, and those for validation. None occurs twice."""
     drawer = _PromptDrawer(loaded, plan.options)
-    validation = drawer.draw(plan.rows.validation or [], MAX_HELD_OUT)
+    validation = drawer.draw(plan.rows.validation or RowList(), MAX_HELD_OUT)
     training = drawer.draw(plan.rows.train, plan.method.max_prompts)
     if not validation:
         held = hold_out(len(training), plan.options) or {0}
@@ -97,7 +97,7 @@ class _PromptDrawer:
         self._seen: set[tuple[int, ...]] = set()
         self.limit = min(options.train.max_seq_length or _PROMPT_LENGTH, loaded.model.max_seq_length - 2)
 
-    def draw(self, rows: Sequence[TrainingRow], count: int) -> list[list[int]]:
+    def draw(self, rows: RowList, count: int) -> list[list[int]]:
         prompts: list[list[int]] = []
         too_long = []
         for index in np.random.default_rng(self._options.loop.seed).permutation(len(rows)):

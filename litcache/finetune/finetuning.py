@@ -14,7 +14,7 @@ from litcache.adapters.lora import linear_targets, new_pairs
 from litcache.adapters.peft import LoRA
 from litcache.adapters.prefix import PrefixAdapter
 from litcache.errors import LitCacheError
-from litcache.finetune.examples import Dataset, encode_rows
+from litcache.finetune.dataset import Dataset, encode_rows
 from litcache.finetune.loop import Task, train
 from litcache.finetune.objective import NextToken
 from litcache.finetune.options import MethodArgs

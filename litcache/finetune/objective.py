@@ -17,7 +17,7 @@ _LOGITS_AT_ONCE = 2**25
 
 
 class Objective(nn.Module, ABC):
-    """Its parameters that require a gradient are trained."""
+    """An objective turns examples into a loss. Those of its parameters that require a gradient are trained."""
 
     activation_checkpointing = False
 
@@ -30,7 +30,12 @@ class Objective(nn.Module, ABC):
         """The parts that FSDP gathers one at a time."""
 
     def weight(self, example: Example) -> int:
+        """How many terms the example adds to the sum of the losses."""
         return int(example.trained.sum())
+
+
+def as_indices(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, torch.int64)
 
 
 def summed_loss(
@@ -44,30 +49,39 @@ def summed_loss(
 
     size = max(1, _LOGITS_AT_ONCE // classes)
     *early, last = [slice(start, start + size) for start in range(0, len(x), size)]
-    total: Tensor = sum([checkpoint(part, rows, use_reentrant=False) for rows in early]) + part(last)
+    # The backward pass begins with the last part, so only the logits of the others are worth computing again.
+    early_losses = [checkpoint(part, rows, use_reentrant=False) for rows in early]
+    total: Tensor = sum(early_losses) + part(last)
     return total
 
 
 class NextToken(Objective):
+    """This is the usual objective: the cross-entropy of each trained token, given the tokens before it."""
+
     def __init__(self, model: GPT) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
-        ends = [int(example.trained.nonzero()[0][-1]) for example in examples]  # nothing later has any effect
-        cut = [Example(x.ids[: end + 1], x.trained[: end + 1]) for x, end in zip(examples, ends, strict=True)]
-        x, _ = self.model.run_blocks(self._step([example.ids[:-1] for example in cut]))
-        rows = np.concatenate([example.trained[1:] for example in cut]).nonzero()[0]
-        labels = np.concatenate([example.ids[example.trained] for example in cut])
-        rows_, labels_ = (torch.from_numpy(array).to(x.device, torch.int64) for array in (rows, labels))
-        hidden = self.model.transformer.ln_f(x[0, rows_])
-        return summed_loss(self.model.lm_head, self.model.config.vocab_size, hidden, labels_)
+        examples = [_up_to_last_trained(example) for example in examples]
+        x, _ = self.model.run_blocks(self._step([example.ids[:-1] for example in examples]))
+        predicts_trained = np.concatenate([example.trained[1:] for example in examples])
+        rows = as_indices(np.flatnonzero(predicts_trained), x.device)
+        labels = as_indices(np.concatenate([example.ids[example.trained] for example in examples]), x.device)
+        hidden = self.model.transformer.ln_f(x[0, rows])
+        return summed_loss(self.model.lm_head, self.model.config.vocab_size, hidden, labels)
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.transformer.h
 
     def _step(self, sequences: Sequence[np.ndarray]) -> Step:
         device = next(self.model.parameters()).device
-        tokens = torch.from_numpy(np.concatenate(sequences)).to(device, torch.int64)
+        tokens = as_indices(np.concatenate(sequences), device)
         lengths = [len(ids) for ids in sequences]
         return Step.packed(tokens, lengths, self.model.long_rope_after, self.activation_checkpointing)
+
+
+def _up_to_last_trained(example: Example) -> Example:
+    """No later token has any effect on the loss."""
+    length = np.flatnonzero(example.trained)[-1] + 1
+    return Example(example.ids[:length], example.trained[:length])

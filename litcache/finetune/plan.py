@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 from litcache.errors import LitCacheError, suggestion
 from litcache.files import as_path
 from litcache.finetune.options import DataArgs, DraftArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs, TrainingOptions
-from litcache.finetune.rows import Data, TrainingRows, read_rows
+from litcache.finetune.reading import Data, read_rows
+from litcache.finetune.rows import TrainingRows
 from litcache.finetune.state import RunFolder
 
 Method = TypeVar("Method", MethodArgs, DraftArgs)

@@ -22,7 +22,7 @@ class ProgressReport:
     The pauses between lines double, up to a minute, so the first line comes soon and a long log stays short.
     """
 
-    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+    def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
         self._title = title
         self._total = total
         self._unit = unit
@@ -60,6 +60,8 @@ class ProgressReport:
             self._next_line_at = now + self._pause
 
     def _line(self, seconds: float, note: str) -> str:
+        if self._total is None:
+            return f"{self._title}: {self._done:,} {self._unit}"
         seconds_each = seconds / max(1, self._done - self._done_at_start)
         left = tqdm.format_interval(seconds_each * (self._total - self._done))
         parts = [f"{self._done:,} of {self._total:,} {self._unit}", note, f"{left} left"]

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice, repeat
 from typing import Any, NamedTuple
@@ -45,18 +45,23 @@ def field_name(name: str) -> str:
 
 def json_records(text: str, name: str, is_one: Callable[[list[Any]], bool]) -> dict[str, Any]:
     """The records of JSON lines, of a list, or of a list in a wrapper. `is_one` tells a list that is one record."""
+    return dict(each_json_record(text, name, is_one))
+
+
+def each_json_record(text: str, name: str, is_one: Callable[[list[Any]], bool]) -> Iterable[tuple[str, Any]]:
+    """The same, each after its place. JSON lines are parsed one at a time, as they are asked for."""
     try:
         whole = parse_json(text, name)
     except LitCacheError:
         if not _is_json_lines(text):
             raise
-        return {place: parse_json(line, place) for place, line in _placed_lines(text, name)}
+        return ((place, parse_json(line, place)) for place, line in _placed_lines(text, name))
 
     records, opening = _unwrap(whole, text)
     if not isinstance(records, list) or is_one(records):
-        return {f"{name}, line 1": records}
+        return [(f"{name}, line 1", records)]
     numbered = enumerate(zip(records, _item_lines(text, opening), strict=False), start=1)
-    return {f"{name}, line {line}, item {number}": record for number, (record, line) in numbered}
+    return ((f"{name}, line {line}, item {number}", record) for number, (record, line) in numbered)
 
 
 def table_records(text: str, name: str, is_header: IsHeader, remedy: str) -> dict[str, dict[str, str]]:

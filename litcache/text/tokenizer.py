@@ -92,6 +92,9 @@ class Tokenizer:
         """Hides the special tokens in a message, so that `encode_escaped` spells them out as the text they are."""
         return self._quoting.escape(text)
 
+    def has_escapes(self, text: str) -> bool:
+        return self._quoting.has_escapes(text)
+
     def encode_escaped(self, text: str, marks: Sequence[int], limit: int | None = None) -> tuple[list[int], list[int]]:
         """As `encode_marked`, for what a chat template made of escaped messages."""
         if not self._quoting.has_escapes(text):
