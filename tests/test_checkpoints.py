@@ -236,6 +236,10 @@ def test_a_config_file_as_people_write_it(tmp_path):
     assert (config.norm_eps, config.layer_types) == (2e-5, ("gdn", "attention") * 2)
     with pytest.raises(LitCacheError, match="Did you mean 'n_layer'"):
         Config.from_file(tmp_path / "c.yaml", n_layers=2)
+    for name, model in (("c.yaml", tmp_path / "c.yaml"), ("model_config.yaml", tmp_path)):
+        (tmp_path / name).write_text("")
+        with pytest.raises(LitCacheError, match=f"{name} has no settings"):
+            LLM.load(model, init="random")
 
 
 def test_weights_read_late_come_from_the_same_file_or_not_at_all(folder, tmp_path, monkeypatch):

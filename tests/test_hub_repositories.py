@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import huggingface_hub
 import pytest
 import tiny
 import torch
@@ -153,6 +154,14 @@ def test_a_merged_model_beside_its_adapter_is_not_adapted_twice(hub, tmp_path):
         assert_close(logits("test/orphan"), tiny.uncached(llm.model, IDS))
 
 
+def test_a_stray_adapter_config_needs_the_network_only_once(hub):
+    (hub.folder("test/base") / "adapter_config.json").write_text("{}")
+    assert_close(logits("test/base"), logits(hub.folder("test/base")))
+    hub.asked.clear()
+    LLM.load("test/base")
+    assert hub.asked == []
+
+
 def test_an_adapter_that_carries_its_base(hub):
     llm = adapt(tiny.llm("dense"))
     llm.save(hub.folder("test/whole"))
@@ -160,8 +169,6 @@ def test_an_adapter_that_carries_its_base(hub):
 
 
 def test_offline_is_given_as_the_cause(hub, monkeypatch):
-    import huggingface_hub
-
     class AsInOlderClients(huggingface_hub.errors.LocalEntryNotFoundError, ValueError):
         pass
 

@@ -13,10 +13,11 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
-from test_adapters import adapt, load, shake
+from test_adapters import FIXTURES, adapt, load, shake
 from tiny import assert_close, edit_json
 
 from litcache import LLM, LitCacheError
+from litcache.checkpoint.digest import weights_digest
 from litcache.cli import main
 from litcache.model.recordable import needs_python
 
@@ -82,6 +83,7 @@ def stepped(llm, ids):
     """Through the caches. It fails if any part of the model has to run as a Python callback."""
     model = llm.model
     assert not any(map(needs_python, (model.transformer.wte, *model.transformer.h, model.lm_head)))
+    assert llm.complete(ids, max_new_tokens=1).backend == "native"
     model.set_kv_caches()
     return torch.cat([model.step({0: part})[0] for part in (ids[:-2], ids[-2:-1], ids[-1:])])
 
@@ -335,6 +337,17 @@ def test_a_replaced_base_is_noticed_and_a_cast_one_is_not(method, bases, tmp_pat
     changed.save_pretrained(base)
     with pytest.warns(UserWarning, match="trained on other weights"):
         load(tmp_path / "tuned")
+
+
+def test_the_digest_that_adapters_store_stays_the_same():
+    expected = "da3eee4f9ae04ce9d5ed09624db49e128d4c1bafc8b15456df00abeb496ed1fc"
+    assert weights_digest(LLM.load(FIXTURES / "model-v1").model, None) == expected
+
+
+def test_peft_does_not_take_our_lora_for_one_of_the_experts(bases, tmp_path):
+    llm = adapt(load(bases("qwen3_next")))
+    llm.save(tmp_path / "ours")
+    assert_close(peft_logits(bases("qwen3_next"), tmp_path / "ours"), tiny.uncached(llm.model, IDS))
 
 
 def test_a_dry_run_knows_the_added_tokens(bases, tmp_path, capsys):

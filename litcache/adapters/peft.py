@@ -116,6 +116,8 @@ class LoRA(Adapter):
 
     def _short_names(self) -> list[str]:
         """Names such as q_proj, if they choose exactly the adapted modules; otherwise an empty list."""
+        if self._model.config.n_expert:  # PEFT would take a bare down_proj to mean the experts' too
+            return []
         endings = sorted(set(map(short_name, self.pairs)))
         chosen = {name for name in self._known if any(matches(name, ending) for ending in endings)}
         return endings if chosen == self.pairs.keys() else []

@@ -21,6 +21,12 @@ _IDLE = {
     *("fan_in_fan_out", "merge_weights", "megatron_core", "qalora_group_size"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
+# Variants whose arithmetic or tensors are not those of LoRA or DoRA.
+_UNSUPPORTED = {
+    *("lora_bias", "use_qalora", "use_bdlora", "target_parameters", "trainable_token_indices", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "velora_config", "monteclora_config"),
+    *("megatron_config", "enable_lora"),
+}
 # The ways to start A and B that leave the base's weights alone. Others, such as PiSSA, rewrite them.
 _SAFE_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -89,11 +95,15 @@ class LoRASettings:
                 f"model's weights as they are. {_MERGE_IT}"
             )
         for name, value in self._raw.items():
-            if value and name not in _HONOURED and name not in _IDLE:
-                raise LitCacheError(
-                    f"{folder} is a LoRA with {name[:60]}={str(value)[:60]}, which is not supported. {_MERGE_IT} "
-                    f"If it is only a note, delete it from {self._path.name}."
-                )
+            if not value or name in _HONOURED or name in _IDLE:
+                continue
+            found = f"{folder} is a LoRA with {name[:60]}={str(value)[:60]}"
+            if name in _UNSUPPORTED:
+                raise LitCacheError(f"{found}, which is not supported. {_MERGE_IT}")
+            raise LitCacheError(
+                f"{found}, a setting that litcache does not know. {_MERGE_IT} "
+                f"If it is only a note, delete it from {self._path.name}."
+            )
 
     def _flag(self, name: str) -> bool:
         value = self._raw.get(name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def locate(
     repository = _Repository(model, token, revision, "a model")
     with repository.explaining_errors():
         folder = repository.cached_folder(CONFIG_FILE)
-        if folder and repository.knows_text_files(folder) and (has_weights(folder) or not weights):
+        if folder and repository.knows(folder, TEXT_FILES) and (has_weights(folder) or not weights):
             return folder
         return _download_model(repository, weights, check_config)
 
@@ -133,10 +133,10 @@ class _Repository:
         path = try_to_load_from_cache(self._id, self._full_name(file), revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
 
-    def knows_text_files(self, folder: Path) -> bool:
-        """Whether each file that text may need is either in this cached folder or known not to exist."""
+    def knows(self, folder: Path, files: Sequence[str]) -> bool:
+        """Whether each of the files is either in this cached folder or known not to exist."""
         snapshot = self._snapshot_of(folder)
-        return all((folder / file).exists() or self._absence_mark(snapshot, file).exists() for file in TEXT_FILES)
+        return all((folder / file).exists() or self._absence_mark(snapshot, file).exists() for file in files)
 
     def fetch(self, file: str) -> Path | None:
         """Downloads a file unless it is cached. Returns its folder, or None if the repository has no such file."""
@@ -243,11 +243,16 @@ def _download_model(repository: _Repository, weights: bool, check_config: Callab
 
 
 def _download_adapter(repository: _Repository) -> Path | None:
+    """The folder may turn out to have no weights: some merged models still carry an adapter's config."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     folder = repository.cached_folder(ADAPTER_CONFIG_FILE)
-    if folder and repository.knows_text_files(folder) and has_adapter_weights(folder):
-        return folder
+    if folder is not None:
+        knows_weights = has_adapter_weights(folder) or repository.knows(
+            folder, (ADAPTER_WEIGHTS_FILE, ADAPTER_TORCH_FILE)
+        )
+        if knows_weights and repository.knows(folder, TEXT_FILES):
+            return folder
     folder = repository.fetch(ADAPTER_CONFIG_FILE)
     if folder is None:
         return None

@@ -98,6 +98,8 @@ def refuse_unmerged(folder: Path) -> None:
 def read_config(folder: Path) -> Config:
     path = folder / CONFIG_FILE
     raw = {key: value for key, value in read_yaml_mapping(path).items() if value is not None}
+    if not raw:
+        raise LitCacheError(f"{path} has no settings. Restore the original file.")
     try:
         return _translate(raw)
     except LitCacheError as error:

@@ -102,7 +102,10 @@ class Config:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
         """A YAML file of this class's fields."""
-        return cls.from_mapping({"name": as_path(path).stem} | read_yaml_mapping(as_path(path)) | overrides, str(path))
+        values = read_yaml_mapping(as_path(path)) | overrides
+        if not values:
+            raise LitCacheError(f"{path} has no settings. Check the path.")
+        return cls.from_mapping({"name": as_path(path).stem} | values, str(path))
 
     @classmethod
     def from_mapping(cls, values: dict[str, Any], source: str) -> "Config":
