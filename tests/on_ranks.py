@@ -42,6 +42,37 @@ def check_logits(strategy):
     assert_close(tiny.uncached(many.model, IDS), tiny.uncached(one.model, IDS))
 
 
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *arguments):
+        return self.inner(*arguments) + 0.1
+
+
+def add_users_code(model, when):
+    """Modules and hooks that must see whole results, and be counted once."""
+    blocks = model.transformer.h
+    if when == "before":
+        blocks[0].mlp, blocks[1].attn = Wrapper(blocks[0].mlp), Wrapper(blocks[1].attn)
+        blocks[2].mlp.proj.register_forward_hook(lambda module, inputs, output: output.tanh())
+        blocks[2].attn.register_forward_hook(lambda module, inputs, output: output.tanh())
+    else:
+        blocks[3].mlp, blocks[4].mlp = Wrapper(blocks[3].mlp), torch.nn.Tanh()
+
+
+def check_users_code():
+    one, many = (LLM.load(FOLDER / "dense", distribute=None, precision="32-true") for _ in range(2))
+    for llm in (one, many):
+        add_users_code(llm.model, "before")
+    with pytest.warns(UserWarning, match="keeps all of 3 module"):
+        many.distribute("cpu", DEVICES, generate_strategy="tensor_parallel")
+    for llm in (one, many):
+        add_users_code(llm.model, "after")
+    assert_close(exercise(many), exercise(one))
+
+
 def check_caches_and_saving(strategy):
     cases = [{}, {"kv_dtype": "int8"}, {"kv_cache": "window", "kv_budget": 8}, {"quantize": "int8"}]
     cases += [{"kv_cache": "h2o", "kv_budget": 8}] * (DEVICES == 2 or strategy == "sequential")
@@ -94,4 +125,5 @@ def check_shares(strategy):
 for strategy in STRATEGIES:
     for check in (check_logits, check_caches_and_saving, check_decoding, check_shares):
         check(strategy)
+check_users_code()
 print("passed", flush=True)

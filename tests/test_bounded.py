@@ -132,3 +132,15 @@ def test_a_mistake_in_a_policy_is_named(policy, message):
 def test_what_cannot_work_is_refused_at_set_up(overrides, options, message):
     with pytest.raises(CacheError, match=message):
         tiny.model("dense", **overrides).set_kv_caches(**options)
+
+
+@pytest.mark.parametrize("budget", [49, 56, 57, 63, 64])
+def test_no_distance_in_an_endless_window_passes_the_context(budget, recwarn):
+    model = tiny.model("dense", n_layer=1, block_size=64)
+    model.set_kv_caches(1, 400, kv_cache="window", kv_budget=budget)
+    held = []
+    for length, token in enumerate(tiny.tokens(200), start=1):
+        model.step({0: [token]})
+        held.append(length - model.executor.pool.sequences[0].storage.states[0].tail_offset)
+    assert 56 <= max(held) <= 64  # the entries are at adjacent positions, so this bounds their distances
+    assert any("kv_budget is lowered" in str(warning.message) for warning in recwarn) == (budget > 56)

@@ -10,6 +10,7 @@ from plain_cache import PlainCache
 from tiny import assert_close
 
 from litcache import GPT, Block, CacheError
+from litcache.caches.storage import Storage
 from litcache.kvcache import DenseKVCache, HybridKVCache, KVCache, Mutable, RecurrentKVCache
 
 
@@ -52,7 +53,7 @@ def test_choice_of_logits_and_hidden_states(backend):
     assert_close(output.hidden[0][:, 1], seen[0][5:])
 
 
-def test_memory_follows_the_tokens_unless_it_is_fixed():
+def test_memory_follows_the_tokens():
     model = tiny.model("dense", block_size=262144)
     per_token = 4 * 2 * 2 * 12 * 4
     memory = model.set_kv_caches(batch_size=4)
@@ -61,10 +62,60 @@ def test_memory_follows_the_tokens_unless_it_is_fixed():
     assert 1000 * per_token <= memory.nbytes <= 1320 * per_token
     memory.truncate(0, 10)
     assert memory.nbytes == 64 * per_token
+
+
+@pytest.fixture
+def stores_made(monkeypatch):
+    """Each sequence's storage that is allocated, even for a moment."""
+    made, original = [], Storage.__init__
+    monkeypatch.setattr(Storage, "__init__", lambda *arguments: made.append(original(*arguments)))
+    return made
+
+
+def test_fixed_storage_is_all_that_is_ever_allocated(stores_made, tmp_path):
+    model, ids = tiny.model("dense", n_layer=1), tiny.tokens(128)
     memory = model.set_kv_caches(2, 128, fixed=True)
-    for action in (lambda: model.step({0: [1] * 128, 1: [1]}), lambda: memory.fork(0, 1), memory.reset):
+    model.step({0: ids[:100], 1: [1]})
+    memory.save(0, tmp_path / "cache")
+    for action, text in [
+        (lambda: memory.fork(0, 1), ids[:100]),
+        (lambda: memory.shift(1, 3, 50), ids[:3] + ids[50:101]),
+        (lambda: memory.load(1, tmp_path / "cache"), ids[:100]),
+        (memory.reset, []),
+    ]:
         action()
-        assert memory.nbytes == 2 * 128 * per_token
+        assert_close(model.step({1: ids[100:101]})[1], tiny.uncached(model, text + ids[100:101])[-1:])
+        assert len(stores_made) == 2 and memory.nbytes == 2 * 128 * 2 * 2 * 12 * 4
+
+
+def test_warm_conversations_make_way_in_fixed_storage(stores_made, tmp_path):
+    llm, prompts = tiny.llm("hybrid", batch_size=3), [tiny.tokens(20) + tiny.tokens(9, seed) for seed in range(5)]
+    expected = [tiny.greedy(llm.model, prompt, 4) for prompt in prompts]
+    llm.distribute("cpu", fixed_kv_cache_size=64)
+    for seq in range(3):
+        assert [reply.token_ids for reply in llm.complete(prompts, max_new_tokens=4)] == expected
+        llm.save_cache(tmp_path / "cache")
+        llm.load_cache(tmp_path / "cache")
+        llm.model.step({seq: [1, 2]})
+    assert len(stores_made) == 3
+    with pytest.warns(UserWarning, match="one more is allocated"):
+        assert llm.complete(prompts[0], max_new_tokens=4).token_ids == expected[0]
+    assert [llm.memory.length(seq) for seq in range(3)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("windowed", {}), ("hybrid", {"kv_cache": "h2o", "kv_budget": 16})], ids=["window", "budget"]
+)
+def test_a_window_or_a_budget_cuts_only_its_own_attention(kind, options, backend):
+    model, ids, sizes = tiny.model(kind, backend), tiny.tokens(300), []
+    memory = model.set_kv_caches(batch_size=2, **options)
+    expected = feed(model, ids, 1)
+    memory.reset()
+    model.step({1: ids[:7]})
+    model.lm_head.register_forward_hook(lambda module, inputs, output: sizes.append(output.size(1)))
+    logits = model.step({0: ids, 1: ids[7:50]})
+    assert sizes == [343]
+    assert_close(torch.cat([logits[0], logits[1]]), torch.cat([expected, expected[7:50]]))
 
 
 def test_a_sliding_layer_holds_only_its_window(backend):

@@ -5,8 +5,11 @@ import sys
 
 import gpu_cases
 import pytest
+import stores
 import tiny
 import torch
+
+from litcache.ops.gpu import GPUOperators
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The GPU kernels")]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -29,6 +32,11 @@ def test_steps_equal_the_reference(name):
 
 
 @needs_cuda
+def test_segments_with_a_count_for_each_head():
+    counts, steps = [(37, 0, 16), (1, 420, 5)], [(1, 0), (20, 3), (1, 1), (70, 0)]
+    stores.check_ragged_store(GPUOperators(), counts, steps, ("float32", "float16"), "cuda")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["dense", "hybrid", "recurrent"])
 def test_16_bit_steps_are_near_the_reference(name, dtype):

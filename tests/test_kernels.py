@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
+import stores
 import torch
 from tiny import assert_close
 
@@ -173,6 +174,11 @@ def test_attention(native, formats, heads, kv_heads, size, window):
     assert_close(
         *(run_cache(operators, DenseKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 1e-5
     )
+
+
+@pytest.mark.parametrize("formats", [("float32", "float32"), ("float16", "bfloat16"), ("int8", "int4")], ids="-".join)
+def test_attention_over_segments_with_a_count_for_each_head(native, formats):
+    stores.check_ragged_store(native, [(37, 0, 16), (1, 420, 5)], [(1, 0), (20, 3), (1, 1), (0, 1)], formats)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

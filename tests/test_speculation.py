@@ -86,9 +86,18 @@ def test_every_drafter_gives_the_plain_tokens(kind, cache, drafters):
 
 
 @pytest.mark.parametrize("name", ["ngram", "hybrid", "dflash"])
-def test_adaptive_drafting_gives_the_plain_tokens(name, drafters, backend):
-    llm = tiny.llm("hybrid", draft=drafters[name], backend=backend)
-    assert llm.complete(PROMPT, max_new_tokens=25).token_ids == tiny.greedy(llm.model, PROMPT, 25)
+def test_adaptive_drafting_gives_the_plain_tokens(name, drafters, backend, monkeypatch):
+    verified, account = [], Pacer.account
+
+    def with_a_steady_clock(self, sequences, rows, tokens, drafting, verifying):
+        verified.append(rows - sequences)
+        account(self, sequences, rows, tokens, drafting=0.0, verifying=1 + 0.01 * rows)
+
+    monkeypatch.setattr(Pacer, "account", with_a_steady_clock)
+    monkeypatch.setattr("litcache.generate.pacing._ROW_COST", 0)  # so that even an unsure drafter is tried
+    llm, prompt = tiny.llm("hybrid", draft=drafters[name], backend=backend), list(range(tiny.VOCAB))
+    assert llm.complete(prompt, max_new_tokens=12).token_ids == tiny.greedy(llm.model, prompt, 12)
+    assert verified[0] == 0 and any(verified)
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])

@@ -18,7 +18,7 @@ from litcache.ops.delta_rule import Gates
 triton = pytest.importorskip("triton")
 
 INTERPRETED = """
-import warnings, gpu_cases
+import warnings, gpu_cases, stores
 from litcache.runtime import trial
 from litcache.ops import gpu
 warnings.filterwarnings("error", "The GPU kernels")
@@ -29,6 +29,7 @@ def for_short_steps(name):  # the interpreter would take minutes over the prefil
 Interpreted = type("Interpreted", (gpu.GPUOperators,), {name: for_short_steps(name) for name in ("norm", "rope")})
 gpu.operators_for = lambda device: Interpreted(constants={})
 gpu._MAX_SPLITS, trial._TRIAL_STEPS = 2, (1,)
+stores.check_ragged_store(gpu.GPUOperators(), [(37, 0), (1, 70)], [(2, 0), (1, 1)], ("float32", "float16"))
 for name in gpu_cases.CASES:
     gpu_cases.check_case(name, "cpu", layers=3 if name in ("hybrid", "recurrent") else 2 if name == "windowed" else 1)
 """

@@ -112,10 +112,8 @@ class Engine:
         by_rank = self.executor.ranks.collect([bytes_in([pool.sequences[key].storage]) for key in keys])
         largest = [max(sizes) for sizes in zip(*by_rank, strict=True)]  # so that every rank decides alike
         self.prefix_cache.evict(dict(zip(keys, largest, strict=True)))
-        kept = {sequence.key for sequence in self.prefix_cache.sequences}
-        for key in keys:
-            if key not in kept:
-                pool.free(key)
+        for key in self.prefix_cache.forgotten(keys):
+            pool.free(key)
 
 
 def _choose(request: Request, append: Append, output: Output) -> _Outcome:

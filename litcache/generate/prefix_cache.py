@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from litcache.caches.history import History, SequenceKey, common_length
+from litcache.caches.history import History, SequenceKey, common_length, is_users
 from litcache.generate.scheduled import ScheduledRequest
 from litcache.runtime.plan import Reuse
 
@@ -25,6 +25,9 @@ class PoolView:
 
     def __getitem__(self, key: SequenceKey) -> History:
         return self._histories.get(key, History())
+
+    def keys(self) -> list[SequenceKey]:
+        return list(self._histories)
 
     def reuse(self, source: SequenceKey, target: SequenceKey, length: int) -> None:
         self.reuses.append(Reuse(source, target, length))
@@ -129,6 +132,11 @@ class PrefixCache:
         idle = [sequence for sequence in self.sequences[:-1] if sequence.request is None]
         while idle and (not self.reuse or sum(nbytes.get(sequence.key, 0) for sequence in idle) > MAX_IDLE_BYTES):
             self.sequences.remove(idle.pop(0))
+
+    def forgotten(self, keys: Iterable[SequenceKey]) -> list[SequenceKey]:
+        """Which of the pool's sequences are neither a user's nor kept by it any more, and so are to be freed."""
+        kept = {sequence.key for sequence in self.sequences}
+        return [key for key in keys if not is_users(key) and key not in kept]
 
     def _forget_useless(self, view: PoolView) -> None:
         for sequence in [sequence for sequence in self.sequences if sequence.request is None]:
