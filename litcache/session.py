@@ -89,6 +89,10 @@ class Session:
         return self.assets.require_tokenizer()
 
     @property
+    def batch_size(self) -> int:
+        return self.loop.cache_options.batch_size
+
+    @property
     def has_caches(self) -> bool:
         return self._loaded.model.executor is not None
 

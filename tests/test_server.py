@@ -26,7 +26,7 @@ from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.generate.options import GenerationOptions
 from litcache.kvcache import DenseKVCache
-from litcache.server.parsing import ReplyParser
+from litcache.server.parsing import CallPart, ContentPart, ReplyParser, ThinkingPart
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -293,7 +293,7 @@ def test_parsing_does_not_depend_on_how_text_arrives(thinking, text, expected):
     for pieces in (1, 2, 3, 5, 9, len(text)):
         cuts, parser = sorted(draw.sample(range(1, len(text)), pieces - 1)), ReplyParser(thinking, {"f": PARAMETERS})
         spans = zip([0, *cuts], [*cuts, None], strict=True)
-        deltas = [delta for start, stop in spans for delta in parser.push(text[start:stop], last=stop is None)]
-        calls = [json.loads(call["function"]["arguments"]) for x in deltas for call in x.get("tool_calls", ())]
-        joined = ["".join(delta.get(field, "") for delta in deltas) for field in ("reasoning_content", "content")]
+        parts = [part for start, stop in spans for part in parser.push(text[start:stop], last=stop is None)]
+        calls = [json.loads(part.arguments) for part in parts if isinstance(part, CallPart)]
+        joined = ["".join(x.text for x in parts if isinstance(x, kind)) for kind in (ThinkingPart, ContentPart)]
         assert (*joined, calls) == (*expected[:2], [{"city": "007", "days": 2}] * expected[2])

@@ -55,9 +55,12 @@ class Job:
         self._batched = not is_single(prompt)
         self._prompts: Sequence[Any] = prompt if self._batched else [prompt]
         # Every prompt is checked now. The ids of a batch are not kept but made again when needed: it may be very long.
-        for index in range(len(self._prompts)):
-            encoded = self._encode(index)
-        self._only = None if self._batched else encoded
+        self._only_prompt: Encoded | None = None
+        if self._batched:
+            for index in range(len(self._prompts)):
+                self._encode(index)
+        else:
+            self._only_prompt = self._encode(0)
 
     def __len__(self) -> int:
         return len(self._prompts) * self.options.num_samples
@@ -69,24 +72,28 @@ class Job:
 
     def __iter__(self) -> Iterator[Request]:
         for index in range(len(self._prompts)):
-            encoded = self._only or self._encode(index)
+            encoded = self._only_prompt or self._encode(index)
             for sample in range(self.options.num_samples):
                 yield self._request(encoded, sample)
 
     def _request(self, prompt: Encoded, sample: int) -> Request:
         options = self.options
-        ids, boundaries, continued = prompt
         grammar = None if self._grammar is None else self._grammar.copy()
-        tokenizer = self.assets.tokenizer
         return Request(
-            tokens=list(ids),
-            boundaries=boundaries,
-            max_length=min(len(ids) + options.max_new_tokens, self.max_seq_length),
+            tokens=list(prompt.ids),
+            boundaries=prompt.boundaries,
+            max_length=min(len(prompt.ids) + options.max_new_tokens, self.max_seq_length),
             stop_ids=() if options.ignore_eos else self.assets.stop_ids,
             sampler=Sampler(self._sampling, self._seed(), sample, options.logits_processor, grammar, options.penalties),
-            text=TextStream(tokenizer, options.stops, ids if continued else ()) if tokenizer else None,
+            text=self._text_stream(prompt),
             alternatives=options.logprobs,
         )
+
+    def _text_stream(self, prompt: Encoded) -> TextStream | None:
+        if self.assets.tokenizer is None:
+            return None
+        context = prompt.ids if prompt.continued else ()
+        return TextStream(self.assets.tokenizer, self.options.stops, context, self.options.keep_special)
 
     def _seed(self) -> int:
         """Without a seed, a sampled reply draws one from PyTorch's generator."""

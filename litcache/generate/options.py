@@ -1,6 +1,6 @@
 """How replies are to be generated, as one value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -34,9 +34,10 @@ class GenerationOptions:
 
     # Only the server sets these.
     penalties: Penalties = field(default_factory=Penalties)
+    keep_special: Collection[str] = ()  # the special tokens that stay in a reply's text, for a parser to see
 
     def __post_init__(self) -> None:
-        self.sampling({})
+        self.sampling({})  # which checks the sampling options
         if self.schema is not None and self.ignore_eos:
             raise LitCacheError("json_schema cannot go with ignore_eos, since nothing may follow the JSON. Drop one.")
         check_integer("max_new_tokens", self.max_new_tokens)
@@ -47,12 +48,14 @@ class GenerationOptions:
         self._require("sys_prompt", isinstance(self.sys_prompt, str), "text")
         self._require("template_kwargs", isinstance(self.template_kwargs, dict), "a dict")
         self._require("logits_processor", callable(self.logits_processor), "a function")
-        stops_are_text = isinstance(self.stops, list | tuple) and all(isinstance(x, str) and x for x in self.stops)
-        self._require("stop", stops_are_text, "a string or a list of strings, none of them empty")
+        self._require("stop", _are_stop_strings(self.stops), "a string or a list of strings, none of them empty")
 
     @property
     def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        """`stop` as a list."""
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop or []
 
     @cached_property
     def schema(self) -> str | None:
@@ -71,6 +74,11 @@ class GenerationOptions:
         )
 
     def _require(self, name: str, is_right: bool, description: str) -> None:
+        """Refuses an option that is set, and is not right."""
         value = getattr(self, name)
         if value is not None and not is_right:
             raise LitCacheError(f"{name} must be {description}, not {value!r}.")
+
+
+def _are_stop_strings(stops: object) -> bool:
+    return isinstance(stops, list | tuple) and all(isinstance(stop, str) and stop != "" for stop in stops)

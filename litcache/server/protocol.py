@@ -1,72 +1,68 @@
-"""The bodies of requests, and what they mean as arguments of `LLM.complete`."""
+"""The bodies of OpenAI's requests, and what they mean as a prompt and `GenerationOptions`."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from litcache.errors import LitCacheError
 from litcache.files import parse_json
+from litcache.generate.job import Job
+from litcache.generate.options import GenerationOptions
 from litcache.generate.penalties import Penalties
+from litcache.server.parsing import CALL_TAGS, THINKING_TAGS
+from litcache.server.refusals import Refusal
+from litcache.server.replies import ChatWriter, ReplyWriter, TextWriter
+from litcache.session import Session
 from litcache.text.messages import read_messages
 
 MAX_CHOICES = 128
 
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Kind = TypeVar("Kind", bound="Body")
-
 _LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")  # which change no reply
+_UNTIL_THE_CONTEXT_IS_FULL = 2**31  # as max_new_tokens
+_LONGEST_TOKEN_ID = 9  # in digits
 
-
-class Refusal(Exception):
-    """An error as OpenAI gives one."""
-
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message)
-        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-        self.status = status
-        self.body = {
-            "error": {
-                "message": message,
-                "type": kinds.get(status, "invalid_request_error"),
-                "param": param,
-                "code": code,
-            }
-        }
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Refusal":
-        if isinstance(error, LitCacheError):
-            return cls(str(error), code="context_length_exceeded" if "max_seq_length" in str(error) else None)
-        return error if isinstance(error, Refusal) else cls(f"The server failed ({type(error).__name__}).", status=500)
-
-
-def _unsupported(param: str, remedy: str = "Leave it out.") -> Refusal:
-    return Refusal(f"{param} is not supported as given. {remedy}", param, code="unsupported_parameter")
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_StopString = Annotated[str, Field(max_length=1024)]
+_StopStrings = Annotated[list[_StopString], Field(max_length=32)]
 
 
 class _Strict(BaseModel):
+    """An object that has only known fields, each of exactly its type."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class _StreamOptions(_Strict):
+    """The field `stream_options`."""
+
     include_usage: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
 class _ResponseFormat(_Strict):
+    """The field `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
 
     def wanted_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if not isinstance(schema := (self.json_schema or {}).get("schema"), dict):
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"}
+        schema = (self.json_schema or {}).get("schema")
+        if not isinstance(schema, dict):
             raise Refusal("response_format.json_schema needs a schema, as an object.", "response_format")
         return schema
 
 
 class Body(_Strict):
-    _neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # parameters that we lack, and the values that ask nothing
+    """The fields that both of the completion routes have."""
+
+    # Parameters that we lack, and the values with which they ask for nothing.
+    neutral_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
@@ -74,14 +70,10 @@ class Body(_Strict):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: (
-        Annotated[str, Field(max_length=1024)]
-        | Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=32)]
-        | None
-    ) = None
+    stop: _StopString | _StopStrings | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     ignore_eos: bool = False
@@ -90,89 +82,124 @@ class Body(_Strict):
     stream_options: _StreamOptions | None = None
 
     @classmethod
-    def parse(cls: type[Kind], data: bytes) -> Kind:
+    def parse(cls, data: bytes) -> "Body":
+        """Reads a body, and refuses by name whatever in it would be ignored."""
+        known = {}
+        for name, value in _json_object(data).items():
+            if value is None or name in _LABELS:
+                continue
+            if name in cls.model_fields:
+                known[name] = value
+            elif value not in cls.neutral_values.get(name, ()):
+                raise Refusal.unsupported(name[:60])
         try:
-            given = parse_json(data.decode("utf-8-sig"), "The body")
-        except UnicodeDecodeError:
-            raise Refusal("The body is not UTF-8.") from None
-        if not isinstance(given, dict):
-            raise Refusal("The body must be a JSON object.")
-        given = {name: value for name, value in given.items() if value is not None and name not in _LABELS}
-        for name in given.keys() - cls.model_fields.keys():
-            if given.pop(name) not in cls._neutral.get(name, ()):
-                raise _unsupported(name[:60])
-        try:
-            return cls.model_validate(given)
+            return cls.model_validate(known)
         except ValidationError as error:
-            first = error.errors()[0]
-            name = str(first["loc"][0]) if first["loc"] else None
-            raise Refusal(f"{'.'.join(map(str, first['loc']))[:100]}: {first['msg']}.", name) from None
+            raise _first_refusal(error) from None
 
-    def arguments(self, template: str) -> dict[str, Any]:
-        shared = ("temperature", "top_p", "min_p", "repetition_penalty", "stop", "seed", "ignore_eos")
-        return {name: getattr(self, name) for name in shared} | {
-            "top_k": 0 if self.top_k == -1 else self.top_k,
-            "num_samples": self.n,
-            "json_schema": self.response_format and self.response_format.wanted_schema(),
-        }
+    @abstractmethod
+    def arguments(self, session: Session) -> tuple[Any, GenerationOptions]:
+        """The prompt, or the batch of prompts, and how to reply."""
 
-    def penalties(self, vocab_size: int) -> Penalties:
-        if not all(key.isdecimal() and len(key) < 10 and int(key) < vocab_size for key in self.logit_bias):
-            raise Refusal(f"The keys of logit_bias must be token ids below {vocab_size}.", "logit_bias")
-        biases = {int(key): bias for key, bias in self.logit_bias.items()}
-        return Penalties(self.presence_penalty, self.frequency_penalty, biases)
+    @abstractmethod
+    def writer(self, model_name: str, job: Job) -> ReplyWriter:
+        """What puts the job's replies into this route's shape."""
+
+    @property
+    def wants_usage(self) -> bool:
+        """Whether a stream ends with a chunk that counts the tokens."""
+        return self.stream_options is not None and bool(self.stream_options.include_usage)
+
+    def _common_options(self, vocab_size: int) -> GenerationOptions:
+        return GenerationOptions(
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's clients turn it off with -1
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            stop=self.stop,
+            seed=self.seed,
+            num_samples=self.n,
+            ignore_eos=self.ignore_eos,
+            json_schema=None if self.response_format is None else self.response_format.wanted_schema(),
+            penalties=Penalties(self.presence_penalty, self.frequency_penalty, self._biases(vocab_size)),
+        )
+
+    def _biases(self, vocab_size: int) -> dict[int, float]:
+        for key in self.logit_bias:
+            if not key.isdecimal() or len(key) > _LONGEST_TOKEN_ID or int(key) >= vocab_size:
+                raise Refusal(f"The keys of logit_bias must be token ids below {vocab_size}.", "logit_bias")
+        return {int(key): bias for key, bias in self.logit_bias.items()}
 
 
 class TextBody(Body):
-    _neutral = {"best_of": (1,), "suffix": ("",), "echo": (False,)}
+    """The body of /v1/completions."""
+
+    neutral_values = {"best_of": (1,), "suffix": ("",), "echo": (False,)}
 
     prompt: str | list[Any]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
-    def arguments(self, template: str) -> dict[str, Any]:
-        batch = isinstance(self.prompt, list) and not all(isinstance(item, int) for item in self.prompt)
-        if batch and len(self.prompt) * self.n > MAX_CHOICES:
+    def arguments(self, session: Session) -> tuple[Any, GenerationOptions]:
+        is_batch = isinstance(self.prompt, list) and not all(isinstance(item, int) for item in self.prompt)
+        if is_batch and len(self.prompt) * self.n > MAX_CHOICES:
             raise Refusal(f"A request may ask for up to {MAX_CHOICES} replies in all. Split it.", "prompt")
-        own = {"prompt": self.prompt, "raw": True, "logprobs": self.logprobs, "max_new_tokens": self.max_tokens or 256}
-        return super().arguments(template) | own
+        common = self._common_options(session.config.vocab_size)
+        max_new_tokens = self.max_tokens or common.max_new_tokens
+        return self.prompt, replace(common, raw=True, logprobs=self.logprobs, max_new_tokens=max_new_tokens)
+
+    def writer(self, model_name: str, job: Job) -> ReplyWriter:
+        return TextWriter(model_name, job)
 
 
 class ChatBody(Body):
-    _neutral = {"store": (False,), "service_tier": ("auto", "default"), "modalities": (["text"],)}
+    """The body of /v1/chat/completions."""
 
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    neutral_values = {"store": (False,), "service_tier": ("auto", "default"), "modalities": (["text"],)}
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: list[dict[str, Any]] = []
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    @property
-    def functions(self) -> dict[str, Any]:
-        """The parameters of each function that the model may call."""
-        return {
-            x["function"]["name"]: x["function"].get("parameters") for x in self.tools if self.tool_choice == "auto"
-        }
-
-    def arguments(self, template: str) -> dict[str, Any]:
-        arguments, variables = super().arguments(template), dict(self.chat_template_kwargs)
+    def arguments(self, session: Session) -> tuple[Any, GenerationOptions]:
+        common = self._common_options(session.config.vocab_size)
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        self._check_tools(template)
-        if self.functions:
+        self._check_tools()
+
+        variables = dict(self.chat_template_kwargs)
+        if self._offers_tools:
             variables["tools"] = self.tools
-            if arguments["json_schema"] is not None:
-                raise _unsupported("response_format", "It would rule out calling the tools: send one or the other.")
-        if arguments["json_schema"] is not None:
+            if "tools" not in session.tokenizer.template_for(variables):
+                raise Refusal.unsupported("tools", "This model's chat template has no place for them.")
+            if common.json_schema is not None:
+                remedy = "It would rule out calling the tools: send one or the other."
+                raise Refusal.unsupported("response_format", remedy)
+        if common.json_schema is not None:
             variables.setdefault("enable_thinking", False)  # the schema binds from the first token
-        return arguments | {
-            "prompt": self._read_messages(),
-            "template_kwargs": variables,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-            "max_new_tokens": self.max_completion_tokens or self.max_tokens or 2**31,
-        }
+
+        options = replace(
+            common,
+            template_kwargs=variables,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            max_new_tokens=self.max_completion_tokens or self.max_tokens or _UNTIL_THE_CONTEXT_IS_FULL,
+            keep_special=THINKING_TAGS + CALL_TAGS if self._offers_tools else THINKING_TAGS,
+        )
+        return self._read_messages(), options
+
+    def writer(self, model_name: str, job: Job) -> ReplyWriter:
+        offered = self.tools if self._offers_tools else []
+        functions = {tool["function"]["name"]: tool["function"].get("parameters") for tool in offered}
+        return ChatWriter(model_name, job, functions, self.parallel_tool_calls)
+
+    @property
+    def _offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice == "auto"
 
     def _read_messages(self) -> list[dict[str, Any]]:
         try:
@@ -180,14 +207,28 @@ class ChatBody(Body):
         except LitCacheError as error:
             raise Refusal(str(error), "messages") from error
 
-    def _check_tools(self, template: str) -> None:
+    def _check_tools(self) -> None:
         if self.tool_choice not in ("auto", "none"):
-            raise _unsupported("tool_choice", "Use auto or none; to force a form, use response_format.")
+            raise Refusal.unsupported("tool_choice", "Use auto or none; to force a form, use response_format.")
         for tool in self.tools:
             function = tool.get("function")
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 raise Refusal("Each of tools needs a function with a name.", "tools")
-            if function.get("strict") and self.tool_choice == "auto":
-                raise _unsupported("tools", "Arguments are not constrained, so leave out strict.")
-        if self.functions and "tools" not in template:
-            raise _unsupported("tools", "This model's chat template has no place for them.")
+            if function.get("strict") and self._offers_tools:
+                raise Refusal.unsupported("tools", "Arguments are not constrained, so leave out strict.")
+
+
+def _json_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = parse_json(data.decode("utf-8-sig"), "The body")
+    except UnicodeDecodeError:
+        raise Refusal("The body is not UTF-8.") from None
+    if not isinstance(value, dict):
+        raise Refusal("The body must be a JSON object.")
+    return value
+
+
+def _first_refusal(error: ValidationError) -> Refusal:
+    first = error.errors(include_url=False, include_context=False, include_input=False)[0]
+    path = [str(step) for step in first["loc"]]
+    return Refusal(f"{'.'.join(path)[:100]}: {first['msg']}.", path[0] if path else None)

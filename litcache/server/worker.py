@@ -1,37 +1,60 @@
-"""One thread that runs the decode loop for every client."""
+"""One thread that runs the decode loop for every client: the server's continuous batching."""
 
 import asyncio
 import logging
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from litcache.generate.request import Request
 from litcache.generate.sampling import TokenLogprob
+from litcache.server.refusals import Refusal
 from litcache.session import Session
 
-# Prompt tokens in one step: few while others are waiting for their next token, and else few enough to let them in.
-_PROMPT_TOKENS_BESIDE_REPLIES, _PROMPT_TOKENS = 48, 256
+# The tokens that all prompts share in one step (chunked prefill).
+_PROMPT_TOKENS_BESIDE_REPLIES = 48  # few, since others are waiting for their next token
+_PROMPT_TOKENS = 256  # few enough to let a new call in soon
 
 _log = logging.getLogger("litcache.server")
 
 
-class Progress(NamedTuple):
+class ChoiceProgress(NamedTuple):
+    """What one of a call's replies has gained since it was last reported."""
+
     choice: int
     text: str
     logprobs: Sequence[TokenLogprob]
     finish_reason: str | None
 
 
+class _Reported(NamedTuple):
+    """How much of a reply has been passed to the event loop."""
+
+    pieces: int = 0
+    logprobs: int = 0
+
+
 class Order:
-    """The requests of one HTTP call. Its events are their progress, and then None or an error."""
+    """The requests of one HTTP call. The worker's thread reports their progress, and the event loop reads it."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = requests
-        self.events: asyncio.Queue[Progress | Exception | None] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-        self._sent = dict.fromkeys(range(len(requests)), (0, 0))  # pieces and log-probabilities, of those unfinished
+        self._event_loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[ChoiceProgress | Exception | None] = asyncio.Queue()  # None is the end
+        self._unfinished = dict.fromkeys(range(len(requests)), _Reported())
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether there is nothing more to report."""
+        return not self._unfinished
+
+    async def progress(self) -> AsyncIterator[ChoiceProgress]:
+        """Ends when every request has finished or been cancelled. If one fails, it raises a `Refusal`."""
+        while (event := await self._events.get()) is not None:
+            if isinstance(event, Exception):
+                raise Refusal.of(event)
+            yield event
 
     def cancel(self) -> None:
         for request in self.requests:
@@ -43,38 +66,41 @@ class Order:
         waiting = [request for request in self.requests if not request.done and request.key is None]
         return running + waiting[: max(0, share - len(running))]
 
-    def report(self) -> bool:
-        """Returns whether there is more to come."""
-        events: list[Progress | Exception | None] = []
-        for choice, (pieces, logprobs) in list(self._sent.items()):
+    def report(self) -> None:
+        """Passes on whatever the last step has added."""
+        for choice, reported in list(self._unfinished.items()):
             request = self.requests[choice]
             if request.error is not None:
-                events.append(request.error)
+                self._send(request.error)
                 self.cancel()
-            elif len(request.pieces) > pieces or request.finish_reason:
-                text = "".join(request.pieces[pieces:])
-                events.append(Progress(choice, text, request.logprobs[logprobs:], request.finish_reason))
-                self._sent[choice] = len(request.pieces), len(request.logprobs)
+            elif len(request.pieces) > reported.pieces or request.finish_reason:
+                text = "".join(request.pieces[reported.pieces :])
+                self._send(ChoiceProgress(choice, text, request.logprobs[reported.logprobs :], request.finish_reason))
+                self._unfinished[choice] = _Reported(len(request.pieces), len(request.logprobs))
             if request.done:
-                del self._sent[choice]
-        for event in events if self._sent else [*events, None]:
-            if not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(self.events.put_nowait, event)
-        return bool(self._sent)
+                del self._unfinished[choice]
+        if self.is_finished:
+            self._send(None)
+
+    def _send(self, event: ChoiceProgress | Exception | None) -> None:
+        if not self._event_loop.is_closed():
+            self._event_loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
 class Worker:
+    """Runs steps for as long as there are orders, and otherwise waits for one."""
+
     def __init__(self, session: Session) -> None:
-        self._loop = session.loop
-        self._batch_size = session.executor().pool.batch_size
-        self._arrivals: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._session = session
+        self._arrivals: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None tells it to stop
         self._orders: list[Order] = []
         self._thread = threading.Thread(target=self._run, name="litcache-decode", daemon=True)
         self._thread.start()
 
     @property
     def running(self) -> int:
-        return sum(request.key is not None for order in self._orders for request in order.requests)
+        """How many requests have a sequence in the batch."""
+        return len([request for order in self._orders for request in order.requests if request.key is not None])
 
     def submit(self, order: Order) -> None:
         self._arrivals.put(order)
@@ -84,27 +110,35 @@ class Worker:
         self._thread.join()
 
     def _run(self) -> None:
-        while True:
-            while not self._orders or not self._arrivals.empty():
-                if (order := self._arrivals.get()) is None:
-                    return
-                self._orders.append(order)
-                self._loop.submit(order.requests)
-            share = max(1, self._batch_size // len(self._orders))
+        while self._take_arrivals():
+            share = max(1, self._session.batch_size // len(self._orders))
             requests = [request for order in self._orders for request in order.active(share)]
             try:
                 self._step(requests)
             except Exception:
-                self._find_culprits([request for request in requests if request.key is not None] or requests)
-            self._orders = [order for order in self._orders if order.report()]
+                self._find_culprits(requests)
+            for order in self._orders:
+                order.report()
+            self._orders = [order for order in self._orders if not order.is_finished]
+
+    def _take_arrivals(self) -> bool:
+        """Takes in the new orders, waiting for one if there is nothing to do. Returns False when told to stop."""
+        while not self._orders or not self._arrivals.empty():
+            order = self._arrivals.get()
+            if order is None:
+                return False
+            self._orders.append(order)
+            self._session.loop.submit(order.requests)
+        return True
 
     def _step(self, requests: Sequence[Request]) -> None:
-        replying = any(request.is_replying for request in requests)
-        self._loop.step(requests, _PROMPT_TOKENS_BESIDE_REPLIES if replying else _PROMPT_TOKENS)
+        any_replying = any(request.is_replying for request in requests)
+        self._session.loop.step(requests, _PROMPT_TOKENS_BESIDE_REPLIES if any_replying else _PROMPT_TOKENS)
 
     def _find_culprits(self, requests: Sequence[Request]) -> None:
-        """A shared step has failed, so each takes the next alone. The loop makes good what the others lost."""
-        for request in requests:
+        """A shared step has failed, so each request in it takes the next alone. Those that fail again end there."""
+        in_the_step = [request for request in requests if request.key is not None]
+        for request in in_the_step or requests:
             try:
                 self._step([request])
             except Exception as error:

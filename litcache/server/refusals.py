@@ -1,0 +1,44 @@
+"""Errors, in the shape that OpenAI gives them."""
+
+from typing import Any
+
+from litcache.errors import LitCacheError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class Refusal(Exception):
+    """An error that is sent to the client. `param` names the field of the body that is at fault."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        """Any error as a refusal. Of one that the client did not cause, it tells only the type."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, LitCacheError):
+            is_too_long = "max_seq_length" in str(error)
+            return cls(str(error), code="context_length_exceeded" if is_too_long else None)
+        return cls(f"The server failed ({type(error).__name__}).", status=500)
+
+    @classmethod
+    def unsupported(cls, param: str, remedy: str = "Leave it out.") -> "Refusal":
+        return cls(f"{param} is not supported as given. {remedy}", param, code="unsupported_parameter")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        error_type = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 429:
+            return {"Retry-After": "1"}
+        if self.status == 408:  # the rest of the body is not waited for
+            return {"Connection": "close"}
+        return {}
