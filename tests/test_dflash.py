@@ -16,7 +16,7 @@ from tiny import assert_close
 from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.drafters.base import Ask
-from litcache.drafters.dflash.window import Ring, Window
+from litcache.drafters.dflash.window import ContextRing, ContextWindow
 
 # No extra can name it, since its pinned dependencies cannot be installed beside transformers.
 DFlashDraftModel = pytest.importorskip("dflash.model", reason="pip install --no-deps dflash==0.1.0").DFlashDraftModel
@@ -130,7 +130,7 @@ def test_loading_is_strict(change, cause, tmp_path):
     st.lists(st.tuples(st.sampled_from([0, 0, 0, 0, -1, -3, -12, 2]), st.integers(1, 11), st.integers(0, 2))),
 )
 def test_the_ring_equals_a_rebuild(size, moves):
-    window, ring, truth, projected = Window(size), Ring(), {}, []
+    window, ring, truth, projected = ContextWindow(size), ContextRing(), {}, []
 
     def project(rows, positions):
         projected.append(len(rows))

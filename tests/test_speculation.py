@@ -192,7 +192,7 @@ def test_ngram_follows_the_longest_and_then_the_latest_match():
 def test_pacing_on_a_simulated_clock(acceptance, cost, speed):
     pacer, draw, tokens, seconds = Pacer(), random.Random(0), 0, 0
     while tokens < 300:
-        count = pacer.wanted()
+        count = pacer.tokens_to_ask_for()
         draft = Draft([int(draw.random() < acceptance) for _ in range(count)], [0.9] * count)
         length = min(count, pacer.choose([draft]))
         new = [*draft.tokens[:length], 0].index(0) + 1

@@ -18,6 +18,7 @@ from litcache.loading import LoadedModel
 def load_drafter(
     name: str | Path, target: LoadedModel, token: str | None, dtype: torch.dtype | None, quantize: str | None
 ) -> Drafter:
+    """`name` is "ngram", or else the folder or hub name of a DFlash drafter or a small model."""
     if name == "ngram":
         return NgramDrafter()
     try:
@@ -25,17 +26,21 @@ def load_drafter(
     except LitCacheError as error:
         raise LitCacheError(f"draft must be 'ngram', a small model or a DFlash drafter. {error}") from error
     if is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
-        return DFlashDrafter(read_dflash(folder, target.model.config, dtype), target.model)
+        dflash = read_dflash(folder, target.model.config, dtype)
+        return DFlashDrafter(dflash, target.model)
+
     small = LoadedModel.open(folder, token=token, dtype=dtype)
     _check_vocabulary(name, small, target)
     small.realize(quantize)
-    small.model.backend, small.model.threads = target.model.backend, target.model.threads
+    small.model.backend = target.model.backend
+    small.model.threads = target.model.threads
     return ModelDrafter(small.model)
 
 
 def _check_vocabulary(name: str | Path, small: LoadedModel, target: LoadedModel) -> None:
-    """Special tokens may differ, as between a base model and its instruction model."""
-    theirs, ours = small.assets.tokenizer, target.assets.tokenizer
+    """Refuses a drafter with other token ids. Special tokens may differ, as between a base and an instruction model."""
+    theirs = small.assets.tokenizer
+    ours = target.assets.tokenizer
     if theirs is None or ours is None:
         agree = small.model.config.vocab_size == target.model.config.vocab_size
     else:

@@ -34,7 +34,8 @@ class ModelDrafter(Drafter):
             while appends:
                 # A long append is a prompt, which a later turn may go back to.
                 prompts = [key for key, append in appends.items() if len(append.tokens) > 2 * (counts[key] + 1)]
-                for key, output in own.run(Plan(appends=appends, checkpoints=prompts)).items():
+                outputs = own.run(Plan(appends=appends, checkpoints=prompts))
+                for key, output in outputs.items():
                     assert output.logits is not None
                     (token,), (confidence,) = likeliest(output.logits[:, : target.vocab_size])
                     tokens[key].append(token)
@@ -44,11 +45,12 @@ class ModelDrafter(Drafter):
         return [Draft(tokens[ask.key], confidences[ask.key]) for ask in asks]
 
     def _can_read(self, ask: Ask) -> bool:
+        """Whether the text and its draft fit the small model's context, and its tokens that model's vocabulary."""
         fits = len(ask.tokens) + ask.count <= self._model.max_seq_length
         return fits and max(ask.tokens) < self._model.config.vocab_size
 
     def _catch_up(self, own: Executor, ask: Ask) -> Append:
-        """Takes back wrong guesses, and feeds whatever has come since."""
+        """Takes back wrong guesses, and returns the tokens that the small model's sequence then lacks."""
         common = common_length(own.pool.tokens(ask.key), ask.tokens)
         kept = own.pool.reachable(ask.key, min(common, len(ask.tokens) - 1))
         own.truncate(ask.key, kept)

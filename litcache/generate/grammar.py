@@ -1,4 +1,4 @@
-"""Replies that follow a JSON schema, by llguidance."""
+"""Constrained decoding: replies that follow a JSON schema, by llguidance."""
 
 import json
 import threading
@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 Schema = Mapping[str, Any] | str | Path
 
+# With free whitespace, a small model may never write anything else.
+_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
 _VOCABULARIES: WeakKeyDictionary[Tokenizer, "LLTokenizer"] = WeakKeyDictionary()
 _LOCK = threading.Lock()
 
 
 def read_schema(schema: Schema) -> str:
-    """A dict, JSON text, or the path of a file."""
+    """The JSON text of a schema, which is given as a dict, as JSON text, or as the path of a file."""
     if isinstance(schema, str) and schema.lstrip().startswith("{"):
         schema = parse_json(schema, "json_schema")
     elif isinstance(schema, str | Path):
@@ -37,58 +40,69 @@ def read_schema(schema: Schema) -> str:
 
 
 def vocabulary(assets: TextAssets, size: int) -> "LLTokenizer":
-    """Each token as bytes. It takes a moment to make, so it is kept."""
+    """The bytes of each token, as llguidance needs them. That takes a moment to make, so it is kept."""
     from llguidance import LLTokenizer
 
     tokenizer = assets.require_tokenizer()
     with _LOCK:
         if tokenizer not in _VOCABULARIES:
-            size, ends = max(size, tokenizer.core.get_vocab_size()), sorted(assets.stop_ids)
+            size = max(size, tokenizer.core.get_vocab_size())
+            stop_ids = sorted(assets.stop_ids)
             try:
-                _VOCABULARIES[tokenizer] = LLTokenizer(tokenizer.core.to_str(), size, ends or None)
+                _VOCABULARIES[tokenizer] = LLTokenizer(tokenizer.core.to_str(), size, stop_ids or None)
             except ValueError as error:
                 raise LitCacheError(f"llguidance cannot read this model's tokenizer: {first_line(error)}.") from error
         return _VOCABULARIES[tokenizer]
 
 
 class Grammar:
-    """Where one reply stands in its schema."""
+    """Tracks where one reply stands in its schema, and so which tokens may come next."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
 
     @classmethod
     def of(cls, schema: str, assets: TextAssets, vocab_size: int) -> "Grammar":
+        """The grammar at the start of a reply. `schema` is JSON text."""
         from llguidance import LLMatcher
 
         if not assets.stop_ids:
             raise LitCacheError("json_schema needs an end-of-sequence token, and this model names none. Set one.")
-        # With free whitespace, a small model may never write anything else.
-        given, options = (
-            json.loads(schema),
-            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-        if isinstance(own := given.get("x-guidance", {}), dict):
-            given["x-guidance"] = options | own
-        # Forced text would be tokenised, and a string such as "<think>" in it taken for a special token.
-        grammar = f'%llguidance {{"no_forcing": true}}\nstart: %json {json.dumps(given)}'
-        return cls(LLMatcher(vocabulary(assets, vocab_size), grammar, log_level=0))._checked()
+        definition = _grammar_definition(schema)
+        matcher = LLMatcher(vocabulary(assets, vocab_size), definition, log_level=0)
+        _raise_if_failed(matcher)
+        return cls(matcher)
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy())
 
     def restrict(self, logits: np.ndarray) -> np.ndarray:
+        """The logits, with minus infinity for each token that the schema does not allow next."""
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-        self._checked()
+        _raise_if_failed(self._matcher)
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def advance(self, token: int) -> None:
+        """Moves past a token that the reply has taken."""
         self._matcher.consume_token(token)
-        self._checked()
+        _raise_if_failed(self._matcher)
 
-    def _checked(self) -> "Grammar":
-        if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().split())[:200]
-            reason = "it has a oneOf whose options overlap, so use anyOf" if "coerce_one_of" in reason else reason
-            raise LitCacheError(f"json_schema cannot be followed: {reason}. Simplify or repair it.")
-        return self
+
+def _grammar_definition(schema: str) -> str:
+    """The schema in llguidance's Lark syntax. Its own "x-guidance" options win over the defaults for whitespace."""
+    parsed = json.loads(schema)
+    own_options = parsed.get("x-guidance", {})
+    if isinstance(own_options, dict):
+        parsed["x-guidance"] = _WHITESPACE | own_options
+    # Forced text would be tokenised, and a string such as "<think>" in it taken for a special token.
+    return f'%llguidance {{"no_forcing": true}}\nstart: %json {json.dumps(parsed)}'
+
+
+def _raise_if_failed(matcher: "LLMatcher") -> None:
+    """A matcher raises no errors of its own, but keeps them until it is asked."""
+    if not matcher.is_error():
+        return
+    reason = " ".join(matcher.get_error().split())[:200]
+    if "coerce_one_of" in reason:
+        reason = "it has a oneOf whose options overlap, so use anyOf"
+    raise LitCacheError(f"json_schema cannot be followed: {reason}. Simplify or repair it.")

@@ -97,7 +97,7 @@ class Speculation:
     def _tokens_to_ask_for(self) -> int:
         if self._tokens is not None:
             return self._tokens
-        return MAX_DRAFT if self.drafter.is_free else self._pacer.wanted()
+        return MAX_DRAFT if self.drafter.is_free else self._pacer.tokens_to_ask_for()
 
 
 def _room_for_draft(request: Request, long_rope_after: int | None) -> int:

@@ -12,20 +12,26 @@ from litcache.caches.history import SequenceKey
 from litcache.caches.sequence import SequenceState
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
 from litcache.drafters.dflash.model import DFlash, DraftContext
-from litcache.drafters.dflash.window import Ring, Window
+from litcache.drafters.dflash.window import ContextRing, ContextWindow
 from litcache.gpt import GPT
 from litcache.runtime.executor import Executor
 
-MAX_WINDOW = 4096
+MAX_WINDOW = 4096  # context rows that a draft sees
 
-_MAX_UNREAD = 128  # rows
+_MAX_UNREAD = 128  # rows of the target's hidden states that may wait to become context rows
 
 
 @dataclass
-class _Context:
-    window: Window
-    ring: Ring = field(default_factory=Ring)
-    # The target's features from `start` on, which cost nothing more unless a draft is asked for.
+class _SequenceContext:
+    """What the drafter knows of one of the target's sequences.
+
+    Attributes:
+        unread: The target's hidden states from position `start` on. They wait here, so that they cost next to nothing
+            while no draft is asked for.
+    """
+
+    window: ContextWindow
+    ring: ContextRing = field(default_factory=ContextRing)
     unread: list[Tensor] = field(default_factory=list)
     start: int = 0
 
@@ -35,21 +41,29 @@ class _Context:
 
 
 class DFlashDrafter(Drafter):
-    """A context lives as long as its sequence. It lacks the tokens that came from a file, and drafts without them."""
+    """Drafts with a DFlash model, from the hidden states that it observes in the target's steps.
+
+    It keeps a context for each sequence, which lives as long as the sequence does. The hidden states of tokens that
+    came from a saved cache were never observed, so it drafts without them.
+    """
 
     def __init__(self, model: DFlash, target: GPT) -> None:
-        self._model, self._target = model, target
+        self._model = model
+        self._target = target
         self.hidden_layers = tuple(model.config.target_layer_ids)
-        self._size = max(1, min(model.config.layers.block_size - model.config.block_size, MAX_WINDOW))
-        self._contexts: WeakKeyDictionary[SequenceState, _Context] = WeakKeyDictionary()
+        max_positions = model.config.layers.block_size
+        self._window_size = max(1, min(max_positions - model.config.block_size, MAX_WINDOW))
+        self._contexts: WeakKeyDictionary[SequenceState, _SequenceContext] = WeakKeyDictionary()
 
     def move(self, device: torch.device) -> None:
         self._contexts.clear()
         self._model.to(device)
 
     def observe(self, target: Executor, key: SequenceKey, start: int, hidden: Tensor) -> None:
-        context = self._contexts.setdefault(target.pool.sequences[key], _Context(Window(self._size)))
-        if start != context.end or context.end - context.start > _MAX_UNREAD:
+        sequence = target.pool.sequences[key]
+        context = self._contexts.setdefault(sequence, _SequenceContext(ContextWindow(self._window_size)))
+        follows_on = start == context.end
+        if not follows_on or context.end - context.start > _MAX_UNREAD:
             self._read(target, context)
             context.start = start
         context.unread.append(hidden)
@@ -59,35 +73,46 @@ class DFlashDrafter(Drafter):
         if original is not None and original in self._contexts:
             context = self._contexts[original]
             self._read(target, context)
-            self._contexts[target.pool.sequences[fork]] = _Context(context.window.copy())
+            self._contexts[target.pool.sequences[fork]] = _SequenceContext(context.window.copy())
 
     def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
-        vocabulary, drafts = self._model.config.vocabulary, {}
-        seen = [ask for ask in asks if target.pool.sequences[ask.key] in self._contexts]
-        for ask, logits in zip(seen, self.logits(target, seen) if seen else (), strict=True):
-            indices, confidences = likeliest(logits)
-            tokens = indices if vocabulary is None else [vocabulary[index] for index in indices]
-            drafts[ask.key] = Draft(tokens[: ask.count], confidences[: ask.count])
-        return [drafts.get(ask.key, Draft()) for ask in asks]
+        drafts = {ask.key: Draft() for ask in asks}
+        observed = [ask for ask in asks if target.pool.sequences[ask.key] in self._contexts]
+        if observed:
+            for ask, logits in zip(observed, self.logits(target, observed), strict=True):
+                drafts[ask.key] = self._greedy_draft(logits, ask.count)
+        return [drafts[ask.key] for ask in asks]
 
     def logits(self, target: Executor, asks: Sequence[Ask]) -> Tensor:
-        """[asks, the most tokens asked for, vocabulary]."""
+        """The logits of one block for each ask, as [asks, the most tokens asked for, vocabulary]."""
         model = self._model
+        longest = max(ask.count for ask in asks)
         with target.operators():
-            slots = model([self._scene(target, ask) for ask in asks], model.embedding_for(self._target))
+            contexts = [self._draft_context(target, ask) for ask in asks]
+            slots = model(contexts, model.embedding_for(self._target))
             head = ops.constant(model, lambda: model.head_for(self._target))
-            return model.logits(slots[:, : max(ask.count for ask in asks)], head)
+            return model.logits(slots[:, :longest], head)
 
-    def _scene(self, target: Executor, ask: Ask) -> DraftContext:
+    def _greedy_draft(self, logits: Tensor, count: int) -> Draft:
+        indices, confidences = likeliest(logits)
+        vocabulary = self._model.config.vocabulary
+        tokens = indices if vocabulary is None else [vocabulary[index] for index in indices]
+        return Draft(tokens[:count], confidences[:count])
+
+    def _draft_context(self, target: Executor, ask: Ask) -> DraftContext:
+        """The model's input for one block, which is anchored at the ask's last token."""
         context = self._contexts[target.pool.sequences[ask.key]]
         self._read(target, context)
-        stored, positions = context.ring.read(context.window, self._model.keys_and_values)
-        anchor = positions.new_tensor([[len(ask.tokens) - 1], ask.tokens[-1:]])
-        return DraftContext(stored, positions, *anchor)
+        keys_and_values, positions = context.ring.read(context.window, self._model.keys_and_values)
+        anchors, anchor_tokens = positions.new_tensor([[len(ask.tokens) - 1], ask.tokens[-1:]])
+        return DraftContext(keys_and_values, positions, anchors, anchor_tokens)
 
-    def _read(self, target: Executor, context: _Context) -> None:
-        if context.unread:
-            with target.operators():
-                features = self._model.features_of(self._target, torch.cat(context.unread))
-                context.window.put(context.start, self._model.context(features))
-            context.start, context.unread = context.end, []
+    def _read(self, target: Executor, context: _SequenceContext) -> None:
+        """Turns the unread hidden states into context rows, and puts them in the window."""
+        if not context.unread:
+            return
+        with target.operators():
+            features = self._model.features_of(self._target, torch.cat(context.unread))
+            context.window.put(context.start, self._model.context(features))
+        context.start = context.end
+        context.unread = []
