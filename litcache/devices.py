@@ -1,4 +1,4 @@
-"""Fabric's names for precisions and accelerators. Importing Lightning itself would take seconds."""
+"""Reads Lightning Fabric's names for precisions and accelerators, without the seconds that importing it takes."""
 
 import torch
 
@@ -6,13 +6,19 @@ from litcache.errors import LitCacheError, check_choice
 
 # Mixed precision differs from true only in the float32 copy that training updates.
 _PRECISIONS = {
-    **dict.fromkeys(("32-true", "32"), torch.float32),
-    **dict.fromkeys(("bf16-true", "bf16-mixed", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("16-true", "16-mixed", "16"), torch.float16),
+    "32-true": torch.float32,
+    "32": torch.float32,
+    "bf16-true": torch.bfloat16,
+    "bf16-mixed": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "16-true": torch.float16,
+    "16-mixed": torch.float16,
+    "16": torch.float16,
 }
 
 
 def weight_dtype(precision: str | int | None) -> torch.dtype | None:
+    """The type of the weights at this precision, or None if no precision is asked for."""
     if precision is None:
         return None
     check_choice("precision", str(precision), _PRECISIONS)
@@ -20,7 +26,10 @@ def weight_dtype(precision: str | int | None) -> torch.dtype | None:
 
 
 def choose_device(accelerator: str) -> torch.device:
-    """MPS is never chosen unasked, since the CPU has kernels and MPS only the reference operators."""
+    """The device that an accelerator's name stands for. "auto" is CUDA if there is one, and otherwise the CPU.
+
+    MPS is never chosen unasked, since the CPU has kernels and MPS only the reference operators.
+    """
     check_choice("accelerator", accelerator, ("auto", "cpu", "cuda", "mps"))
     if accelerator == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -23,30 +23,39 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocators raise a RuntimeError, as do faults such as an illegal memory access."""
+    """Whether an allocation failed.
+
+    It goes by the message, because PyTorch raises a RuntimeError both for that and for faults such as an illegal memory
+    access.
+    """
     wording = r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|ALLOC_FAILED|bad_alloc"
     return isinstance(error, MemoryError) or re.search(wording, str(error), re.IGNORECASE) is not None
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence to append to a message, which offers the closest known word. It is empty if none is close."""
     close = difflib.get_close_matches(str(word), list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def is_integer(value: object) -> bool:
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    """Whether the value is a whole number, such as Python's or NumPy's. A bool is not."""
+    if type(value) is int:  # the common case, and much quicker to test
+        return True
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def check_integer(
     name: str, value: Any, minimum: int = 1, maximum: float = math.inf, error: type[LitCacheError] = LitCacheError
 ) -> None:
+    """Refuses anything but a whole number from `minimum` to `maximum`, both included."""
     if not is_integer(value) or not minimum <= value <= maximum:
         bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise error(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
 def token_list(tokens: Any, vocab_size: int, owner: str) -> list[int]:
-    """Token ids from a list, an array or a tensor, checked."""
+    """Checks the token ids in a list, an array or a tensor, and returns a list. Errors name their `owner`."""
     values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(values, list | tuple | range) or not values:
         raise CacheError(f"{owner} needs a list of at least one token id, not {str(values)[:60]}.")
@@ -59,7 +68,7 @@ def token_list(tokens: Any, vocab_size: int, owner: str) -> list[int]:
 
 
 def check_number(name: str, value: Any, minimum: float = 0, maximum: float = math.inf, *, above: bool = False) -> None:
-    """With `above`, the minimum itself is refused."""
+    """Refuses anything but a finite number within the bounds. With `above`, the minimum itself is refused too."""
     finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not finite or not minimum <= value <= maximum or (above and value == minimum):
         lower = f"above {minimum}" if above else f"of at least {minimum}"
@@ -70,6 +79,7 @@ def check_number(name: str, value: Any, minimum: float = 0, maximum: float = mat
 def check_choice(
     name: str, value: object, choices: Iterable[object], error: type[LitCacheError] = LitCacheError
 ) -> None:
+    """Refuses a value that is not among the choices, and lists them."""
     options = list(choices)
     if value not in options:
         raise error(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")

@@ -1,8 +1,9 @@
 """The conformance check for cache strategies."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,13 @@ _VOCABULARY = 641
 _LONGEST_BUDGET = 512
 # Of the mean error, relative to the mean logit. A stored value that is rounded the other way moves later logits.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "int8": 1e-2, "int4": 5e-2}
+_TENTATIVE = 16  # tokens in a step that is partly taken back
+_COMPARED = 8  # tokens after an operation; no more, since a fault may fade
 
-Comparison = tuple[str, Tensor, Tensor]  # what is promised, the logits, and those expected
+# The sequences of a trial.
+_MAIN = 0
+_NEIGHBOUR = 1
+_COPY = 2
 
 
 def check_kv_cache(
@@ -39,31 +45,168 @@ def check_kv_cache(
         config: Check on this shape instead.
     """
     tolerance = max(_TOLERANCES[name] for name in select_formats(kv_dtype) or ["float32"])
-    length = 100 + min(kv_budget or getattr(kv_cache, "budget", 0), _LONGEST_BUDGET)
-    for model in map(_random_model, _configs(kv_cache, exact) if config is None else [config]):
-        for model.backend in ("torch", "auto"):
-            where = f"layers {', '.join(model.config.layer_types)}; backend {model.backend}"
+    budget = kv_budget or getattr(kv_cache, "budget", 0)
+    length = 100 + min(budget, _LONGEST_BUDGET)  # past the budget, so that entries are evicted
+    configs = _configs(kv_cache, exact) if config is None else [config]
+    for model in map(_random_model, configs):
+        for backend in ("torch", "auto"):
+            model.backend = backend
             model.set_kv_caches(4, length, kv_cache=kv_cache, kv_budget=kv_budget, kv_dtype=kv_dtype)
-            for promise, actual, expected in _comparisons(model, length, exact):
+            where = f"layers {', '.join(model.config.layer_types)}; backend {model.backend}"
+            for promise, actual, expected in _comparisons(_Trial(model, length), exact):
                 error = float((actual - expected).abs().mean() / expected.abs().mean())
-                if not error <= tolerance:
+                if not error <= tolerance:  # NaN fails too
                     raise AssertionError(f"{promise}, but the logits are off by {error:.1e} ({where}).")
 
 
+class _Comparison(NamedTuple):
+    """Two sets of logits that agree if the promise is kept."""
+
+    promise: str
+    actual: Tensor
+    expected: Tensor
+
+
+class _Trial:
+    """A model with the strategy's caches, and the texts that the promises are checked on.
+
+    Attributes:
+        text: The tokens whose logits are compared.
+        other: Tokens that must not affect those logits.
+        expected: The logits of `text`, fed in one step.
+    """
+
+    def __init__(self, model: GPT, length: int) -> None:
+        self.model = model
+        self.memory = model.memory_handle()
+        generator = torch.Generator().manual_seed(0)
+        self.text = _random_text(length, model.config.vocab_size, generator)
+        self.other = _random_text(length, model.config.vocab_size, generator)
+        self.expected = self.feed(_MAIN, self.text)
+
+    def feed(self, seq: int, tokens: Tensor, step_size: int | None = None) -> Tensor:
+        """Appends tokens to a sequence, by default in one step, and returns their logits."""
+        parts = tokens.split(step_size or len(self.text))
+        return torch.cat([self.model.step({seq: part})[seq] for part in parts])
+
+    def restart(self, length: int) -> None:
+        """Empties the caches, and then gives the main sequence this much of the text."""
+        self.memory.reset()
+        self.feed(_MAIN, self.text[:length])
+
+    def carry_on(self, promise: str, seq: int) -> _Comparison:
+        """Feeds the next few tokens to a sequence that should hold a beginning of the text, and nothing else."""
+        start = self.memory.length(seq)
+        following = slice(start, start + _COMPARED)
+        return _Comparison(promise, self.feed(seq, self.text[following]), self.expected[following])
+
+
+def _comparisons(trial: _Trial, exact: bool) -> Iterator[_Comparison]:
+    """Tries every promise. The simplest come first, since the first that is broken is the one reported."""
+    yield _logits_are_finite(trial)
+    for step_size in (1, 7, 70):
+        yield _step_size_does_not_matter(trial, step_size)
+    if exact:
+        yield _equals_a_forward_pass(trial)
+    yield _batch_does_not_matter(trial)
+    for length in (2, 59, len(trial.text) - 30):
+        for kept in (0, 9):
+            yield _taking_back_leaves_no_trace(trial, length, kept)
+        yield _checkpoint_restores_everything(trial, length)
+        yield _fork_is_a_separate_copy(trial, length)
+        yield _saved_sequence_loads_whole(trial, length)
+
+
+def _logits_are_finite(trial: _Trial) -> _Comparison:
+    """Compares the logits with themselves, which fails only for NaN or infinity."""
+    return _Comparison("The logits must be finite", trial.expected, trial.expected)
+
+
+def _step_size_does_not_matter(trial: _Trial, step_size: int) -> _Comparison:
+    trial.memory.reset()
+    logits = trial.feed(_MAIN, trial.text, step_size)
+    promise = f"No token may see a later one, and steps of {step_size} must equal one step"
+    return _Comparison(promise, logits, trial.expected)
+
+
+@torch.no_grad()
+def _equals_a_forward_pass(trial: _Trial) -> _Comparison:
+    uncached = trial.model(trial.text[None])[0]
+    return _Comparison("An exact cache must equal a forward pass without one", trial.expected, uncached)
+
+
+def _batch_does_not_matter(trial: _Trial) -> _Comparison:
+    """Each step also feeds a neighbour, which is at another position and takes another number of tokens."""
+    trial.memory.reset()
+    trial.feed(_NEIGHBOUR, trial.other[:3])
+    logits = []
+    for own, neighbours in zip(trial.text.split(11), trial.other[3:].split(5), strict=False):
+        outputs = trial.model.step({_NEIGHBOUR: neighbours, _MAIN: own})
+        logits.append(outputs[_MAIN])
+    return _Comparison("A sequence must not depend on its batch", torch.cat(logits), trial.expected)
+
+
+def _taking_back_leaves_no_trace(trial: _Trial, length: int, kept: int) -> _Comparison:
+    """Feeds a draft whose first `kept` tokens are right, and truncates the rest."""
+    trial.restart(length)
+    right = trial.text[length : length + kept]
+    wrong = trial.other[: _TENTATIVE - kept]
+    trial.model.step({_MAIN: torch.cat([right, wrong])}, tentative=True)
+    trial.memory.truncate(_MAIN, length + kept)
+    return trial.carry_on("Tokens that are taken back must leave no trace", _MAIN)
+
+
+def _checkpoint_restores_everything(trial: _Trial, length: int) -> _Comparison:
+    trial.restart(length)
+    trial.memory.checkpoint(_MAIN)
+    trial.feed(_MAIN, trial.other[length:])
+    trial.memory.truncate(_MAIN, length)
+    return trial.carry_on("A checkpoint must restore everything", _MAIN)
+
+
+def _fork_is_a_separate_copy(trial: _Trial, length: int) -> _Comparison:
+    trial.restart(length)
+    trial.memory.fork(_MAIN, _COPY)
+    trial.feed(_MAIN, trial.other[:20])  # would show in a copy that shares what it should not
+    return trial.carry_on("A fork must be a whole and separate copy", _COPY)
+
+
+def _saved_sequence_loads_whole(trial: _Trial, length: int) -> _Comparison:
+    trial.restart(length)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "cache")
+        trial.memory.save(_MAIN, path)
+        trial.memory.load(_COPY, path)
+    trial.feed(_MAIN, trial.other[:20])
+    return trial.carry_on("A saved sequence must load whole", _COPY)
+
+
 def _configs(kv_cache: CacheChoice, exact: bool) -> list[Config]:
-    kinds = getattr(resolve(kv_cache) if isinstance(kv_cache, str) else kv_cache, "layer_kinds", ("attention",))
-    patterns = [["attention"], ["gdn", "attention"]] if "attention" in kinds else []
-    patterns += [["gdn", "gdn2"]] if "recurrent" in kinds else []
-    sizes = {"vocab_size": _VOCABULARY, "n_layer": 2, "n_embd": 40, "n_head": 4, "n_query_groups": 2, "head_size": 16}
-    configs = [Config(layer_types=pattern, delta_key_heads=2, delta_value_heads=4, **sizes) for pattern in patterns]  # type: ignore[arg-type]
+    """Small models with each kind of layer that the strategy serves."""
+    strategy = resolve(kv_cache) if isinstance(kv_cache, str) else kv_cache
+    kinds = getattr(strategy, "layer_kinds", ("attention",))
+    sizes: dict[str, Any] = {
+        "vocab_size": _VOCABULARY,
+        "n_layer": 2,
+        "n_embd": 40,
+        "n_head": 4,
+        "n_query_groups": 2,
+        "head_size": 16,
+    }
+    patterns = []
+    if "attention" in kinds:
+        patterns += [["attention"], ["gdn", "attention"]]
+    if "recurrent" in kinds:
+        patterns.append(["gdn", "gdn2"])
+    configs = [Config(layer_types=pattern, delta_key_heads=2, delta_value_heads=4, **sizes) for pattern in patterns]
     if exact and "attention" in kinds:
-        configs.append(Config(layer_types=["sliding_attention"], sliding_window_size=7, **sizes))  # type: ignore[arg-type]
+        configs.append(Config(layer_types=["sliding_attention"], sliding_window_size=7, **sizes))
     return configs
 
 
 @torch.no_grad()
 def _random_model(config: Config) -> GPT:
-    """With weights large enough, and decay slow enough, that a wrong cache shows."""
+    """A model whose weights are large enough, and whose decay is slow enough, that a wrong cache shows."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = GPT(config).eval()
@@ -75,68 +218,10 @@ def _random_model(config: Config) -> GPT:
     return model
 
 
-def _comparisons(model: GPT, length: int, exact: bool) -> Iterator[Comparison]:
-    memory = model.memory_handle()
-    generator = torch.Generator().manual_seed(0)
-    # A token that came twice would tie with itself in a policy's scores, and rounding would choose which stays.
-    size = model.config.vocab_size
-    text, other = (torch.randperm(max(size, length), generator=generator)[:length] % size for _ in range(2))
+def _random_text(length: int, vocab_size: int, generator: torch.Generator) -> Tensor:
+    """Random tokens, with no repeats if the vocabulary is large enough.
 
-    def feed(seq: int, tokens: Tensor, size: int = length) -> Tensor:
-        return torch.cat([model.step({seq: part})[seq] for part in tokens.split(size)])
-
-    expected = feed(0, text)
-    yield "The logits must be finite", expected, expected
-    for size in (1, 7, 70):
-        memory.reset()
-        yield f"No token may see a later one, and steps of {size} must equal one step", feed(0, text, size), expected
-    if exact:
-        with torch.no_grad():
-            yield "An exact cache must equal a forward pass without one", expected, model(text[None])[0]
-
-    memory.reset()
-    feed(1, other[:3])
-    pairs = zip(text.split(11), other[3:].split(5), strict=False)
-    yield (
-        "A sequence must not depend on its batch",
-        torch.cat([model.step({1: b, 0: a})[0] for a, b in pairs]),
-        expected,
-    )
-
-    def continued(promise: str, point: int, prepare: Callable[[], int]) -> Comparison:
-        """Compares the tokens just after the operation, since a fault may fade."""
-        memory.reset()
-        feed(0, text[:point])
-        seq = prepare()
-        start = memory.length(seq)
-        return promise, feed(seq, text[start : start + 8]), expected[start : start + 8]
-
-    def rewind(kept: int) -> int:
-        start = memory.length(0)
-        model.step({0: torch.cat([text[start : start + kept], other[: 16 - kept]])}, tentative=True)
-        memory.truncate(0, start + kept)
-        return 0
-
-    def return_to_checkpoint() -> int:
-        start = memory.length(0)
-        memory.checkpoint(0)
-        feed(0, other[start:])
-        memory.truncate(0, start)
-        return 0
-
-    def copy(through_file: bool) -> int:
-        if through_file:
-            with tempfile.TemporaryDirectory() as folder:
-                memory.save(0, Path(folder, "cache"))
-                memory.load(2, Path(folder, "cache"))
-        else:
-            memory.fork(0, 2)
-        feed(0, other[:20])
-        return 2
-
-    for point in (2, 59, length - 30):
-        for kept in (0, 9):
-            yield continued("Tokens that are taken back must leave no trace", point, lambda: rewind(kept))  # noqa: B023
-        yield continued("A checkpoint must restore everything", point, return_to_checkpoint)
-        yield continued("A fork must be a whole and separate copy", point, lambda: copy(through_file=False))
-        yield continued("A saved sequence must load whole", point, lambda: copy(through_file=True))
+    A token that came twice would tie with itself in a policy's scores, and rounding would choose which stays.
+    """
+    shuffled = torch.randperm(max(vocab_size, length), generator=generator)
+    return shuffled[:length] % vocab_size

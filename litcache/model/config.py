@@ -1,4 +1,9 @@
-"""The shape and arithmetic of a model."""
+"""The shape and arithmetic of a model.
+
+A new layer type puts its name in `LAYER_TYPES` and its mixer in `mixers.MIXERS`. Its sizes are a new group of fields in
+`Config`, with defaults. Those that follow from other fields are filled in by `_derive_sizes`, and only for a model that
+has such a layer: the fingerprint in saved caches covers every field that is off its default.
+"""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +16,8 @@ from litcache.files import as_path, read_yaml_mapping
 from litcache.model.rope import check_scaling
 
 ATTENTION_TYPES = ("attention", "sliding_attention")
-DELTA_TYPES = ("gdn", "kda", "gdn2")
+DELTA_TYPES = ("gdn", "kda", "gdn2")  # Gated DeltaNet, Kimi Delta Attention and Gated DeltaNet 2
+LAYER_TYPES = ATTENTION_TYPES + DELTA_TYPES
 
 _MAX_LAYERS = 1024
 _MAX_SIZE = 2**24
@@ -23,72 +29,78 @@ _PRESET_FOLDERS = (_PACKAGE / "config_hub/models", _PACKAGE.parent / "config_hub
 
 @dataclass(kw_only=True)
 class Config:
-    """Names follow LitGPT's where it has them. A size left at 0 is derived from the others."""
+    """All that defines a model but its weights.
+
+    Names follow LitGPT's where it has them. A size left at 0 is derived from the others.
+    """
 
     name: str = ""
-    block_size: int = 4096
+    block_size: int = 4096  # the longest context, in tokens
     vocab_size: int = 32000
     n_layer: int = 16
-    n_embd: int = 1024
+    n_embd: int = 1024  # the width of the residual stream
     layer_types: Sequence[str] = ("attention",)  # a pattern, repeated over the layers
-    tie_embeddings: bool = False
+    tie_embeddings: bool = False  # the head shares the embedding's weight
     scale_embeddings: bool = False  # by the square root of n_embd
-    parallel_residual: bool = False
+    parallel_residual: bool = False  # the MLP reads the block's input, without the mixer's output
 
-    norm_class_name: str = "RMSNorm"
+    # Norms
+    norm_class_name: str = "RMSNorm"  # or "LayerNorm"
     norm_eps: float = 1e-5
     norm_unit_offset: bool = False  # multiply by 1 + weight
     norm_placement: str = "pre"  # or "post", or "both", in attention blocks; delta-rule blocks are always "pre"
 
-    n_head: int = 16
-    n_query_groups: int = 0
-    head_size: int = 0
-    attn_bias: bool = False
-    attn_proj_bias: bool = False
-    attn_output_gate: bool = False
+    # Attention layers
+    n_head: int = 16  # query heads
+    n_query_groups: int = 0  # KV heads; n_head if 0
+    head_size: int = 0  # n_embd // n_head if 0
+    attn_bias: bool = False  # in the projections to queries, keys, values and the gate
+    attn_proj_bias: bool = False  # in the output projection
+    attn_output_gate: bool = False  # a sigmoid gate on the heads' outputs
     attention_scores_scalar: float | None = None  # scores are divided by its square root; head_size if None
-    norm_qk: str | None = None  # over each "head", or over "all" heads
-    sliding_window_size: int | None = None
+    norm_qk: str | None = None  # normalise queries and keys over each "head", or over "all" heads
+    sliding_window_size: int | None = None  # tokens that a sliding layer sees, the current one included
 
+    # Positions
     rope_base: float | None = 10000.0  # None: no RoPE
-    rotary_percentage: float = 1.0
-    rope_scaling: dict[str, Any] | None = None
+    rotary_percentage: float = 1.0  # the share of each head that is rotated, from 0 to 1
+    rope_scaling: dict[str, Any] | None = None  # a "rope_type" and its settings, as in transformers
     rope_local_base: float | None = None  # if set, sliding layers use it and rope_local_scaling
     rope_local_scaling: dict[str, Any] | None = None
-    learned_positions: bool = False
+    learned_positions: bool = False  # add an embedding of each position to that of its token
 
-    delta_key_heads: int = 0
-    delta_value_heads: int = 0
-    delta_key_size: int = 0
-    delta_value_size: int = 0
-    delta_conv_size: int = 4
-    delta_negative_eigenvalues: bool = False
+    # Delta-rule layers
+    delta_key_heads: int = 0  # for queries too; n_head if 0
+    delta_value_heads: int = 0  # delta_key_heads if 0
+    delta_key_size: int = 0  # of a head; head_size if 0
+    delta_value_size: int = 0  # of a head; delta_key_size if 0
+    delta_conv_size: int = 4  # taps of the short convolution
+    delta_negative_eigenvalues: bool = False  # the erase gate goes up to 2 instead of 1
     delta_output_gate: str | None = None  # "silu" or "sigmoid"; if None, sigmoid for KDA and otherwise silu
-    delta_norm_eps: float | None = None  # norm_eps if None
+    delta_norm_eps: float | None = None  # of the output's norm; norm_eps if None
 
-    intermediate_size: int = 0
-    mlp_gated: bool = True
-    mlp_activation: str = "silu"
+    # MLPs and mixtures of experts
+    intermediate_size: int = 0  # the hidden width of a dense MLP; 4 * n_embd if 0
+    mlp_gated: bool = True  # the activation multiplies a second projection, as in SwiGLU
+    mlp_activation: str = "silu"  # or "gelu", or "gelu_tanh"
     mlp_bias: bool = False
-    n_expert: int = 0
+    n_expert: int = 0  # 0: every MLP is dense
     n_expert_per_token: int = 0
-    moe_intermediate_size: int = 0
-    shared_expert_size: int = 0
-    moe_renormalize: bool = True
-    dense_mlp_layers: Sequence[int] = ()  # in a model with experts
+    moe_intermediate_size: int = 0  # the hidden width of each expert
+    shared_expert_size: int = 0  # the hidden width of an expert that every token goes through; 0: none
+    moe_renormalize: bool = True  # the shares of a token's chosen experts sum to 1
+    dense_mlp_layers: Sequence[int] = ()  # the blocks that have a dense MLP, in a model with experts
 
     def __post_init__(self) -> None:
-        self._check_each()
-        self.layer_types = tuple(self.layer_types[i % len(self.layer_types)] for i in range(self.n_layer))
+        self._check_numbers_and_flags()
+        if isinstance(self.layer_types, str):
+            self.layer_types = [name.strip() for name in self.layer_types.split(",")]
+        self._check_lists_and_choices()
+
+        pattern = self.layer_types
+        self.layer_types = tuple(pattern[index % len(pattern)] for index in range(self.n_layer))
         self.dense_mlp_layers = tuple(self.dense_mlp_layers)
-        self.n_query_groups = self.n_query_groups or self.n_head
-        self.head_size = self.head_size or self.n_embd // self.n_head
-        self.intermediate_size = self.intermediate_size or 4 * self.n_embd
-        if set(self.layer_types) & set(DELTA_TYPES):
-            self.delta_key_heads = self.delta_key_heads or self.n_head
-            self.delta_value_heads = self.delta_value_heads or self.delta_key_heads
-            self.delta_key_size = self.delta_key_size or self.head_size
-            self.delta_value_size = self.delta_value_size or self.delta_key_size
+        self._derive_sizes()
         self._check_together()
 
     @classmethod
@@ -109,6 +121,7 @@ class Config:
 
     @classmethod
     def from_mapping(cls, values: dict[str, Any], source: str) -> "Config":
+        """A config from a dict of its fields. Errors name the `source` that the dict came from."""
         names = [field.name for field in fields(cls)]
         for key in values:
             if key not in names:
@@ -123,11 +136,24 @@ class Config:
         """How many dimensions of each head are rotated."""
         return 0 if self.rope_base is None else int(self.head_size * self.rotary_percentage)
 
-    def _check_each(self) -> None:
+    def _derive_sizes(self) -> None:
+        """Fills in the sizes that were left at 0."""
+        self.n_query_groups = self.n_query_groups or self.n_head
+        self.head_size = self.head_size or self.n_embd // self.n_head
+        self.intermediate_size = self.intermediate_size or 4 * self.n_embd
+        if set(self.layer_types) & set(DELTA_TYPES):
+            self.delta_key_heads = self.delta_key_heads or self.n_head
+            self.delta_value_heads = self.delta_value_heads or self.delta_key_heads
+            self.delta_key_size = self.delta_key_size or self.head_size
+            self.delta_value_size = self.delta_value_size or self.delta_key_size
+
+    def _check_numbers_and_flags(self) -> None:
+        """Checks each field by its annotation, which covers new fields too, and then those with narrower bounds."""
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is int:
-                check_integer(field.name, value, minimum=1 if field.default else 0, maximum=_MAX_SIZE)
+                minimum = 0 if field.default == 0 else 1
+                check_integer(field.name, value, minimum, maximum=_MAX_SIZE)
             elif field.type is bool and not isinstance(value, bool):
                 raise LitCacheError(f"{field.name} must be true or false, not {value!r}.")
             elif field.type is float or (field.type == float | None and value is not None):
@@ -138,12 +164,12 @@ class Config:
         for name in ("rope_base", "rope_local_base", "attention_scores_scalar"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), above=True)
-        if isinstance(self.layer_types, str):
-            self.layer_types = [name.strip() for name in self.layer_types.split(",")]
+
+    def _check_lists_and_choices(self) -> None:
         if not isinstance(self.layer_types, list | tuple) or not self.layer_types:
             raise LitCacheError(f"layer_types must be a list such as ['gdn', 'attention'], not {self.layer_types!r}.")
         for layer_type in self.layer_types:
-            check_choice("Each of layer_types", layer_type, ATTENTION_TYPES + DELTA_TYPES)
+            check_choice("Each of layer_types", layer_type, LAYER_TYPES)
         if not isinstance(self.dense_mlp_layers, list | tuple):
             raise LitCacheError(f"dense_mlp_layers must be a list of block indices, not {self.dense_mlp_layers!r}.")
         check_choice("norm_class_name", self.norm_class_name, ("RMSNorm", "LayerNorm"))
@@ -153,12 +179,10 @@ class Config:
         check_choice("delta_output_gate", self.delta_output_gate, (None, "silu", "sigmoid"))
 
     def _check_together(self) -> None:
+        """Checks what depends on several fields, once the sizes have been derived."""
         check_integer("head_size", self.head_size)
-        for many, few in (("n_head", "n_query_groups"), ("delta_value_heads", "delta_key_heads")):
-            if getattr(self, few) and getattr(self, many) % getattr(self, few):
-                raise LitCacheError(
-                    f"{many} ({getattr(self, many)}) must be a multiple of {few} ({getattr(self, few)})."
-                )
+        self._check_multiple("n_head", of="n_query_groups")
+        self._check_multiple("delta_value_heads", of="delta_key_heads")
         if self.rope_n_elem % 2:
             raise LitCacheError(
                 f"RoPE turns pairs, but head_size * rotary_percentage is {self.rope_n_elem}. Make it even."
@@ -177,7 +201,14 @@ class Config:
         if self.rope_local_scaling and self.rope_local_scaling["rope_type"] == "longrope":
             raise LitCacheError("rope_local_scaling cannot be longrope. Set it in rope_scaling, for all layers.")
 
+    def _check_multiple(self, name: str, of: str) -> None:
+        value = getattr(self, name)
+        divisor = getattr(self, of)
+        if divisor and value % divisor:
+            raise LitCacheError(f"{name} ({value}) must be a multiple of {of} ({divisor}).")
+
 
 def presets() -> dict[str, Path]:
+    """The file of each config that comes with the package, by its name."""
     folder = next((folder for folder in _PRESET_FOLDERS if folder.is_dir()), _PRESET_FOLDERS[0])
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from litcache.ops.reference import Operators
 
-Value = TypeVar("Value")
+Derived = TypeVar("Derived")
 
 __all__ = ["REFERENCE", "Operators", "constant", "current", "using"]
 
@@ -23,6 +23,7 @@ def current() -> Operators:
 
 @contextmanager
 def using(operators: Operators) -> Iterator[None]:
+    """Makes these the current operators of this thread, inside the `with` block."""
     token = _current.set(operators)
     try:
         yield
@@ -30,13 +31,16 @@ def using(operators: Operators) -> Iterator[None]:
         _current.reset(token)
 
 
-def constant(key: object, compute: Callable[[], Value]) -> Value:
-    """Something derived from weights alone. Steps keep it until the weights change; training derives it each time."""
+def constant(key: object, compute: Callable[[], Derived]) -> Derived:
+    """Returns `compute()`, which must depend on the weights alone.
+
+    Steps keep the result under `key` until the weights change. Training computes it each time.
+    """
     kept = current().constants
     if kept is None:
         return compute()
     if key not in kept:
         with using(REFERENCE):
             kept[key] = compute()
-    value: Value = kept[key]
+    value: Derived = kept[key]
     return value

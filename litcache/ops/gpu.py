@@ -17,35 +17,56 @@ from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates
 from litcache.ops.reference import Operators
 
-SHORT_STEP = 64  # tokens
+SHORT_STEP = 64  # the most tokens in a step that the Triton kernels serve
 
 _PROGRAMS = 512  # enough to fill a large GPU
-_MAX_SPLITS = 32
-_CONVOLUTION_COLUMNS = 256
-_STATE_COLUMNS = 16
+_MAX_SPLITS = 32  # shares of one head's entries
+_CONVOLUTION_COLUMNS = 256  # channels for each program
+_STATE_COLUMNS = 16  # of a delta-rule state, for each program
 
 
 def operators_for(device: torch.device) -> "GPUOperators | None":
-    """PyTorch's CUDA builds for Linux bring Triton."""
-    return GPUOperators(constants={}) if device.type == "cuda" and importlib.util.find_spec("triton") else None
+    """The GPU operators, or None without CUDA and Triton. PyTorch's CUDA builds for Linux bring Triton."""
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        return GPUOperators(constants={})
+    return None
 
 
 def _block(size: int, least: int = 1) -> int:
+    """Rounds a size up to a power of two, as Triton's blocks must be."""
     return max(least, 1 << (size - 1).bit_length())
 
 
 @functools.cache
 def _fla_kernel(name: str) -> Any:
+    """A chunked kernel of flash-linear-attention, or None if that is not installed."""
     try:
         return getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
     except ImportError:
         return None
 
 
+def _fla_variant(gates: Gates) -> str:
+    """The name of the flash-linear-attention operator that takes gates of these shapes."""
+    if all(gate.size(-1) == 1 for gate in gates.per_token):
+        return "gated_delta_rule"
+    if gates.erase.size(-1) == 1:
+        return "kda"
+    return "gdn2"
+
+
 class GPUOperators(Operators):
-    failures: list[str] | None = None  # during a trial they are only noted, so that every rank reaches its collectives
+    """Replaces some of the reference operators with faster ones for CUDA. `Operators` says what each computes.
+
+    Attributes:
+        failures: While the kernels are on trial, this is a list, and a launch that fails is only noted in it. Raising
+            would keep this rank from collectives at which the others wait.
+    """
+
+    failures: list[str] | None = None
 
     def _launch(self, name: str, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+        """Runs a kernel of triton_kernels.py. The `constants` are compiled into it."""
         from litcache.ops import triton_kernels  # slow, and TRITON_INTERPRET is read as it is imported
 
         try:
@@ -56,30 +77,37 @@ class GPUOperators(Operators):
             self.failures.append(first_line(error))
 
     def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
-        return tokens <= SHORT_STEP and not any(codec.bits for codec in codecs)
+        is_quantized = any(codec.bits for codec in codecs)
+        return tokens <= SHORT_STEP and not is_quantized
 
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
     ) -> Tensor:
-        x, size = x.contiguous(), len(weight)
-        out, operands = torch.empty_like(x), (x, weight, weight if bias is None else bias, float(eps), float(offset))
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        size = len(weight)
+        grid = (x.numel() // size,)
         constants = {"BIASED": bias is not None, "CENTERED": centered, "SIZE": size, "SIZE_BLOCK": _block(size)}
-        self._launch("norm", (x.numel() // size,), out, *operands, **constants)
+        if bias is None:
+            bias = weight  # the kernel takes a pointer, which it does not read
+        self._launch("norm", grid, out, x, weight, bias, float(eps), float(offset), **constants)
         return out
 
     def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
         x = x.contiguous()
-        out, grid = torch.empty_like(x), (len(rotation), x.size(-1) // head_size)
+        out = torch.empty_like(x)
+        grid = (len(rotation), x.size(-1) // head_size)
         constants = {"HALF": rotation.size(-1) // 2, "SIZE": head_size, "SIZE_BLOCK": _block(head_size)}
         self._launch("rope", grid, out, x, rotation.contiguous(), **constants)
         return out
 
     def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        """With a mask and grouped heads, PyTorch would fall back to holding every score."""
+        """Repeats the KV heads first: with a mask and grouped heads, PyTorch would fall back to holding every score."""
         from torch.nn.attention.bias import causal_lower_right  # imports the compiler
 
         k, v = (x.to(q.dtype).repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-        queries, keys = q.size(2), k.size(2)
+        queries = q.size(2)
+        keys = k.size(2)
         if options.window is not None and options.window < keys:
             mask = causal_mask(queries, keys, options.window, q.device)
         else:
@@ -89,14 +117,21 @@ class GPUOperators(Operators):
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        per_head = [gate.size(-1) == 1 for gate in gates[:3]]
-        name = "gated_delta_rule" if all(per_head) else "kda" if per_head[1] else "gdn2"
-        if q.size(1) < CHUNK_SIZE or dtype.itemsize > 2 or (kernel := _fla_kernel(name)) is None:
+        """Long 16-bit steps go to flash-linear-attention, if it is installed, and the rest to the reference."""
+        variant = _fla_variant(gates)
+        suits_fla = q.size(1) >= CHUNK_SIZE and dtype.itemsize <= 2
+        kernel = _fla_kernel(variant) if suits_fla else None
+        if kernel is None:
             return super().delta_rule(q, k, v, gates, state, dtype)
-        q, k, decay, erase, write = (x.repeat_interleave(v.size(2) // x.size(2), dim=2) for x in (q, k, *gates[:3]))
-        rates = [erase.to(dtype), write.to(dtype)] if name == "gdn2" else [erase.squeeze(-1).to(dtype)]
+
+        def for_each_value_head(x: Tensor) -> Tensor:
+            return x.repeat_interleave(v.size(2) // x.size(2), dim=2)
+
+        q, k, log_decay, erase, write = map(for_each_value_head, (q, k, *gates.per_token))
+        # Only GDN2 erases and writes at different rates.
+        rates = [erase.to(dtype), write.to(dtype)] if variant == "gdn2" else [erase.squeeze(-1).to(dtype)]
         options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        output, new_state = kernel(*(x.to(dtype) for x in (q, k, v)), decay.squeeze(-1), *rates, **options)
+        output, new_state = kernel(q.to(dtype), k.to(dtype), v.to(dtype), log_decay.squeeze(-1), *rates, **options)
         return output.float(), new_state
 
     def cached_attention(
@@ -109,6 +144,7 @@ class GPUOperators(Operators):
         options: AttentionOptions,
         codecs: Sequence[Codec],
     ) -> Tensor:
+        """Flash decoding: each head's entries are split into shares, which are attended to apart and then merged."""
         import triton.language as tl
 
         tokens, heads, size = q.shape
@@ -123,7 +159,8 @@ class GPUOperators(Operators):
         }
         self._launch("store_keys_and_values", (tokens, kv_heads), q, k, v, table, len(table), slot, **shared)
 
-        splits = min(_MAX_SPLITS, _block(max(1, _PROGRAMS // (tokens * kv_heads))))
+        splits_to_fill_device = max(1, _PROGRAMS // (tokens * kv_heads))
+        splits = min(_MAX_SPLITS, _block(splits_to_fill_device))
         parts = q.new_empty(tokens, heads, splits, size, dtype=torch.float32)
         log_sums = q.new_empty(tokens, heads, splits, dtype=torch.float32)
         self._launch(

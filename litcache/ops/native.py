@@ -22,16 +22,19 @@ _SPLIT_UP_TO_TOKENS = 16  # beyond, blocks of tokens keep the threads busy
 
 
 def _require(condition: bool, operator: str, *operands: Weight | None) -> None:
+    """Raises an error that lists the operands, unless the condition holds."""
     if not condition:
         found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in operands if x is not None)
         raise ValueError(f"The operands of {operator} do not fit together: {found}.")
 
 
 def _is_weight(weight: Tensor | None, *shape: int) -> bool:
+    """Whether an optional weight is absent, or else holds contiguous floats of this shape."""
     return weight is None or (weight.shape == shape and weight.dtype in FLOAT_TYPES and weight.is_contiguous())
 
 
 def _is_matrix(weight: Weight, stack: int, rows: int, columns: int) -> bool:
+    """Whether the weight is `stack` matrices of this shape, as floats or as codes."""
     if isinstance(weight, Tensor):
         return _is_weight(weight, stack * rows, columns)
     fits = weight.bits in _GROUP_BYTES and weight.shape == (rows, columns) and weight.codes.is_contiguous()
@@ -43,10 +46,18 @@ def _rows(x: Tensor) -> int:
 
 
 class NativeOperators(Operators):
+    """Turns each operator into calls to the C++ kernels, which `target` either runs at once or records.
+
+    `Operators` says what each computes. A recorded tensor has no values yet, so no method may read an activation or
+    compute on it with PyTorch. Views are fine.
+    """
+
     def __init__(self, target: Immediate) -> None:
         super().__init__(target.constants)
         self._target = target
-        self._new, self._activation, self._emit = target.new, target.activation, target.emit
+        self._new = target.new
+        self._activation = target.activation
+        self._emit = target.emit
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return self._target.call(function, inputs, shape)
@@ -71,13 +82,19 @@ class NativeOperators(Operators):
         self._multiply("linear", out, self._activation(x), weight, bias)
         return out
 
-    def _multiply(self, kernel: str, out: Tensor, x: Tensor, weight: Weight, last: Tensor | None) -> None:
+    def _multiply(self, kernel: str, out: Tensor, x: Tensor, weight: Weight, extra: Tensor | None) -> None:
+        """Emits a matrix product. `extra` is the kernel's last argument: a bias, or the experts' groups of rows.
+
+        A quantised weight has kernels of its own, which take quantised rows of x.
+        """
         work = x.numel() * out.size(-1)
         if isinstance(weight, Tensor):
-            return self._emit(kernel, out, x, weight, last, work=work)
-        groups = self._new(_rows(x), weight.codes.size(2) * _GROUP_BYTES[weight.bits], dtype=torch.uint8)
-        self._emit(f"quantize_rows_{weight.bits}", groups, x)
-        return self._emit(f"{kernel}_{weight.bits}", out, groups, weight.codes.flatten(2), last, work=work)
+            self._emit(kernel, out, x, weight, extra, work=work)
+            return
+        row_bytes = weight.codes.size(2) * _GROUP_BYTES[weight.bits]
+        quantized = self._new(_rows(x), row_bytes, dtype=torch.uint8)
+        self._emit(f"quantize_rows_{weight.bits}", quantized, x)
+        self._emit(f"{kernel}_{weight.bits}", out, quantized, weight.codes.flatten(2), extra, work=work)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         _require(a.size(-1) == b.size(-1) and a.numel() == b.numel(), "add", a, b)
@@ -94,13 +111,19 @@ class NativeOperators(Operators):
         return y
 
     def affine(self, x: Tensor, gains: Tensor, shifts: Tensor | None = None) -> Tensor:
-        _require(all(w is None or w.shape == x.shape[-1:] for w in (gains, shifts)), "affine", x, gains, shifts)
+        fits = gains.shape == x.shape[-1:] and (shifts is None or shifts.shape == gains.shape)
+        _require(fits, "affine", x, gains, shifts)
         out = self._new(*x.shape)
-        self._emit("affine", out, *(w if w is None else self._activation(w) for w in (x, gains, shifts)))
+        if shifts is not None:
+            shifts = self._activation(shifts)
+        self._emit("affine", out, self._activation(x), self._activation(gains), shifts)
         return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
-        """The kernel serves an adapter's prefix, and anything else is a user's code, which is never recorded."""
+        """The kernel serves only unmasked attention for one batch row, as to an adapter's prefix.
+
+        Any other call comes from a user's code, which is never recorded, so PyTorch can serve it.
+        """
         if mask is not None or causal or q.ndim != 4 or len(q) != 1 or k.shape != v.shape:
             return super().attention(q, k, v, scale, mask, causal)
         _, heads, tokens, size = q.shape
@@ -114,7 +137,8 @@ class NativeOperators(Operators):
         if times is not None:
             _require(_rows(x) == _rows(times) and x.size(-1) in (1, times.size(-1)), "activate", x, times)
             times = self._activation(times)
-        out = self._new(*(x if times is None else times).shape)
+        shape = x.shape if times is None else times.shape
+        out = self._new(*shape)
         self._emit("activate", out, self._activation(x), times, _ACTIVATION_CODES[function], float(factor))
         return out
 
@@ -122,9 +146,8 @@ class NativeOperators(Operators):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
     ) -> Tensor:
         size = weight.size(0)
-        _require(
-            x.size(-1) % size == 0 and _is_weight(weight, size) and _is_weight(bias, size), "norm", x, weight, bias
-        )
+        fits = x.size(-1) % size == 0 and _is_weight(weight, size) and _is_weight(bias, size)
+        _require(fits, "norm", x, weight, bias)
         out = self._new(*x.shape)
         self._emit("norm", out, self._activation(x), weight, bias, centered, float(eps), float(offset))
         return out
@@ -145,7 +168,8 @@ class NativeOperators(Operators):
 
     def hadamard(self, x: Tensor) -> Tensor:
         out = self._new(*x.shape)
-        self._emit("hadamard", out.view(len(x), -1), self._activation(x).view(len(x), -1), x.size(-1) & -x.size(-1))
+        block = x.size(-1) & -x.size(-1)  # the largest power of two that divides the size
+        self._emit("hadamard", out.view(len(x), -1), self._activation(x).view(len(x), -1), block)
         return out
 
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
@@ -158,15 +182,24 @@ class NativeOperators(Operators):
     def experts(
         self, x: Tensor, scores: Tensor, weights: Sequence[Weight], function: str, top_k: int, renormalize: bool
     ) -> Tensor:
+        """Sorts the tokens' choices by expert, so that each projection is one grouped product, and mixes them back."""
         gate, up, down = weights
-        tokens, width, experts = _rows(x), x.size(-1), scores.size(-1)
-        hidden, rows = down.shape[1], tokens * top_k
-        fits = all(_is_matrix(w, experts, hidden, width) for w in (gate, up)) and _is_matrix(
-            down, experts, width, hidden
+        tokens = _rows(x)
+        width = x.size(-1)
+        experts = scores.size(-1)
+        hidden_size = down.shape[1]
+        fits = (
+            _is_matrix(gate, experts, hidden_size, width)
+            and _is_matrix(up, experts, hidden_size, width)
+            and _is_matrix(down, experts, width, hidden_size)
         )
         _require(fits and _rows(scores) == tokens and 0 < top_k <= experts, "experts", x, scores, *weights)
-        sources, places = self._new(rows, dtype=torch.int64), self._new(tokens, top_k, dtype=torch.int64)
-        shares, groups = self._new(tokens, top_k), self._new(min(experts, rows), 3, dtype=torch.int64)
+
+        rows = tokens * top_k  # one for each choice
+        sources = self._new(rows, dtype=torch.int64)  # the token of each row
+        places = self._new(tokens, top_k, dtype=torch.int64)  # the row of each choice
+        shares = self._new(tokens, top_k)  # the weight of each choice
+        groups = self._new(min(experts, rows), 3, dtype=torch.int64)  # each chosen expert, and its range of rows
         self._emit("route", sources, places, shares, groups, self._activation(scores), renormalize)
 
         def project(inputs: Tensor, weight: Weight, outputs: int) -> Tensor:
@@ -175,9 +208,8 @@ class NativeOperators(Operators):
             return out
 
         by_expert = self.lookup(self._activation(x).view(tokens, width), sources)
-        results = project(
-            self.activate(project(by_expert, gate, hidden), function, project(by_expert, up, hidden)), down, width
-        )
+        hidden = self.activate(project(by_expert, gate, hidden_size), function, project(by_expert, up, hidden_size))
+        results = project(hidden, down, width)
         mixed = self._new(*x.shape)
         self._emit("mix_experts", mixed, results, places, shares)
         return mixed
@@ -229,11 +261,11 @@ class NativeOperators(Operators):
         channels = sum(x.size(1) for x in inputs)
         fits = len(inputs) == 3 and all(len(x) == tokens for x in inputs)
         _require(fits and _is_weight(weight, channels, weight.size(1)), "convolution", *parts, weight)
-        by_tap = self._target.constants
-        if weight not in by_tap:
-            by_tap[weight] = weight.detach().float().T.contiguous()
+        constants = self._target.constants
+        if weight not in constants:
+            constants[weight] = weight.detach().float().T.contiguous()  # the kernel reads [taps, channels]
         out = self._new(tokens, channels)
-        self._emit("convolution", out, *inputs, by_tap[weight], table, slot)
+        self._emit("convolution", out, *inputs, constants[weight], table, slot)
         return split_like(out, parts)
 
     def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
@@ -252,4 +284,5 @@ class NativeOperators(Operators):
         return out.view(tokens, heads, value_size)
 
     def _heads_side_by_side(self, x: Tensor) -> Tensor:
+        """Views [tokens, heads, size] as the matrix that the kernels take, [tokens, heads * size]."""
         return self._activation(x).view(len(x), -1)

@@ -18,20 +18,24 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int6
 
 Argument = Tensor | int | float | None
 
-_MATRIX, _INTEGER, _FLOAT = struct.Struct("5q"), struct.Struct("q"), struct.Struct("d")
-_ALIGNMENT = 64
+_MATRIX = struct.Struct("5q")  # address, rows, columns, row stride and type
+_INTEGER = struct.Struct("q")
+_FLOAT = struct.Struct("d")
+_ALIGNMENT = 64  # bytes
 # Python handles Ctrl-C only between runs of the kernels, so a run is cut after about this many multiplications.
 _WORK_PER_SEGMENT = 2**34
 
 
 def _pack(argument: Argument) -> bytes:
+    """An argument as the bytes of its field in a kernel's struct. A tensor is a matrix, and None an empty one."""
     if argument is None:
         return _MATRIX.pack(0, 0, 0, 0, 0)
     if isinstance(argument, Tensor):
         if not argument.is_cpu or argument.dtype not in DTYPE_CODES or not argument.numel():
             raise ValueError(f"The kernels cannot take {argument.dtype} {list(argument.shape)} on {argument.device}.")
         matrix = argument if argument.ndim == 2 else argument.view(-1, argument.size(-1))
-        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+        rows, columns = matrix.shape
+        row_stride, column_stride = matrix.stride()
         if column_stride != 1 and columns > 1:
             raise ValueError("The kernels need the elements of a row to be adjacent.")
         return _MATRIX.pack(matrix.data_ptr(), rows, columns, row_stride, DTYPE_CODES[matrix.dtype])
@@ -41,7 +45,7 @@ def _pack(argument: Argument) -> bytes:
 
 
 class Immediate:
-    """Runs each call as it is made."""
+    """Sends each call to the CPU kernels as it is made. `Program` has the same methods, and records instead."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
@@ -49,57 +53,71 @@ class Immediate:
         self.constants: dict[object, Any] = {}  # see `ops.constant`
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """An uninitialised buffer for a kernel to write."""
         return torch.empty(shape, dtype=dtype, device="cpu")
 
     def activation(self, x: Tensor) -> Tensor:
-        """x as the kernels take it: a user's module or hook may have returned any type or layout."""
+        """Makes x contiguous float32, since a user's module or hook may have returned any type or layout."""
         return x.float().contiguous()
 
     def emit(self, kernel: str, *arguments: Argument, work: int = 0) -> None:
-        """The arguments are the fields of the kernel's struct, in order."""
+        """Calls a kernel. The arguments are the fields of its struct, in order, and `work` counts multiplications."""
         self.library.run(self._encode(kernel, arguments), self.threads)
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """Calls a Python function between kernels. Its result has the given shape."""
         return function(*inputs)
 
     def _encode(self, kernel: str, arguments: Sequence[Argument]) -> bytes:
+        """A call as `Library.run` reads it: the kernel's index, and then its struct."""
         packed = b"".join(map(_pack, arguments))
         return _INTEGER.pack(self.library.find_kernel(kernel, len(packed))) + packed
 
 
 class Program(Immediate):
-    """Records calls on fixed buffers. Nothing is computed before `run`."""
+    """Records calls on fixed buffers, to be replayed by `run`. Nothing is computed before that.
+
+    Consecutive kernel calls are joined into a segment, which the library runs without returning to Python.
+    """
 
     def __init__(self, parent: Immediate) -> None:
         super().__init__(parent.library, parent.threads)
         self.constants = parent.constants
-        self._steps: list[bytes | Callable[[], None]] = []
-        self._open: list[bytes] = []
+        self._steps: list[bytes | Callable[[], None]] = []  # closed segments, and callbacks into Python
+        self._open_segment: list[bytes] = []
         self._open_work = 0
-        self._blocks: dict[int, np.ndarray] = {}
-        self._unused: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-        self._borrowed: list[torch.UntypedStorage] = []
+        self._blocks: dict[int, np.ndarray] = {}  # all the memory that it owns, by address
+        self._unused: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # blocks that are free, by size
+        self._borrowed: list[torch.UntypedStorage] = []  # others' memory, kept alive since calls hold its address
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Once Python drops a buffer, no later call can name it, so it is handed out again: they stay in cache."""
+        """Leases a block of the program's memory, for as long as Python holds the tensor.
+
+        After that no later call can name the block, so it is handed out again. A few blocks thus serve all layers, and
+        stay in the processor's cache.
+        """
         size = math.prod(shape) * dtype.itemsize
         unused = self._unused[size]
-        if not unused:
+        if unused:
+            block = unused.pop()
+        else:
             raw = np.empty(size + _ALIGNMENT, np.uint8)
-            unused.append(raw[-raw.ctypes.data % _ALIGNMENT :][:size])
-            self._blocks[unused[0].ctypes.data] = unused[0]
-        block = unused.pop()
+            start = -raw.ctypes.data % _ALIGNMENT
+            block = raw[start : start + size]
+            self._blocks[block.ctypes.data] = block
         lease = block.view()
-        weakref.finalize(lease, unused.append, block).atexit = False
+        give_back = weakref.finalize(lease, unused.append, block)
+        give_back.atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape)
 
     def activation(self, x: Tensor) -> Tensor:
+        """Returns x itself, since a conversion by PyTorch would not be replayed."""
         if x.dtype != torch.float32:
             raise ValueError(f"Recorded activations are float32, not {x.dtype}.")
         return x
 
     def emit(self, kernel: str, *arguments: Argument, work: int = 0) -> None:
-        self._open.append(self._encode(kernel, arguments))
+        self._open_segment.append(self._encode(kernel, arguments))
         storages = (argument.untyped_storage() for argument in arguments if isinstance(argument, Tensor))
         self._borrowed += [storage for storage in storages if storage.data_ptr() not in self._blocks]
         self._open_work += work
@@ -119,6 +137,7 @@ class Program(Immediate):
         return out
 
     def run(self) -> None:
+        """Replays all that was recorded, on whatever the buffers now hold."""
         self._close_segment()
         for step in self._steps:
             if isinstance(step, bytes):
@@ -127,12 +146,14 @@ class Program(Immediate):
                 step()
 
     def _alias(self, x: Tensor) -> Tensor:
+        """A tensor on the same memory as x that does not keep its block leased."""
         block = self._blocks.get(x.untyped_storage().data_ptr())
         if block is None:
             return x
         return torch.from_numpy(block).view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
     def _close_segment(self) -> None:
-        if self._open:
-            self._steps.append(b"".join(self._open))
-        self._open, self._open_work = [], 0
+        if self._open_segment:
+            self._steps.append(b"".join(self._open_segment))
+        self._open_segment = []
+        self._open_work = 0

@@ -45,9 +45,10 @@ class Operators:
         return rows.to(torch.float32 if rows.is_cpu else table.dtype)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        casts = x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
-        if isinstance(weight, Tensor) and (weight.dtype == x.dtype or casts):
-            return F.linear(x, weight, bias if bias is None else bias.to(x.dtype))
+        """x times the transposed weight, plus the bias. A weight of another type is widened a block at a time."""
+        autocasts = x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+        if isinstance(weight, Tensor) and (weight.dtype == x.dtype or autocasts):
+            return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
         y = widening_linear(x, weight)
         return y if bias is None else y + bias.to(y.dtype)
 
@@ -56,25 +57,34 @@ class Operators:
 
     def add_products(self, y: Tensor, products: Sequence[tuple[int, Tensor, Tensor]]) -> Tensor:
         """For each (start, x, weight), adds x @ weight to the features of y from `start` on. It may overwrite y."""
-        pieces, end = [], 0
+        pieces = []
+        end = 0
         for start, x, weight in sorted(products, key=lambda product: product[0]):
-            pieces.append(F.pad(x @ weight, (start - end, 0)) if start > end else x @ weight)
+            piece = x @ weight
+            if start > end:
+                piece = F.pad(piece, (start - end, 0))
+            pieces.append(piece)
             end = start + weight.size(1)
         update = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
-        return y + (update if end == y.size(-1) else F.pad(update, (0, y.size(-1) - end))).to(y.dtype)
+        if end != y.size(-1):
+            update = F.pad(update, (0, y.size(-1) - end))
+        return y + update.to(y.dtype)
 
     def affine(self, x: Tensor, gains: Tensor, shifts: Tensor | None = None) -> Tensor:
-        return (gains * (x if shifts is None else x + shifts)).to(x.dtype)
+        """gains * (x + shifts), with one gain and one shift for each feature."""
+        shifted = x if shifts is None else x + shifts
+        return (gains * shifted).to(x.dtype)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
-        """With no cache. All are [batch, heads, tokens, size]."""
+        """Attention with no cache. q, k and v are [batch, heads, tokens, size]."""
         return attention(q, k, v, scale, mask, causal)
 
     def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The queries belong to the last of the keys, which go back no further than the first query's window."""
         if q.size(2) == 1:
             return attention(q, k, v, options.scale)
-        return attention(q, k, v, options.scale, causal_mask(q.size(2), k.size(2), options.window, q.device))
+        mask = causal_mask(q.size(2), k.size(2), options.window, q.device)
+        return attention(q, k, v, options.scale, mask)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
@@ -104,17 +114,18 @@ class Operators:
         raise NotImplementedError
 
     def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
-        """As in convolution.py."""
+        """The causal convolution of convolution.py, which carries on from each sequence's latest inputs."""
         raise NotImplementedError
 
     def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
-        """As in delta_rule.py."""
+        """The delta rule of delta_rule.py, which carries on from each sequence's state."""
         raise NotImplementedError
 
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
         """factor * function(x) * times, where x may have a single feature."""
         y = ACTIVATIONS[function](x)
-        y = y if factor == 1 else y * factor
+        if factor != 1:
+            y = y * factor
         return y if times is None else y * times
 
     def norm(
@@ -122,12 +133,19 @@ class Operators:
     ) -> Tensor:
         """RMSNorm, or LayerNorm if `centered`, over each group of len(weight) features, times offset + weight."""
         y: Tensor = x.float().unflatten(-1, (-1, len(weight)))
-        y = y - y.mean(-1, keepdim=True) if centered else y
-        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
-        return (y if bias is None else y + bias).flatten(-2).to(x.dtype)
+        if centered:
+            y = y - y.mean(-1, keepdim=True)
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+        y = y * (weight.float() + offset)
+        if bias is not None:
+            y = y + bias
+        return y.flatten(-2).to(x.dtype)
 
     def rotation(self, positions: Tensor, long: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-        """[positions, cosines | sines]. `long` picks, for each, one of the two rows of `frequencies`."""
+        """RoPE's angles at each position, as [positions, cosines | sines].
+
+        `frequencies` has two rows, for LongRoPE's short and long texts, and `long` picks one for each position.
+        """
         angles = positions.unsqueeze(-1) * frequencies[long]
         rotation = torch.cat([angles.cos(), angles.sin()], dim=-1)
         return rotation if amplitude == 1 else rotation * amplitude
@@ -136,8 +154,10 @@ class Operators:
         """Rotates the start of each head in half-split pairs. `rotation` is [tokens, cosines | sines]."""
         cos, sin = rotation.unsqueeze(-2).chunk(2, dim=-1)
         half = cos.size(-1)
-        a, b, rest = x.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(-2).to(x.dtype)
+        heads = x.unflatten(-1, (-1, head_size))
+        a, b, unrotated = heads.split([half, half, head_size - 2 * half], dim=-1)
+        rotated = torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1)
+        return rotated.flatten(-2).to(x.dtype)
 
     def hadamard(self, x: Tensor) -> Tensor:
         """Spreads the outliers of [tokens, heads, size] over each head, and is its own inverse.
@@ -149,7 +169,8 @@ class Operators:
         step = 1
         while step < block:
             a, b = y.unflatten(-1, (-1, 2, step)).unbind(-2)
-            y, step = torch.stack([a + b, a - b], dim=-2).flatten(-3), 2 * step
+            y = torch.stack([a + b, a - b], dim=-2).flatten(-3)
+            step *= 2
         return y.to(x.dtype)
 
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
@@ -162,11 +183,16 @@ class Operators:
     ) -> Tensor:
         """Each token through its `top_k` gated MLPs. `weights` are gate, up and down, each stacked by rows."""
         tokens = x.flatten(0, -2)
-        shares, chosen = scores.flatten(0, -2).float().softmax(-1).topk(top_k)
-        shares = (shares / shares.sum(-1, keepdim=True) if renormalize else shares).to(x.dtype)
+        count = scores.size(-1)
+        probabilities = scores.flatten(0, -2).float().softmax(-1)
+        shares, chosen = probabilities.topk(top_k)
+        if renormalize:
+            shares = shares / shares.sum(-1, keepdim=True)
+        shares = shares.to(x.dtype)
         if not x.is_cpu and chosen.numel() <= GATHERED_EXPERTS and not isinstance(weights[0], Packed):
-            return self._gathered_experts(tokens, shares, chosen, scores.size(-1), weights, function).view_as(x)
-        gates, ups, downs = (_unstack(weight, scores.size(-1)) for weight in weights)
+            return self._gathered_experts(tokens, shares, chosen, count, weights, function).view_as(x)
+
+        gates, ups, downs = (_unstack(weight, count) for weight in weights)
         y = torch.zeros_like(tokens)
         for expert in chosen.unique().tolist():
             rows, rank = torch.where(chosen == expert)
@@ -178,14 +204,19 @@ class Operators:
     def _gathered_experts(
         self, x: Tensor, shares: Tensor, chosen: Tensor, count: int, weights: Sequence[Any], function: str
     ) -> Tensor:
-        """For few tokens on an accelerator: a copy of each one's experts costs less than asking which they are."""
+        """Serves few tokens on an accelerator, by copying the weights of each token's experts.
+
+        That costs less than waiting for the device to tell Python which experts were chosen.
+        """
         gate, up, down = (weight.unflatten(0, (count, -1))[chosen].to(x.dtype) for weight in weights)
-        hidden = self.activate(gate @ x[:, None, :, None], function, up @ x[:, None, :, None])
+        columns = x[:, None, :, None]
+        hidden = self.activate(gate @ columns, function, up @ columns)
         y: Tensor = ((down @ hidden).squeeze(-1) * shares.unsqueeze(-1)).sum(1)
         return y
 
 
 def _unstack(weight: Weight, count: int) -> Sequence[Weight]:
+    """Splits a stack of `count` matrices into views of each."""
     if isinstance(weight, Packed):
         return [weight._replace(codes=codes) for codes in weight.codes.split(1)]
     matrices: Sequence[Tensor] = weight.unflatten(0, (count, -1)).unbind()

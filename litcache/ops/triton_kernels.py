@@ -156,13 +156,16 @@ def split_attention(
 
 @triton.jit
 def merge_attention(out, parts, log_sums, SPLITS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr):
-    row, dims = tl.program_id(0), tl.arange(0, SIZE_BLOCK)
-    rows = row * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_sums + rows)
+    """Joins the shares of one token's query head, each weighted by its part of the softmax's sum."""
+    row = tl.program_id(0)
+    dims = tl.arange(0, SIZE_BLOCK)
+    inside = dims < SIZE
+    shares = row * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(log_sums + shares)
     weights = tl.exp(logs - tl.max(logs))
-    outputs = tl.load(parts + rows[:, None] * SIZE + dims[None, :], mask=(dims < SIZE)[None, :], other=0.0)
+    outputs = tl.load(parts + shares[:, None] * SIZE + dims[None, :], mask=inside[None, :], other=0.0)
     merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + row * SIZE + dims, merged.to(out.dtype.element_ty), mask=dims < SIZE)
+    tl.store(out + row * SIZE + dims, merged.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -246,24 +249,35 @@ def norm(
     out, x, weight, bias, eps, offset,
     BIASED: tl.constexpr, CENTERED: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Normalises one group of SIZE features: RMSNorm, or LayerNorm if CENTERED."""
+    group = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, SIZE_BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
-    y = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    inside = dims < SIZE
+    features = group * SIZE + dims
+    y = tl.load(x + features, mask=inside, other=0.0).to(tl.float32)
     if CENTERED:
         y = tl.where(inside, y - tl.sum(y) / SIZE, 0.0)
-    y = y * tl.rsqrt(tl.sum(y * y) / SIZE + eps) * (tl.load(weight + dims, mask=inside).to(tl.float32) + offset)
+    y = y * tl.rsqrt(tl.sum(y * y) / SIZE + eps)
+    y = y * (tl.load(weight + dims, mask=inside).to(tl.float32) + offset)
     if BIASED:
         y += tl.load(bias + dims, mask=inside).to(tl.float32)
-    tl.store(out + at, y.to(out.dtype.element_ty), mask=inside)
+    tl.store(out + features, y.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def rope(out, x, rotation, HALF: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr):
-    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE_BLOCK)
-    head, turned, first = (token * tl.num_programs(1) + tl.program_id(1)) * SIZE, dims < 2 * HALF, dims < HALF
-    own = tl.load(x + head + dims, mask=dims < SIZE).to(tl.float32)
-    other = tl.load(x + head + tl.where(first, dims + HALF, dims - HALF), mask=turned, other=0.0).to(tl.float32)
-    angle = rotation + token * 2 * HALF + dims % HALF
-    y = own * tl.load(angle, mask=turned, other=1.0)
-    y += tl.where(first, -other, other) * tl.load(angle + HALF, mask=turned, other=0.0)
-    tl.store(out + head + dims, y.to(out.dtype.element_ty), mask=dims < SIZE)
+    """Rotates one head of one token. Dimension i pairs with i + HALF, and those from 2 * HALF on stay as they are."""
+    token = tl.program_id(0).to(tl.int64)
+    head_start = (token * tl.num_programs(1) + tl.program_id(1)) * SIZE
+    dims = tl.arange(0, SIZE_BLOCK)
+    inside = dims < SIZE
+    rotated = dims < 2 * HALF
+    in_first_half = dims < HALF
+    partner_dims = tl.where(in_first_half, dims + HALF, dims - HALF)
+    own = tl.load(x + head_start + dims, mask=inside).to(tl.float32)
+    partner = tl.load(x + head_start + partner_dims, mask=rotated, other=0.0).to(tl.float32)
+    at_cos = rotation + token * 2 * HALF + dims % HALF
+    cos = tl.load(at_cos, mask=rotated, other=1.0)
+    sin = tl.load(at_cos + HALF, mask=rotated, other=0.0)
+    y = own * cos + tl.where(in_first_half, -partner, partner) * sin
+    tl.store(out + head_start + dims, y.to(out.dtype.element_ty), mask=inside)

@@ -13,6 +13,7 @@ _WIDENED_AT_ONCE = 2**22  # weights
 
 
 def _blocks(weight: Weight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yields the weight in `dtype`, a few whole panels at a time, each with the slice of rows that it covers."""
     rows, columns = weight.shape
     step = max(1, _WIDENED_AT_ONCE // columns // PANEL) * PANEL
     for start in range(0, rows, step):
@@ -27,7 +28,10 @@ def _product(x: Tensor, weight: Weight) -> Tensor:
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Widens again on the way back, where autograd would have kept every widened block."""
+    """A product with a weight that is not trained.
+
+    The backward pass widens the weight again, where autograd would have kept every widened block.
+    """
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Weight) -> Tensor:
@@ -44,6 +48,9 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def widening_linear(x: Tensor, weight: Weight) -> Tensor:
-    frozen = x.requires_grad and (isinstance(weight, Packed) or not weight.requires_grad)
-    y: Tensor = _FrozenProduct.apply(x, weight) if frozen else _product(x, weight)  # type: ignore[no-untyped-call]
+    """Computes `F.linear(x, weight)` in the type of x."""
+    is_frozen = isinstance(weight, Packed) or not weight.requires_grad
+    if not (x.requires_grad and is_frozen):
+        return _product(x, weight)
+    y: Tensor = _FrozenProduct.apply(x, weight)  # type: ignore[no-untyped-call]
     return y
