@@ -42,6 +42,7 @@ def test_every_family(family, quantize, tmp_path):
             weight.data = widened
     expected = tiny.uncached(floats.model, IDS)
     assert_close(tiny.uncached(llm.model, IDS), expected)
+    assert llm.memory.length(0) == 0  # asking for the memory makes the caches
     assert llm.model.executor.runner.backend == "native" and llm.model.lm_head.weight.dtype == torch.uint8
     steps = torch.cat([llm.model.step({0: part})[0] for part in (IDS[:20], IDS[20:21], IDS[21:])])
     # The kernels round activations too, which these models amplify, and which can send a token to another expert.
