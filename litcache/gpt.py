@@ -1,6 +1,5 @@
 """`GPT`: the network, with its caches."""
 
-import threading
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NoReturn
@@ -19,6 +18,7 @@ from litcache.runtime.executor import Executor
 from litcache.runtime.memory import Memory, user_key
 from litcache.runtime.plan import Append, Plan
 from litcache.runtime.setup import CacheOptions, CacheSetup
+from litcache.threads import ModelLock
 
 
 class StepOutput(dict[int, Tensor]):
@@ -39,7 +39,7 @@ class GPT(Network):
 
     def __init__(self, config: Config, **mha_kwargs: Any) -> None:
         super().__init__(config, **mha_kwargs)
-        self.lock = threading.RLock()  # the only one: the caches, and an `LLM` around the model, use it too
+        self.lock = ModelLock()  # the only one: the caches, and an `LLM` around the model, use it too
         self.executor: Executor | None = None  # while it has caches
         self._handle: weakref.ref[Memory] | None = None  # weak, since a `Memory` keeps its model alive
         self._assigned: dict[Mixer, tuple[KVCache | None, KVCache]] = {}  # each one's own strategy, and the one set
@@ -200,4 +200,4 @@ class GPT(Network):
         return state | {"executor": None, "_handle": None, "lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"lock": threading.RLock()})  # type: ignore[no-untyped-call]
+        super().__setstate__(state | {"lock": ModelLock()})  # type: ignore[no-untyped-call]

@@ -84,7 +84,7 @@ class ChangeDetector:
 
 
 def _settings(network: Network) -> tuple[object, ...]:
-    return network.backend, network.threads, thread_count(None)
+    return network.backend, network.threads, thread_count(network.threads)
 
 
 def _probe(storage: torch.UntypedStorage) -> memoryview:
