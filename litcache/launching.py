@@ -7,53 +7,69 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_fabric import Fabric
 
 from litcache.errors import LitCacheError, first_line
-from litcache.ranks import CHILDREN, LOST_RANK, stop_children
+from litcache.ranks import CHILDREN, LOST_RANK, PARENT_VARIABLE, is_child_rank, note_rank, stop_children
 
-_PARENT = "LITCACHE_PARENT_PID"
-_POLL_SECONDS, _GRACE_SECONDS = 0.2, 5
+_POLL_SECONDS = 0.2
+_GRACE_SECONDS = 5  # for this process to notice a dead rank by itself, and end in good order
 _FINISHING_SECONDS = 120
 
 
 def launch_fabric(**options: Any) -> Fabric:
-    """Unless torchrun or SLURM has started the other processes, each is this program again."""
-    logger = logging.getLogger("lightning_fabric")
-    level = logger.level
-    logger.setLevel(logging.WARNING)  # it announces every step of the launch
-    try:
+    """Returns a launched Fabric. Unless torchrun or SLURM has started the other processes, each runs this program."""
+    with _quiet_fabric():
         try:
             fabric = Fabric(**options)
         except Exception as error:  # Fabric refuses with several types
             raise LitCacheError(f"Fabric cannot run so: {first_line(error)} Change the devices or strategy.") from error
         _check_program(fabric)
-        if os.environ.get(_PARENT) == str(os.getppid()):
-            threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-        started = getattr(fabric.strategy.launcher, "procs", [])
-        if fabric.strategy.launcher is not None:
-            os.environ[_PARENT] = str(os.getpid())
-            threading.Thread(target=_watch_children, args=(started,), daemon=True).start()
-        try:
-            fabric.launch()
-        except ValueError as error:
-            raise LitCacheError(f"Fabric cannot run so: {first_line(error)}") from error
-        finally:
-            CHILDREN.extend(started)
-            started.clear()  # or Fabric would kill this process too, before it can say why
-    finally:
-        logger.setLevel(level)
+        _launch(fabric)
+    note_rank(fabric.global_rank)
     if CHILDREN:
         atexit.register(_wait_for_children)
     return fabric
 
 
+@contextmanager
+def _quiet_fabric() -> Iterator[None]:
+    """Keeps Fabric from announcing every step of the launch."""
+    logger = logging.getLogger("lightning_fabric")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _launch(fabric: Fabric) -> None:
+    """Launches with a thread on each side that watches the other, and takes the children over from Fabric."""
+    if is_child_rank():
+        threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    started = getattr(fabric.strategy.launcher, "procs", [])  # Fabric appends each child to this list
+    if fabric.strategy.launcher is not None:
+        os.environ[PARENT_VARIABLE] = str(os.getpid())
+        threading.Thread(target=_watch_children, args=(started,), daemon=True).start()
+    try:
+        fabric.launch()
+    except ValueError as error:
+        raise LitCacheError(f"Fabric cannot run so: {first_line(error)}") from error
+    finally:
+        CHILDREN.extend(started)
+        started.clear()  # or Fabric would kill this process too, before it can say why
+
+
 def _wait_for_children() -> None:
-    """Their failure is this program's too."""
-    failed = hasattr(sys, "last_value")  # with a traceback, which has said why
-    if not stop_children(1 if failed else _FINISHING_SECONDS) and not failed:
+    """Waits for the other ranks as this program exits. Their failure is its failure too."""
+    if hasattr(sys, "last_value"):  # this one has failed, with a traceback that has said why
+        stop_children(patience=1)
+    elif not stop_children(patience=_FINISHING_SECONDS):
         print(f"litcache: Another rank failed, or was still running {_FINISHING_SECONDS} s later.", file=sys.stderr)
         sys.stdout.flush()
         os._exit(1)
@@ -61,25 +77,28 @@ def _wait_for_children() -> None:
 
 def _check_program(fabric: Fabric) -> None:
     environment = getattr(fabric.strategy, "cluster_environment", None)
-    if (
-        environment
-        and not environment.creates_processes_externally
-        and not hasattr(sys.modules["__main__"], "__file__")
-    ):
+    starts_the_others = environment is not None and not environment.creates_processes_externally
+    is_script = hasattr(sys.modules["__main__"], "__file__")
+    if starts_the_others and not is_script:
         raise LitCacheError("Several devices need a program that can be started again. Run it as a script.")
 
 
 def _follow_parent(parent: int) -> None:
+    """Ends this process when the rank that started it has gone."""
     while os.getppid() == parent:
         time.sleep(_POLL_SECONDS)
     os._exit(1)
 
 
 def _watch_children(starting: list["subprocess.Popen[bytes]"]) -> None:
-    """A collective on the CPU fails by itself when a peer dies. One on a GPU, or the rendezvous, would wait."""
+    """Ends the run when a child fails.
+
+    A collective on the CPU fails by itself when a peer dies, but one on a GPU would wait, as would the rendezvous.
+    """
     while not any(child.poll() for child in (*starting, *CHILDREN)):
         time.sleep(_POLL_SECONDS)
-    time.sleep(0 if starting else _GRACE_SECONDS)
+    if not starting:
+        time.sleep(_GRACE_SECONDS)
     print(f"litcache: {LOST_RANK}", file=sys.stderr, flush=True)
     CHILDREN.extend(starting)
     stop_children()

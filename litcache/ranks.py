@@ -6,27 +6,60 @@ import subprocess
 import time
 
 CHILDREN: list["subprocess.Popen[bytes]"] = []  # the ranks that this process has started
+PARENT_VARIABLE = "LITCACHE_PARENT_PID"  # tells each of those which process started it
 LOST_RANK = "Another rank has died, so the run cannot go on. Look above for its error; if there is none, check memory."
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")  # as Fabric, torchrun and SLURM set them
+
+_expected_processes = 1
+_launched_rank: int | None = None
+
+
+def expect_processes(count: int) -> None:
+    """Notes how many processes the options ask for, before any has been launched or met."""
+    global _expected_processes, _launched_rank
+    _expected_processes = count
+    _launched_rank = None
+
+
+def note_rank(rank: int) -> None:
+    """Notes which process this has turned out to be."""
+    global _launched_rank
+    _launched_rank = rank
 
 
 def is_first_process() -> bool:
-    """By the variables that Fabric, torchrun and SLURM set."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    """Whether this is the process that reads the input and prints the output.
+
+    Job arrays and clusters also set rank variables for programs that run alone, so those count only if several
+    processes were asked for, and only until the launch has settled the matter.
+    """
+    if _launched_rank is not None:
+        return _launched_rank == 0
+    if _expected_processes == 1 and not is_child_rank():
+        return True
+    return all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
+
+
+def is_child_rank() -> bool:
+    """Whether another rank, rather than torchrun or SLURM, has started this process."""
+    return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
 
 
 def is_lost_rank(error: RuntimeError) -> bool:
-    """As gloo and NCCL put it."""
+    """Whether the error is how gloo or NCCL says that another rank has gone."""
     return bool(re.search(r"Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error)))
 
 
 def stop_children(patience: float = 0) -> bool:
-    """Returns whether all ended well by themselves."""
-    deadline, well = time.monotonic() + patience, True
+    """Kills the child ranks that have not ended within `patience` seconds. Returns whether all ended well."""
+    deadline = time.monotonic() + patience
+    statuses = []
     while CHILDREN:
         child = CHILDREN.pop()
         try:
             child.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             child.kill()
-        well &= child.wait() == 0
-    return well
+        statuses.append(child.wait())
+    return all(status == 0 for status in statuses)

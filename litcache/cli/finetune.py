@@ -20,6 +20,7 @@ from litcache.finetune.plan import read_options, read_plan
 from litcache.finetune.reading import read_rows
 from litcache.loading import LoadedModel
 from litcache.model.config import presets
+from litcache.ranks import expect_processes
 
 _CHOOSING_THE_MODEL = ("init", "tokenizer_dir", "access_token", "quantize", "adapter", "threads", "revision")
 
@@ -54,6 +55,7 @@ def training_keywords(command: Command, own: type[Any]) -> dict[str, Any]:
     """The parsed flags, as the keywords that `read_plan` takes."""
     if command.values["data"] is None:
         raise LitCacheError("There is nothing to train on. Give --data FILE.")
+    expect_processes(command.values["devices"] * command.values["num_nodes"])
     flat = command.arguments(DataArgs) | command.arguments(own) | command.arguments(LoopArgs)
     return flat | {"train": command.arguments(TrainArgs), "eval": command.arguments(EvalArgs)}
 

@@ -10,20 +10,25 @@ from typing import Any
 
 from tqdm import tqdm
 
+from litcache.api import LLM
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
+from litcache.devices import choose_device
 from litcache.errors import LitCacheError
 from litcache.files import as_path, replacing
 from litcache.generate.job import Job
 from litcache.generate.request import Completion
-from litcache.ranks import is_first_process
+from litcache.generate.stream import Stream
+from litcache.load_options import Placement
+from litcache.ranks import expect_processes, is_first_process
 from litcache.session import Session
 from litcache.text.prompts import Question
 
 
 @dataclass
 class InputAndOutput:
-    """
+    """These options say where the prompts come from, and how the replies are printed.
+
     Args:
         prompt: The text to reply to. With piped text or prompt_file, a question that follows that text.
         prompt_file: A file that holds one long prompt; - is standard input.
@@ -41,19 +46,25 @@ class InputAndOutput:
     encoding: str | None = None
 
     def read(self) -> Any:
+        """The prompt, or with `prompts` a list of them."""
         if self.prompts is not None:
             if self.prompt is not None or self.prompt_file is not None:
                 raise LitCacheError("--prompts cannot go with --prompt or --prompt_file. Give one of them.")
             return inputs.read_prompts(self.prompts, self.encoding)
-        if self.prompt_file is None:
-            document = inputs.piped_text(required=self.prompt is None, encoding=self.encoding)
-        elif not (document := inputs.read_file_or_stdin(self.prompt_file, self.encoding)).strip():
-            raise LitCacheError(f"{self.prompt_file} is empty. Check the path.")
+        document = self._read_document()
         if document.strip():
             return Question(document, self.prompt) if self.prompt else document.removesuffix("\n")
         if not self.prompt:
             raise LitCacheError('There is no prompt. Give --prompt "...", --prompt_file or --prompts, or pipe text in.')
         return self.prompt
+
+    def _read_document(self) -> str:
+        if self.prompt_file is None:
+            return inputs.piped_text(required=self.prompt is None, encoding=self.encoding)
+        document = inputs.read_file_or_stdin(self.prompt_file, self.encoding)
+        if not document.strip():
+            raise LitCacheError(f"{self.prompt_file} is empty. Check the path.")
+        return document
 
 
 def main(argv: Sequence[str]) -> None:
@@ -62,39 +73,53 @@ def main(argv: Sequence[str]) -> None:
     shared.add_decoding_options(command)
     shared.add_model_options(command, several_devices=True)
     command.parse(argv)
+    expect_processes(_process_count(command))
     io = InputAndOutput(**command.arguments(InputAndOutput))
     options = shared.generation_options(command)
     if options.logprobs is not None and not io.json:
         raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
     if io.prompt_cache is not None and not command.values["prefix_reuse"]:
         raise LitCacheError("--prompt_cache needs --prefix_reuse. Leave one out.")
-    prompt = io.read() if is_first_process() else None
+    prompt = io.read() if is_first_process() else None  # now, so that a mistake shows before the model is fetched
 
     if io.prompts is None and io.prompt_cache is None and options.num_samples == 1:
         command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
     session = shared.load_session(command)
+    if prompt is None and is_first_process():  # the launch has shown that a rank variable was another program's
+        prompt = io.read()
     job = session.job(session.model.ranks.decide(prompt), options)
+
     cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
-    replaceable = cache is not None and _open_cache(session, job, cache)
-    (_print_one if job.gives_one else _print_many)(session, job, io.json)
-    if cache is not None and replaceable:
+    may_write_cache = cache is not None and _open_cache(session, job, cache)
+    if job.gives_one:
+        _print_one(session, job, io.json)
+    else:
+        _print_many(session, job, io.json)
+    if cache is not None and may_write_cache:
         session.save_cache(cache)
+
+
+def _process_count(command: Command) -> int:
+    """How many processes the flags ask for."""
+    unset: dict[str, Any] = {"precision": None, "quantize": None, "fixed_kv_cache_size": None}
+    placement = Placement(**command.arguments(LLM.distribute), **unset)
+    devices, nodes = placement.device_counts(choose_device(placement.accelerator))
+    return devices * nodes
 
 
 def _open_cache(session: Session, job: Job, path: Path) -> bool:
     """Loads the file if there is one. Returns whether it may be written afterwards without a loss."""
-    if session.model.ranks.decide(not path.exists() or not path.stat().st_size):
-        if not is_first_process():
-            return True
-        with replacing(path) as temporary:  # finds out now, not after a long prefill, if it cannot be written
-            temporary.touch()
-        path.unlink()
+    is_new = not path.exists() or path.stat().st_size == 0
+    if session.model.ranks.decide(is_new):
+        if is_first_process():
+            _check_writable(path)
         return True
     loaded = session.load_cache(path)
     if loaded.note:
         shared.report(f"litcache: {path} holds a chat, so it is only read.")
         return False
-    if loaded.length > 2 * next(iter(job)).prompt_length + job.options.max_new_tokens:
+    prompt_length = next(iter(job)).prompt_length
+    if loaded.length > 2 * prompt_length + job.options.max_new_tokens:
         shared.report(
             f"litcache: {path} holds a much longer text ({loaded.length} tokens), so it is left as it is. "
             "The model sees only the prompt: give the text again with each question."
@@ -103,32 +128,51 @@ def _open_cache(session: Session, job: Job, path: Path) -> bool:
     return True
 
 
+def _check_writable(path: Path) -> None:
+    """Finds out now, rather than after a long prefill, if a new file cannot be written."""
+    with replacing(path) as temporary:
+        temporary.touch()
+    path.unlink()
+
+
 def _as_json(reply: Completion) -> str:
     return json.dumps(asdict(reply))
 
 
 def _print_one(session: Session, job: Job, as_json: bool) -> None:
-    stream, ending = session.stream(job), ""
+    if as_json:
+        (reply,) = session.completions(job)
+        shared.write(_as_json(reply) + "\n")
+    else:
+        reply = _print_stream(session.stream(job))
+    shared.report(shared.statistics(reply, session.is_drafting))
+
+
+def _print_stream(stream: Stream) -> Completion:
+    """Prints the text as it comes, and ends its line even if the reply is cut short."""
+    has_begun = False
     try:
         for piece in stream:
-            if not as_json:
-                shared.write(piece)
-                ending = "\n"
-        ending = "" if as_json else "\n"
+            shared.write(piece)
+            has_begun = True
     finally:
-        shared.write(ending)
+        if has_begun or stream.completion is not None:
+            shared.write("\n")
     assert stream.completion is not None
-    if as_json:
-        shared.write(_as_json(stream.completion) + "\n")
-    shared.report(shared.statistics(stream.completion, session.is_drafting))
+    return stream.completion
 
 
 def _print_many(session: Session, job: Job, as_json: bool) -> None:
-    totals, start = shared.Totals(), time.perf_counter()
-    with tqdm(total=len(job), unit="reply", leave=False, disable=None if is_first_process() else True) as progress:
+    totals = shared.Totals()
+    start = time.perf_counter()
+    disable_bar = None if is_first_process() else True  # None leaves it to tqdm, which shows it on a terminal
+    with tqdm(total=len(job), unit="reply", leave=False, disable=disable_bar) as progress:
         for reply in session.completions(job):
             with tqdm.external_write_mode(sys.stdout):
-                shared.write((_as_json(reply) if as_json else "\n" * bool(totals.replies) + reply.text) + "\n")
+                if totals.replies > 0 and not as_json:
+                    shared.write("\n")
+                text = _as_json(reply) if as_json else reply.text
+                shared.write(text + "\n")
             totals.add(reply)
             progress.update()
     shared.report(totals.statistics(time.perf_counter() - start, session.is_drafting))

@@ -40,30 +40,33 @@ def load_session(command: Command, **options: Any) -> Session:
 
 
 def write(text: str) -> None:
+    """Prints a result to standard output, once however many processes there are."""
     if is_first_process():
         print(text, end="", flush=True)
 
 
 def report(line: str) -> None:
+    """Prints a line about the run to standard error, once however many processes there are."""
     if is_first_process():
         print(line, file=sys.stderr, flush=True)
 
 
-def _per_step(tokens: int, steps: int, drafting: bool) -> str:
-    return f", {tokens / steps:.2f} tokens a step" if drafting and steps else ""
-
-
 def statistics(reply: Completion, drafting: bool) -> str:
-    speed = f", {(len(reply.token_ids) - 1) / reply.decode_seconds:.1f} a second" if reply.steps else ""
-    speed += _per_step(len(reply.token_ids) - 1, reply.steps, drafting)
-    return (
-        f"[{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) in {reply.prefill_seconds:.2f} s | "
-        f"{len(reply.token_ids)} new tokens{speed} | {reply.finish_reason} | {reply.backend}]"
-    )
+    """The line that tells what one reply cost."""
+    prefill = f"{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) in {reply.prefill_seconds:.2f} s"
+    decode = f"{len(reply.token_ids)} new tokens"
+    if reply.steps:
+        decoded = len(reply.token_ids) - 1  # the first comes from the prefill
+        decode += f", {decoded / reply.decode_seconds:.1f} a second"
+        if drafting:
+            decode += f", {decoded / reply.steps:.2f} tokens a step"
+    return f"[{prefill} | {decode} | {reply.finish_reason} | {reply.backend}]"
 
 
 @dataclass
 class Totals:
+    """Sums over the replies to a batch of prompts."""
+
     replies: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -80,9 +83,10 @@ class Totals:
         self.backend = reply.backend
 
     def statistics(self, seconds: float, drafting: bool) -> str:
-        speed = f"{self.new_tokens / seconds:.1f} a second"
-        speed += _per_step(self.new_tokens - self.replies, self.steps, drafting)
-        return (
-            f"[{self.replies} replies in {seconds:.1f} s | {self.prompt_tokens} prompt tokens ({self.cached_tokens} "
-            f"cached) | {self.new_tokens} new tokens, {speed} | {self.backend}]"
-        )
+        """The line that tells what all the replies cost."""
+        prefill = f"{self.prompt_tokens} prompt tokens ({self.cached_tokens} cached)"
+        decode = f"{self.new_tokens} new tokens, {self.new_tokens / seconds:.1f} a second"
+        if drafting and self.steps:
+            decoded = self.new_tokens - self.replies  # each one's first comes from its prefill
+            decode += f", {decoded / self.steps:.2f} tokens a step"
+        return f"[{self.replies} replies in {seconds:.1f} s | {prefill} | {decode} | {self.backend}]"

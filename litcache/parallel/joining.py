@@ -2,7 +2,6 @@
 
 import functools
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,22 +10,31 @@ from litcache.errors import LitCacheError, check_integer
 
 
 def count_devices(device: torch.device, devices: int | str, num_nodes: int | None) -> tuple[int, int]:
-    """On each node, and how many nodes. What is not given comes from torchrun or SLURM, or else is all there is."""
+    """The devices on each node, and the nodes. What is not given comes from torchrun or SLURM, or is all there is."""
     available = torch.cuda.device_count() if device.type == "cuda" else 1
-    launched = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE")
-    each: Any = int(launched or available) if devices == "auto" else devices
-    check_integer("devices", each)
-    if device.type != "cpu" and each > available:
-        raise LitCacheError(f"devices is {each}, but this machine has {available} of the type {device.type}. Lower it.")
+    if devices == "auto":
+        devices = _launched_count("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE") or available
+    check_integer("devices", devices)
+    per_node = int(devices)
+    if device.type != "cpu" and per_node > available:
+        raise LitCacheError(
+            f"devices is {per_node}, but this machine has {available} of the type {device.type}. Lower it."
+        )
     if num_nodes is None:
-        num_nodes = max(1, int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1) // each)
+        processes = _launched_count("WORLD_SIZE", "SLURM_NTASKS") or 1
+        num_nodes = max(1, processes // per_node)
     check_integer("num_nodes", num_nodes)
-    return each, num_nodes
+    return per_node, num_nodes
+
+
+def _launched_count(torchrun_variable: str, slurm_variable: str) -> int | None:
+    value = os.environ.get(torchrun_variable) or os.environ.get(slurm_variable)
+    return int(value) if value else None
 
 
 @functools.cache
 def join(accelerator: str, devices: int, num_nodes: int) -> torch.device:
-    """Launches the others, or meets them. Returns this process's device."""
+    """Launches the other processes, or meets them. Returns this process's device."""
     if dist.is_initialized():
         if dist.get_world_size() != devices * num_nodes:
             raise LitCacheError(f"This program already runs on {dist.get_world_size()} devices. Ask for that many.")
