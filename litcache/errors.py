@@ -16,6 +16,10 @@ class CacheError(LitCacheError):
     """A cache operation was refused, and nothing changed."""
 
 
+class PromptTooLongError(LitCacheError):
+    """A prompt leaves no room in the context for a reply."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()

@@ -1,9 +1,16 @@
 """`litcache chat` and the progress bar, through a real terminal."""
 
+import io
 import os
+import re
 import sys
 
 import pexpect
+import pytest
+import tiny
+
+from litcache import LLM
+from litcache.cli import main
 
 STATISTICS = r"\[(\d+) prompt tokens \((\d+) cached\)"
 
@@ -67,3 +74,37 @@ def test_a_file_of_prompts_shows_progress(folder, tmp_path):
     (tmp_path / "prompts.txt").write_text("a\nb\nc\n")
     terminal = start("generate", folder, "--prompts", tmp_path / "prompts.txt", "--max_new_tokens", 2)
     assert "0/3" in terminal.read()
+
+
+@pytest.fixture
+def talk(tmp_path, tokenizer_dir, capsys, monkeypatch):
+    """Pipes lines to a chat with a context of 128 tokens, and returns what it printed to standard error."""
+    LLM.load(tiny.config("hybrid", block_size=128), "random", tokenizer_dir).save(tmp_path / "short")
+
+    def run(lines, *flags):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        assert main(["chat", str(tmp_path / "short"), "--max_new_tokens", "1", "--ignore_eos", *flags]) == 0
+        return capsys.readouterr().err.splitlines()
+
+    return run
+
+
+def test_a_full_context_names_the_ways_on(talk):
+    _, full, _, after_undo, too_long = talk(["x" * 100, "Hi", "/undo", "Hi", "x" * 200])
+    assert "not sent" in full and "/undo" in full and "/clear" in full and "Shorten" not in full
+    assert re.match(STATISTICS, after_undo)
+    assert "Shorten it" in too_long and "/clear" not in too_long
+
+    advised_flags = re.search(r"start with (.*)\.", full)[1].split()
+    _, second = talk(["x" * 100, "Hi"], *advised_flags)
+    assert int(re.match(STATISTICS, second)[1]) > 128
+
+
+@pytest.mark.parametrize(("limit", "cache"), [(64, []), (160, ["--kv_cache", "window", "--kv_budget", "64"])])
+def test_a_chat_that_reaches_max_seq_length_goes_on_with_a_larger_one(talk, tmp_path, limit, cache):
+    filling = "x" * (limit - 20)
+    _, cut, full, _ = talk([filling, "Hi", f"/save {tmp_path}/talk"], "--max_seq_length", str(limit), *cache)
+    assert "cut off" in cut and "larger --max_seq_length" in cut and "larger --max_seq_length" in full
+    *_, last = talk([f"/load {tmp_path}/talk", "Hi"], "--max_seq_length", str(2 * limit), *cache)
+    assert int(re.match(STATISTICS, last)[1]) > limit

@@ -1,12 +1,14 @@
 """Sampling against transformers' logits processors."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from litcache.generate.penalties import Penalizer, Penalties
 from litcache.generate.sampling import Sampler, Sampling, candidates
 
 
@@ -69,3 +71,58 @@ def test_edges_that_are_greedy(options):
 def test_unset_options_come_from_the_checkpoint(config, given, expected):
     unset = dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])
     assert Sampling.resolve(config, **unset | given) == expected
+
+
+def penalised(logits, prompt, reply, repetition_penalty, penalties):
+    """Worked out from the whole text: transformers' repetition penalty, and then OpenAI's formula."""
+    processor = transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)
+    result = processor(torch.tensor([prompt + reply]), torch.tensor(logits)[None])[0].numpy()
+    for token, count in Counter(reply).items():
+        result[token] -= penalties.presence + count * penalties.frequency
+    for token, bias in penalties.logit_bias.items():
+        result[token] += bias
+    return result
+
+
+def test_running_penalties_equal_those_worked_out_afresh():
+    draw = random.Random(0)
+    for _ in range(60):
+        repetition_penalty = draw.choice([1.0, 0.5, 1.7])
+        biases = {token: draw.uniform(-9, 9) for token in draw.sample(range(20), draw.choice([0, 4]))}
+        penalties = Penalties(draw.choice([0, -1.5, 0.4]), draw.choice([0, -0.2, 2]), biases)
+        prompt = draw.choices(range(20), k=draw.randint(1, 8))
+        reply = []
+        penalizer = Penalizer(repetition_penalty, penalties, prompt, 20)
+        for _ in range(15):
+            logits = torch.randn(20).numpy()
+            expected = penalised(logits, prompt, reply, repetition_penalty, penalties)
+            untouched = logits.copy()
+            assert penalizer.apply(logits, prompt + reply) == pytest.approx(expected, abs=1e-4)
+            assert (logits == untouched).all()
+            reply += draw.choices(range(20), k=draw.randint(0, 3))
+
+
+class WatchedTokens(list):
+    """Counts the tokens that are read from it."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        items = super().__getitem__(index)
+        self.reads += len(items) if isinstance(index, slice) else 1
+        return items
+
+    def __iter__(self):
+        self.reads += len(self)
+        return super().__iter__()
+
+
+def test_penalties_read_each_token_of_a_reply_once():
+    sampler = Sampler(Sampling(repetition_penalty=1.3), 0, 0, None, penalties=Penalties(0.5, 0.1, {3: 1.0}))
+    logits = torch.randn(50).numpy()
+    tokens = WatchedTokens([1, 2, 3])
+    tokens.append(sampler.choose(logits, tokens))
+    tokens.reads = 0
+    for _ in range(500):
+        tokens.append(sampler.choose(logits, tokens))
+    assert tokens.reads == 500

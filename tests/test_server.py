@@ -56,8 +56,8 @@ class Fragile(DenseKVCache):
 
 
 @contextmanager
-def serving(folder, *flags):
-    command = [sys.executable, "-m", "litcache", "serve", folder, "--port", 0, "--precision", "32-true", *flags]
+def serving(folder, *flags, program=("-m", "litcache")):
+    command = [sys.executable, *program, "serve", folder, "--port", 0, "--precision", "32-true", *flags]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
@@ -170,6 +170,9 @@ def test_a_schema_in_python_and_on_the_command_line(folder, tmp_path, capsys):
         {"n": 0},
         {"top_logprobs": 3},
         {"logit_bias": {"9999": 1}},
+        {"logit_bias": {"5": True}},
+        {"logit_bias": {"5": 101}},
+        {"stream_options": {"colour": True}},
         {"messages": [{"role": "wizard", "content": "x"}]},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": "/etc/schema.json"}}},
     ],

@@ -4,13 +4,14 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 
 from litcache.cli import shared
 from litcache.cli.parser import Command
-from litcache.errors import LitCacheError, suggestion
+from litcache.errors import LitCacheError, PromptTooLongError, suggestion
 from litcache.files import as_path, parse_json
 from litcache.generate.options import GenerationOptions
 from litcache.session import Session
@@ -45,6 +46,7 @@ class Chat:
         }
 
     def handle(self, line: str) -> None:
+        """Carries out a command, or replies to a message."""
         name, _, argument = line.strip().partition(" ")
         if name in self.commands:
             if argument and name not in ("/save", "/load"):
@@ -55,13 +57,22 @@ class Chat:
             raise LitCacheError(f"There is no command {name}.{hint} To send it as a message, begin with //.")
         elif name:
             self._retries = 0
-            self._reply([*self._messages, {"role": "user", "content": line[1:] if line.startswith("//") else line}])
+            self._send(line[1:] if line.startswith("//") else line)
+
+    def _send(self, text: str) -> None:
+        message = {"role": "user", "content": text}
+        try:
+            self._reply([*self._messages, message])
+        except PromptTooLongError:
+            self._session.job([*self._opening, message], self._options)  # raises if the message alone is too long
+            raise LitCacheError(f"That message was not sent. {self._full_context_advice()}") from None
 
     def _reply(self, messages: list[dict[str, str]]) -> None:
         options = self._options
         if options.seed is not None:
             options = replace(options, seed=options.seed + self._retries)
-        stream = self._session.stream(self._session.job(messages, options))
+        job = self._session.job(messages, options)
+        stream = self._session.stream(job)
         pieces = []
         try:
             for piece in stream:
@@ -71,8 +82,28 @@ class Chat:
             stream.close()
         self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
         shared.write("\n")
-        drafting = self._session.is_drafting
-        shared.report(shared.statistics(stream.completion, drafting) if stream.completion else "[stopped]")
+        reply = stream.completion
+        if reply is None:
+            shared.report("[stopped]")
+            return
+        shared.report(shared.statistics(reply, self._session.is_drafting))
+        if reply.finish_reason == "length" and reply.prompt_tokens + len(reply.token_ids) >= job.max_seq_length:
+            shared.report(f"The reply was cut off. {self._full_context_advice()}")
+
+    def _full_context_advice(self) -> str:
+        limit = self._session.max_seq_length()
+        context = self._session.config.block_size
+        if limit == context:
+            way_on = (
+                f"For a longer chat that forgets its oldest text, start with --kv_cache window --kv_budget "
+                f"{context // 2} --max_seq_length {context * 4}."
+            )
+        else:
+            way_on = "To go on, /save FILE, start again with a larger --max_seq_length, and /load FILE."
+        return (
+            f"The conversation fills the context of {limit} tokens. /undo takes back the last turn, and /clear starts "
+            f"a new conversation. {way_on}"
+        )
 
     def _require_turn(self, action: str) -> None:
         if not self._messages or self._messages[-1]["role"] != "assistant":
@@ -103,30 +134,36 @@ class Chat:
         prefill = replace(self._options, max_new_tokens=1)
         try:
             self._session.complete(self._messages, prefill)
-        except LitCacheError:  # it has filled the context, so the last reply is left out of the cache
+        except PromptTooLongError:  # it has filled the context, so the last reply is left out of the cache
             self._session.complete(self._messages[:-1], prefill)
-        self._session.save_cache(as_path(name.strip("'\"")), json.dumps(self._messages).encode())
+        self._session.save_cache(_typed_path(name), json.dumps(self._messages).encode())
         shared.report(f"Saved {len(self._messages)} messages to {name}.")
 
     def _load(self, name: str) -> None:
         if not name:
             raise LitCacheError("Name the file: /load FILE")
-        note = self._session.load_cache(as_path(name.strip("'\""))).note
+        note = self._session.load_cache(_typed_path(name)).note
         if not note:
             raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
         self._messages = parse_json(note.decode(), name)
         shared.report(f"Loaded {len(self._messages)} messages. The last was:\n{self._messages[-1]['content']}")
 
 
+def _typed_path(name: str) -> Path:
+    """A terminal puts quotes around the name of a file that is dropped on it."""
+    return as_path(name.strip("'\""))
+
+
 def _lines(commands: list[str]) -> Iterator[str]:
+    """What the user types, with line editing on a terminal."""
     if not sys.stdin.isatty():
         yield from (line.rstrip("\r\n") for line in sys.stdin)
         return
     shared.report("/help lists the commands. Ctrl-C stops a reply; Ctrl-D leaves.")
-    session = PromptSession[str](completer=WordCompleter(commands, sentence=True), complete_while_typing=False)
+    editor = PromptSession[str](completer=WordCompleter(commands, sentence=True), complete_while_typing=False)
     while True:
         try:
-            yield session.prompt(">>> ")
+            yield editor.prompt(">>> ")
         except KeyboardInterrupt:
             continue
         except EOFError:

@@ -1,5 +1,6 @@
 """`litcache serve`."""
 
+import gc
 import importlib.util
 import ipaddress
 import os
@@ -12,13 +13,15 @@ from dataclasses import dataclass
 from litcache.cli import shared
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError, check_integer
+from litcache.session import Session
 
 _DRAIN_SECONDS = 120
 
 
 @dataclass
-class Settings:
-    """
+class ServerOptions:
+    """These options say where the server listens, and what it lets in.
+
     Args:
         host: The address to listen on. The default lets in only this machine.
         port: 0 takes any that is free.
@@ -37,54 +40,67 @@ class Settings:
         check_integer("port", self.port, 0, 65535)
         check_integer("max_body_bytes", self.max_body_bytes)
         check_integer("max_queue", self.max_queue, minimum=0)
-        self.api_key = os.environ.get("LITCACHE_API_KEY") if self.api_key is None else self.api_key
+        if self.api_key is None:
+            self.api_key = os.environ.get("LITCACHE_API_KEY")
         if self.api_key is not None and not self.api_key.strip():
             raise LitCacheError("api_key is empty. Give a key, or leave it unset.")
 
 
 def main(argv: Sequence[str]) -> None:
     command = Command("serve", "Serve a model through OpenAI's HTTP interface.")
-    command.add("Server", Settings)
+    command.add("Server", ServerOptions)
     shared.add_model_options(command)
     command.parse(argv)
-    settings = Settings(**command.arguments(Settings))
+    options = ServerOptions(**command.arguments(ServerOptions))
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise LitCacheError("The server needs FastAPI and uvicorn: pip install 'litcache[serve]'")
 
+    with _bound_socket(options) as listener:  # before the model, which may take minutes to come
+        session = shared.load_session(command)
+        session.assets.require_tokenizer()
+        _serve(session, command.values["model"], options, listener)
+
+
+def _serve(session: Session, name: str, options: ServerOptions, listener: socket.socket) -> None:
+    """Answers calls until the process is told to stop."""
     import uvicorn
 
     from litcache.server.app import Service
 
-    with _bound(settings) as listener:  # before the model, which may take minutes to come
-        session = shared.load_session(command)
-        session.assets.require_tokenizer()
-        service = Service(
-            session, command.values["model"], settings.api_key, settings.max_body_bytes, settings.max_queue
-        )
-        config = uvicorn.Config(service.app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
-        server = uvicorn.Server(config)
-        # uvicorn drains, and then passes the signal on to this handler.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        listener.listen(config.backlog)
-        host, port = listener.getsockname()[:2]
-        shared.report(f"Serving {command.values['model']} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-        try:
-            server.run([listener])
-        finally:
-            service.worker.stop()
-
-
-def _bound(settings: Settings) -> socket.socket:
+    service = Service(session, name, options.api_key, options.max_body_bytes, options.max_queue)
+    config = uvicorn.Config(service.app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+    server = uvicorn.Server(config)
+    # uvicorn drains, and then passes the signal on to this handler.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    gc.freeze()  # or each full collection, which a large body sets off, would walk the model and all of PyTorch
+    listener.listen(config.backlog)
+    shared.report(f"Serving {name} at {_base_url(listener)}")
     try:
-        places = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(places, key=lambda place: place[0] != socket.AF_INET)
+        server.run([listener])
+    finally:
+        service.worker.stop()
+
+
+def _base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if listener.family == socket.AF_INET6:
+        host = f"[{host}]"
+    return f"http://{host}:{port}/v1"
+
+
+def _bound_socket(options: ServerOptions) -> socket.socket:
+    """A socket that holds the port but does not listen yet. Of a name's addresses, it prefers one of IPv4."""
+    try:
+        places = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        ipv4_places = [place for place in places if place[0] == socket.AF_INET]
+        family, kind, protocol, _, address = (ipv4_places or places)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise LitCacheError(
-            f"Cannot listen on {settings.host}, port {settings.port}: {error}. Choose another --port or --host."
+            f"Cannot listen on {options.host}, port {options.port}: {error}. Choose another --port or --host."
         ) from error
-    if settings.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
+    if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
         warnings.warn("Anyone who can reach this port can use the model. Add --api_key.", stacklevel=2)
     return listener

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litcache.errors import LitCacheError, is_integer, token_list
+from litcache.errors import LitCacheError, PromptTooLongError, is_integer, token_list
 from litcache.generate.grammar import Grammar
 from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Request
@@ -105,7 +105,8 @@ class Job:
         try:
             return self._encode_one(_as_list(self._prompts[index]))
         except LitCacheError as error:
-            raise LitCacheError(f"Prompt {index + 1}: {error}" if self._batched else str(error)) from error
+            error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else LitCacheError
+            raise error_type(f"Prompt {index + 1}: {error}" if self._batched else str(error)) from error
 
     def _encode_one(self, prompt: Any) -> Encoded:
         if not is_single(prompt):
@@ -124,7 +125,7 @@ class Job:
         else:
             encoded = Encoded(prompt)
         if len(encoded.ids) >= self.max_seq_length:
-            raise LitCacheError(
+            raise PromptTooLongError(
                 f"The prompt has {len(encoded.ids)} tokens, which leaves no room for a reply in a context of "
                 f"{self.max_seq_length} (max_seq_length). Shorten it."
             )

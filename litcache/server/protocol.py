@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from litcache.errors import LitCacheError
 from litcache.files import parse_json
@@ -25,13 +25,23 @@ _LONGEST_TOKEN_ID = 9  # in digits
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _StopString = Annotated[str, Field(max_length=1024)]
-_StopStrings = Annotated[list[_StopString], Field(max_length=32)]
+_StopStrings = Annotated[list[_StopString], Field(max_length=32, fail_fast=True)]
 
 
 class _Strict(BaseModel):
     """An object that has only known fields, each of exactly its type."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_an_unknown_field(cls, given: Any) -> Any:
+        """Stops at the first. pydantic would make an error for each, and hold the GIL all the while."""
+        if isinstance(given, dict):
+            for name in given:
+                if name not in cls.model_fields:
+                    raise ValueError(f"{name[:60]} is not supported")
+        return given
 
 
 class _StreamOptions(_Strict):
@@ -72,7 +82,7 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[str, Any] = {}  # `_biases` checks it, and stops at the first mistake
     stop: _StopString | _StopStrings | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -126,10 +136,12 @@ class Body(_Strict):
         )
 
     def _biases(self, vocab_size: int) -> dict[int, float]:
-        for key in self.logit_bias:
+        for key, bias in self.logit_bias.items():
             if not key.isdecimal() or len(key) > _LONGEST_TOKEN_ID or int(key) >= vocab_size:
                 raise Refusal(f"The keys of logit_bias must be token ids below {vocab_size}.", "logit_bias")
-        return {int(key): bias for key, bias in self.logit_bias.items()}
+            if type(bias) not in (int, float) or not -100 <= bias <= 100:
+                raise Refusal("The values of logit_bias must be numbers from -100 to 100.", "logit_bias")
+        return {int(key): float(bias) for key, bias in self.logit_bias.items()}
 
 
 class TextBody(Body):

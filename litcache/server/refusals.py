@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from litcache.errors import LitCacheError
+from litcache.errors import LitCacheError, PromptTooLongError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -21,9 +21,10 @@ class Refusal(Exception):
         """Any error as a refusal. Of one that the client did not cause, it tells only the type."""
         if isinstance(error, Refusal):
             return error
+        if isinstance(error, PromptTooLongError):
+            return cls(str(error), code="context_length_exceeded")
         if isinstance(error, LitCacheError):
-            is_too_long = "max_seq_length" in str(error)
-            return cls(str(error), code="context_length_exceeded" if is_too_long else None)
+            return cls(str(error))
         return cls(f"The server failed ({type(error).__name__}).", status=500)
 
     @classmethod

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from litcache.errors import LitCacheError
+from litcache.errors import LitCacheError, PromptTooLongError
 from litcache.files import plain_data
 from litcache.text.dialects import fit_to_template
 from litcache.text.messages import USUAL_ROLES, Message, read_messages
@@ -58,7 +58,7 @@ def encode_prompt(
         conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return _encode_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, max_seq_length)
     except TooManyTokensError as error:
-        raise LitCacheError(
+        raise PromptTooLongError(
             f"The prompt has about {error.estimate} tokens, which leaves no room for a reply in a context of "
             f"{max_seq_length} (max_seq_length). Shorten it."
         ) from None

@@ -1,0 +1,160 @@
+"""A real server process under stalled and oversized calls, and with a model that writes special tokens."""
+
+import json
+import select
+import time
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+import tiny
+import torch
+from test_server import HI, TOOLS, endless, fetch, serving, wait_for
+from tokenizers import Tokenizer
+
+from litcache import LLM
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
+CAPACITY = 4
+CALL = '{"name": "f", "arguments": {"city": "X"}}'
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+SCRIPT = ["<think>", "a", "<s>", "</think>", "b", "<|im_start|>", "<tool_call>", CALL, "</tool_call>", "<|im_end|>"]
+TEMPLATE = "{% if tools %}T{% endif %}{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if open }}"
+IMPATIENT_SERVER = """
+from litcache.cli import main
+from litcache.server import admission
+admission.TIMEOUT_LAG_SECONDS = 3
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its model's logits are all 0, and its tokenizer has the tags as special tokens."""
+    folder = tmp_path_factory.mktemp("served")
+    path = str(tiny.write_tokenizer(folder / "tokenizer", template=TEMPLATE) / "tokenizer.json")
+    core = Tokenizer.from_file(path)
+    core.add_special_tokens(TAGS)
+    core.add_tokens([CALL])
+    core.save(path)
+    llm = LLM.load(tiny.config("dense", block_size=10**6), "random", folder / "tokenizer")
+    with torch.no_grad():
+        llm.model.lm_head.weight.zero_()
+    llm.save(folder / "model")
+    with serving(folder / "model", "--batch_size", 2, "--max_queue", 2, program=["-c", IMPATIENT_SERVER]) as running:
+        running.token_id = core.token_to_id
+        yield running
+
+
+def saying(server, script):
+    """Options that make the model write these tokens: each is the likeliest until it has come."""
+    biases = {str(server.token_id(token)): 50 - place / 10 for place, token in enumerate(script)}
+    return {"model": "m", "max_tokens": 20, "logit_bias": biases, "presence_penalty": 2}
+
+
+def test_special_tags_are_parsed_and_other_special_tokens_do_not_leak(server):
+    options = saying(server, SCRIPT) | {"messages": HI, "tools": TOOLS}
+    (choice,) = server.chat(**options).choices
+    message = choice.message
+    assert (message.reasoning_content, message.content, choice.finish_reason) == ("a", "b", "tool_calls")
+    assert message.tool_calls[0].function.arguments == '{"city": "X"}'
+
+    deltas = [chunk.choices[0].delta for chunk in server.chat(**options, stream=True)]
+    assert "".join(delta.content or "" for delta in deltas) == "b"
+    assert [call.function.name for delta in deltas for call in delta.tool_calls or ()] == ["f"]
+
+
+def test_a_prompt_may_open_the_thinking_with_a_special_token(server):
+    opening = {"chat_template_kwargs": {"open": True}}
+    message = server.chat(**saying(server, SCRIPT[1:]), messages=HI, extra_body=opening).choices[0].message
+    assert (message.reasoning_content, message.content) == ("a", f"b{CALL}")  # with no tools, their tags are left out
+
+
+def test_text_completions_show_no_special_token(server):
+    assert server.text(**saying(server, SCRIPT), prompt="Hi").choices[0].text == f"ab{CALL}"
+
+
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<tool_call>"])
+def test_a_stop_sees_a_special_token(server, stop):
+    options = saying(server, SCRIPT) | {"stop": stop}
+    assert server.text(**options, prompt="Hi").choices[0].text == "ab"
+    message = server.chat(**options, messages=HI, tools=TOOLS).choices[0].message
+    assert (message.content, message.tool_calls) == ("b", None)
+
+
+def upload(server, sent, length, path="/v1/completions"):
+    """A connection that has promised a body of this length, and sent the beginning."""
+    connection = HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    connection.request("POST", path, sent, {"Content-Length": str(length)})
+    return closing(connection)
+
+
+def is_answered(connection):
+    readable, _, _ = select.select([connection.sock], [], [], 0)
+    return bool(readable)
+
+
+def test_stalled_uploads_count_and_time_out(server):
+    wait_for(server, requests=0)
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(upload(server, b" " * 1000, 10**6)) for _ in range(100)]
+        wait_for(server, requests=CAPACITY)
+        statuses = [connection.getresponse().status for connection in stalled]
+        assert set(statuses) == {408, 429}
+        wait_for(server, requests=0)
+
+
+def test_an_upload_that_only_drips_gives_way_to_a_valid_request(server):
+    wait_for(server, requests=0)
+    with ExitStack() as stack:
+        for _ in range(CAPACITY - 2):
+            stack.enter_context(endless(server))
+        dripping = [stack.enter_context(upload(server, b" " * 10**5, 10**6)) for _ in range(2)]
+        wait_for(server, requests=CAPACITY)
+        while True:
+            assert fetch(server, "/health")[1]["requests"] == CAPACITY  # so none has timed out
+            for connection in dripping:
+                connection.send(b" ")
+            try:
+                stack.enter_context(endless(server))
+                break
+            except openai.RateLimitError:
+                time.sleep(0.1)
+        (ended,), _, _ = select.select([connection.sock for connection in dripping], [], [], 20)
+        assert b" 408 " in ended.recv(20)
+
+
+def test_an_upload_that_keeps_up_may_take_longer_than_the_timeout(server):
+    wait_for(server, requests=0)
+    ending = b'{"prompt": "Hi", "max_tokens": 1}'
+    padding = b" " * 8192
+    with upload(server, b"", 35 * len(padding) + len(ending)) as connection:
+        for _ in range(35):
+            connection.send(padding)
+            time.sleep(0.1)
+        connection.send(ending)
+        assert connection.getresponse().status == 200
+
+
+def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
+    wait_for(server, requests=0)
+    body = json.dumps({"messages": [{"role": "user", "content": "some words " * 345_000}]}).encode()
+    with upload(server, body, len(body), "/v1/chat/completions") as huge:
+        served = 0
+        while served < 5 and not is_answered(huge):
+            assert server.text(**saying(server, ["a", "<|im_end|>"]), prompt="Hi").choices[0].text == "a"
+            assert fetch(server, "/health")[0] == 200
+            served += 1
+        assert json.load(huge.getresponse())["error"]["code"] == "context_length_exceeded"
+    assert served == 5
+
+
+def test_only_the_conversations_used_last_stay_warm(server):
+    def cached_tokens(seed):
+        reply = server.text(model="m", prompt=tiny.tokens(50, seed), max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    wait_for(server, requests=0)
+    assert [cached_tokens(seed) for seed in (1, 2, 1, 3, 1, 2)] == [0, 0, 49, 0, 49, 0]
