@@ -168,6 +168,12 @@ def test_unused_fields_and_an_unseen_prompt_ending_are_named(tmp_path):
     assert "not used: 'rationale'." in said and "never show the ending" in said
 
 
+def test_reasoning_beside_chosen_columns_is_named(tmp_path):
+    rows = [{"q": "Hi", "a": "Hello", "reasoning": "Greet.", "id": 7}]
+    (example,), said = preview(assets_with(tmp_path, templates.THINKING), rows, prompt_column="q", response_column="a")
+    assert example["target"] == f"Hello{END}" and said.endswith("not used: 'reasoning'.")
+
+
 @pytest.mark.parametrize("closed", ["", END, f"{END}\n"])
 def test_a_replys_own_tokens_are_one_token_each(closed, tmp_path):
     assets = assets_with(tmp_path, templates.THINKING, special=["<|label|>", "<think>", "</think>"])

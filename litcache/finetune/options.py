@@ -54,6 +54,8 @@ class DataArgs:
         for name in ("prompt_column", "response_column", "text_column"):
             if not isinstance(getattr(self, name), str | None):
                 raise LitCacheError(f"{name} must be a column's name, not {getattr(self, name)!r}.")
+        if not isinstance(self.encoding, str | None):
+            raise LitCacheError(f"encoding must be a name such as utf-8, not {self.encoding!r}.")
         if not isinstance(self.template_kwargs, Mapping | None):
             raise LitCacheError(f"template_kwargs must be a dict, not {self.template_kwargs!r}.")
         if self.template_kwargs and self.raw:

@@ -54,7 +54,7 @@ class ProgressReport:
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(count)
         now = time.monotonic()
-        if self._prints_lines and now >= self._next_line_at:
+        if self._prints_lines and now >= self._next_line_at and self._done != self._total:
             say(self._line(now - self._started, note))
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
             self._next_line_at = now + self._pause

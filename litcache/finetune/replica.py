@@ -32,7 +32,7 @@ def training_precision(given: str | int | None, device: torch.device) -> Any:
         return _MIXED[dtype]
     if device.type == "cuda":
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    if device.type == "cpu" and torch.cpu._is_amx_tile_supported():
+    if device.type == "cpu" and torch.cpu._is_amx_tile_supported():  # noqa: SLF001  (it has no public name)
         return "bf16-mixed"
     return "32-true"
 

@@ -11,14 +11,13 @@ from litcache.files import decode_text, parse_json, plain_data
 from litcache.finetune.options import DataArgs
 from litcache.finetune.rows import TrainingRow
 from litcache.text.messages import REASONING_FIELDS, is_conversation, read_messages
-from litcache.text.records import field_name
+from litcache.text.records import field_name, looks_like_json
 
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _REPLIES = ("output", "completion", "response", "answer")
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_TOOLS = ("tools", "functions")
 _NAMED_FIELDS = 8
 
 
@@ -78,17 +77,18 @@ class RecordReader:
         return row
 
     def warn_of_unused_fields(self, source: str) -> None:
-        """A user who has named the columns has chosen to leave the others."""
+        """A user who has named the columns has chosen to leave the others, and is told only of reasoning."""
+        unused = self._beside_messages
         if self.named_columns:
-            return
-        if self._beside_text:
+            unused = unused.intersection(REASONING_FIELDS)
+        elif self._beside_text:
             warnings.warn(
                 f"{source} is taken as plain text, without {_listed(self._beside_text)}. To learn one as a reply, "
                 "give prompt_column text and response_column.",
                 stacklevel=2,
             )
-        if self._beside_messages and self._need_replies:
-            warnings.warn(f"These fields of {source} are not used: {_listed(self._beside_messages)}.", stacklevel=2)
+        if unused and self._need_replies:
+            warnings.warn(f"These fields of {source} are not used: {_listed(unused)}.", stacklevel=2)
 
     def _is_text(self, record: "_Record") -> bool:
         if self.named_columns:
@@ -106,10 +106,8 @@ class RecordReader:
         system = record.first_filled(_SYSTEMS)
         if system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": record.text(system)})
-        reasoning = record.first_filled([name for name in REASONING_FIELDS if name not in self.named_columns])
-        last = messages[-1]
-        if reasoning is not None and last["role"] == "assistant" and "reasoning_content" not in last:
-            last["reasoning_content"] = record.text(reasoning)
+        if not self.named_columns:
+            _add_reasoning(record, messages[-1])
         if self._need_replies:
             _check_replies(messages, record.place_of(field))
         return TrainingRow(record.place, messages, tools=_tools(record))
@@ -148,6 +146,10 @@ class _Record:
 
     def first_filled(self, names: Sequence[str]) -> str | None:
         return next((name for name in names if _is_filled(self._fields.get(name))), None)
+
+    def has(self, name: str, kind: type) -> bool:
+        value = self._fields.get(name)
+        return isinstance(value, kind) and _is_filled(value)
 
     def unused(self) -> list[str]:
         """The fields that hold something and were not read. A column without a name is a table's index."""
@@ -220,6 +222,13 @@ def _turns(record: _Record, name: str, role: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": record.text(name)}]
 
 
+def _add_reasoning(record: _Record, message: dict[str, Any]) -> None:
+    """Reasoning in a field of the record belongs to its last reply."""
+    for name in REASONING_FIELDS:
+        if record.has(name, str) and message["role"] == "assistant" and "reasoning_content" not in message:
+            message["reasoning_content"] = record.text(name)
+
+
 def _history(record: _Record) -> list[dict[str, Any]]:
     """Alpaca's earlier turns."""
     if not record.first_filled(["history"]):
@@ -239,18 +248,15 @@ def _is_pair_of_texts(item: Any) -> bool:
 
 def _tools(record: _Record) -> list[Any] | None:
     """The tools that a conversation offers, each in OpenAI's form, which is the one that templates read."""
-    name = record.first_filled(_TOOLS)
-    given = None if name is None else record.data(name)
-    if name is None or not given:
+    name = "functions" if record.has("functions", list) else "tools"  # the first is OpenAI's older name
+    given = record.data(name) if record.first_filled([name]) else None
+    if not given:
         return None
-    place = record.place_of(name)
     tools = []
-    for tool in plain_data(given if isinstance(given, list | tuple) else [given], place):
-        if isinstance(tool, str):
-            tool = parse_json(tool, place)
-        if not isinstance(tool, dict):
-            raise LitCacheError(f"{place}: each tool must be an object with a name. Repair it.")
-        is_bare_function = "name" in tool and "type" not in tool
+    for tool in plain_data(given if isinstance(given, list | tuple) else [given], record.place_of(name)):
+        if isinstance(tool, str) and looks_like_json(tool):
+            tool = parse_json(tool, record.place_of(name))
+        is_bare_function = isinstance(tool, dict) and "name" in tool and "type" not in tool
         tools.append({"type": "function", "function": tool} if is_bare_function else tool)
     return tools
 
