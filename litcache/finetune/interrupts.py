@@ -43,8 +43,9 @@ class DeferredSignals:
             own = torch.tensor(number, device=self._fabric.device)
             highest: Any = self._fabric.all_reduce(own, reduce_op="max")
             number = int(highest)
-        if number:
+        if number and not self._pending:
             self._pending = number
+            self._pending_since = time.monotonic()  # the same Ctrl-C may still be on its way to this process
         return number != 0
 
     def deliver(self) -> None:
