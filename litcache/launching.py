@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
 from litcache.errors import LitCacheError, first_line
 from litcache.ranks import CHILDREN, LOST_RANK, PARENT_VARIABLE, is_child_rank, note_rank, stop_children
@@ -23,6 +24,8 @@ _FINISHING_SECONDS = 120
 
 def launch_fabric(**options: Any) -> Fabric:
     """Returns a launched Fabric. Unless torchrun or SLURM has started the other processes, each runs this program."""
+    if options["devices"] * options["num_nodes"] == 1:
+        options["plugins"] = [LightningEnvironment()]  # or Fabric would hold this process to a SLURM job's settings
     with _quiet_fabric():
         try:
             fabric = Fabric(**options)

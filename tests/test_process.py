@@ -1,5 +1,6 @@
 """How the process behaves: after a fork, among another program's rank variables, and when memory or range runs out."""
 
+import io
 import json
 import os
 import subprocess
@@ -56,9 +57,13 @@ def test_a_rank_variable_changes_nothing_for_one_process(variable, folder, rows,
 
     expected = LLM.load(folder).generate("Hi", max_new_tokens=4) + "\n"
     monkeypatch.setenv(variable, "1")
-    for command in ("generate", "generate_tp"):
-        out, err = run(command, folder, "--prompt", "Hi", "--max_new_tokens", 9, "--max_new_tokens", 4)
+    if variable == "SLURM_PROCID":
+        monkeypatch.setenv("SLURM_NTASKS", "2")
+    for command in (["generate"], ["generate_tp", "--num_nodes", 1]):
+        out, err = run(*command, folder, "--prompt", "Hi", "--max_new_tokens", 9, "--max_new_tokens", 4)
         assert out == expected and "Only the last" in err and "prompt tokens" in err
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+    assert run("chat", folder, "--max_new_tokens", 4).out == expected
     assert "Hello" in run("finetune", folder, "--data", rows, "--dry_run").out
     assert "loss" in run("finetune", folder, "--data", rows, "--out_dir", tmp_path / "lora", "--train.max_steps", 1).err
     assert "Saved" in run("export", tmp_path / "lora", "--out_dir", tmp_path / "merged").err

@@ -1,4 +1,4 @@
-"""Making tokens less likely for having come before, at a cost for each token that does not grow with the text."""
+"""Making tokens less likely for having come before, without reading the text again at each step."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class Penalizer:
         self._shifts[list(penalties.logit_bias)] = list(penalties.logit_bias.values())
 
     def apply(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
-        """New logits, given the prompt and the reply so far."""
+        """New logits, given the prompt and the reply so far. The vocabulary bounds the cost, whatever their length."""
         for token in tokens[self._counted :]:
             self._count(token)
         self._counted = len(tokens)
