@@ -8,11 +8,14 @@ from typing import Any, Literal
 import torch
 
 from litcache.caches.select import CacheChoice, DTypeChoice
+from litcache.compression.choice import DEFAULT_KEEP, CompressorChoice, choose_compressor
+from litcache.compression.selection import Keep
 from litcache.errors import LitCacheError, check_choice
 from litcache.files import as_path
 from litcache.generate.grammar import Schema
 from litcache.generate.job import Prompt
 from litcache.generate.options import GenerationOptions
+from litcache.generate.prefix import PinnedPrefix
 from litcache.generate.sampling import LogitsProcessor
 from litcache.gpt import GPT
 from litcache.load_options import LoadOptions, Placement
@@ -294,6 +297,32 @@ class LLM:
         job = self.session.job(prompt, options)
         completions = list(self.session.completions(job))
         return completions[0] if job.gives_one else completions
+
+    def prefill(
+        self,
+        prompt: Prompt,
+        *,
+        sys_prompt: str | None = None,
+        raw: bool = False,
+        compress: CompressorChoice | None = None,
+        keep: Keep | None = None,
+    ) -> PinnedPrefix:
+        """Reads the beginning that later prompts will share, and keeps it until it is released.
+
+        Args:
+            prompt: A string is the start of the first user message, and a conversation is whole messages. Token ids
+                are taken as they are.
+            sys_prompt: As in `complete`.
+            raw: As in `complete`.
+            compress: Keep only a share of its keys and values, which is lossy: kvzip, snapkv, expected_attention,
+                keydiff, best, or the import path of a Compressor. With only `keep`, it is best.
+            keep: The share that stays, 0.5 by default; or a list with one for each layer of full attention.
+        """
+        compressor = None
+        if compress is not None or keep is not None:
+            compressor = choose_compressor("best" if compress is None else compress)
+        ids = self.session.prefix_ids(prompt, GenerationOptions(sys_prompt=sys_prompt, raw=raw, temperature=0))
+        return self.session.pin(ids, compressor, DEFAULT_KEEP if keep is None else keep)
 
     def save(self, out_dir: str | os.PathLike[str]) -> None:
         """Writes a new folder that `LLM.load` reads, and transformers too if it has the model's family.

@@ -10,6 +10,7 @@ from torch import Tensor
 from litcache.caches.base import KVCache
 from litcache.caches.history import SequenceKey
 from litcache.caches.select import CacheChoice, DTypeChoice
+from litcache.compression.probes import Wording
 from litcache.errors import CacheError, check_choice, check_integer, token_list
 from litcache.model.config import Config
 from litcache.model.mixers import Mixer
@@ -41,6 +42,7 @@ class GPT(Network):
         super().__init__(config, **mha_kwargs)
         self.lock = ModelLock()  # the only one: the caches, and an `LLM` around the model, use it too
         self.executor: Executor | None = None  # while it has caches
+        self.wording = Wording()  # for compressors' probes; an `LLM` gives it its tokenizer's
         self._handle: weakref.ref[Memory] | None = None  # weak, since a `Memory` keeps its model alive
         self._assigned: dict[Mixer, tuple[KVCache | None, KVCache]] = {}  # each one's own strategy, and the one set
 
@@ -146,7 +148,7 @@ class GPT(Network):
         with self.lock:
             if self.executor is None:
                 setup = CacheSetup(self, options)
-                self.executor = Executor(self, setup, self.lock)
+                self.executor = Executor(self, setup, self.lock, self.wording)
                 for mixer, strategy in setup.by_mixer.items():
                     self._assigned[mixer] = (mixer.kv_cache, strategy)
                     mixer.kv_cache = strategy
@@ -195,9 +197,9 @@ class GPT(Network):
         return Plan(appends=appends, hidden_layers=tuple(hidden_layers))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the model has no sequences, and gets a lock of its own."""
+        """A copy of the model has no sequences and no tokenizer, and gets a lock of its own."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"executor": None, "_handle": None, "lock": None}
+        return state | {"executor": None, "_handle": None, "lock": None, "wording": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"lock": ModelLock()})  # type: ignore[no-untyped-call]
+        super().__setstate__(state | {"lock": ModelLock(), "wording": Wording()})  # type: ignore[no-untyped-call]

@@ -6,12 +6,15 @@ from litcache.caches.entries import Entries
 from litcache.caches.evicting import EvictingKVCache
 from litcache.caches.hybrid import HybridKVCache
 from litcache.caches.recurrent import RecurrentKVCache
+from litcache.compression.base import Compressor
+from litcache.compression.probes import Probe
 from litcache.model.step import Step as Batch
 from litcache.runtime.memory import Memory
 
 __all__ = [
     "AppendOnly",
     "Batch",
+    "Compressor",
     "DenseKVCache",
     "Entries",
     "EvictingKVCache",
@@ -20,6 +23,7 @@ __all__ = [
     "LayerSpec",
     "Memory",
     "Mutable",
+    "Probe",
     "RecurrentKVCache",
     "State",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,17 @@ import torch
 
 from litcache.caches.saved import LoadedCache
 from litcache.checkpoint.quantizing import BITS
+from litcache.compression.base import Compressor
+from litcache.compression.probes import Wording
+from litcache.compression.selection import Keep
 from litcache.devices import choose_device, weight_dtype
 from litcache.drafters.load import load_drafter
 from litcache.errors import check_choice
 from litcache.generate.engine import Engine
-from litcache.generate.job import Job
+from litcache.generate.job import Job, beginning_of
 from litcache.generate.loop import DecodeLoop
 from litcache.generate.options import GenerationOptions
+from litcache.generate.prefix import PinnedPrefix
 from litcache.generate.request import Completion
 from litcache.generate.speculation import Speculation
 from litcache.generate.stream import Stream
@@ -29,6 +34,7 @@ from litcache.runtime.executor import Executor
 from litcache.runtime.memory import Memory
 from litcache.runtime.setup import CacheOptions, CacheSetup
 from litcache.text.assets import TextAssets
+from litcache.text.openings import reply_opening
 from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -55,6 +61,9 @@ class Session:
 
         context = self.config.block_size
         length = options.max_seq_length or context
+        if (tokenizer := loaded.assets.tokenizer) is not None:
+            encode = partial(tokenizer.encode, add_special_tokens=False)
+            loaded.model.wording = Wording(encode, partial(reply_opening, tokenizer))
         loaded.model.backend = options.backend
         loaded.model.threads = options.threads
         loaded.model.max_seq_length = min(length, context)
@@ -174,6 +183,14 @@ class Session:
         """The one reply to one prompt."""
         (completion,) = self.completions(self.job(prompt, options))
         return completion
+
+    def prefix_ids(self, prompt: Any, options: GenerationOptions) -> list[int]:
+        """The token ids that later prompts will begin with, if they carry on from this one."""
+        return beginning_of(prompt, options, self.assets, self.config.vocab_size, self.max_seq_length())
+
+    def pin(self, ids: list[int], compressor: Compressor | None, keep: Keep) -> PinnedPrefix:
+        with self._engine() as engine:
+            return PinnedPrefix(engine, engine.pin(ids, compressor, keep))
 
     def save(self, folder: Path) -> None:
         with self._lock:

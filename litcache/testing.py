@@ -1,14 +1,16 @@
-"""The conformance check for cache strategies."""
+"""The conformance check for cache strategies and compressors."""
 
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from litcache.caches.select import CacheChoice, DTypeChoice, resolve, select_formats
+from litcache.compression.base import Compressor
+from litcache.compression.choice import choose_compressor
 from litcache.gpt import GPT
 from litcache.model.config import Config
 
@@ -20,15 +22,17 @@ _LONGEST_BUDGET = 512
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "int8": 1e-2, "int4": 5e-2}
 _TENTATIVE = 16  # tokens in a step that is partly taken back
 _COMPARED = 8  # tokens after an operation; no more, since a fault may fade
+_COMPRESSED = 70  # tokens that a compressor is given
 
 # The sequences of a trial.
 _MAIN = 0
 _NEIGHBOUR = 1
 _COPY = 2
+_ORIGIN = 3  # what the main one starts from: empty, or the compressed beginning
 
 
 def check_kv_cache(
-    kv_cache: CacheChoice,
+    kv_cache: CacheChoice | Compressor | type[Compressor],
     *,
     kv_budget: int | None = None,
     kv_dtype: DTypeChoice = None,
@@ -41,22 +45,32 @@ def check_kv_cache(
 
     Args:
         kv_cache: As for `set_kv_caches`, like `kv_budget` and `kv_dtype`. A small budget makes the check quick.
+            Or a `Compressor`, with which the dense cache is then checked on sequences that begin compressed.
         exact: The cache must also give the logits of a forward pass without one, also in a sliding window.
         config: Check on this shape instead.
     """
+    compressor = _as_compressor(kv_cache)
+    strategy = cast(CacheChoice, kv_cache) if compressor is None else None
     tolerance = max(_TOLERANCES[name] for name in select_formats(kv_dtype) or ["float32"])
-    budget = kv_budget or getattr(kv_cache, "budget", 0)
+    budget = kv_budget or getattr(strategy, "budget", 0)
     length = 100 + min(budget, _LONGEST_BUDGET)  # past the budget, so that entries are evicted
-    configs = _configs(kv_cache, exact) if config is None else [config]
+    room = length if compressor is None else length + 2 * _COMPRESSED  # also for probes
+    configs = _configs(strategy, exact) if config is None else [config]
     for model in map(_random_model, configs):
         for backend in ("torch", "auto"):
             model.backend = backend
-            model.set_kv_caches(4, length, kv_cache=kv_cache, kv_budget=kv_budget, kv_dtype=kv_dtype)
+            model.set_kv_caches(4, room, kv_cache=strategy, kv_budget=kv_budget, kv_dtype=kv_dtype)
             where = f"layers {', '.join(model.config.layer_types)}; backend {model.backend}"
-            for promise, actual, expected in _comparisons(_Trial(model, length), exact):
+            for promise, actual, expected in _comparisons(_Trial(model, length, compressor), exact):
                 error = float((actual - expected).abs().mean() / expected.abs().mean())
                 if not error <= tolerance:  # NaN fails too
                     raise AssertionError(f"{promise}, but the logits are off by {error:.1e} ({where}).")
+
+
+def _as_compressor(choice: Any) -> Compressor | None:
+    found = resolve(choice) if isinstance(choice, str) else choice
+    is_compressor = isinstance(found, Compressor) or (isinstance(found, type) and issubclass(found, Compressor))
+    return choose_compressor(choice) if is_compressor else None
 
 
 class _Comparison(NamedTuple):
@@ -70,19 +84,31 @@ class _Comparison(NamedTuple):
 class _Trial:
     """A model with the strategy's caches, and the texts that the promises are checked on.
 
+    With a compressor, the text follows a compressed beginning, and lengths are counted from the end of that.
+
     Attributes:
         text: The tokens whose logits are compared.
         other: Tokens that must not affect those logits.
         expected: The logits of `text`, fed in one step.
     """
 
-    def __init__(self, model: GPT, length: int) -> None:
+    def __init__(self, model: GPT, length: int, compressor: Compressor | None) -> None:
         self.model = model
         self.memory = model.memory_handle()
+        self.compressor = compressor
         generator = torch.Generator().manual_seed(0)
         self.text = _random_text(length, model.config.vocab_size, generator)
         self.other = _random_text(length, model.config.vocab_size, generator)
+        self.beginning = _random_text(0 if compressor is None else _COMPRESSED, model.config.vocab_size, generator)
+        if compressor is not None:
+            self.compress_beginning(_ORIGIN, compressor)
+        self.restart(0)
         self.expected = self.feed(_MAIN, self.text)
+
+    def compress_beginning(self, seq: int, compressor: Compressor) -> None:
+        self.memory.free(seq)
+        self.feed(seq, self.beginning)
+        self.memory.compress(seq, compressor, keep=0.5)
 
     def feed(self, seq: int, tokens: Tensor, step_size: int | None = None) -> Tensor:
         """Appends tokens to a sequence, by default in one step, and returns their logits."""
@@ -90,13 +116,18 @@ class _Trial:
         return torch.cat([self.model.step({seq: part})[seq] for part in parts])
 
     def restart(self, length: int) -> None:
-        """Empties the caches, and then gives the main sequence this much of the text."""
-        self.memory.reset()
-        self.feed(_MAIN, self.text[:length])
+        """Drops every sequence, and then gives the main one this much of the text."""
+        self.memory.keep(_ORIGIN)
+        self.memory.fork(_ORIGIN, _MAIN)
+        if length:
+            self.feed(_MAIN, self.text[:length])
+
+    def truncate(self, length: int) -> None:
+        self.memory.truncate(_MAIN, len(self.beginning) + length)
 
     def carry_on(self, promise: str, seq: int) -> _Comparison:
         """Feeds the next few tokens to a sequence that should hold a beginning of the text, and nothing else."""
-        start = self.memory.length(seq)
+        start = self.memory.length(seq) - len(self.beginning)
         following = slice(start, start + _COMPARED)
         return _Comparison(promise, self.feed(seq, self.text[following]), self.expected[following])
 
@@ -106,6 +137,8 @@ def _comparisons(trial: _Trial, exact: bool) -> Iterator[_Comparison]:
     yield _logits_are_finite(trial)
     for step_size in (1, 7, 70):
         yield _step_size_does_not_matter(trial, step_size)
+    if trial.compressor is not None:
+        yield _compressing_is_repeatable(trial, trial.compressor)
     if exact:
         yield _equals_a_forward_pass(trial)
     yield _batch_does_not_matter(trial)
@@ -123,21 +156,29 @@ def _logits_are_finite(trial: _Trial) -> _Comparison:
 
 
 def _step_size_does_not_matter(trial: _Trial, step_size: int) -> _Comparison:
-    trial.memory.reset()
+    trial.restart(0)
     logits = trial.feed(_MAIN, trial.text, step_size)
     promise = f"No token may see a later one, and steps of {step_size} must equal one step"
     return _Comparison(promise, logits, trial.expected)
 
 
+def _compressing_is_repeatable(trial: _Trial, compressor: Compressor) -> _Comparison:
+    """Fails for one that draws random numbers, or that remembers an earlier sequence."""
+    trial.feed(_NEIGHBOUR, trial.other[:_COMPRESSED])
+    trial.memory.compress(_NEIGHBOUR, compressor, keep=0.5)
+    trial.compress_beginning(_MAIN, compressor)
+    return trial.carry_on("A compressor must keep the same entries of the same text", _MAIN)
+
+
 @torch.no_grad()
 def _equals_a_forward_pass(trial: _Trial) -> _Comparison:
-    uncached = trial.model(trial.text[None])[0]
+    uncached = trial.model(torch.cat([trial.beginning, trial.text])[None])[0, len(trial.beginning) :]
     return _Comparison("An exact cache must equal a forward pass without one", trial.expected, uncached)
 
 
 def _batch_does_not_matter(trial: _Trial) -> _Comparison:
     """Each step also feeds a neighbour, which is at another position and takes another number of tokens."""
-    trial.memory.reset()
+    trial.restart(0)
     trial.feed(_NEIGHBOUR, trial.other[:3])
     logits = []
     for own, neighbours in zip(trial.text.split(11), trial.other[3:].split(5), strict=False):
@@ -152,7 +193,7 @@ def _taking_back_leaves_no_trace(trial: _Trial, length: int, kept: int) -> _Comp
     right = trial.text[length : length + kept]
     wrong = trial.other[: _TENTATIVE - kept]
     trial.model.step({_MAIN: torch.cat([right, wrong])}, tentative=True)
-    trial.memory.truncate(_MAIN, length + kept)
+    trial.truncate(length + kept)
     return trial.carry_on("Tokens that are taken back must leave no trace", _MAIN)
 
 
@@ -160,7 +201,7 @@ def _checkpoint_restores_everything(trial: _Trial, length: int) -> _Comparison:
     trial.restart(length)
     trial.memory.checkpoint(_MAIN)
     trial.feed(_MAIN, trial.other[length:])
-    trial.memory.truncate(_MAIN, length)
+    trial.truncate(length)
     return trial.carry_on("A checkpoint must restore everything", _MAIN)
 
 

@@ -31,7 +31,7 @@ def as_stored(layer, side, entries):
     return change_basis(ops.REFERENCE, layer, side, codec.decode(*encoded).float())
 
 
-def packed_segment(layer, keys, values):
+def packed_segment(layer, keys, values, biases=None):
     """From a list of [entries, size] for each head. Between heads is only the rest of a tile, full of NaN."""
     counts = tuple(map(len, keys))
     *starts, places = itertools.accumulate(map(whole_tiles, counts), initial=0)
@@ -42,11 +42,20 @@ def packed_segment(layer, keys, values):
     for side, by_head in zip(Side, (keys, values), strict=True):
         for start, entries in zip(starts, by_head, strict=True):
             tail.encode(side, start, change_basis(ops.REFERENCE, layer, side, entries)[None].to(layer.device))
-    return Segment({name: tensor[0] for name, tensor in tensors.items()}, tuple(starts), counts, max(counts) + 7)
+    tensors = {name: tensor[0] for name, tensor in tensors.items()}
+    if biases is not None:
+        tensors["positions"] = torch.zeros(places, 1, dtype=torch.int16, device=layer.device)
+        tensors["biases"] = torch.full((places, 1), torch.nan, dtype=torch.float16, device=layer.device)
+        for start, own in zip(starts, biases, strict=True):
+            tensors["biases"][start : start + len(own), 0] = own
+    return Segment(tensors, tuple(starts), counts, max(counts) + 7)
 
 
 def check_ragged_store(operators, counts, steps, formats=("float32", "float32"), device="cpu"):
-    """Two sequences share segments with these `counts`, [segment][head]. A step is how many tokens each gets."""
+    """Two sequences share segments with these `counts`, [segment][head], of which the first is compressed.
+
+    A step is how many tokens each gets.
+    """
     heads = len(counts[0])
     sizes = {"key_heads": heads, "value_heads": heads, "key_size": SIZE, "value_size": SIZE}
     device = torch.empty(0, device=device).device
@@ -54,7 +63,8 @@ def check_ragged_store(operators, counts, steps, formats=("float32", "float32"),
         index=0, kind="attention", query_heads=heads * GROUP, scale=SCALE, formats=formats, device=device, **sizes
     )
     shared = [[[few_bits(count, SIZE) for count in segment] for _ in Side] for segment in counts]
-    segments = tuple(packed_segment(layer, keys, values) for keys, values in shared)
+    biases = [few_bits(count) for count in counts[0]]
+    segments = (packed_segment(layer, *shared[0], biases), *(packed_segment(layer, *sides) for sides in shared[1:]))
     layout, past = Layout([layer], [DenseKVCache()], 4096, device), sum(segment.length for segment in segments)
     storages, pasts = [Storage(layout, past + 100, {0: segments}) for _ in range(2)], [past, past]
     # By sequence, side and head.
@@ -72,7 +82,8 @@ def check_ragged_store(operators, counts, steps, formats=("float32", "float32"),
                 keys[head] = torch.cat([keys[head], k[row, head][None]])
                 values[head] = torch.cat([values[head], v[row, head][None]])
                 group = slice(head * GROUP, (head + 1) * GROUP)
-                weights = (q[row, group] @ as_stored(layer, Side.KEYS, keys[head]).T * SCALE).softmax(-1)
-                expected[row, group] = weights @ as_stored(layer, Side.VALUES, values[head])
+                scores = q[row, group] @ as_stored(layer, Side.KEYS, keys[head]).T * SCALE
+                scores[:, : len(biases[head])] += biases[head]
+                expected[row, group] = scores.softmax(-1) @ as_stored(layer, Side.VALUES, values[head])
         assert_close(actual.cpu(), expected, 1e-4)
         pasts = [past + n for past, n in zip(pasts, step, strict=True)]

@@ -34,7 +34,7 @@ def test_the_fixtures_are_untouched():
     """A new version of a format adds files, and lines to SHA256SUMS."""
     lines = [line.split() for line in (FIXTURES / "SHA256SUMS").read_text().splitlines()]
     pinned = {FIXTURES / name: digest for digest, name in lines}
-    stored = {path for pattern in ("*-v1.*", "*-v1/*", "released-*/*") for path in FIXTURES.glob(pattern)}
+    stored = {path for pattern in ("*-v[0-9].*", "*-v[0-9]/*", "released-*/*") for path in FIXTURES.glob(pattern)}
     assert stored and stored <= set(pinned)
     assert {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in pinned} == pinned
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,15 @@ from litcache.caches.shard import HeadShard
 from litcache.errors import CacheError
 from litcache.ops.attention import AttentionOptions
 from litcache.ops.codec import Codec
+from litcache.ops.packed import Weight
+
+
+class RopeSpec(NamedTuple):
+    """How a layer's queries and keys have been rotated."""
+
+    frequencies: Tensor  # [2, pairs]: for short sequences, and for those longer than `long_after`
+    amplitude: float
+    long_after: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +44,11 @@ class LayerSpec:
 
     # The rest is for the built-in caches.
     part: int = 0  # tells apart the slots of a block that has several
+    input_size: int = 0  # the width of the mixer's input
     formats: tuple[str, str] | None = None  # of keys and of values, if they are not `dtype`
     movable_keys: bool = False  # whether a stored key can be moved to another position
-    rope_frequencies: Tensor | None = field(default=None, compare=False, repr=False)  # with which it is then rotated
+    rope: RopeSpec | None = field(default=None, compare=False, repr=False)
+    output_weight: Weight | None = field(default=None, compare=False, repr=False)  # projects the attention's output
     shard: HeadShard | None = field(default=None, compare=False, repr=False)  # if other ranks have the other heads
 
     @cached_property

@@ -1,6 +1,8 @@
-"""What an eviction policy sees."""
+"""What an eviction policy or a compressor sees."""
 
+import math
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,59 +13,169 @@ from litcache.caches.base import State
 from litcache.caches.store import Store
 from litcache.caches.tail import Side, change_basis
 from litcache.errors import CacheError
-from litcache.ops.attention import attention_weights, causal_mask
+from litcache.ops.attention import attention_weights
+
+_WEIGHTS_AT_ONCE = 2**24
+
+
+class Observation(NamedTuple):
+    """What a run of tokens gave one layer: the sequence's latest tokens, or a probe's, which come after its end."""
+
+    start: int  # the position of the first
+    queries: Tensor | None = None  # [tokens, query heads, size], with RoPE applied
+    inputs: Tensor | None = None  # [tokens, width]
+    keys: Tensor | None = None  # of a probe: [tokens, KV heads, size]
+    span: range | None = None  # of a probe: the positions that it is about
 
 
 class Entries:
     """What one sequence holds in one layer, oldest first. Each KV head has its own entries.
 
-    Attributes:
-        length: The tokens seen so far.
-        positions: [heads, entries]: where each entry came in the sequence.
+    docs/writing-a-cache.md lists the members and their shapes. Each is computed when it is first read.
     """
 
-    def __init__(self, state: State, length: int) -> None:
+    def __init__(self, state: State, length: int, observation: Observation) -> None:
         self._state = state
         self._store = Store(state)
-        self._count = self._store.tail_entries(length)
+        self._observation = observation
+        self.layer = state.layer
         self.length = length
-        # Positions are noted only up to the budget. The entries beyond it are the latest tokens.
-        noted = state["positions"][:, : self._count]
-        unnoted = self._count - noted.size(1)
-        latest = torch.arange(length - unnoted, length, device=noted.device)
-        self.positions = torch.cat([noted, latest.expand(len(noted), -1)], dim=1)
+        self.span = observation.span or range(length)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[heads, entries]: where each entry came in the sequence, and -1 where it is padding."""
+        return self._store.positions(self.length)
+
+    @cached_property
+    def held(self) -> Tensor:
+        """[heads, entries]. Once compressed, a head with fewer entries than the most begins with padding."""
+        return self.positions >= 0
 
     @cached_property
     def keys(self) -> Tensor:
         """[heads, entries, size], with RoPE applied."""
-        return change_basis(ops.REFERENCE, self._state.layer, Side.KEYS, self._stored(Side.KEYS))
+        return self._as_given(Side.KEYS)
 
     @cached_property
     def values(self) -> Tensor:
         """[heads, entries, size]."""
-        return change_basis(ops.REFERENCE, self._state.layer, Side.VALUES, self._stored(Side.VALUES))
+        return self._as_given(Side.VALUES)
+
+    @cached_property
+    def biases(self) -> Tensor:
+        """[heads, entries]: what an earlier compression adds to each entry's score. Padding has minus infinity."""
+        return self._store.biases(self.positions.size(1))
+
+    @cached_property
+    def keys_before_rope(self) -> Tensor:
+        """[heads, entries, size]."""
+        return self._rotated(self.keys, self.positions, backwards=True)
+
+    @cached_property
+    def value_output_norms(self) -> Tensor:
+        """[heads, group, entries]: the norm of each value after each query head's part of the output projection."""
+        layer = self.layer
+        if layer.output_weight is None:
+            raise CacheError(
+                f"Block {layer.index} does not say which weight projects its values. Do without the norms."
+            )
+        weight = ops.REFERENCE.lookup(
+            layer.output_weight, torch.arange(layer.output_weight.shape[0], device=layer.device)
+        )
+        by_head = weight.float().T.reshape(layer.key_heads, self._group, layer.value_size, -1)
+        values = self.values[:, None]
+        squares = ((values @ (by_head @ by_head.mT)) * values).sum(-1)
+        return squares.clamp(min=0).sqrt()
+
+    @cached_property
+    def queries(self) -> Tensor:
+        """[heads, group, tokens, size]: those of the observed tokens, with RoPE applied."""
+        queries = self._observed(self._observation.queries, "queries", "uses_queries")
+        return queries.float().view(len(queries), self.layer.key_heads, self._group, -1).permute(1, 2, 0, 3)
+
+    @cached_property
+    def query_positions(self) -> Tensor:
+        """[tokens]."""
+        start = self._observation.start
+        return torch.arange(start, start + self.queries.size(2), device=self.layer.device)
+
+    @cached_property
+    def queries_before_rope(self) -> Tensor:
+        """[heads, group, tokens, size]."""
+        return self._rotated(self.queries, self.query_positions, backwards=True)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """[tokens, width]: what the layer's projections were given for the observed tokens."""
+        return self._observed(self._observation.inputs, "inputs", "uses_inputs").float()
+
+    @cached_property
+    def probe_keys(self) -> Tensor:
+        """[heads, tokens, size]: the keys of a probe's own tokens."""
+        if self._observation.keys is None:
+            raise CacheError("Entries.probe_keys is there only in `score`, for a Compressor that has probes.")
+        return self._observation.keys.float().transpose(0, 1)
 
     @cached_property
     def attention(self) -> Tensor:
-        """[heads, interval, entries]: the weights that the latest tokens gave, averaged over each group of heads."""
-        if "queries" not in self._state:
-            raise CacheError("Entries.attention is not being kept. Set uses_attention = True on the policy.")
-        layer = self._state.layer
-        queries = self._state["queries"]  # [interval, query heads, size]
-        interval = len(queries)
-        group = layer.query_heads // layer.key_heads
-        by_kv_head = queries.transpose(0, 1).reshape(layer.key_heads, group * interval, -1)
-        mask = causal_mask(interval, self._count, None, queries.device).repeat(group, 1)
-        weights, _ = attention_weights(by_kv_head, self._stored(Side.KEYS), layer.attention_options, mask)
-        return weights.view(layer.key_heads, group, interval, -1).mean(1)
+        """[heads, tokens, entries]: the weights that the observed tokens gave, averaged over each group of heads."""
+        self._observed(self._observation.queries, "attention", "uses_attention")
+        return torch.cat([self._attention(tokens) for tokens in self._blocks_of_tokens()], dim=1)
 
     @cached_property
     def received(self) -> Tensor:
         """[heads, entries]: the sum of the weights that every token so far has given, averaged in the same way."""
-        if "received" not in self._state:
-            raise CacheError("Entries.received is not being kept. Set uses_received = True on the policy.")
-        earlier = self._state["received"]
-        return F.pad(earlier, (0, self._count - earlier.size(1))) + self.attention.sum(1)
+        if "received" in self._state:  # a bounded cache has added up those before its latest interval
+            earlier = self._state["received"]
+            return F.pad(earlier, (0, self.positions.size(1) - earlier.size(1))) + self.attention.sum(1)
+        if self._observation.start > 0 or self._observation.queries is None:
+            raise CacheError("Entries.received is not being kept. Set uses_received = True on your class.")
+        return torch.stack([self._attention(tokens).sum(1) for tokens in self._blocks_of_tokens()]).sum(0)
 
-    def _stored(self, side: Side) -> Tensor:
-        return self._store.tail.decode(side, 0, self._count).float()
+    def with_rope(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Vectors, [..., tokens, size], as this layer would rotate them at these positions."""
+        return self._rotated(x, positions, backwards=False)
+
+    @property
+    def _group(self) -> int:
+        return self.layer.query_heads // self.layer.key_heads
+
+    def _observed(self, tensor: Tensor | None, name: str, flag: str) -> Tensor:
+        if tensor is None:
+            raise CacheError(f"Entries.{name} is not being kept. Set {flag} = True on your class.")
+        return tensor
+
+    def _as_given(self, side: Side) -> Tensor:
+        stored = self._store.decode(side, 0, self._store.tail_entries(self.length)).float()
+        return change_basis(ops.REFERENCE, self.layer, side, stored)
+
+    def _blocks_of_tokens(self) -> list[slice]:
+        tokens = self.queries.size(2)
+        size = math.ceil(_WEIGHTS_AT_ONCE / (self.layer.query_heads * (self.positions.size(1) + tokens)))
+        return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    def _attention(self, tokens: slice) -> Tensor:
+        keys, positions, biases = self.keys, self.positions, self.biases
+        if self._observation.keys is not None:  # a probe attends to itself too
+            keys = torch.cat([keys, self.probe_keys], dim=1)
+            positions = torch.cat([positions, self.query_positions.expand(len(positions), -1)], dim=1)
+            biases = F.pad(biases, (0, self.probe_keys.size(1)))
+        visible = positions[:, None, None] <= self.query_positions[tokens, None]
+        weights, _ = attention_weights(
+            self.queries[:, :, tokens], keys[:, None], self.layer.attention_options, visible, biases[:, None, None]
+        )
+        return weights[..., : self.positions.size(1)].mean(1)
+
+    def _rotated(self, x: Tensor, positions: Tensor, backwards: bool) -> Tensor:
+        rope = self.layer.rope
+        if rope is None:
+            return x
+        is_long = rope.long_after is not None and self.length > rope.long_after
+        long = torch.full_like(positions, is_long, dtype=torch.int64)
+        frequencies = rope.frequencies.to(x.device)
+        if backwards:
+            rotation = ops.REFERENCE.rotation(-positions, long, frequencies, 1 / rope.amplitude)
+        else:
+            rotation = ops.REFERENCE.rotation(positions, long, frequencies, rope.amplitude)
+        return ops.REFERENCE.rope(x, rotation, self.layer.key_size)

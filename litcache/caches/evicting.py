@@ -31,8 +31,11 @@ class EvictingKVCache(DenseKVCache):
     holds up to `interval` more entries in between.
     """
 
-    uses_attention: ClassVar[bool] = False  # whether `score` reads Entries.attention
+    # What is costly is kept only for a policy that declares it.
+    uses_queries: ClassVar[bool] = False  # whether `score` reads Entries.queries
+    uses_attention: ClassVar[bool] = False  # or Entries.attention
     uses_received: ClassVar[bool] = False  # or Entries.received
+    uses_inputs: ClassVar[bool] = False  # or Entries.inputs
 
     def __init__(self, budget: int) -> None:
         check_integer("kv_budget", budget, minimum=MIN_BUDGET, error=CacheError)
@@ -49,10 +52,12 @@ class EvictingKVCache(DenseKVCache):
         tensors["positions"] = positions
         if self.uses_received:
             tensors["received"] = torch.zeros_like(positions, dtype=torch.float32)
-        if self.uses_attention or self.uses_received:
+        if keeps_queries(self):
             # Nothing is evicted within an interval, so its weights can be worked out afterwards from its queries.
             shape = (self.interval, layer.query_heads, layer.key_size)
             tensors["queries"] = positions.new_zeros(shape, dtype=torch.float32)
+        if self.uses_inputs:
+            tensors["inputs"] = positions.new_zeros(self.interval, layer.input_size, dtype=torch.float32)
         return {name: Mutable(tensor) for name, tensor in tensors.items()}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor) -> Tensor:
@@ -62,3 +67,7 @@ class EvictingKVCache(DenseKVCache):
             places = torch.arange(end - len(latest), end, device=q.device) % self.interval
             state["queries"][places] = latest.float()
         return super().attend(q, k, v, state, positions)
+
+
+def keeps_queries(policy: EvictingKVCache) -> bool:
+    return policy.uses_queries or policy.uses_attention or policy.uses_received

@@ -23,12 +23,21 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return low
 
 
+class Compression(NamedTuple):
+    """How the beginning of a sequence was compressed. Its forks have the same."""
+
+    number: int  # a later compression has a higher one
+    length: int  # the tokens that it covers; the sequence can go back to none of them
+    method: str
+
+
 class History(NamedTuple):
     """A sequence's tokens, and the lengths that it can go back to. The default is an empty sequence."""
 
     tokens: Sequence[int] = ()
     min_rewind_length: int = 0  # it reaches every length from here on
     checkpoints: Collection[int] = ()  # and these
+    compression: Compression | None = None
 
     def reachable(self, length: int) -> int:
         """The largest length up to this one that it can go back to, or be forked at."""
@@ -39,5 +48,7 @@ class History(NamedTuple):
 
     def rewound(self, length: int) -> "History":
         """What it can be counted on to hold after going back to a reachable length."""
+        if length == 0:
+            return History()
         checkpoints = [saved for saved in self.checkpoints if saved <= length]
-        return History(self.tokens[:length], min(self.min_rewind_length, length), checkpoints)
+        return History(self.tokens[:length], min(self.min_rewind_length, length), checkpoints, self.compression)

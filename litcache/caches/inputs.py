@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from litcache.ops.delta_rule import Gates
@@ -15,20 +16,28 @@ class Inputs(NamedTuple):
     k: Tensor
     v: Tensor
     gates: Gates | None = None
+    x: Tensor | None = None  # the mixer's own input, [..., tokens, width], if a policy or compressor reads it
+
+    @classmethod
+    def joined(cls, parts: Sequence["Inputs"]) -> "Inputs":
+        """The tokens of all, one after another."""
+        by_tensor = zip(*(part.per_token() for part in parts), strict=True)
+        return parts[0].with_tensors([torch.cat(tensors) for tensors in by_tensor])
 
     def per_token(self) -> list[Tensor]:
         """The tensors that have a row for each token."""
-        if self.gates is None:
-            return [self.q, self.k, self.v]
-        return [self.q, self.k, self.v, *self.gates.per_token]
+        tensors = [self.q, self.k, self.v]
+        if self.gates is not None:
+            tensors += self.gates.per_token
+        if self.x is not None:
+            tensors.append(self.x)
+        return tensors
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Inputs":
         """The same inputs with these in place of `per_token`."""
-        q, k, v, *gates = tensors
-        if self.gates is None:
-            return Inputs(q, k, v)
-        log_decay, erase, write = gates
-        return Inputs(q, k, v, Gates(log_decay, erase, write, self.gates.conv_weight))
+        q, k, v, *rest = tensors
+        gates = None if self.gates is None else Gates(rest[0], rest[1], rest[2], self.gates.conv_weight)
+        return Inputs(q, k, v, gates, None if self.x is None else rest[-1])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         """The same inputs with the function applied to each of `per_token`."""

@@ -2,11 +2,12 @@
 
 import itertools
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from litcache.caches.history import History, SequenceKey, is_users
+from litcache.caches.history import Compression, History, SequenceKey, is_users
 from litcache.caches.layout import Layout
+from litcache.caches.segment import Segment
 from litcache.caches.sequence import Checkpoint, SequenceState
 from litcache.caches.storage import SegmentsBySlot, Storage, bytes_in
 
@@ -48,10 +49,10 @@ class Pool:
         return sum(checkpoint.nbytes for checkpoint in checkpoints)
 
     def room_beside_users(self) -> int:
-        """How many sequences the prefix cache may have. Users' sequences take from it only if storage is fixed."""
+        """How many sequences the prefix cache may have. Others take from that only if storage is fixed."""
         if not self.fixed:
             return self.batch_size
-        return max(1, self.batch_size - sum(map(is_users, self.sequences)))
+        return max(1, self.batch_size - sum(map(self._is_protected, self.sequences)))
 
     # Changing sequences
 
@@ -133,13 +134,28 @@ class Pool:
         self.sequences.clear()
         self._spare.clear()
 
+    def replace_with_compressed(self, key: SequenceKey, segments: Mapping[int, Segment], method: str) -> None:
+        """These segments now stand for all of the sequence in their slots. If that fails, it is dropped."""
+        sequence = self.sequences.pop(key)
+        sequence.storage.replace_with_segments(segments, len(sequence))
+        sequence.tentative = None
+        sequence.checkpoints = {at: saved for at, saved in sequence.checkpoints.items() if at == len(sequence)}
+        sequence.compression = self.new_compression(len(sequence), method)
+        self.sequences[key] = sequence
+
+    def new_compression(self, length: int, method: str) -> Compression:
+        return Compression(next(self._clock), length, method)
+
+    def _is_protected(self, key: SequenceKey) -> bool:
+        return is_users(key) or self.sequences[key].is_pinned
+
     def _new_storage(
         self, length: int, in_use: Collection[SequenceKey], shared: SegmentsBySlot | None = None
     ) -> Storage:
         if not self.fixed:
             return Storage(self.layout, length, shared)
         # The prefix cache's sequences make way, since they can be computed again.
-        expendable = [key for key in self.sequences if not is_users(key) and key not in in_use]
+        expendable = [key for key in self.sequences if not self._is_protected(key) and key not in in_use]
         expendable.sort(key=lambda key: self.sequences[key].last_used)
         while expendable and not self._spare:
             self.free(expendable.pop(0))
@@ -192,11 +208,16 @@ class Pool:
         return True
 
     def _most_expendable_checkpoint(self) -> Checkpoint:
-        """The least recently used of the sequence that has the most, sparing users' while there are others."""
+        """The least recently used of the sequence that has the most.
 
-        def expendability(held: tuple[SequenceKey, Checkpoint]) -> tuple[bool, int, int]:
+        While there are others, it spares users', and those that are the only way back to a compressed beginning.
+        """
+
+        def expendability(held: tuple[SequenceKey, Checkpoint]) -> tuple[bool, bool, int, int]:
             key, checkpoint = held
-            return not is_users(key), len(self.sequences[key].checkpoints), -checkpoint.last_used
+            sequence = self.sequences[key]
+            is_ordinary = checkpoint.length != sequence.compressed_length
+            return not is_users(key), is_ordinary, len(sequence.checkpoints), -checkpoint.last_used
 
         held = [(key, each) for key, sequence in self.sequences.items() for each in sequence.checkpoints.values()]
         _, checkpoint = max(held, key=expendability)

@@ -1,6 +1,7 @@
 """A sequence as a safetensors file. docs/caches.md describes the format."""
 
 import json
+import operator
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,9 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from litcache.caches.history import SequenceKey
+from litcache.caches.history import Compression, SequenceKey
 from litcache.caches.layout import Layout, TensorKey
 from litcache.caches.pool import Pool
+from litcache.caches.saved_compression import read_segment, segment_tensors
+from litcache.caches.segment import Segment
 from litcache.caches.sequence import Checkpoint, SequenceState
 from litcache.caches.shard import Place, part_of, whole_of
 from litcache.collectives import Ranks
@@ -21,7 +24,7 @@ from litcache.errors import CacheError, LitCacheError, first_line
 from litcache.files import replacing
 
 FORMAT = "litcache.cache"
-VERSION = 1
+VERSION = 2  # a sequence that is not compressed is written as version 1
 
 
 class ModelIdentity(NamedTuple):
@@ -34,8 +37,9 @@ class ModelIdentity(NamedTuple):
 class LoadedCache(NamedTuple):
     """What `load` found in a file."""
 
-    length: int
+    tokens: list[int]
     note: bytes
+    compression: Compression | None
 
 
 def save(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: Ranks, note: bytes = b"") -> None:
@@ -70,6 +74,10 @@ def _own_parts(sequence: SequenceState) -> dict[str, tuple[Tensor, Place]]:
     add(sequence.storage.read(layout.keys, len(sequence), sequence.min_rewind_length), len(sequence), "")
     for length, checkpoint in sequence.checkpoints.items():
         add(checkpoint.tensors.items(), length, _checkpoint_prefix(length))
+    for slot, state in enumerate(sequence.storage.states):
+        if state.segments and state.segments[0].is_compressed:
+            prefix = _compressed_prefix(layout, slot)
+            parts |= {prefix + name: (tensor, {}) for name, tensor in segment_tensors(state.segments[0]).items()}
     return parts
 
 
@@ -80,14 +88,16 @@ def _write(sequence: SequenceState, tensors: dict[str, Tensor], path: Path, mode
         tensors["note"] = torch.frombuffer(bytearray(note), dtype=torch.uint8)
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     by_use = sorted(sequence.checkpoints.values(), key=lambda checkpoint: checkpoint.last_used)
-    facts = {
+    facts: dict[str, object] = {
         "floor": sequence.min_rewind_length,
         "long_rope": sequence.long_rope,
         "checkpoints": [checkpoint.length for checkpoint in by_use],
     }
+    if sequence.compression is not None:
+        facts["compressed"] = {"length": sequence.compression.length, "method": sequence.compression.method}
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": "1" if sequence.compression is None else str(VERSION),
         "model": model.fingerprint,
         "cache": _describe_cache(sequence.layout),
         "sequence": json.dumps(facts),
@@ -124,9 +134,12 @@ class _Contents(NamedTuple):
     long_rope: bool
     tensors: dict[TensorKey, Tensor]
     checkpoints: list[Checkpoint]  # least recently used first
+    compressed: dict[int, tuple[Segment, ...]]  # by slot
+    compressed_length: int
+    method: str  # of compression
 
 
-def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity) -> LoadedCache:
+def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: Ranks) -> LoadedCache:
     """Replaces the key's sequence. The whole file is checked before anything changes."""
     if not path.is_file():
         raise CacheError(f"There is no saved cache at {path}. Check the path.")
@@ -143,8 +156,12 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity) -> Load
             f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
         ) from error
 
+    if contents.compressed and (pool.fixed or ranks.count > 1):
+        raise CacheError(f"{path} is compressed, which needs one device and storage that is not fixed. Load it so.")
     length = len(contents.tokens)
-    with pool.replacing(key, length) as sequence:
+    with pool.replacing(key, length, shared=contents.compressed) as sequence:
+        if contents.compressed:
+            sequence.compression = pool.new_compression(contents.compressed_length, contents.method)
         sequence.storage.write(contents.tensors.items(), length)
         sequence.tokens = contents.tokens
         sequence.min_rewind_length = contents.min_rewind_length
@@ -152,7 +169,8 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity) -> Load
         for checkpoint in contents.checkpoints:
             sequence.checkpoints[checkpoint.length] = checkpoint
             pool.touch_checkpoint(sequence, checkpoint.length)
-    return LoadedCache(length, tensors["note"].numpy().tobytes() if "note" in tensors else b"")
+    note = tensors["note"].numpy().tobytes() if "note" in tensors else b""
+    return LoadedCache(list(contents.tokens), note, sequence.compression)
 
 
 def _check_origin(layout: Layout, metadata: Mapping[str, str], path: Path, model: ModelIdentity) -> None:
@@ -187,7 +205,10 @@ def _unpack(
     if not tokens or not all(type(token) is int and 0 <= token < model.vocab_size for token in tokens):
         raise ValueError("its token ids are not this model's")
     windows_are_whole = layout.min_rewind_length(length) <= min_rewind_length <= length
-    if not windows_are_whole or not all(0 < saved <= length for saved in facts["checkpoints"]):
+    compression = facts.get("compressed", {"length": 0, "method": ""})
+    compressed_length = operator.index(compression["length"])
+    checkpoints_fit = all(max(1, compressed_length) <= saved <= length for saved in facts["checkpoints"])
+    if not windows_are_whole or not checkpoints_fit or not 0 <= compressed_length <= length:
         raise ValueError("its lengths disagree")
 
     def own_part(key: TensorKey, length: int, min_rewind_length: int, prefix: str) -> Tensor:
@@ -195,7 +216,7 @@ def _unpack(
         name = prefix + _name(layout, key)
         tensor = part_of(tensors[name], driver.place(key.name, length))
         like = driver.marks[key.name].tensor
-        shape = driver.shape_in_file(key.name, length, min_rewind_length)
+        shape = driver.shape_in_file(key.name, length, min_rewind_length, compressed_length)
         fits = tensor.ndim == like.ndim if shape is None else tensor.shape == tuple(shape)
         if not fits or tensor.dtype != like.dtype:
             raise ValueError(f"{name} has the wrong shape or type")
@@ -209,7 +230,26 @@ def _unpack(
             copies[key] = part.to(layout.drivers[key.slot].layer.device, copy=True)  # it outlives the file
         checkpoints.append(Checkpoint(saved, copies))
     live = {key: own_part(key, length, min_rewind_length, "") for key in layout.keys}
-    return _Contents(tokens, min_rewind_length, bool(facts["long_rope"]), live, checkpoints)
+    return _Contents(
+        tokens=tokens,
+        min_rewind_length=min_rewind_length,
+        long_rope=bool(facts["long_rope"]),
+        tensors=live,
+        checkpoints=checkpoints,
+        compressed=_compressed_segments(layout, tensors, compressed_length) if compressed_length else {},
+        compressed_length=compressed_length,
+        method=str(compression["method"]),
+    )
+
+
+def _compressed_segments(layout: Layout, tensors: Mapping[str, Tensor], length: int) -> dict[int, tuple[Segment, ...]]:
+    segments: dict[int, tuple[Segment, ...]] = {}
+    for slot, driver in enumerate(layout.drivers):
+        if driver.shares_segments:
+            prefix = _compressed_prefix(layout, slot)
+            own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+            segments[slot] = (read_segment(own, driver, length),)
+    return segments
 
 
 def _name(layout: Layout, key: TensorKey) -> str:
@@ -219,6 +259,10 @@ def _name(layout: Layout, key: TensorKey) -> str:
 def _slot_name(layout: Layout, slot: int) -> str:
     layer = layout.drivers[slot].layer
     return f"{layer.index}.{layer.part}" if layer.part else str(layer.index)
+
+
+def _compressed_prefix(layout: Layout, slot: int) -> str:
+    return f"compressed.layers.{_slot_name(layout, slot)}."
 
 
 def _checkpoint_prefix(length: int) -> str:

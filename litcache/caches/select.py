@@ -1,7 +1,6 @@
 """From the `kv_cache` and `kv_dtype` options to a strategy and a type for each layer."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +10,14 @@ from litcache.caches.base import KVCache, LayerSpec
 from litcache.caches.dense import DenseKVCache
 from litcache.caches.drivers import driver_for
 from litcache.caches.drivers.base import methods_of
-from litcache.caches.evicting import EvictingKVCache
+from litcache.caches.evicting import EvictingKVCache, keeps_queries
 from litcache.caches.hybrid import HybridKVCache, part_for
+from litcache.caches.naming import look_up
 from litcache.caches.policies import H2OKVCache, SnapKVCache, WindowKVCache
 from litcache.caches.recurrent import RecurrentKVCache
 from litcache.caches.sharded import ShardedKVCache
 from litcache.collectives import PeerGroup, Ranks
-from litcache.errors import CacheError, first_line, suggestion
+from litcache.errors import CacheError, first_line
 from litcache.ops.codec import FORMATS
 
 CacheChoice = str | KVCache | Callable[[int], KVCache] | None
@@ -36,7 +36,7 @@ _HYBRID_METHODS = (HybridKVCache.allocate, HybridKVCache.attend)
 
 def strategy_by_block(choice: CacheChoice, budget: int | None, has_attention: bool) -> Callable[[int], KVCache]:
     """The `kv_cache` option, in any of its forms, as a function from block index to strategy."""
-    chosen = _instantiate(resolve(choice) if isinstance(choice, str) else choice, budget)
+    chosen = _instantiate(choice, budget)
     if isinstance(chosen, KVCache):
         if has_attention and "recurrent" not in chosen.layer_kinds:
             chosen = HybridKVCache(attention=chosen)
@@ -68,7 +68,8 @@ def select_formats(choice: DTypeChoice) -> tuple[str, str] | None:
 
 def resolve(name: str) -> CacheChoice:
     """The built-in strategy of this name, or whatever is at this import path."""
-    return _BUILT_IN[name] if name in _BUILT_IN else _import(name)
+    found: CacheChoice = look_up("kv_cache", name, _BUILT_IN)[0]
+    return found
 
 
 def takes_budget(choice: object) -> bool:
@@ -76,34 +77,26 @@ def takes_budget(choice: object) -> bool:
 
 
 def _instantiate(choice: Any, budget: int | None) -> Any:
+    choice, arguments = look_up("kv_cache", choice, _BUILT_IN) if isinstance(choice, str) else (choice, {})
     if budget is not None and not takes_budget(choice):
         raise CacheError(
             "kv_budget needs a kv_cache that takes one: window, h2o, snapkv, or a class with a budget argument. "
             "An instance already has its own."
         )
     if not (isinstance(choice, type) and issubclass(choice, KVCache)):
+        if arguments:
+            raise CacheError("Only a KVCache class takes arguments in brackets. Leave them out.")
         return choice
+    if budget is not None:
+        arguments = {"budget": budget} | arguments
     try:
-        return choice(**({} if budget is None else {"budget": budget}))
+        return choice(**arguments)
     except TypeError as error:
-        if takes_budget(choice) and budget is None:
+        if takes_budget(choice) and "budget" not in arguments:
             raise CacheError(
                 f"kv_cache {choice.__name__} needs a kv_budget: the tokens to keep, such as 1024."
             ) from error
-        raise CacheError(f"Cannot make the cache: {first_line(error)}. Pass an instance instead.") from error
-
-
-def _import(path: str) -> CacheChoice:
-    if "." not in path and ":" not in path:
-        raise CacheError(
-            f"kv_cache {path!r} is neither one of {', '.join(_BUILT_IN)} nor an import path such as "
-            f"'my_module.MyCache'.{suggestion(path, _BUILT_IN)}"
-        )
-    try:
-        found: CacheChoice = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise CacheError(f"Cannot import kv_cache {path!r}: {first_line(error)}. Check it, and PYTHONPATH.") from error
-    return found
+        raise CacheError(f"Cannot make the cache: {first_line(error)}. Check its arguments.") from error
 
 
 def strategy_for_slot(strategy: KVCache, layer: LayerSpec, max_length: int, ranks: Ranks) -> KVCache:
@@ -164,7 +157,7 @@ def _check_formats(strategy: KVCache, layer: LayerSpec) -> None:
 
 def _among_peers(strategy: KVCache, layer: LayerSpec, peers: PeerGroup) -> KVCache:
     """Ranks with the same KV head split it by position if it grows without bound, and otherwise each keep it all."""
-    if isinstance(strategy, EvictingKVCache) and (strategy.uses_attention or strategy.uses_received):
+    if isinstance(strategy, EvictingKVCache) and keeps_queries(strategy):
         raise CacheError(
             f"kv_cache {type(strategy).__name__} cannot go with tensor_parallel on more devices than KV heads, since "
             "it needs all the queries of a head. Use fewer devices, sequential, or the window cache."

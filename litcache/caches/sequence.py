@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from litcache.caches.history import History
+from litcache.caches.history import Compression, History
 from litcache.caches.inputs import Inputs
 from litcache.caches.layout import TensorKey
 from litcache.caches.span import Span
@@ -46,6 +46,7 @@ class SequenceState:
     Attributes:
         min_rewind_length: The rings of sliding windows hold whole windows for the lengths from here on.
         long_rope: Whether its keys were rotated with LongRoPE's frequencies for long sequences.
+        is_pinned: Whether it is a prefix that must not make way for another.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -56,6 +57,8 @@ class SequenceState:
         self.long_rope = False
         self.checkpoints: dict[int, Checkpoint] = {}
         self.tentative: Tentative | None = None
+        self.compression: Compression | None = None
+        self.is_pinned = False
         self.last_used = 0
 
     def __len__(self) -> int:
@@ -67,8 +70,11 @@ class SequenceState:
         return self.tentative.base.length if self.tentative else len(self)
 
     def history(self) -> History:
-        shortest_held = len(self) if self.layout.replayed else self.min_rewind_length
-        return History(self.tokens, shortest_held, tuple(self.checkpoints))
+        return History(self.tokens, self._shortest_held(), tuple(self.checkpoints), self.compression)
+
+    @property
+    def compressed_length(self) -> int:
+        return 0 if self.compression is None else self.compression.length
 
     # Going forward
 
@@ -106,13 +112,17 @@ class SequenceState:
         self.tokens = list(source.tokens)
         self.checkpoints = source.checkpoints
         self.long_rope = source.long_rope
+        self.compression = source.compression
         self._forget_after(length)
 
     # Going back
 
     def holds(self, length: int) -> bool:
         """Whether the storage, as it stands, is also that of this length."""
-        return length == len(self) or (not self.layout.replayed and length >= self.min_rewind_length)
+        return length == len(self) or length >= self._shortest_held()
+
+    def _shortest_held(self) -> int:
+        return len(self) if self.layout.replayed else max(self.min_rewind_length, self.compressed_length)
 
     def reachable(self, length: int) -> int:
         """The largest length up to this one that `truncate` can reach."""

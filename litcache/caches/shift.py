@@ -6,6 +6,7 @@ from litcache.caches.history import SequenceKey
 from litcache.caches.layout import Layout
 from litcache.caches.pool import Pool
 from litcache.caches.tail import Side, moved_keys
+from litcache.errors import CacheError
 
 
 def why_no_shift(layout: Layout) -> str | None:
@@ -30,6 +31,8 @@ def why_no_shift(layout: Layout) -> str | None:
 def shift(pool: Pool, key: SequenceKey, start: int, stop: int) -> None:
     """Drops tokens [start, stop) of a sequence, and rotates its later keys back by the gap."""
     source = pool.sequences[key]
+    if source.compression is not None:
+        raise CacheError("A compressed sequence cannot shift, as it no longer has every token. Feed the text again.")
     tokens = source.tokens[:start] + source.tokens[stop:]
     # With fixed storage the result overwrites the source, each tensor after it has been read.
     with pool.replacing(key, len(tokens)) as result:

@@ -97,6 +97,12 @@ class Storage:
             for name, entries in rest.items():
                 store.tail.write(name, 0, entries)
 
+    def replace_with_segments(self, segments: Mapping[int, Segment], length: int) -> None:
+        """In these slots, one segment now stands for all `length` tokens, and the old memory is freed."""
+        self.capacity = length
+        for slot, segment in segments.items():
+            self._start_tail(slot, (segment,), length)
+
     def copy_from(self, source: "Storage", keys: Iterable[TensorKey], length: int, min_rewind_length: int) -> None:
         """Copies these tensors of another sequence at this length, but for what the two share."""
         for key in keys:

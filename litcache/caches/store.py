@@ -1,13 +1,12 @@
 """One sequence's keys and values in one cache slot: a few shared segments, and then a private tail."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import State
-from litcache.caches.segment import STORED_NAMES, Segment, total_length
-from litcache.caches.tail import Side, Tail
+from litcache.caches.segment import STORED_NAMES, Segment, position_dtype, total_length
+from litcache.caches.tail import Side, Tail, change_basis
 from litcache.errors import CacheError
 from litcache.ops.attention import attention, causal_mask
 from litcache.ops.table import SlotRows, StateRow
@@ -34,6 +33,12 @@ class Store:
         self._state = state
         self.tail = Tail(state)
 
+    @property
+    def compressed_length(self) -> int:
+        """The tokens at the beginning that no longer have an entry in every head."""
+        segments = self._state.segments
+        return segments[0].length if segments and segments[0].is_compressed else 0
+
     def tail_entries(self, length: int) -> int:
         """How many entries the tail has been given once the sequence has this length."""
         return length - self._state.tail_offset
@@ -50,10 +55,11 @@ class Store:
         self.tail.encode(Side.VALUES, start, v.transpose(0, 1))
 
         queries = q.transpose(0, 1)[None]
-        keys = self._decode(Side.KEYS, oldest, end)[None]
-        values = self._decode(Side.VALUES, oldest, end)[None]
-        if any(min(segment.counts) < max(segment.counts) for segment in self._state.segments):
-            output = attention(queries, keys, values, layer.scale, self._ragged_mask(len(q), keys.size(2)))
+        keys = self.decode(Side.KEYS, oldest, end)[None]
+        values = self.decode(Side.VALUES, oldest, end)[None]
+        if self.compressed_length:
+            mask = self._mask_with_biases(len(q), keys.size(2)).to(q.dtype)
+            output = attention(queries, keys, values, layer.scale, mask)
         else:
             output = ops.current().causal_attention(queries, keys, values, layer.attention_options)
         return output[0].transpose(0, 1)
@@ -74,7 +80,7 @@ class Store:
         return row, [segment.row(head) for head in range(state.layer.key_heads) for segment in state.segments]
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Entries [start, stop) of one tensor, counted over the segments and then the tail: [heads, entries, width]."""
+        """[heads, entries, width] of one tensor, for positions [start, stop), none of which may be compressed."""
         parts = []
         for segment in self._state.segments:
             if start < segment.length and stop > 0:
@@ -102,7 +108,7 @@ class Store:
             length -= segment.length
         return tuple(kept)
 
-    def _decode(self, side: Side, oldest: int, end: int) -> Tensor:
+    def decode(self, side: Side, oldest: int, end: int) -> Tensor:
         """The segments, and then entries [oldest, end) of the tail, as floats."""
         codec = self._state.layer.codecs[side]
         name, scales = side.names
@@ -112,13 +118,63 @@ class Store:
         parts.append(self.tail.decode(side, oldest, end))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
-    def _ragged_mask(self, queries: int, keys: int) -> Tensor:
-        """[query heads, queries, keys]: causal, and without the padding of heads that have fewer entries."""
+    def positions(self, length: int) -> Tensor:
+        """[heads, entries]: where each entry came in the sequence, and -1 for padding. It must not be a ring."""
+        state = self._state
+        if "positions" in state:  # a bounded cache notes them up to its budget; the rest are the latest tokens
+            noted = state["positions"][:, : self.tail_entries(length)]
+            first_unnoted = state.tail_offset + noted.size(1)
+        elif self.compressed_length:
+            segment = state.segments[0]
+            noted = segment.read("positions")[..., 0].long().masked_fill(~segment.held(), -1)
+            first_unnoted = segment.length
+        else:
+            noted = torch.empty(state.layer.key_heads, 0, dtype=torch.int64, device=state.layer.device)
+            first_unnoted = 0
+        latest = torch.arange(first_unnoted, length, device=noted.device)
+        return torch.cat([noted, latest.expand(len(noted), -1)], dim=1)
+
+    def biases(self, entries: int) -> Tensor:
+        """[heads, entries]: what is added to the scores. That is minus infinity for padding, and mostly zero."""
         layer = self._state.layer
-        filled = torch.cat([segment.filled() for segment in self._state.segments], dim=1)
-        filled = F.pad(filled, (0, keys - filled.size(1)), value=True)
-        filled = filled.repeat_interleave(layer.query_heads // layer.key_heads, dim=0)
-        return filled[:, None] & causal_mask(queries, keys, None, filled.device)
+        biases = torch.zeros(layer.key_heads, entries, dtype=torch.float32, device=layer.device)
+        start = 0
+        for segment in self._state.segments:
+            own = biases[:, start : start + max(segment.counts)]
+            if "biases" in segment.tensors:
+                own.copy_(segment.read("biases")[..., 0])
+            own.masked_fill_(~segment.held(), -torch.inf)
+            start += own.size(1)
+        return biases
+
+    def compressed(self, length: int, kept: Tensor, rewritten: tuple[Tensor, Tensor] | None) -> Segment:
+        """The entries that are `kept`, [heads, entries], as one new segment, perhaps with new values and biases.
+
+        Codes that are not rewritten move as they are.
+        """
+        state = self._state
+        entries = {}
+        for name in state:
+            parts = [segment.read(name) for segment in state.segments]
+            entries[name] = torch.cat([*parts, self.tail.read(name, 0, self.tail_entries(length))], dim=1)[kept]
+        entries["positions"] = self.positions(length)[kept].to(position_dtype(length))[:, None]
+        biases = self.biases(kept.size(1))
+        if rewritten is not None:
+            values, biases = rewritten
+            stored = change_basis(ops.REFERENCE, state.layer, Side.VALUES, values[kept])
+            encoded = zip(Side.VALUES.names, state.layer.codecs[Side.VALUES].encode(stored), strict=True)
+            entries |= {name: tensor for name, tensor in encoded if tensor is not None}
+        if biases[kept].any():
+            entries["biases"] = biases[kept].half()[:, None]
+        if rewritten is not None and not all(tensor.isfinite().all() for tensor in entries.values()):
+            raise CacheError("The rewritten values or biases are too large for the cache, so nothing was compressed.")
+        return Segment.from_entries(entries, kept.sum(1).tolist(), length)
+
+    def _mask_with_biases(self, queries: int, keys: int) -> Tensor:
+        """[query heads, queries, keys], to be added to the scores."""
+        layer = self._state.layer
+        biases = self.biases(keys).repeat_interleave(layer.query_heads // layer.key_heads, dim=0)
+        return torch.where(causal_mask(queries, keys, None, biases.device), biases[:, None], -torch.inf)
 
 
 def _fills_half(entries: int, capacity: int) -> bool:

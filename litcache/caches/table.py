@@ -1,6 +1,7 @@
 """The sequences of one cached step, and the way from a mixer's inputs to their caches."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,16 @@ from litcache.caches.layout import Layout
 from litcache.caches.span import Span, attend_in_pieces
 from litcache.errors import CacheError
 from litcache.ops.table import SPAN_WIDTH, SpanRow
+
+
+class Logging(NamedTuple):
+    """Which slots' inputs a step notes: to take back tentative tokens, or for a compressor to read."""
+
+    slots: frozenset[int] = frozenset()
+    with_mixer_input: bool = False
+
+
+NO_LOGGING = Logging()
 
 
 def shape_of(spans: Sequence[Span]) -> tuple[int, int, int]:
@@ -37,12 +48,12 @@ class SequenceTable:
 
     Attributes:
         rows: A `SpanRow` for each sequence, which is all that the kernels need.
-        log: The inputs of the `logged_slots`, noted as they run, for taking back tentative tokens.
+        log: The inputs of the slots in `logging`, noted as they run.
     """
 
-    def __init__(self, spans: Sequence[Span], layout: Layout, logged_slots: Collection[int] = ()) -> None:
+    def __init__(self, spans: Sequence[Span], layout: Layout, logging: Logging = NO_LOGGING) -> None:
         self._layout = layout
-        self._logged_slots = logged_slots
+        self._logging = logging
         self.log: dict[int, Inputs] = {}
         self.overflowing_slots = overflowing_slots(spans, layout)
         self.size, sequences, logits = shape_of(spans)
@@ -59,12 +70,15 @@ class SequenceTable:
         if not self._on_device.is_cpu:
             self._on_device.copy_(torch.from_numpy(self._buffer))
 
+    def wants_mixer_input(self, layer: LayerSpec) -> bool:
+        return self._logging.with_mixer_input or self._layout.drivers[self._layout.slot_of(layer)].reads_mixer_input
+
     def attend(self, inputs: Inputs, layer: LayerSpec) -> Tensor:
         """Mixes each sequence's tokens through its state in this layer's slot. All are [tokens, heads, size]."""
         slot = self._layout.slot_of(layer)
         driver = self._layout.drivers[slot]
         _check_shapes(inputs, driver.layer, self.size)
-        if slot in self._logged_slots:
+        if slot in self._logging.slots:
             self.log[slot] = inputs
         operators = ops.current()
         if slot not in self.overflowing_slots and driver.uses_kernels(operators, self.size):

@@ -46,10 +46,10 @@ def change_basis(operators: ops.Operators, layer: LayerSpec, side: Side, x: Tens
 
 def moved_keys(layer: LayerSpec, keys: Tensor, distance: int) -> Tensor:
     """Keys, [..., entries, size], as they would have been rotated that many positions later."""
-    if layer.rope_frequencies is None:
+    if layer.rope is None:
         return keys
     positions = torch.tensor([distance], device=keys.device)
-    frequencies = layer.rope_frequencies.to(keys.device)
+    frequencies = layer.rope.frequencies.to(keys.device)
     rotation = ops.REFERENCE.rotation(positions, torch.zeros_like(positions), frequencies, amplitude=1.0)
     return ops.REFERENCE.rope(keys, rotation, layer.key_size)
 

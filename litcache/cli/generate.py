@@ -13,9 +13,10 @@ from tqdm import tqdm
 from litcache.api import LLM
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
+from litcache.cli.prompt_cache import CompressionFlags, DocumentCompression, PromptCache
 from litcache.devices import choose_device
 from litcache.errors import LitCacheError
-from litcache.files import as_path, replacing
+from litcache.files import as_path
 from litcache.generate.job import Job
 from litcache.generate.request import Completion
 from litcache.generate.stream import Stream
@@ -58,6 +59,10 @@ class InputAndOutput:
             raise LitCacheError('There is no prompt. Give --prompt "...", --prompt_file or --prompts, or pipe text in.')
         return self.prompt
 
+    def has_document(self, prompt: Any) -> bool:
+        """Whether what `read` gave begins with the text of a file or a pipe."""
+        return isinstance(prompt, Question) or (self.prompts is None and not self.prompt)
+
     def _read_document(self) -> str:
         if self.prompt_file is None:
             return inputs.piped_text(required=self.prompt is None, encoding=self.encoding)
@@ -70,6 +75,7 @@ class InputAndOutput:
 def main(argv: Sequence[str]) -> None:
     command = Command("generate", "Reply to a prompt, or to a file of prompts.")
     command.add("Input and output", InputAndOutput)
+    command.add("Compression", CompressionFlags)
     shared.add_decoding_options(command)
     shared.add_model_options(command, several_devices=True)
     command.parse(argv)
@@ -80,23 +86,45 @@ def main(argv: Sequence[str]) -> None:
         raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
     if io.prompt_cache is not None and not command.values["prefix_reuse"]:
         raise LitCacheError("--prompt_cache needs --prefix_reuse. Leave one out.")
+    flags = CompressionFlags(**command.arguments(CompressionFlags))
+    compression = DocumentCompression(flags) if flags.are_given else None
     prompt = io.read() if is_first_process() else None  # now, so that a mistake shows before the model is fetched
+    if compression is not None and prompt is not None and not io.has_document(prompt):
+        raise LitCacheError("--compress and --keep act on a long text. Give it with --prompt_file, or pipe it in.")
 
-    if io.prompts is None and io.prompt_cache is None and options.num_samples == 1:
+    reuses_a_prefix = io.prompts is not None or io.prompt_cache is not None or compression is not None
+    if not reuses_a_prefix and options.num_samples == 1:
         command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
     session = shared.load_session(command)
     if prompt is None and is_first_process():  # the launch has shown that a rank variable was another program's
         prompt = io.read()
-    job = session.job(session.model.ranks.decide(prompt), options)
+    prompt = session.model.ranks.decide(prompt)
+    job = session.job(prompt, options)
 
-    cache = None if io.prompt_cache is None else as_path(io.prompt_cache)
-    may_write_cache = cache is not None and _open_cache(session, job, cache)
+    cache = None if io.prompt_cache is None else PromptCache(session, job, as_path(io.prompt_cache))
+    if compression is None:
+        _reply_with_cache(session, job, cache, io.json)
+        return
+    document = prompt.document if isinstance(prompt, Question) else str(prompt)
+    is_new = compression.apply(session, job, document, cache.loaded if cache else None)
+    if cache is not None and is_new:
+        cache.save()  # before the question, which would only add to its size
+    _reply(session, job, io.json)
+
+
+def _reply_with_cache(session: Session, job: Job, cache: PromptCache | None, as_json: bool) -> None:
+    if cache is not None:
+        cache.keep_if_compressed()
+    _reply(session, job, as_json)
+    if cache is not None:
+        cache.save()
+
+
+def _reply(session: Session, job: Job, as_json: bool) -> None:
     if job.gives_one:
-        _print_one(session, job, io.json)
+        _print_one(session, job, as_json)
     else:
-        _print_many(session, job, io.json)
-    if cache is not None and may_write_cache:
-        session.save_cache(cache)
+        _print_many(session, job, as_json)
 
 
 def _process_count(command: Command) -> int:
@@ -105,34 +133,6 @@ def _process_count(command: Command) -> int:
     placement = Placement(**command.arguments(LLM.distribute), **unset)
     devices, nodes = placement.device_counts(choose_device(placement.accelerator))
     return devices * nodes
-
-
-def _open_cache(session: Session, job: Job, path: Path) -> bool:
-    """Loads the file if there is one. Returns whether it may be written afterwards without a loss."""
-    is_new = not path.exists() or path.stat().st_size == 0
-    if session.model.ranks.decide(is_new):
-        if is_first_process():
-            _check_writable(path)
-        return True
-    loaded = session.load_cache(path)
-    if loaded.note:
-        shared.report(f"litcache: {path} holds a chat, so it is only read.")
-        return False
-    prompt_length = next(iter(job)).prompt_length
-    if loaded.length > 2 * prompt_length + job.options.max_new_tokens:
-        shared.report(
-            f"litcache: {path} holds a much longer text ({loaded.length} tokens), so it is left as it is. "
-            "The model sees only the prompt: give the text again with each question."
-        )
-        return False
-    return True
-
-
-def _check_writable(path: Path) -> None:
-    """Finds out now, rather than after a long prefill, if a new file cannot be written."""
-    with replacing(path) as temporary:
-        temporary.touch()
-    path.unlink()
 
 
 def _as_json(reply: Completion) -> str:

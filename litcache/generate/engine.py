@@ -12,14 +12,17 @@ import numpy as np
 from litcache.caches.history import SequenceKey, is_users
 from litcache.caches.saved import LoadedCache
 from litcache.caches.storage import bytes_in
+from litcache.compression.base import Compressor
+from litcache.compression.selection import Keep, checked_keep
 from litcache.errors import CacheError, LitCacheError, first_line
-from litcache.generate.prefix_cache import PrefixCache
+from litcache.generate.prefix_cache import PoolView, PrefixCache
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
 from litcache.generate.speculation import Speculation
 from litcache.model.step import Output
+from litcache.runtime.compress import compress, compressible_slots
 from litcache.runtime.executor import Executor
-from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan, Reuse
 
 
 class _Outcome(NamedTuple):
@@ -70,6 +73,36 @@ class Engine:
             request.count_step(seconds, request in replying, self.executor.runner.backend)
         self._retire()
 
+    def pin(self, tokens: list[int], compressor: Compressor | None, keep: Keep) -> str:
+        """Reads a prefix, perhaps compresses it, and keeps it until `unpin`. Returns its key."""
+        if not self.prefix_cache.reuse:
+            raise CacheError("A prefix would not be used, because prefix_reuse is off. Turn it on.")
+        pool = self.executor.pool
+        if pool.fixed and pool.room_beside_users() == 1:
+            raise CacheError("A prefix would leave no fixed cache to generate in. Free one, or raise batch_size.")
+        if compressor is not None:
+            checked_keep(keep, len(compressible_slots(self.executor)))
+        source, reusable, _ = self.prefix_cache.match(tokens, PoolView(pool.histories()), exact=True)
+        pinned = self.prefix_cache.new_sequence(is_pinned=True)
+        reuses = [] if source is None else [Reuse(source.key, pinned.key, reusable)]
+        try:
+            self.executor.run(Plan(reuses=reuses, appends={pinned.key: Append(tokens[reusable:])}))
+            if compressor is not None:
+                compress(self.executor, pinned.key, compressor, keep)
+                pool.checkpoint(pinned.key)  # which its forks take along, and so can go back to it
+        except BaseException:
+            pool.free(pinned.key)
+            raise
+        pool.sequences[pinned.key].is_pinned = True
+        self.prefix_cache.take(pinned, len(tokens))
+        return pinned.key
+
+    def unpin(self, key: str) -> None:
+        pool = self.executor.pool
+        self.prefix_cache.unpin(key, PoolView(pool.histories()))
+        for forgotten in self.prefix_cache.forgotten(pool.sequences):
+            pool.free(forgotten)
+
     def save(self, path: Path, note: bytes) -> None:
         """Writes the conversation used last."""
         sequences = self.prefix_cache.sequences
@@ -86,7 +119,7 @@ class Engine:
             raise CacheError("Every sequence is in use. Wait for a reply to finish, or raise batch_size.")
         sequence = self.prefix_cache.vacancy(capacity)
         loaded = self.executor.load(sequence.key, path)
-        self.prefix_cache.take(sequence, loaded.length)
+        self.prefix_cache.take(sequence, len(loaded.tokens))
         return loaded
 
     def _sample(

@@ -13,6 +13,7 @@ from litcache.generate.request import Request
 from litcache.generate.sampling import Sampler
 from litcache.text.assets import TextAssets
 from litcache.text.messages import Message
+from litcache.text.openings import shared_beginning
 from litcache.text.prompts import Encoded, encode_prompt
 from litcache.text.streaming import TextStream
 
@@ -34,6 +35,23 @@ def is_single(prompt: Any) -> bool:
 
 def _as_list(prompt: Any) -> Any:
     return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def beginning_of(
+    prompt: Any, options: GenerationOptions, assets: TextAssets, vocab_size: int, max_seq_length: int
+) -> list[int]:
+    """The ids that later prompts begin with, if they carry on from this one. Ids are taken as they are."""
+    prompt = _as_list(prompt)
+    if not is_single(prompt):
+        raise LitCacheError("prefill takes one prompt, not a batch. Call it for each.")
+    ids = next(iter(Job(prompt, options, assets, vocab_size, max_seq_length))).tokens  # checks it as any prompt
+    if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
+        ids = shared_beginning(
+            assets.require_tokenizer(), prompt, options.sys_prompt, options.raw, options.template_kwargs, max_seq_length
+        )
+    if not ids:
+        raise LitCacheError("The text is too short to prefill: its only token may merge with what follows.")
+    return ids
 
 
 class Job:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from litcache.caches.history import History, SequenceKey, common_length, is_users
+from litcache.caches.history import Compression, History, SequenceKey, common_length, is_users
 from litcache.generate.scheduled import ScheduledRequest
 from litcache.runtime.plan import Reuse
 
@@ -44,11 +44,17 @@ class CachedSequence:
     key: str
     prompt_length: int = 0  # of its last request
     request: ScheduledRequest | None = None
+    is_pinned: bool = False  # then it is only ever forked, and counts towards no limit
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is only being kept warm."""
+        return self.request is None and not self.is_pinned
 
     @property
     def can_make_way(self) -> bool:
         """An open stream that nobody is reading loses its sequence, and gets another if they come back."""
-        return self.request is None or not self.request.has_reader
+        return self.is_idle or (self.request is not None and not self.request.has_reader)
 
 
 class Match(NamedTuple):
@@ -72,23 +78,33 @@ class PrefixCache:
         self._checkpoints_beyond = checkpoints_beyond
         self.sequences: list[CachedSequence] = []  # least recently used first
         self._numbers = itertools.count()
+        self._released: set[Compression] = set()  # replies under way may still be using these, but no new one will
 
     def has_room(self, capacity: int) -> bool:
-        return len(self.sequences) < capacity or any(sequence.can_make_way for sequence in self.sequences)
+        return self._unpinned_count() < capacity or any(sequence.can_make_way for sequence in self.sequences)
 
-    def match(self, tokens: list[int], view: PoolView) -> Match:
+    def match(self, tokens: list[int], view: PoolView, exact: bool = False) -> Match:
+        """The sequence to carry on from. Unless it must be `exact`, the latest compression that fits comes first.
+
+        So a reply does not depend on whether an exact copy of a compressed prefix happens to be warm.
+        """
         best = Match(None, 0, 0)
         if not self.reuse:
             return best
+        best_rank = (0, 0)
         longest_common = 0
         # Of equals the last wins, so an idle sequence comes before one in use, and a recent one before an old one.
-        for sequence in sorted(self.sequences, key=lambda sequence: sequence.request is None):
+        for sequence in sorted(self.sequences, key=lambda sequence: sequence.is_idle):
             history = view[sequence.key]
+            if history.compression is not None and (exact or history.compression in self._released):
+                continue
             common = common_length(history.tokens, tokens)
             reusable = history.reachable(min(common, len(tokens) - 1))  # the last token's logits are needed
             longest_common = max(longest_common, common)
-            if reusable > 0 and reusable >= best.reusable:
+            rank = (0 if history.compression is None else history.compression.number, reusable)
+            if reusable > 0 and rank >= best_rank:
                 best = Match(sequence, reusable, 0)
+                best_rank = rank
         return best._replace(longest_common=longest_common)
 
     def assign(self, request: ScheduledRequest, view: PoolView, capacity: int) -> None:
@@ -109,10 +125,14 @@ class PrefixCache:
 
     def vacancy(self, capacity: int, spare: CachedSequence | None = None) -> CachedSequence:
         """A new sequence, or else the one that is missed least: idle if possible, and not the one to `spare`."""
-        if len(self.sequences) < capacity:
-            return CachedSequence(f"prefix {next(self._numbers)}")
+        if self._unpinned_count() < capacity:
+            return self.new_sequence()
         candidates = [sequence for sequence in self.sequences if sequence.can_make_way]
         return min(candidates, key=lambda sequence: (sequence.request is not None, sequence is spare))
+
+    def new_sequence(self, is_pinned: bool = False) -> CachedSequence:
+        """One with a key of its own. It is not kept until it is taken."""
+        return CachedSequence(f"prefix {next(self._numbers)}", is_pinned=is_pinned)
 
     def take(self, sequence: CachedSequence, prompt_length: int) -> None:
         """Notes that a sequence now holds another prompt."""
@@ -129,14 +149,27 @@ class PrefixCache:
 
     def evict(self, nbytes: Mapping[SequenceKey, int]) -> None:
         """Forgets idle sequences, least recently used first, until those beside the latest fit in their budget."""
-        idle = [sequence for sequence in self.sequences[:-1] if sequence.request is None]
+        idle = [sequence for sequence in self.sequences[:-1] if sequence.is_idle]
         while idle and (not self.reuse or sum(nbytes.get(sequence.key, 0) for sequence in idle) > MAX_IDLE_BYTES):
             self.sequences.remove(idle.pop(0))
+
+    def unpin(self, key: str, view: PoolView) -> None:
+        """Forgets a pinned sequence, and if it is compressed, the idle ones that have come from it."""
+        compression = view[key].compression
+        for sequence in list(self.sequences):
+            came_from_it = compression is not None and view[sequence.key].compression == compression
+            if sequence.key == key or (came_from_it and sequence.is_idle):
+                self.sequences.remove(sequence)
+        if compression is not None:
+            self._released.add(compression)
 
     def forgotten(self, keys: Iterable[SequenceKey]) -> list[SequenceKey]:
         """Which of the pool's sequences are neither a user's nor kept by it any more, and so are to be freed."""
         kept = {sequence.key for sequence in self.sequences}
         return [key for key in keys if not is_users(key) and key not in kept]
+
+    def _unpinned_count(self) -> int:
+        return len([sequence for sequence in self.sequences if not sequence.is_pinned])
 
     def _forget_useless(self, view: PoolView) -> None:
         for sequence in [sequence for sequence in self.sequences if sequence.request is None]:
@@ -148,7 +181,7 @@ class PrefixCache:
         """Whether the request is the sequence's own conversation, rather than another with the same beginning."""
         held = view[sequence.key].tokens
         own_part = min(sequence.prompt_length - _REWRITTEN_TAIL, len(held))
-        return sequence.request is None and common_length(held, request.tokens) >= own_part
+        return sequence.is_idle and common_length(held, request.tokens) >= own_part
 
     def _mark_used(self, sequence: CachedSequence) -> None:
         self.sequences = [*(other for other in self.sequences if other is not sequence), sequence]

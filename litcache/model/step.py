@@ -102,6 +102,8 @@ class Step:
     def mix(self, inputs: Inputs, layer: LayerSpec) -> Tensor:
         """Attention or recurrence in one of the mixer's cache slots. All are [rows, tokens, heads, size]."""
         assert self.mha is not None
+        if self.table is None or not self.table.wants_mixer_input(layer):
+            inputs = inputs._replace(x=None)
         if self.padding is None:
             return self.mha(inputs, layer, self.table)
         return self.padding.unpad(self.mha(inputs.map(self.padding.pad), layer, None))

@@ -25,16 +25,25 @@ def attention(
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped)
 
 
-def attention_weights(q: Tensor, k: Tensor, options: AttentionOptions, mask: Tensor) -> tuple[Tensor, Tensor]:
+def attention_weights(
+    q: Tensor, k: Tensor, options: AttentionOptions, mask: Tensor | None, biases: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The weights themselves, which the fused operator does not give, and the log-sum-exp of each query's scores.
 
     q is [..., queries, size] and k is [..., keys, size]. A query that sees nothing gets zeros, and minus infinity.
+    It works in place, and so is not differentiable.
     """
     scores = (q * options.scale) @ k.mT
-    scores = scores.masked_fill(~mask, -torch.inf)
-    log_sums = scores.logsumexp(-1, keepdim=True)
-    weights = torch.where(mask, (scores - log_sums).exp(), 0.0)
-    return weights, log_sums
+    if biases is not None:
+        scores.add_(biases)
+    if mask is not None:
+        scores.masked_fill_(~mask, -torch.inf)
+    if scores.size(-1) == 0:
+        return scores, scores.logsumexp(-1, keepdim=True)
+    peaks = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
+    exponentials = scores.sub_(peaks).exp_()
+    sums = exponentials.sum(-1, keepdim=True)
+    return exponentials.div_(sums.clamp(min=1)), peaks + sums.log()
 
 
 def causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:

@@ -20,6 +20,7 @@ class SegmentRow(NamedTuple):
     key_scales: int
     values: int
     value_scales: int
+    biases: int  # float16, added to the scores; 0 if there are none
     entries: int
 
 

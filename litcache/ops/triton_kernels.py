@@ -19,7 +19,8 @@ START, COUNT, PAST, STATES = _fields(SpanRow, "start", "size", "past", "states")
 FIRST, SECOND, CAPACITY, TAIL_OFFSET = _fields(StateRow, "first", "second", "capacity", "tail_offset")
 SEGMENT_COUNT, SEGMENTS_OFFSET = _fields(StateRow, "segment_count", "segments_offset")
 QUERY_COUNT, QUERIES = _fields(StateRow, "query_count", "queries")
-SEGMENT_KEYS, SEGMENT_VALUES, SEGMENT_ENTRIES = _fields(SegmentRow, "keys", "values", "entries")
+SEGMENT_KEYS, SEGMENT_VALUES = _fields(SegmentRow, "keys", "values")
+SEGMENT_BIASES, SEGMENT_ENTRIES = _fields(SegmentRow, "biases", "entries")
 
 
 @triton.jit
@@ -80,10 +81,13 @@ def store_keys_and_values(
 
 @triton.jit
 def _attend_to_run(
-    queries, scale, peak, total, sums, keys, values, capacity, oldest, count,
+    queries, scale, peak, total, sums, keys, values, biases, capacity, oldest, count,
     SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, POSITIONS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Carries the online softmax over this program's share of entries [oldest, count) of a segment or a tail."""
+    """Carries the online softmax over this program's share of entries [oldest, count) of a segment or a tail.
+
+    `biases` is an address, or 0.
+    """
     dims = tl.arange(0, SIZE_BLOCK)
     inside = dims < SIZE
     share = tl.cdiv(tl.cdiv(count - oldest, tl.num_programs(2)), POSITIONS) * POSITIONS
@@ -95,7 +99,9 @@ def _attend_to_run(
         seen = entries < end
         at_keys = keys + _key_offsets(places[None, :], dims[:, None], SIZE)
         k = tl.load(at_keys, mask=seen[None, :] & inside[:, None], other=0.0).to(tl.float32)
-        scores = tl.where(seen[None, :], tl.dot(queries, k, input_precision=PRECISION) * scale, -float("inf"))
+        bias = tl.load(biases.to(tl.pointer_type(tl.float16)) + entries, mask=seen & (biases != 0), other=0.0)
+        scores = tl.dot(queries, k, input_precision=PRECISION) * scale + bias.to(tl.float32)[None, :]
+        scores = tl.where(seen[None, :], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         shrink = tl.exp(peak - new_peak)
@@ -134,7 +140,8 @@ def split_attention(
         count = tl.load(segment + SEGMENT_ENTRIES)
         peak, total, sums = _attend_to_run(
             queries, scale, peak, total, sums,
-            _pointer(segment + SEGMENT_KEYS, KEYS), _pointer(segment + SEGMENT_VALUES, VALUES), count, 0, count,
+            _pointer(segment + SEGMENT_KEYS, KEYS), _pointer(segment + SEGMENT_VALUES, VALUES),
+            tl.load(segment + SEGMENT_BIASES), count, 0, count,
             SIZE, SIZE_BLOCK, POSITIONS, PRECISION,
         )  # fmt: skip
         index += 1
@@ -142,9 +149,10 @@ def split_attention(
     capacity = tl.load(state + CAPACITY)
     keys = _pointer(state + FIRST, KEYS) + head * capacity * SIZE
     values = _pointer(state + SECOND, VALUES) + head * capacity * SIZE
+    no_biases = capacity * 0
     oldest = tl.where(window > 0, tl.maximum(entry + 1 - window, 0), 0)
     peak, total, sums = _attend_to_run(
-        queries, scale, peak, total, sums, keys, values, capacity, oldest, entry + 1,
+        queries, scale, peak, total, sums, keys, values, no_biases, capacity, oldest, entry + 1,
         SIZE, SIZE_BLOCK, POSITIONS, PRECISION,
     )  # fmt: skip
 

@@ -14,7 +14,10 @@ from torch import Tensor
 
 from litcache.caches import saved
 from litcache.caches.history import SequenceKey, is_users
+from litcache.caches.inputs import Inputs
 from litcache.caches.pool import Pool
+from litcache.caches.table import NO_LOGGING, Logging
+from litcache.compression.probes import Wording
 from litcache.errors import CacheError, first_line, is_out_of_memory
 from litcache.model.fingerprint import fingerprint
 from litcache.model.network import Network
@@ -28,6 +31,8 @@ from litcache.runtime.trial import tried_runner
 Appends = Mapping[SequenceKey, Append]
 WeightCheck = Literal["quickly", "thoroughly"] | None  # see `ChangeDetector`
 
+_OBSERVED_AT_ONCE = 256  # tokens; every layer's inputs stay allocated until the pass ends
+
 CLEARED = "These caches have been cleared or set again. Use the model's current Memory."
 
 
@@ -38,10 +43,11 @@ class Executor:
     drops the model.
     """
 
-    def __init__(self, network: Network, setup: CacheSetup, lock: "threading.RLock") -> None:
+    def __init__(self, network: Network, setup: CacheSetup, lock: "threading.RLock", wording: Wording) -> None:
         self._network = weakref.ref(network)
         self.setup = setup
         self.lock = lock
+        self.wording = wording
         self.ranks = network.ranks
         self.vocab_size = network.config.vocab_size
         self.long_rope_after = network.long_rope_after
@@ -87,6 +93,25 @@ class Executor:
             self.pool.checkpoint(key)
         return outputs
 
+    def observe(
+        self, key: SequenceKey, earlier: Sequence[int], tokens: Sequence[int], slots: Sequence[int], with_input: bool
+    ) -> Iterator[Mapping[int, Inputs]]:
+        """Feeds a sequence the `earlier` tokens and then these, and yields what each pass of these gave the slots.
+
+        If it fails, the caller must free the sequence.
+        """
+        length = len(self.pool.tokens(key)) + len(earlier) + len(tokens)
+        self._prepare({key: Append([*earlier, *tokens])})
+        sequence = self.pool.reserve(key, length, in_use=())
+        sequence.long_rope = is_long(length, self.long_rope_after)
+        self._run_micro_batches({key: Append(earlier)}, (), set())
+        logging = Logging(frozenset(slots), with_input)
+        for start in range(0, len(tokens), _OBSERVED_AT_ONCE):
+            some = tokens[start : start + _OBSERVED_AT_ONCE]
+            span = sequence.begin_step(some, len(sequence))
+            yield self.runner.run(self.network, self.pool.layout, [span], (), logging).log
+            sequence.end_step(some)
+
     def truncate(self, key: SequenceKey, length: int) -> None:
         """Goes back to a reachable length. Taking back tentative tokens may replay the others through the kernels."""
         with self.operators():
@@ -96,7 +121,7 @@ class Executor:
         saved.save(self.pool, key, path, self._identity(), self.ranks, note)
 
     def load(self, key: SequenceKey, path: Path) -> saved.LoadedCache:
-        return saved.load(self.pool, key, path, self._identity())
+        return saved.load(self.pool, key, path, self._identity(), self.ranks)
 
     def _identity(self) -> saved.ModelIdentity:
         return saved.ModelIdentity(fingerprint(self.network), self.vocab_size)
@@ -149,18 +174,9 @@ class Executor:
         self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool
     ) -> dict[SequenceKey, Output]:
         """Checks everything, then runs micro-batches. If one fails, each sequence goes back or is dropped."""
-        self.setup.check_network(self.network)
-        self.setup.check_strategies(self._mixers)
-        for key, append in appends.items():
-            self._check_room(key, append)
-        if self._needs_trial:
-            self.runner = tried_runner(self.network, self.pool.layout, self.runner)
-            self._needs_trial = False
+        self._prepare(appends)
         before = {key: len(self.pool.tokens(key)) for key in appends}
         after = {key: before[key] + len(append.tokens) for key, append in appends.items()}
-        for key in appends:
-            self._match_long_rope(key, after[key], in_use=appends)
-
         started: set[SequenceKey] = set()
         try:
             for key, append in appends.items():
@@ -174,6 +190,18 @@ class Executor:
                 if key in started or before[key] == 0:
                     self.pool.recover(key, before[key], after[key])
             raise
+
+    def _prepare(self, appends: Appends) -> None:
+        """All that may refuse the appends, and then all that must come before them."""
+        self.setup.check_network(self.network)
+        self.setup.check_strategies(self._mixers)
+        for key, append in appends.items():
+            self._check_room(key, append)
+        if self._needs_trial:
+            self.runner = tried_runner(self.network, self.pool.layout, self.runner)
+            self._needs_trial = False
+        for key, append in appends.items():
+            self._match_long_rope(key, len(self.pool.tokens(key)) + len(append.tokens), in_use=appends)
 
     def _run_micro_batches(
         self, appends: Appends, hidden_layers: tuple[int, ...], started: set[SequenceKey], borrow_logits: bool = False
@@ -197,7 +225,8 @@ class Executor:
             sequence = self.pool.sequences[key]
             spans.append(sequence.begin_step(append.tokens, len(sequence), append.logit_count))
         any_tentative = any(append.tentative for append in appends.values())
-        result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, log=any_tentative)
+        logging = Logging(self.pool.layout.replayed_slots) if any_tentative else NO_LOGGING
+        result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, logging)
         logits, hidden = result.output
         if logits is not None and result.is_borrowed and not borrow_logits:
             logits = logits.clone()
@@ -235,6 +264,8 @@ class Executor:
         old = self.pool.sequences.get(key)
         if old is None or old.long_rope == is_long(length, self.long_rope_after):
             return
+        if old.compression is not None:
+            warnings.warn("Past LongRoPE's length, a compressed sequence is computed again, whole.", stacklevel=2)
         self.pool.free(key)
         try:
             sequence = self.pool.reserve(key, length, in_use)

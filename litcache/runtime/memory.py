@@ -2,9 +2,15 @@
 
 import os
 
+from torch import Tensor
+
+from litcache.caches.base import State
 from litcache.caches.shift import shift, why_no_shift
+from litcache.compression.choice import DEFAULT_KEEP, CompressorChoice, choose_compressor
+from litcache.compression.selection import Keep
 from litcache.errors import CacheError, check_integer, is_integer
 from litcache.files import as_path
+from litcache.runtime.compress import compress
 from litcache.runtime.executor import Executor
 from litcache.runtime.plan import MAX_TENTATIVE
 
@@ -119,6 +125,36 @@ class Memory:
                 self._executor.truncate(self._key(seq), int(start))
             elif start < stop:
                 shift(pool, self._key(seq), start, stop)
+
+    def compress(self, seq: int, method: CompressorChoice = "best", keep: Keep = DEFAULT_KEEP) -> None:
+        """Keeps only a share of the sequence's keys and values, and frees the rest. This is lossy.
+
+        The sequence keeps its length, but can then go back to no length inside it but 0.
+
+        Args:
+            method: "kvzip", "snapkv", "expected_attention", "keydiff", "best", an import path, or a `Compressor`.
+            keep: The share of entries that stay, or a list with one for each layer of full attention.
+        """
+        compressor = choose_compressor(method)
+        with self._executor.access():
+            compress(self._executor, self._key(seq), compressor, keep)
+
+    def kept(self, seq: int, block: int) -> list[Tensor]:
+        """For each KV head of an attention block, the positions of the entries that it holds, ascending."""
+        with self._executor.access():
+            pool = self._executor.pool
+            check_integer("block", block, 0, self._network.config.n_layer - 1, CacheError)
+            slots = [slot for slot, driver in enumerate(pool.layout.drivers) if driver.layer.index == block]
+            if not slots:
+                raise CacheError(f"Block {block} has no cache.")
+            slot = min(slots, key=lambda slot: pool.layout.drivers[slot].layer.kind != "attention")
+            driver = pool.layout.drivers[slot]
+            if driver.layer.device != pool.layout.device:
+                raise CacheError(f"Block {block} is on another rank. Ask there.")
+            sequence = pool.sequences.get(self._key(seq))
+            if sequence is None:
+                return driver.positions(State(driver.layer, driver.allocate(1)), 0)
+            return driver.positions(sequence.storage.states[slot], len(sequence))
 
     def save(self, seq: int, path: str | os.PathLike[str]) -> None:
         """Writes the sequence, with its token ids and checkpoints, to one safetensors file."""

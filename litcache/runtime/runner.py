@@ -13,7 +13,7 @@ from litcache.attention import MultiHeadSelfAttention
 from litcache.caches.inputs import Inputs
 from litcache.caches.layout import Layout
 from litcache.caches.span import Span
-from litcache.caches.table import SequenceTable, overflowing_slots, shape_of
+from litcache.caches.table import NO_LOGGING, Logging, SequenceTable, overflowing_slots, shape_of
 from litcache.errors import check_choice, check_integer
 from litcache.model.network import Activations, Network
 from litcache.model.recordable import global_hook_tables, has_patched_method, needs_python
@@ -93,16 +93,16 @@ class Runner:
         layout: Layout,
         spans: Sequence[Span],
         hidden_layers: tuple[int, ...] = (),
-        log: bool = False,
+        logging: Logging = NO_LOGGING,
     ) -> PassResult:
-        """Computes the spans' tokens into their storage. With `log`, it notes what taking them back will need."""
-        key = (shape_of(spans), overflowing_slots(spans, layout), hidden_layers, log)
+        """Computes the spans' tokens into their storage."""
+        key = (shape_of(spans), overflowing_slots(spans, layout), hidden_layers, logging)
         with self.operators(), _evaluating(network):
             recording = self.recordings.pop(key, None)
             if recording is not None:
                 recording.table.refill(spans)
             else:
-                table = SequenceTable(spans, layout, layout.replayed_slots if log else ())
+                table = SequenceTable(spans, layout, logging)
                 step = Step.cached(table, hidden_layers, self.unrecordable)
                 recording = self._record(network, layout, step, key)
                 if recording is None:

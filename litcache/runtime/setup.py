@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from litcache.attention import replaces_attention
-from litcache.caches.base import KVCache, LayerSpec
+from litcache.caches.base import KVCache, LayerSpec, RopeSpec
 from litcache.caches.dense import DenseKVCache
 from litcache.caches.evicting import MIN_BUDGET, EvictingKVCache, interval_for
 from litcache.caches.hybrid import HybridKVCache
@@ -66,7 +66,7 @@ class CacheSetup:
 
     def layout(self, network: Network) -> Layout:
         """It is made again whenever the weights change, as they may have moved or been cast."""
-        layers = [self._describe(network, layer) for mixer in self._mixers for layer in mixer.caches]
+        layers = [self._describe(network, mixer, layer) for mixer in self._mixers for layer in mixer.caches]
         return Layout(layers, self.strategies, self.max_length, network.weights_device)
 
     def checkpoint_bytes(self, network: Network) -> int:
@@ -104,14 +104,14 @@ class CacheSetup:
         for mixer in self._mixers:
             given = strategy_of(mixer.caches[0].index)
             for declared in mixer.caches:
-                layer = self._describe(network, declared)
+                layer = self._describe(network, mixer, declared)
                 strategy = strategy_for_slot(given, layer, self.max_length, network.ranks)
                 if is_endless and layer.kind == "attention":
                     strategy = self._within_context(network, strategy, layer)
                 self.strategies.append(strategy)
             self.by_mixer[mixer] = self.strategies[-1] if len(mixer.caches) == 1 else given
 
-    def _describe(self, network: Network, layer: LayerSpec) -> LayerSpec:
+    def _describe(self, network: Network, mixer: Mixer, layer: LayerSpec) -> LayerSpec:
         """A slot as its mixer declared it, with what the options and the weights add."""
         dtype = _default_dtype(network)
         formats = self._formats
@@ -127,9 +127,11 @@ class CacheSetup:
             scale=network.mha.scale,
             dtype=dtype,
             device=layer.device if is_remote else network.weights_device,
+            input_size=network.config.n_embd,
             formats=formats,
             movable_keys=movable_keys,
-            rope_frequencies=rope.frequencies if rope and movable_keys else None,
+            rope=None if rope is None else RopeSpec(rope.frequencies, rope.amplitude, rope.long_after),
+            output_weight=mixer.output_weight(layer),
         )
 
     def _within_context(self, network: Network, strategy: KVCache, layer: LayerSpec) -> KVCache:

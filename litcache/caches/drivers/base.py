@@ -99,6 +99,10 @@ class Driver:
         """Where the kernels find the state."""
         return StateRow(), ()
 
+    @property
+    def reads_mixer_input(self) -> bool:
+        return False
+
     def room(self, past: int) -> float:
         """The most tokens that it can take at once after `past`. More would overwrite part of the first's window."""
         if self.ring is None:
@@ -115,6 +119,12 @@ class Driver:
         """Whether its state is a `Store` whose entries forks can share."""
         return False
 
+    def positions(self, state: State, length: int) -> list[Tensor]:
+        """For each KV head, the positions of the entries that it holds."""
+        if self.layer.kind == "recurrent":
+            raise CacheError(f"Block {self.layer.index} is recurrent, and holds no entries. Ask an attention block.")
+        raise CacheError(f"Which entries {self.name} holds is its own affair.")
+
     def read(self, state: State, name: str, length: int, min_rewind_length: int) -> Tensor:
         """A tensor as files hold it, perhaps a view, with what the lengths from `min_rewind_length` on need."""
         mark = state.marks[name]
@@ -126,8 +136,8 @@ class Driver:
         """The inverse of `read`."""
         copy_into_corner(state[name], tensor)
 
-    def shape_in_file(self, name: str, length: int, min_rewind_length: int) -> Sequence[int] | None:
-        """The shape that `read` gives, or None if it may depend on the capacity."""
+    def shape_in_file(self, name: str, length: int, min_rewind_length: int, compressed: int) -> Sequence[int] | None:
+        """The shape that `read` gives if so many tokens are `compressed`. None if the capacity may decide it."""
         mark = self.marks[name]
         shape = list(mark.tensor.shape)
         if isinstance(mark, AppendOnly):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from litcache import ops
@@ -38,6 +39,12 @@ class DenseDriver(Driver):
     def shares_segments(self) -> bool:
         return self.has_kernels and self.ring is None and not self.evicts
 
+    def positions(self, state: State, length: int) -> list[Tensor]:
+        if self.layer.window:
+            in_window = torch.arange(max(0, length - self.layer.window), length, device=self.layer.device)
+            return list(in_window.repeat(self.layer.key_heads, 1))
+        return [head[head >= 0].long() for head in Store(state).positions(length)]
+
     def entries_in_file(self, length: int, min_rewind_length: int) -> range:
         """Which entries of the store a copy at this length holds."""
         return range(oldest_visible(self.layer.window, min_rewind_length), length)
@@ -46,7 +53,8 @@ class DenseDriver(Driver):
         if name not in STORED_NAMES:
             return super().read(state, name, length, min_rewind_length)
         entries = self.entries_in_file(length, min_rewind_length)
-        return Store(state).read(name, entries.start, entries.stop)
+        store = Store(state)
+        return store.read(name, max(entries.start, store.compressed_length), entries.stop)
 
     def write(self, state: State, name: str, tensor: Tensor, length: int) -> None:
         if name in STORED_NAMES:
@@ -59,11 +67,12 @@ class DenseDriver(Driver):
         store = Store(state)
         store.tail.write(name, store.tail_entries(length) - entries.size(1), entries)
 
-    def shape_in_file(self, name: str, length: int, min_rewind_length: int) -> Sequence[int] | None:
+    def shape_in_file(self, name: str, length: int, min_rewind_length: int, compressed: int) -> Sequence[int] | None:
         if name not in STORED_NAMES:
-            return super().shape_in_file(name, length, min_rewind_length)
+            return super().shape_in_file(name, length, min_rewind_length, compressed)
         heads, _, width, *_ = self.marks[name].tensor.shape
-        return heads, len(self.entries_in_file(length, min_rewind_length)), width
+        entries = len(self.entries_in_file(length, min_rewind_length))
+        return heads, entries - compressed if self.shares_segments else entries, width
 
     def place(self, name: str, length: int) -> Place:
         if self.layer.shard is not None and name in STORED_NAMES:
@@ -81,6 +90,9 @@ class ShardedDriver(DenseDriver):
     @property
     def name(self) -> str:
         return DenseKVCache.__name__
+
+    def positions(self, state: State, length: int) -> list[Tensor]:
+        return [torch.tensor(self.strategy.own_positions(length), dtype=torch.int64, device=self.layer.device)]
 
     def entries_in_file(self, length: int, min_rewind_length: int) -> range:
         return range(len(self.strategy.own_positions(length)))

@@ -9,8 +9,9 @@ from litcache import ops
 from litcache.caches.base import State
 from litcache.caches.drivers.base import Methods
 from litcache.caches.drivers.dense import DenseDriver
-from litcache.caches.entries import Entries
+from litcache.caches.entries import Entries, Observation
 from litcache.caches.evicting import EvictingKVCache
+from litcache.caches.inputs import Inputs
 from litcache.caches.policies import SINKS, WindowKVCache
 from litcache.caches.segment import STORED_NAMES
 from litcache.caches.shard import Place
@@ -34,13 +35,29 @@ class EvictingDriver(DenseDriver):
             row = row._replace(query_count=len(state["queries"]), queries=state["queries"].data_ptr())
         return row, segments
 
+    @property
+    def reads_mixer_input(self) -> bool:
+        return self.strategy.uses_inputs
+
+    def uses_kernels(self, operators: ops.Operators, tokens: int) -> bool:
+        """The kernels do not keep the mixer's input."""
+        return super().uses_kernels(operators, tokens) and not self.reads_mixer_input
+
+    def attend(self, inputs: Inputs, state: State, positions: Tensor) -> Tensor:
+        if self.reads_mixer_input:
+            if inputs.x is None:
+                raise CacheError(f"Block {self.layer.index} does not hand over its input. Do without uses_inputs.")
+            latest = slice(-self.strategy.interval, None)
+            state["inputs"][positions[latest] % self.strategy.interval] = inputs.x[latest].float()
+        return super().attend(inputs, state, positions)
+
     def room(self, past: int) -> float:
         return self._next_stop(past) - past
 
     def evict(self, state: State, past: int) -> None:
         if past == 0 or self._next_stop(past - 1) != past:
             return
-        entries = Entries(state, past)
+        entries = Entries(state, past, self._observation(state, past))
         count = entries.positions.size(1)
         if count <= self.strategy.budget:
             state["received"][:, :count] = entries.received
@@ -65,6 +82,13 @@ class EvictingDriver(DenseDriver):
                 tail.write(name, 0, survivors.unflatten(0, kept.shape))
         state.tail_offset = entries.length - kept.size(1)
 
+    def _observation(self, state: State, past: int) -> Observation:
+        """The latest interval. At its end, the rings of its queries and inputs are in order."""
+        queries = state.get("queries")
+        if queries is not None:
+            queries = change_basis(ops.REFERENCE, self.layer, Side.KEYS, queries)
+        return Observation(past - self.strategy.interval, queries, state.get("inputs"))
+
     def _next_stop(self, past: int) -> int:
         """The next multiple of the interval at which there is something to evict, or weights to add up."""
         first = 0 if self.strategy.uses_received else self.strategy.budget
@@ -83,6 +107,8 @@ class EvictingDriver(DenseDriver):
         shard = self.layer.shard
         if shard is not None and name == "queries":
             return {1: shard.query_heads}
+        if name == "inputs":  # every rank has all of it
+            return {}
         if shard is not None and name in ("positions", "received", "sinks"):
             return {0: shard.key_heads}
         return super().place(name, length)
@@ -98,6 +124,6 @@ class WindowDriver(EvictingDriver):
         if state.tail_offset == 0:  # the first eviction: later ones turn these again, so rounding does not add up
             state["sinks"] = entries.keys[:, :SINKS]
         super().keep(state, entries, kept)
-        if self.layer.rope_frequencies is not None:
+        if self.layer.movable_keys and self.layer.rope is not None:
             moved = moved_keys(self.layer, state["sinks"], state.tail_offset)
             Tail(state).encode(Side.KEYS, 0, change_basis(ops.REFERENCE, self.layer, Side.KEYS, moved))

@@ -19,10 +19,10 @@ class RecurrentDriver(Driver):
     kernel_methods = (RecurrentKVCache.allocate, RecurrentKVCache.attend)
 
     def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
-        q, k, v, gates = inputs
+        gates = inputs.gates
         if gates is None or gates.conv_weight.size(1) != self.layer.conv_size:
             raise CacheError(f"Layer {self.layer.index} no longer has the convolution that its cache was made for.")
-        q, k, v = operators.cached_convolution((q, k, v), gates.conv_weight, table, slot)
+        q, k, v = operators.cached_convolution((inputs.q, inputs.k, inputs.v), gates.conv_weight, table, slot)
         return operators.cached_delta_rule(q, k, v, gates, table, slot)
 
     def rows(self, state: State) -> SlotRows:

@@ -173,7 +173,7 @@ class _BlockAttention:
         if layer.window not in self._masks:
             self._masks[layer.window] = [self._visible(context, layer.window) for context in self._contexts]
         masks = self._masks[layer.window]
-        q, k, v, _ = inputs
+        q, k, v = inputs.q, inputs.k, inputs.v
         sizes = [len(context.anchors) * self._config.block_size for context in self._contexts]
         queries, keys, values = (x.transpose(1, 2).split(sizes, dim=2) for x in (q, k, v))
 

@@ -15,6 +15,7 @@ from litcache.model.mixers.qkv import QKVMixer
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards, channels
 from litcache.model.step import Step
+from litcache.ops.packed import Weight
 
 
 @recordable
@@ -61,7 +62,7 @@ class CausalSelfAttention(QKVMixer):
             q = operators.rope(q, step.rotation, self.layer.key_size)
             k = operators.rope(k, step.rotation, self.layer.key_size)
         q, k, v = self.split_heads(q, k, v)
-        y = step.mix(Inputs(q, k, v), self.layer)
+        y = step.mix(Inputs(q, k, v, x=x), self.layer)
         if self.adapter is not None:
             y = self.adapter(y, q, step.mha, self)
         y = y.flatten(-2)
@@ -84,6 +85,9 @@ class CausalSelfAttention(QKVMixer):
             outputs["norm_k"] = [channels(kv_heads, layer.key_size)]
         shard = HeadShard(query_heads, kv_heads, kv_heads, rows, ranks_per_head=max(1, rank.total // layer.key_heads))
         return Shards(outputs, inputs={"proj": queries}, caches=[self.layer_of(shard)])
+
+    def output_weight(self, layer: LayerSpec) -> Weight | None:
+        return self.proj.matrix if isinstance(self.proj, Linear) else None
 
     def lora_roles(self) -> dict[str, list[LoRARole]]:
         roles = super().lora_roles()

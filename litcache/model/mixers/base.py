@@ -11,6 +11,7 @@ from litcache.model.config import Config
 from litcache.model.layers import Linear
 from litcache.model.sharding import Shardable
 from litcache.model.step import Step
+from litcache.ops.packed import Weight
 
 
 class LoRARole(NamedTuple):
@@ -40,6 +41,10 @@ class Mixer(Shardable):
     @abstractmethod
     def forward(self, x: Tensor, step: Step) -> Tensor:
         """[rows, tokens, width] to the same. It calls `step.mix` once for each of its cache slots."""
+
+    def output_weight(self, layer: LayerSpec) -> Weight | None:
+        """The matrix that projects this attention slot's output, for methods that weigh a value by its effect."""
+        return None
 
     def lora_roles(self) -> dict[str, list[LoRARole]]:
         """The roles of the rows of each `Linear`, by its name in the mixer. By default all are projections."""

@@ -81,6 +81,7 @@ struct Attention {
   // one more, as far as there are any.
   struct Run {
     Stored keys, values;
+    const F16* biases;
     Int first_place, capacity, count, own;
   };
 
@@ -145,13 +146,19 @@ struct Attention {
     });
   }
 
-  void attend_in_bands(const Block& block, const Entries& keys, const Entries& values, Int count) const {
+  static void add_biases(float* scores, const F16* biases, Int width) {
+    for (Int i = 0; biases && i < width; i += kLanes) store(scores + i, load(scores + i) + load(biases + i));
+  }
+
+  void attend_in_bands(const Block& block, const Entries& keys, const Entries& values, const F16* biases,
+                       Int count) const {
     with_count<kBandRows>(block.rows, [&](auto constant) {
       constexpr int kRows = decltype(constant)::value;
       with_type(DType(key_codec.format), [&](auto type) {
         score_bands<kRows>(block.scores, block.queries, reinterpret_cast<decltype(type)*>(keys.data), head_size, count);
       });
       for (Int r = 0; r < block.rows; ++r) {
+        add_biases(block.scores + r * kLongestRun, biases, count);
         block.softmax[r].reweigh(block.scores + r * kLongestRun, count, 0, count, block.sums + r * head_size, head_size);
       }
       with_type(DType(value_codec.format), [&](auto type) {
@@ -169,9 +176,10 @@ struct Attention {
       const Int place = entry % run.capacity, adjacent = std::min(end - entry, run.capacity - place);
       const Entries keys(key_codec, run.keys, run.first_place + place);
       const Entries values(value_codec, run.values, run.first_place + place);
+      const F16* biases = run.biases ? run.biases + place : nullptr;
       count = std::min(kLongestRun, adjacent) / kRunStep * kRunStep;
       if (count && fits_bands && entry >= oldest) {
-        attend_in_bands(block, keys, values, count);
+        attend_in_bands(block, keys, values, biases, count);
         continue;
       }
       count = std::min(kPositions, adjacent);
@@ -185,6 +193,7 @@ struct Attention {
               {values.data, 0, turn * value_codec.entry_bytes() / head_size});
         for (Int i = r; i < r + tile_rows; ++i) {
           const Int own = run.own + i / heads;
+          add_biases(block.scores + (i - r) * kPositions, biases, width);
           block.softmax[i].reweigh(block.scores + (i - r) * kPositions, width, options.oldest_visible(own) - entry,
                                    std::min(count, own + 1 - entry), block.sums + i * head_size, head_size);
         }
@@ -206,10 +215,12 @@ struct Attention {
     const SlotState& state = span.states[slot];
     for (Int s = 0; s < state.segment_count; ++s) {
       const Segment& segment = state.segments(head)[s];
-      attend_to_run(block, {segment.keys, segment.values, 0, segment.count, segment.count, segment.count}, split);
+      const F16* biases = static_cast<const F16*>(segment.biases);
+      attend_to_run(block, {segment.keys, segment.values, biases, 0, segment.count, segment.count, segment.count}, split);
     }
     const Int own = span.past - state.tail_offset + first_token;
-    attend_to_run(block, {state.first, state.second, head * state.capacity, state.capacity, own + tokens, own}, split);
+    const Run tail{state.first, state.second, nullptr, head * state.capacity, state.capacity, own + tokens, own};
+    attend_to_run(block, tail, split);
 
     for (Int r = 0; r < rows; ++r) {
       const Int row = split * q.rows + first_row + r / heads, query_head = head * heads + r % heads;

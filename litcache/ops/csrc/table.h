@@ -14,6 +14,7 @@ struct Stored {
 // One KV head's entries in a segment: an immutable run that sequences share, and that every new token sees whole.
 struct Segment {
   Stored keys, values;
+  const void* biases;  // float16, added to the scores; or null
   Int count;
 };
 

@@ -1,0 +1,1 @@
+"""Compressing a sequence that has been read: the contract, and the built-in methods."""

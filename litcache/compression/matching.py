@@ -1,0 +1,62 @@
+"""Attention Matching: biases and values with which the entries that stay stand in for those that go.
+
+Both are least-squares fits on reference queries. The biases keep the attention that the span draws as a whole, so that
+it still competes fairly with later tokens. The values then keep its output.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from litcache.caches.entries import Entries
+from litcache.ops.attention import attention_weights
+
+_MAX_BIAS = 3.0
+_MASS_ITERATIONS = 30
+_RIDGE = 1e-2  # pulls the values towards what they were, in proportion to the attention that an average entry gets
+
+
+def match_attention(entries: Entries, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and biases of all entries, refitted for those that are `kept` within the span."""
+    values = entries.values.clone()
+    biases = entries.biases.clone()
+    in_span = (entries.positions >= entries.span.start) & (entries.positions < entries.span.stop)
+    for head, before in enumerate(in_span):
+        after = before & kept[head]
+        if not after.any() or torch.equal(before, after):
+            continue
+        queries = entries.queries[head].flatten(0, 1)
+        options = entries.layer.attention_options
+        weights, _ = attention_weights(queries, entries.keys[head, before], options, None, biases[head, before])
+        outputs = weights @ values[head, before]
+
+        staying = weights[:, after[before]]
+        gains = _fit_gains(staying)
+        biases[head, after] += gains.log()
+        # Worked out again, since for some queries all that stays is too small for a float beside what goes.
+        new_weights, _ = attention_weights(queries, entries.keys[head, after], options, None, biases[head, after])
+        values[head, after] = _fit_values(new_weights, outputs, values[head, after])
+    return values, biases
+
+
+def _fit_gains(weights: Tensor) -> Tensor:
+    """Positive factors for the columns, with which each query's weights add up to 1 again, as nearly as they can.
+
+    It is non-negative least squares, by multiplicative updates.
+    """
+    limit = math.exp(_MAX_BIAS)
+    targets = weights.sum(0)
+    gains = torch.ones_like(targets)
+    for _ in range(_MASS_ITERATIONS):
+        reached = (weights @ gains) @ weights
+        gains = torch.where(reached > 0, gains * targets / reached, gains).clamp(1 / limit, limit)
+    return gains
+
+
+def _fit_values(weights: Tensor, outputs: Tensor, values: Tensor) -> Tensor:
+    """Values near the present ones with which these weights give those outputs."""
+    gram = weights.T @ weights
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    change: Tensor = torch.linalg.solve(gram, weights.T @ (outputs - weights @ values))
+    return values + change

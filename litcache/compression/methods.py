@@ -1,0 +1,125 @@
+"""The built-in methods, as they are published."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litcache.caches.entries import Entries
+from litcache.compression.base import Compressor
+from litcache.compression.probes import CHUNK_TOKENS, Probe, ProbeContext, repetitions
+from litcache.errors import CacheError, check_integer
+from litcache.ops.attention import attention_weights
+
+SINKS = 4  # the first tokens, which soak up attention that has nowhere else to go
+
+_QUERIES_AT_ONCE = 128
+_SMOOTHING_WIDTH = 5
+_FUTURE_POSITIONS = 512
+
+
+def _is_sink(entries: Entries) -> Tensor:
+    return entries.held & (entries.positions < SINKS)
+
+
+class KeyDiff(Compressor):
+    """Keeps the keys that are least like the average key. It needs no queries, and so is almost free."""
+
+    def score(self, entries: Entries) -> Tensor:
+        average = F.normalize(entries.keys, dim=-1).mean(1, keepdim=True)
+        return -F.cosine_similarity(entries.keys, average, dim=-1)
+
+
+class SnapKV(Compressor):
+    """Keeps the latest tokens, and the neighbourhoods that they attend to."""
+
+    uses_attention = True
+
+    def __init__(self, across: str | None = None, refit: bool | None = None, observed_tokens: int = 64) -> None:
+        super().__init__(across, refit)
+        check_integer("observed_tokens", observed_tokens, error=CacheError)
+        self.observed_tokens = observed_tokens
+
+    def score(self, entries: Entries) -> Tensor:
+        is_latest = entries.positions >= entries.query_positions[0]
+        weights = entries.attention.mean(1).masked_fill(is_latest, 0)
+        smoothed = F.avg_pool1d(weights, _SMOOTHING_WIDTH, stride=1, padding=_SMOOTHING_WIDTH // 2)
+        return smoothed.masked_fill(is_latest, math.inf)
+
+
+class ExpectedAttention(Compressor):
+    """Keeps what later queries should attend to, if they are drawn from a Gaussian that fits the queries so far."""
+
+    across = "heads"
+    uses_queries = True
+    observed_tokens = 4096
+
+    def score(self, entries: Entries) -> Tensor:
+        is_sink = _is_sink(entries)
+        if entries.length <= SINKS:
+            return is_sink.float()
+        queries = entries.queries_before_rope[:, :, entries.query_positions >= SINKS]
+        queries = queries @ self._mean_future_rotation(entries) * entries.layer.scale
+        mean = queries.mean(2, keepdim=True)
+        covariance = (queries - mean).mT @ (queries - mean) / queries.size(2)
+
+        keys = entries.keys[:, None]
+        log_expected = (keys * (mean + keys @ covariance / 2)).sum(-1) + entries.biases[:, None]
+        weights = log_expected.masked_fill(is_sink[:, None], -math.inf).softmax(-1).mean(1)
+        scores: Tensor = weights.nan_to_num() * entries.values.norm(dim=-1)  # a head may hold only sinks
+        return scores.masked_fill(is_sink, math.inf)
+
+    def _mean_future_rotation(self, entries: Entries) -> Tensor:
+        """[size, size]: multiplying by it applies RoPE, averaged over the next positions."""
+        device = entries.layer.device
+        future = torch.arange(entries.length, entries.length + _FUTURE_POSITIONS, device=device)
+        basis = torch.eye(entries.layer.key_size, device=device)
+        return entries.with_rope(basis[:, None].expand(-1, len(future), -1), future).mean(1)
+
+
+class KVzip(Compressor):
+    """KVzip+: keeps what the model draws on when it repeats the text. That costs about two more prefills.
+
+    An entry's score is the largest weight that it gets, times the norm of its output over that of the query's input.
+    """
+
+    across = "layers"
+    uses_inputs = True
+
+    def __init__(self, across: str | None = None, refit: bool | None = None, chunk_tokens: int = CHUNK_TOKENS) -> None:
+        super().__init__(across, refit)
+        check_integer("chunk_tokens", chunk_tokens, error=CacheError)
+        self.chunk_tokens = chunk_tokens
+
+    def probes(self, context: ProbeContext) -> Iterable[Probe]:
+        return repetitions(context, self.chunk_tokens)
+
+    def score(self, entries: Entries) -> Tensor:
+        is_sink = _is_sink(entries)
+        in_chunk = (entries.positions >= entries.span.start) & (entries.positions < entries.span.stop)
+        scores = torch.zeros_like(entries.biases)
+        for head, competing in enumerate(is_sink | in_chunk):
+            largest = self._largest_weights(entries, head, competing)
+            scores[head, competing] = (largest * entries.value_output_norms[head][:, competing]).amax(0)
+        return scores.masked_fill(is_sink, math.inf)
+
+    def _largest_weights(self, entries: Entries, head: int, competing: Tensor) -> Tensor:
+        """[group, competing entries], from a softmax over just those entries and the repetition itself."""
+        count = int(competing.sum())
+        tokens = len(entries.query_positions)
+        keys = torch.cat([entries.keys[head, competing], entries.probe_keys[head]])
+        biases = F.pad(entries.biases[head, competing], (0, tokens))
+        input_norms = entries.inputs.norm(dim=-1, keepdim=True)
+        columns = torch.arange(-count, tokens, device=keys.device)  # a token of the repetition sees up to its own
+
+        largest = keys.new_zeros(entries.queries.size(1), count)
+        for start in range(0, tokens, _QUERIES_AT_ONCE):
+            stop = min(tokens, start + _QUERIES_AT_ONCE)
+            seen = slice(count + stop)
+            visible = columns[seen] <= columns[count + start : count + stop, None]
+            queries = entries.queries[head, :, start:stop]
+            weights, _ = attention_weights(queries, keys[seen], entries.layer.attention_options, visible, biases[seen])
+            largest = torch.maximum(largest, (weights[..., :count] / input_norms[start:stop]).amax(1))
+        return largest
