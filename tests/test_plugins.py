@@ -150,7 +150,9 @@ def test_a_bounded_cache_inside_a_users_own_does_not_silently_wrap_around():
         model.step({0: IDS})
 
 
-@pytest.mark.parametrize("options", [{}, {"kv_cache": "h2o", "kv_budget": 8}, {"kv_cache": PlainCache()}], ids=["dense", "h2o", "own"])
+@pytest.mark.parametrize(
+    "options", [{}, {"kv_cache": "h2o", "kv_budget": 8}, {"kv_cache": PlainCache()}], ids=["dense", "h2o", "own"]
+)
 def test_a_model_is_freed_without_the_garbage_collector(options, backend):
     """So there is no ring of objects. A `Memory` keeps its model alive, and the model does not keep it."""
     gc.collect()

@@ -20,17 +20,20 @@ class Simulation:
     def __init__(self, recurrent=False, capacity=4, budget=48, reuse=True):
         self.scheduler = Scheduler(PrefixCache(reuse, checkpoints_beyond=0 if recurrent else float("inf")))
         self.recurrent, self.capacity, self.budget = recurrent, capacity, budget
-        self.tokens, self.checkpoints = {}, {}
+        self.tokens, self.checkpoints, self.adapters = {}, {}, {}
         self.computed = 0
 
-    def submit(self, prompt, new_tokens=3):
-        request = ScheduledRequest(tokens=list(prompt), max_length=len(prompt) + new_tokens, has_reader=True)
+    def submit(self, prompt, new_tokens=3, adapter=None):
+        length = len(prompt) + new_tokens
+        request = ScheduledRequest(tokens=list(prompt), max_length=length, has_reader=True, adapter=adapter)
         self.scheduler.submit([request])
         return request
 
     def history(self, key):
         tokens = self.tokens[key]
-        return History(tokens, len(tokens) if self.recurrent else 0, tuple(self.checkpoints[key]))
+        return History(
+            tokens, len(tokens) if self.recurrent else 0, tuple(self.checkpoints[key]), None, self.adapters[key]
+        )
 
     def plan(self):
         self.scheduler.retire()
@@ -47,6 +50,9 @@ class Simulation:
         if interrupt_after == "reuses":
             return []
         for key, append in plan.appends.items():
+            if key not in self.tokens:
+                self.adapters[key] = append.adapter
+            assert self.adapters[key] == append.adapter == requests[key].adapter
             self.tokens[key] = [*self.tokens.get(key, []), *append.tokens]
             self.checkpoints.setdefault(key, set())
             self.computed += len(append.tokens)
@@ -68,6 +74,7 @@ class Simulation:
             self.tokens.pop(reuse.target, None)
             return
         assert self.history(reuse.source).reachable(reuse.length) == reuse.length
+        self.adapters[reuse.target] = self.adapters[reuse.source]
         self.tokens[reuse.target] = self.tokens[reuse.source][: reuse.length]
         self.checkpoints[reuse.target] = {n for n in self.checkpoints[reuse.source] if n <= reuse.length}
 
@@ -145,7 +152,7 @@ def test_interruptions_resets_and_idle_readers_change_no_reply(seed):
     simulation, requests = random_simulation(draw), []
     for _ in range(120):
         if draw.random() < 0.2:
-            requests.append(simulation.submit(random_prompt(draw), 6))
+            requests.append(simulation.submit(random_prompt(draw), 6, draw.choice([None, None, "sql"])))
         if draw.random() < 0.03:
             simulation.tokens.clear()
         for request in requests:
@@ -170,12 +177,22 @@ def test_a_shared_beginning_is_computed_once(recurrent):
     assert simulation.computed == 100 + 4 * 10
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_beginning_is_shared_only_under_one_adapter(recurrent):
+    simulation = Simulation(recurrent, budget=512)
+    adapters = [None, "sql", "sql", None]
+    requests = [simulation.submit([5] * 100 + [n] * 10, 1, adapter) for n, adapter in enumerate(adapters)]
+    assert simulation.step() == requests[:2]
+    simulation.finish()
+    assert [request.cached_tokens for request in requests] == [0, 0, 100, 100]
+
+
 def test_a_plan_is_plain_data():
     simulation = Simulation(recurrent=True)
     simulation.submit([1, 2, 3])
     assert json.loads(json.dumps(asdict(simulation.plan()))) == {
         "reuses": [{"source": "prefix 0", "target": "prefix 0", "length": 0}],
-        "appends": {"prefix 0": {"tokens": [1, 2], "logit_count": 0, "tentative": False}},
+        "appends": {"prefix 0": {"tokens": [1, 2], "logit_count": 0, "tentative": False, "adapter": None}},
         "checkpoints": ["prefix 0"],
         "hidden_layers": [],
     }

@@ -38,6 +38,7 @@ class History(NamedTuple):
     min_rewind_length: int = 0  # it reaches every length from here on
     checkpoints: Collection[int] = ()  # and these
     compression: Compression | None = None
+    adapter: str | None = None  # the named adapter that computed it
 
     def reachable(self, length: int) -> int:
         """The largest length up to this one that it can go back to, or be forked at."""
@@ -51,4 +52,5 @@ class History(NamedTuple):
         if length == 0:
             return History()
         checkpoints = [saved for saved in self.checkpoints if saved <= length]
-        return History(self.tokens[:length], min(self.min_rewind_length, length), checkpoints, self.compression)
+        shortest = min(self.min_rewind_length, length)
+        return self._replace(tokens=self.tokens[:length], min_rewind_length=shortest, checkpoints=checkpoints)

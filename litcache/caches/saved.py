@@ -32,6 +32,7 @@ class ModelIdentity(NamedTuple):
 
     fingerprint: str
     vocab_size: int
+    adapter: str | None = None  # the present name of the adapter that the fingerprint covers; files do not hold it
 
 
 class LoadedCache(NamedTuple):
@@ -166,6 +167,7 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: 
         sequence.tokens = contents.tokens
         sequence.min_rewind_length = contents.min_rewind_length
         sequence.long_rope = contents.long_rope
+        sequence.adapter = model.adapter
         for checkpoint in contents.checkpoints:
             sequence.checkpoints[checkpoint.length] = checkpoint
             pool.touch_checkpoint(sequence, checkpoint.length)

@@ -46,6 +46,7 @@ class SequenceState:
     Attributes:
         min_rewind_length: The rings of sliding windows hold whole windows for the lengths from here on.
         long_rope: Whether its keys were rotated with LongRoPE's frequencies for long sequences.
+        adapter: The named adapter that computed it.
         is_pinned: Whether it is a prefix that must not make way for another.
     """
 
@@ -55,6 +56,7 @@ class SequenceState:
         self.tokens: list[int] = []
         self.min_rewind_length = 0
         self.long_rope = False
+        self.adapter: str | None = None
         self.checkpoints: dict[int, Checkpoint] = {}
         self.tentative: Tentative | None = None
         self.compression: Compression | None = None
@@ -70,7 +72,7 @@ class SequenceState:
         return self.tentative.base.length if self.tentative else len(self)
 
     def history(self) -> History:
-        return History(self.tokens, self._shortest_held(), tuple(self.checkpoints), self.compression)
+        return History(self.tokens, self._shortest_held(), tuple(self.checkpoints), self.compression, self.adapter)
 
     @property
     def compressed_length(self) -> int:
@@ -82,7 +84,7 @@ class SequenceState:
         """Readies the storage for a step of these tokens, which must follow."""
         for slot in self.layout.evicting_slots:
             self.storage.evict(slot, past)
-        return Span(self.storage, tokens, past, logit_count, self.long_rope)
+        return Span(self.storage, tokens, past, logit_count, self.long_rope, self.adapter)
 
     def end_step(self, tokens: Sequence[int], log: Mapping[int, Inputs] | None = None) -> None:
         """Notes that a step has run. With the `log` of its own inputs, the tokens are tentative."""
@@ -112,6 +114,7 @@ class SequenceState:
         self.tokens = list(source.tokens)
         self.checkpoints = source.checkpoints
         self.long_rope = source.long_rope
+        self.adapter = source.adapter
         self.compression = source.compression
         self._forget_after(length)
 

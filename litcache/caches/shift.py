@@ -42,3 +42,4 @@ def shift(pool: Pool, key: SequenceKey, start: int, stop: int) -> None:
                 later = moved_keys(pool.layout.drivers[tensor_key.slot].layer, later, start - stop)
             result.storage.write([(tensor_key, torch.cat([entries[:, :start], later], dim=1))], len(tokens))
         result.tokens = tokens
+        result.adapter = source.adapter

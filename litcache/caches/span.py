@@ -24,6 +24,7 @@ class Span:
     past: int  # the tokens before these
     logit_count: int = 0  # logits are wanted for this many of its last tokens
     long_rope: bool = False
+    adapter: str | None = None
 
 
 class _Piece(NamedTuple):

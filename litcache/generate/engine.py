@@ -73,7 +73,7 @@ class Engine:
             request.count_step(seconds, request in replying, self.executor.runner.backend)
         self._retire()
 
-    def pin(self, tokens: list[int], compressor: Compressor | None, keep: Keep) -> str:
+    def pin(self, tokens: list[int], compressor: Compressor | None, keep: Keep, adapter: str | None = None) -> str:
         """Reads a prefix, perhaps compresses it, and keeps it until `unpin`. Returns its key."""
         if not self.prefix_cache.reuse:
             raise CacheError("A prefix would not be used, because prefix_reuse is off. Turn it on.")
@@ -82,11 +82,11 @@ class Engine:
             raise CacheError("A prefix would leave no fixed cache to generate in. Free one, or raise batch_size.")
         if compressor is not None:
             checked_keep(keep, len(compressible_slots(self.executor)))
-        source, reusable, _ = self.prefix_cache.match(tokens, PoolView(pool.histories()), exact=True)
+        source, reusable, _ = self.prefix_cache.match(tokens, PoolView(pool.histories()), exact=True, adapter=adapter)
         pinned = self.prefix_cache.new_sequence(is_pinned=True)
         reuses = [] if source is None else [Reuse(source.key, pinned.key, reusable)]
         try:
-            self.executor.run(Plan(reuses=reuses, appends={pinned.key: Append(tokens[reusable:])}))
+            self.executor.run(Plan(reuses=reuses, appends={pinned.key: Append(tokens[reusable:], adapter=adapter)}))
             if compressor is not None:
                 compress(self.executor, pinned.key, compressor, keep)
                 pool.checkpoint(pinned.key)  # which its forks take along, and so can go back to it

@@ -83,10 +83,11 @@ class PrefixCache:
     def has_room(self, capacity: int) -> bool:
         return self._unpinned_count() < capacity or any(sequence.can_make_way for sequence in self.sequences)
 
-    def match(self, tokens: list[int], view: PoolView, exact: bool = False) -> Match:
+    def match(self, tokens: list[int], view: PoolView, exact: bool = False, adapter: str | None = None) -> Match:
         """The sequence to carry on from. Unless it must be `exact`, the latest compression that fits comes first.
 
-        So a reply does not depend on whether an exact copy of a compressed prefix happens to be warm.
+        So a reply does not depend on whether an exact copy of a compressed prefix happens to be warm. Only sequences
+        that this `adapter` computed are considered.
         """
         best = Match(None, 0, 0)
         if not self.reuse:
@@ -96,6 +97,8 @@ class PrefixCache:
         # Of equals the last wins, so an idle sequence comes before one in use, and a recent one before an old one.
         for sequence in sorted(self.sequences, key=lambda sequence: sequence.is_idle):
             history = view[sequence.key]
+            if history.adapter != adapter:
+                continue
             if history.compression is not None and (exact or history.compression in self._released):
                 continue
             common = common_length(history.tokens, tokens)
@@ -110,7 +113,7 @@ class PrefixCache:
     def assign(self, request: ScheduledRequest, view: PoolView, capacity: int) -> None:
         """Gives the request a sequence that holds as much of it as any can. There must be room."""
         self._forget_useless(view)
-        source, reusable, longest_common = self.match(request.tokens, view)
+        source, reusable, longest_common = self.match(request.tokens, view, adapter=request.adapter)
         if source is not None and self._is_continued_by(source, request, view):
             sequence = source
         else:

@@ -11,6 +11,7 @@ class ScheduledRequest:
     tokens: list[int]  # the prompt, and then the reply too
     max_length: int
     boundaries: Sequence[int] = ()  # where the prompt's messages end
+    adapter: str | None = None  # the named adapter that computes it
 
     has_reader: bool = False  # someone is waiting for it now; only such requests run
     abandoned: bool = False

@@ -49,8 +49,8 @@ class Scheduler(Generic[AnyRequest]):
             stop = pasts[request] + counts[request]
             if counts[request] == 0:
                 continue
-            reaches_the_end = stop == len(request.tokens)
-            appends[key] = Append(request.tokens[pasts[request] : stop], logit_count=1 if reaches_the_end else 0)
+            logit_count = 1 if stop == len(request.tokens) else 0
+            appends[key] = Append(request.tokens[pasts[request] : stop], logit_count, adapter=request.adapter)
             if stop in request.checkpoint_at:
                 checkpoints.append(key)
         return Plan(reuses=view.reuses, appends=appends, checkpoints=checkpoints)
@@ -83,7 +83,7 @@ class Scheduler(Generic[AnyRequest]):
             if request.key is None:
                 continue
             history = view[request.key]
-            common = common_length(history.tokens, request.tokens)
+            common = common_length(history.tokens, request.tokens) if history.adapter == request.adapter else 0
             usable = history.reachable(min(common, len(request.tokens) - 1))
             if usable < len(history.tokens):
                 view.reuse(request.key, request.key, usable)
@@ -101,11 +101,11 @@ class Scheduler(Generic[AnyRequest]):
         """If an older request is about to compute the start of this one, has it stop there, to be forked."""
         if not self.prefix_cache.reuse:
             return False
-        reusable = self.prefix_cache.match(request.tokens, view).reusable
+        reusable = self.prefix_cache.match(request.tokens, view, adapter=request.adapter).reusable
         all_but_last = len(request.tokens) - 1
         enough = max(reusable + 1, min(reusable + _WORTH_SHARING, all_but_last))
         for leader in self.requests[: self.requests.index(request)]:
-            if not leader.has_reader or leader.key is None:
+            if not leader.has_reader or leader.key is None or leader.adapter != request.adapter:
                 continue
             shared = min(common_length(leader.tokens, request.tokens), all_but_last, leader.prompt_length - 1)
             if shared >= enough and len(view[leader.key].tokens) < shared:

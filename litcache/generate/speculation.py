@@ -10,7 +10,7 @@ from litcache.generate.pacing import Pacer
 from litcache.generate.request import Request
 from litcache.model.step import Output
 from litcache.runtime.executor import Executor
-from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan
 
 Requests = Mapping[SequenceKey, Request]
 
@@ -36,7 +36,8 @@ class Speculation:
         appends = dict(plan.appends)
         for key, draft in executor.ranks.decide(drafts).items():
             if draft:
-                appends[key] = Append([*appends[key].tokens, *draft], logit_count=1 + len(draft), tentative=True)
+                tokens = [*appends[key].tokens, *draft]
+                appends[key] = replace(appends[key], tokens=tokens, logit_count=1 + len(draft), tentative=True)
         self._drafted = time.perf_counter()
         return replace(plan, appends=appends, hidden_layers=self.drafter.hidden_layers)
 

@@ -175,7 +175,9 @@ class _Compression:
         try:
             pool.fork(self._key, _SCRATCH, reached)
             earlier = self._sequence.tokens[reached:start]
-            for log in self._executor.observe(_SCRATCH, earlier, tokens, self._slots, self._compressor.uses_inputs):
+            with_input = self._compressor.uses_inputs
+            adapter = self._sequence.adapter
+            for log in self._executor.observe(_SCRATCH, earlier, tokens, self._slots, with_input, adapter):
                 for slot, inputs in log.items():
                     parts[slot].append(inputs.map(torch.clone))
         finally:

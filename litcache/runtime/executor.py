@@ -94,16 +94,23 @@ class Executor:
         return outputs
 
     def observe(
-        self, key: SequenceKey, earlier: Sequence[int], tokens: Sequence[int], slots: Sequence[int], with_input: bool
+        self,
+        key: SequenceKey,
+        earlier: Sequence[int],
+        tokens: Sequence[int],
+        slots: Sequence[int],
+        with_input: bool,
+        adapter: str | None,
     ) -> Iterator[Mapping[int, Inputs]]:
         """Feeds a sequence the `earlier` tokens and then these, and yields what each pass of these gave the slots.
 
         If it fails, the caller must free the sequence.
         """
         length = len(self.pool.tokens(key)) + len(earlier) + len(tokens)
-        self._prepare({key: Append([*earlier, *tokens])})
+        self._prepare({key: Append([*earlier, *tokens], adapter=adapter)})
         sequence = self.pool.reserve(key, length, in_use=())
         sequence.long_rope = is_long(length, self.long_rope_after)
+        sequence.adapter = adapter
         self._run_micro_batches({key: Append(earlier)}, (), set())
         logging = Logging(frozenset(slots), with_input)
         for start in range(0, len(tokens), _OBSERVED_AT_ONCE):
@@ -118,12 +125,16 @@ class Executor:
             self.pool.truncate(key, length)
 
     def save(self, key: SequenceKey, path: Path, note: bytes = b"") -> None:
-        saved.save(self.pool, key, path, self._identity(), self.ranks, note)
+        adapter = self.pool.sequences[key].adapter if key in self.pool.sequences else None
+        saved.save(self.pool, key, path, self.identity(adapter), self.ranks, note)
 
     def load(self, key: SequenceKey, path: Path) -> saved.LoadedCache:
-        return saved.load(self.pool, key, path, self._identity(), self.ranks)
+        return saved.load(self.pool, key, path, self.identity(None), self.ranks)
 
-    def _identity(self) -> saved.ModelIdentity:
+    def identity(self, adapter: str | None) -> saved.ModelIdentity:
+        """What a saved sequence is tied to, if this named adapter computed it. It samples every weight, so keep it."""
+        if adapter is not None:
+            raise CacheError(f"This model has no adapter called {adapter!r}.")
         return saved.ModelIdentity(fingerprint(self.network), self.vocab_size)
 
     # Following the network
@@ -182,6 +193,7 @@ class Executor:
             for key, append in appends.items():
                 sequence = self.pool.reserve(key, after[key], in_use=appends)
                 sequence.long_rope = is_long(after[key], self.long_rope_after)
+                sequence.adapter = append.adapter
                 if append.tentative:
                     sequence.begin_tentative()
             return self._run_micro_batches(appends, hidden_layers, started, borrow_logits)
@@ -197,6 +209,7 @@ class Executor:
         self.setup.check_strategies(self._mixers)
         for key, append in appends.items():
             self._check_room(key, append)
+            self._check_adapter(key, append)
         if self._needs_trial:
             self.runner = tried_runner(self.network, self.pool.layout, self.runner)
             self._needs_trial = False
@@ -259,6 +272,13 @@ class Executor:
                 "Settle some first, with truncate or an ordinary step."
             )
 
+    def _check_adapter(self, key: SequenceKey, append: Append) -> None:
+        if self.pool.tokens(key) and (own := self.pool.sequences[key].adapter) != append.adapter:
+            raise CacheError(
+                f"Sequence {key} was made with adapter={own!r}, so it cannot go on with adapter={append.adapter!r}. "
+                "Free it first."
+            )
+
     def _match_long_rope(self, key: SequenceKey, length: int, in_use: Collection[SequenceKey]) -> None:
         """LongRoPE turns every position by other angles once a sequence passes a length, so it is computed again."""
         old = self.pool.sequences.get(key)
@@ -270,6 +290,7 @@ class Executor:
         try:
             sequence = self.pool.reserve(key, length, in_use)
             sequence.long_rope = not old.long_rope
+            sequence.adapter = old.adapter
             self._run_micro_batches({key: Append(old.tokens[: old.settled_length])}, (), set())
             if old.tentative:
                 sequence.begin_tentative()
@@ -292,7 +313,7 @@ def split_into_micro_batches(appends: Appends) -> list[dict[SequenceKey, Append]
                 room = MICRO_BATCH_TOKENS
             stop = min(len(append.tokens), start + room)
             logit_count = max(0, stop - max(start, first_logit))
-            micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative)
+            micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative, append.adapter)
             room -= stop - start
             start = stop
     return micro_batches

@@ -16,6 +16,7 @@ class Append:
     tokens: Sequence[int]
     logit_count: int = 0  # logits are wanted for this many of the last tokens
     tentative: bool = False  # whether they can be taken back
+    adapter: str | None = None  # the named adapter that computes them; a sequence keeps the one that it began with
 
 
 @dataclass(frozen=True)
