@@ -20,7 +20,7 @@ _BLOCKS_AT_ONCE = 64
 _NO_LABEL = -1
 
 
-class _Target:
+class _Teacher:
     """This is the model that the drafter learns from. It is not a module, so that Fabric leaves it alone.
 
     Its weights never change, so the features of each example are kept, as far as they fit.
@@ -68,7 +68,7 @@ class BlockFilling(Objective):
 
     def __init__(self, drafter: DFlash, target: GPT, anchors: int) -> None:
         super().__init__()
-        self._target = _Target(target, drafter)
+        self._target = _Teacher(target, drafter)
         self._anchors = anchors
         self.drafter = drafter.to(target.weights_device)
         head = drafter.head_for(target)

@@ -26,13 +26,13 @@ def has_patched_method(owner: object) -> bool:
 
 def hook_tables(module: nn.Module) -> tuple[dict[int, object], dict[int, object]]:
     """The module's own tables of forward hooks, for which PyTorch has no public name."""
-    return module._forward_hooks, module._forward_pre_hooks  # type: ignore[return-value]
+    return module._forward_hooks, module._forward_pre_hooks  # type: ignore[return-value]  # noqa: SLF001
 
 
 def global_hook_tables() -> tuple[dict[int, object], dict[int, object]]:
     """The tables of the forward hooks that apply to every module."""
     shared = nn.modules.module
-    return shared._global_forward_hooks, shared._global_forward_pre_hooks  # type: ignore[return-value]
+    return shared._global_forward_hooks, shared._global_forward_pre_hooks  # type: ignore[return-value]  # noqa: SLF001
 
 
 def needs_python(module: nn.Module) -> bool:

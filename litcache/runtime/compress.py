@@ -46,10 +46,10 @@ def compress(executor: Executor, key: SequenceKey, compressor: Compressor, keep:
     check_choice("across", compressor.across, ACROSS, CacheError)
     if key not in executor.pool.sequences:
         raise CacheError("There is nothing to compress: the sequence is empty. Feed it some tokens first.")
-    _Compression(executor, key, compressor, slots).run(keep)
+    _CompressionPass(executor, key, compressor, slots).run(keep)
 
 
-class _Compression:
+class _CompressionPass:
     """One use of a compressor on one sequence."""
 
     def __init__(self, executor: Executor, key: SequenceKey, compressor: Compressor, slots: Sequence[int]) -> None:
