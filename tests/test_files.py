@@ -44,6 +44,23 @@ def test_windows_1252_is_read_with_a_notice(text):
             assert decode_text(content.encode("cp1252"), "f") == content
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "£5",
+        "€",
+        "Hyvää päivää",
+        "item,price\n" + "Tea,£2\nScones,£5\n" * 20,
+        "Hyvää päivää, mitä tänään kuuluu? Sää on hyvä, mutta jää pysyy järvellä. Älä jää tänne, lähdetään kylään.\n"
+        * 9,
+    ],
+    ids=["pounds", "euro", "greeting", "prices", "Finnish"],
+)
+def test_windows_1252_that_is_short_or_full_of_signs_is_read(content):
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert decode_text(content.encode("cp1252"), "f") == content
+
+
 @pytest.mark.parametrize("encoding", FOREIGN)
 def test_other_encodings_must_be_named(encoding):
     for content in as_files(FOREIGN[encoding]):

@@ -15,6 +15,7 @@ _WINDOWS = "cp1252"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", _WINDOWS]  # in order of preference; with more, short files are misread
 # charset_normalizer's measure of nonsense. Western text is mostly under 0.4, and other scripts read as it over 0.8.
 _MAX_CHAOS = 0.5
+_MIN_JUDGED_BYTES = 16  # in less, one sign decides that measure: it is 1.0 for "£5"
 _REMEDY = "Save it as UTF-8; or, for prompts and data, name its encoding, as in --encoding gbk."
 
 
@@ -49,7 +50,8 @@ def _recognised(data: bytes, source: str) -> str:
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match) or (match.encoding == _WINDOWS and match.chaos > _MAX_CHAOS):
+    max_chaos = _MAX_CHAOS if len(data) >= _MIN_JUDGED_BYTES else math.inf
+    if match is None or "\0" in str(match) or (match.encoding == _WINDOWS and match.chaos > max_chaos):
         raise LitCacheError(f"{source} is not text in an encoding that can be recognised. {_REMEDY}")
     if match.encoding == _WINDOWS:
         warnings.warn(f"{source} is not Unicode, and is read as Windows-1252. {_REMEDY}", stacklevel=2)
