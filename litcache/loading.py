@@ -14,7 +14,7 @@ from litcache.adapters import folder as adapter_folder
 from litcache.adapters import lora
 from litcache.adapters.base import Adapter, BaseReference
 from litcache.adapters.folder import BASE_FOLDER
-from litcache.checkpoint.digest import weights_digest
+from litcache.checkpoint.digest import FilesDigest, weights_digest
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate
@@ -37,7 +37,7 @@ class _BaseFiles(NamedTuple):
     """What an adapter must record about the files that `LoadedModel.source` names."""
 
     revision: str | None
-    digest: str
+    digest: FilesDigest | str
     multimodal_class: str | None
     attention_scale: float
 
@@ -93,7 +93,7 @@ class LoadedModel:
         digest = None
         if opened.stored is not None:
             loaded.source = str(as_path(str(found.base)).resolve() if is_on_disk(str(found.base)) else found.base)
-            digest = weights_digest(model, opened.stored)
+            digest = FilesDigest(model, opened.stored)
             loaded._base_files = _BaseFiles(found.revision, digest, opened.multimodal_class, config_scale(model.config))
             vectors = [name for name, weight in model.named_parameters() if weight.ndim < 2]
             fill(model, opened.stored, dict.fromkeys(vectors, WeightSpec()))
@@ -198,10 +198,11 @@ class LoadedModel:
         scale = self.model.mha.scale
         check_number("To be saved, mha.scale", scale, above=True)
         changed_scale = None if math.isclose(scale, files.attention_scale) else float(scale)
-        return BaseReference(name, files.revision, files.digest, files.multimodal_class, changed_scale)
+        digest = files.digest if isinstance(files.digest, str) else files.digest.value
+        return BaseReference(name, files.revision, digest, files.multimodal_class, changed_scale)
 
     def _describe_saved(self, config: Config) -> _BaseFiles:
-        digest = weights_digest(self.model, None)
+        digest = weights_digest(self.model)
         return _BaseFiles(revision=None, digest=digest, multimodal_class=None, attention_scale=config_scale(config))
 
     def _adapters_matrices(self) -> Collection[str]:

@@ -341,7 +341,24 @@ def test_a_replaced_base_is_noticed_and_a_cast_one_is_not(method, bases, tmp_pat
 
 def test_the_digest_that_adapters_store_stays_the_same():
     expected = "da3eee4f9ae04ce9d5ed09624db49e128d4c1bafc8b15456df00abeb496ed1fc"
-    assert weights_digest(LLM.load(FIXTURES / "model-v1").model, None) == expected
+    assert weights_digest(LLM.load(FIXTURES / "model-v1").model) == expected
+
+
+def test_a_load_without_an_adapter_reads_no_digest(bases, monkeypatch):
+    monkeypatch.delattr("litcache.checkpoint.digest._hash_rows")
+    assert LLM.load(bases("llama")).complete([1, 2], max_new_tokens=1).token_ids
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_base_that_is_replaced_before_the_adapter_is_saved_is_noticed(quantize, bases, tmp_path):
+    base = shutil.copytree(bases("llama"), tmp_path / "base")
+    llm = adapt(LLM.load(base, quantize=quantize), "lora")
+    changed = oracles.make("llama")
+    shake([changed.model.layers[2].self_attn.v_proj.weight])
+    changed.save_pretrained(base)
+    llm.save(tmp_path / "tuned")
+    with pytest.warns(UserWarning, match="trained on other weights"):
+        load(tmp_path / "tuned")
 
 
 def test_peft_does_not_take_our_lora_for_one_of_the_experts(bases, tmp_path):

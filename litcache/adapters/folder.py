@@ -12,6 +12,7 @@ from litcache.adapters import prefix
 from litcache.adapters.base import DIGEST_ENTRY, SCALE_SETTING, Adapter
 from litcache.adapters.peft_reading import LoRAFile
 from litcache.checkpoint import hub
+from litcache.checkpoint.digest import FilesDigest
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_TORCH_FILE, ADAPTER_WEIGHTS_FILE, CONFIG_FILE
 from litcache.checkpoint.load import OpenedModel, is_built_in
 from litcache.checkpoint.sources import SafetensorsSource, TensorSource, TorchSource
@@ -75,7 +76,7 @@ def named_base(name: str | Path, folder: Path) -> tuple[str | Path, str | None]:
 
 
 @torch.inference_mode(False)
-def attach_adapter(opened: OpenedModel, folder: Path, base_digest: str | None) -> Adapter:
+def attach_adapter(opened: OpenedModel, folder: Path, base_digest: FilesDigest | None) -> Adapter:
     """Attaches the adapter in a folder, with a warning if it was trained on weights with another digest."""
     config, source = _open(folder)
     adapter: Adapter
@@ -87,7 +88,8 @@ def attach_adapter(opened: OpenedModel, folder: Path, base_digest: str | None) -
     if SCALE_SETTING in config:
         check_number(f"In {folder / ADAPTER_CONFIG_FILE}, {SCALE_SETTING}", config[SCALE_SETTING], above=True)
         opened.model.mha.scale = config[SCALE_SETTING]
-    if base_digest is not None and source.metadata.get(DIGEST_ENTRY, base_digest) != base_digest:
+    trained_on = source.metadata.get(DIGEST_ENTRY)
+    if trained_on and base_digest and trained_on != base_digest.value:
         warnings.warn(
             f"{folder} was trained on other weights than those now in {opened.folder}, so its replies will differ. "
             "Give the original base model, with this folder as the adapter.",

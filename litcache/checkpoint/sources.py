@@ -42,6 +42,10 @@ class TensorSource(ABC):
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Reads part of a tensor, along its first dimension."""
 
+    @abstractmethod
+    def close(self) -> None:
+        """Lets go of the files and their memory. A later read opens them again."""
+
 
 class SafetensorsSource(TensorSource):
     """Safetensors files, of which one at a time is mapped into memory. One that changes meanwhile is refused."""
@@ -74,11 +78,14 @@ class SafetensorsSource(TensorSource):
             self._handle = _open_safetensors(file)
             self._open_file = file
             self._bytes_mapped = 0
-        if _version(file) != self._versions[file]:
-            raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
+        _check_unchanged(file, self._versions[file])
         part: Tensor = self._handle.get_slice(name)[start:stop]
         self._bytes_mapped += part.nbytes
         return part
+
+    def close(self) -> None:
+        self._handle = None
+        self._open_file = None
 
 
 class TorchSource(TensorSource):
@@ -86,25 +93,37 @@ class TorchSource(TensorSource):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        try:
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError as error:
-            raise LitCacheError(
-                f"{path} is damaged, or holds objects other than tensors, which could run code. Save the state dict."
-            ) from error
-        except Exception as error:  # a damaged file fails in many ways
-            raise LitCacheError(f"{path} is cut off or damaged ({first_line(error)}). Copy it again.") from error
-        if isinstance(content, dict) and isinstance(content.get("model"), dict):
-            content = content["model"]  # a training checkpoint
-        if not _is_state_dict(content):
-            raise LitCacheError(f"{path} does not hold a state dict. Save model.state_dict().")
-        self._tensors: dict[str, Tensor] = content
-        for name, tensor in content.items():
+        self._file = path.absolute()
+        self._version = _version(self._file)
+        self._tensors = _load_state_dict(path)
+        for name, tensor in self._tensors.items():
             self.shapes[name] = tuple(tensor.shape)
             self.dtypes[name] = tensor.dtype if tensor.dtype in _SAFETENSORS_TYPES.values() else str(tensor.dtype)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
+        if not self._tensors:
+            _check_unchanged(self._file, self._version)
+            self._tensors = _load_state_dict(self._file)
         return self._tensors[name][start:stop].detach()
+
+    def close(self) -> None:
+        self._tensors = {}
+
+
+def _load_state_dict(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise LitCacheError(
+            f"{path} is damaged, or holds objects other than tensors, which could run code. Save the state dict."
+        ) from error
+    except Exception as error:  # a damaged file fails in many ways
+        raise LitCacheError(f"{path} is cut off or damaged ({first_line(error)}). Copy it again.") from error
+    if isinstance(content, dict) and isinstance(content.get("model"), dict):
+        content = content["model"]  # a training checkpoint
+    if not _is_state_dict(content):
+        raise LitCacheError(f"{path} does not hold a state dict. Save model.state_dict().")
+    return dict(content)
 
 
 def _is_state_dict(content: object) -> bool:
@@ -151,6 +170,11 @@ def _version(file: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _check_unchanged(file: Path, version: tuple[int, ...]) -> None:
+    if _version(file) != version:
+        raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
 
 
 def _open_safetensors(file: Path) -> Any:

@@ -56,6 +56,7 @@ class StoredWeights:
 
     def __init__(self, entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
         _check(entries, source, names)
+        self._source = source
         self._runs: defaultdict[str, list[_StoredRun]] = defaultdict(list)
         for key, entry in entries.items():
             offset = 0
@@ -92,8 +93,8 @@ class StoredWeights:
         return values
 
     def close(self) -> None:
-        """Lets go of the files."""
-        self._runs.clear()
+        """Lets go of the files and their memory. A later read opens them again."""
+        self._source.close()
 
 
 def weight_table(
