@@ -128,6 +128,13 @@ class Session:
             self.executor()
             return self.model.memory_handle()
 
+    def set_cache_options(self, options: CacheOptions) -> None:
+        """Starts again with empty caches of another kind. If it refuses them, nothing has changed."""
+        with self._lock:
+            self._check_cache_options(options)
+            self.loop.clear_caches()
+            self.loop.cache_options = options
+
     def distribute(self, placement: Placement) -> None:
         """Moves the model to one device, or keeps this rank's share of it."""
         loaded = self._loaded

@@ -87,6 +87,29 @@ def test_the_window_runs_past_the_context_in_flat_memory(backend):
     assert memory.nbytes == early
 
 
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+@pytest.mark.parametrize("pinned", [1, 13, 20])
+def test_a_pinned_beginning_outlives_the_context(pinned, kv_dtype, backend, tmp_path):
+    model, ids = tiny.model("dense", backend, n_layer=1, block_size=32), tiny.tokens(203)
+    options = {"max_seq_length": 500, "kv_budget": BUDGET, "kv_dtype": kv_dtype}
+    memory = model.set_kv_caches(kv_cache=f"window(pinned={pinned})", **options)
+    model.step({0: ids[:101]})
+    memory.save(0, tmp_path / "saved")
+    memory.reset()
+    memory.load(0, tmp_path / "saved")
+    held = ids[:pinned] + ids[200 - (BUDGET - pinned) :]
+    assert_close(model.step({0: ids[101:]})[0][-1], tiny.uncached(model, held)[-1], 2e-2 if kv_dtype else 1e-4)
+    with pytest.raises(CacheError, match=f"pinned={pinned}"):
+        model.set_kv_caches(kv_cache="window", **options).load(0, tmp_path / "saved")
+
+
+def test_a_lowered_budget_keeps_its_pinned_beginning():
+    model, ids = tiny.model("dense", n_layer=1, block_size=64), tiny.tokens(200)
+    with pytest.warns(UserWarning, match="lowered from 64 to 56"):
+        model.set_kv_caches(max_seq_length=500, kv_cache="window(pinned=30)", kv_budget=64)
+    assert_close(model.step({0: ids})[0][-1], tiny.uncached(model, ids[:30] + ids[-34:])[-1])
+
+
 def test_generating_past_the_context():
     llm = tiny.llm("hybrid", kv_cache="window", kv_budget=256, max_seq_length=5000)
     assert len(llm.complete(tiny.tokens(4990), max_new_tokens=20).token_ids) == 10
@@ -118,6 +141,8 @@ def test_a_mistake_in_a_policy_is_named(policy, message):
         ({}, {"kv_cache": "h2o"}, "needs a kv_budget"),
         ({}, {"kv_budget": 64}, "kv_budget needs a kv_cache"),
         ({}, {"kv_cache": "window", "kv_budget": 4}, "at least 8"),
+        ({}, {"kv_cache": "window(pinned=49)", "kv_budget": 64}, "at most 48 tokens, not 49"),
+        ({}, {"kv_cache": "window(pinned=all)", "kv_budget": 64}, "pinned must be a whole number"),
         ({}, {"kv_cache": "h2o", "kv_budget": 64, "max_seq_length": 5000}, "1 to 4096"),
         ({}, {"kv_cache": "window", "kv_budget": 4500, "max_seq_length": 5000}, "1 to 4096"),
         ({"learned_positions": True}, {"kv_cache": "window", "kv_budget": 64, "max_seq_length": 5000}, "1 to 4096"),

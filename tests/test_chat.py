@@ -8,6 +8,7 @@ import sys
 import pexpect
 import pytest
 import tiny
+from safetensors.torch import load_file
 
 from litcache import LLM
 from litcache.cli import main
@@ -108,3 +109,34 @@ def test_a_chat_that_reaches_max_seq_length_goes_on_with_a_larger_one(talk, tmp_
     assert "cut off" in cut and "larger --max_seq_length" in cut and "larger --max_seq_length" in full
     *_, last = talk([f"/load {tmp_path}/talk", "Hi"], "--max_seq_length", str(2 * limit), *cache)
     assert int(re.match(STATISTICS, last)[1]) > limit
+
+
+WINDOW = ["--kv_budget", "64", "--max_seq_length", "600"]
+SYSTEM_TOKENS = len("_system\nBe brief._\n_user\n")  # _ is a special token
+
+
+def first_kept(path):
+    """How many tokens from the very beginning a saved window holds."""
+    positions = load_file(path)["layers.2.positions"][0].tolist()
+    return sum(position == index for index, position in enumerate(positions))
+
+
+def test_a_window_keeps_the_system_prompt(talk, tmp_path):
+    turns = ["x" * 90, "y" * 90]
+    talk([*turns, f"/save {tmp_path}/pinned"], "--kv_cache", "window", *WINDOW, "--sys_prompt", "Be brief.")
+    talk([*turns, f"/save {tmp_path}/plain"], "--kv_cache", "window(pinned=4)", *WINDOW, "--sys_prompt", "Be brief.")
+    assert (first_kept(tmp_path / "pinned"), first_kept(tmp_path / "plain")) == (SYSTEM_TOKENS, 4)
+
+    lines = []
+    for name in ("pinned", "plain"):
+        lines += [f"/load {tmp_path}/{name}", "Hi", f"/save {tmp_path}/{name}"]
+    lines += ["/clear", f"/load {tmp_path}/missing", *turns, f"/save {tmp_path}/own"]
+    printed = "\n".join(talk(lines, "--kv_cache", "window", *WINDOW, "--sys_prompt", "Be brief!!"))
+    assert [first_kept(tmp_path / name) for name in ("pinned", "plain", "own")] == [SYSTEM_TOKENS, 4, SYSTEM_TOKENS + 1]
+    assert all(int(cached) > 200 for _, cached in re.findall(STATISTICS, printed)[:2])
+    assert printed.count("was not pinned") == 1
+
+
+def test_a_system_prompt_that_does_not_fit_the_window_is_refused(folder, capsys):
+    assert main(["chat", str(folder), "--kv_cache", "window", *WINDOW, "--sys_prompt", "x" * 40]) != 0
+    assert "takes 56 tokens" in capsys.readouterr().err

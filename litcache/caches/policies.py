@@ -1,25 +1,55 @@
 """The built-in eviction policies."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.caches.base import LayerSpec, Marks, Mutable
 from litcache.caches.entries import Entries
-from litcache.caches.evicting import EvictingKVCache
+from litcache.caches.evicting import EvictingKVCache, interval_for
+from litcache.errors import CacheError, check_integer
 
 SINKS = 4
 
 
+def most_pinned(budget: int) -> int:
+    """The longest beginning that a window can pin: it must leave room for an interval of the latest tokens."""
+    return budget - interval_for(budget)
+
+
 class WindowKVCache(EvictingKVCache):
-    """The first few tokens, which soak up attention that has nowhere else to go, and the latest (StreamingLLM)."""
+    """The first tokens, which soak up attention that has nowhere else to go, and the latest (StreamingLLM).
+
+    Args:
+        budget: The tokens that it keeps, the pinned ones included.
+        pinned: How many of the first tokens it keeps for good, such as those of a system prompt.
+    """
+
+    def __init__(self, budget: int, pinned: int = SINKS) -> None:
+        super().__init__(budget)
+        check_integer("pinned", pinned, error=CacheError)
+        if pinned > most_pinned(self.budget):
+            raise CacheError(
+                f"A window with a kv_budget of {self.budget} can pin at most {most_pinned(self.budget)} tokens, not "
+                f"{pinned}, since it also needs the latest ones. Raise kv_budget, or pin fewer."
+            )
+        self.pinned = int(pinned)
 
     def score(self, entries: Entries) -> Tensor:
-        return torch.where(entries.positions < SINKS, entries.length, entries.positions)
+        return torch.where(entries.positions < self.pinned, entries.length, entries.positions)
 
     def allocate(self, layer: LayerSpec, capacity: int) -> Marks:
-        sinks = torch.zeros(layer.key_heads, SINKS, layer.key_size, dtype=torch.float32, device=layer.device)
+        sinks = torch.zeros(layer.key_heads, self.pinned, layer.key_size, dtype=torch.float32, device=layer.device)
         return {**super().allocate(layer, capacity), "sinks": Mutable(sinks)}
+
+    def options(self) -> dict[str, Any]:
+        """The default is left out, as it is in caches that were saved before `pinned` could be chosen."""
+        options = super().options()
+        if self.pinned == SINKS:
+            del options["pinned"]
+        return options
 
 
 class H2OKVCache(EvictingKVCache):

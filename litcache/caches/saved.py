@@ -175,6 +175,17 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: 
     return LoadedCache(list(contents.tokens), note, sequence.compression)
 
 
+def cache_description(path: Path) -> str:
+    """The strategies and options that a file was saved with. It is empty for a file that `load` would refuse."""
+    if not path.is_file():
+        return ""
+    try:
+        with safe_open(path, "pt") as file:
+            return str((file.metadata() or {}).get("cache", ""))
+    except (SafetensorError, OSError):
+        return ""
+
+
 def _check_origin(layout: Layout, metadata: Mapping[str, str], path: Path, model: ModelIdentity) -> None:
     if metadata.get("format") != FORMAT:
         raise CacheError(f"{path} is a safetensors file, but not a saved cache. Choose another path.")

@@ -11,6 +11,7 @@ from prompt_toolkit.completion import WordCompleter
 
 from litcache.cli import shared
 from litcache.cli.parser import Command
+from litcache.cli.pinning import SystemPromptPin
 from litcache.errors import LitCacheError, PromptTooLongError, suggestion
 from litcache.files import as_path, parse_json
 from litcache.generate.options import GenerationOptions
@@ -35,6 +36,8 @@ class Chat:
         system = options.sys_prompt
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
+        self._pin = SystemPromptPin(session, self._options)
+        self._pin.cover(self._opening)
         self._retries = 0
         self.commands: dict[str, Callable[[str], None]] = {
             "/undo": self._undo,
@@ -124,6 +127,7 @@ class Chat:
 
     def _clear(self, _: str) -> None:
         self._messages = list(self._opening)
+        self._pin.cover(self._opening)  # a loaded conversation may have had another
         shared.report("Started a new conversation.")
 
     def _save(self, name: str) -> None:
@@ -142,11 +146,13 @@ class Chat:
     def _load(self, name: str) -> None:
         if not name:
             raise LitCacheError("Name the file: /load FILE")
-        note = self._session.load_cache(_typed_path(name)).note
-        if not note:
-            raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
+        with self._pin.as_saved_in(_typed_path(name)):
+            note = self._session.load_cache(_typed_path(name)).note
+            if not note:
+                raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
         self._messages = parse_json(note.decode(), name)
         shared.report(f"Loaded {len(self._messages)} messages. The last was:\n{self._messages[-1]['content']}")
+        self._pin.report_if_uncovered(self._messages)
 
 
 def _typed_path(name: str) -> Path:

@@ -153,7 +153,7 @@ class CacheSetup:
             f"more tokens between evictions, and all must fit in the model's context of {context}.",
             stacklevel=1,
         )
-        return WindowKVCache(budget)
+        return WindowKVCache(budget, strategy.pinned)
 
     def _too_long(self, network: Network) -> CacheError:
         return CacheError(

@@ -12,7 +12,7 @@ from litcache.caches.drivers.dense import DenseDriver
 from litcache.caches.entries import Entries, Observation
 from litcache.caches.evicting import EvictingKVCache
 from litcache.caches.inputs import Inputs
-from litcache.caches.policies import SINKS, WindowKVCache
+from litcache.caches.policies import WindowKVCache
 from litcache.caches.segment import STORED_NAMES
 from litcache.caches.shard import Place
 from litcache.caches.store import Store
@@ -115,14 +115,15 @@ class EvictingDriver(DenseDriver):
 
 
 class WindowDriver(EvictingDriver):
-    """Also moves the sinks up to just before the window, so no distance outgrows the budget and nothing else turns."""
+    """Also moves the pinned tokens, or sinks, up to just before the latest, so no distance outgrows the budget."""
 
     strategy_class = WindowKVCache
     kernel_methods = (WindowKVCache.allocate, WindowKVCache.attend)
+    strategy: WindowKVCache
 
     def keep(self, state: State, entries: Entries, kept: Tensor) -> None:
         if state.tail_offset == 0:  # the first eviction: later ones turn these again, so rounding does not add up
-            state["sinks"] = entries.keys[:, :SINKS]
+            state["sinks"] = entries.keys[:, : self.strategy.pinned]
         super().keep(state, entries, kept)
         if self.layer.movable_keys and self.layer.rope is not None:
             moved = moved_keys(self.layer, state["sinks"], state.tail_offset)
