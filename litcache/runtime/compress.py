@@ -41,18 +41,18 @@ def compressible_slots(executor: Executor) -> list[int]:
 
 def compress(executor: Executor, key: SequenceKey, compressor: Compressor, keep: Keep) -> None:
     """Keeps that share of the sequence's entries. If anything fails, the sequence is as it was."""
-    slots = compressible_slots(executor)
-    keep = checked_keep(keep, len(slots))
-    check_choice("across", compressor.across, ACROSS, CacheError)
-    if key not in executor.pool.sequences:
-        raise CacheError("There is nothing to compress: the sequence is empty. Feed it some tokens first.")
-    _CompressionPass(executor, key, compressor, slots).run(keep)
+    keep = checked_keep(keep, len(compressible_slots(executor)))
+    ScoredSequence(executor, key, compressor).compress_into(key, keep)
 
 
-class _CompressionPass:
-    """One use of a compressor on one sequence."""
+class ScoredSequence:
+    """A sequence whose entries a compressor has scored. While it stays as it is, the scores serve any share."""
 
-    def __init__(self, executor: Executor, key: SequenceKey, compressor: Compressor, slots: Sequence[int]) -> None:
+    def __init__(self, executor: Executor, key: SequenceKey, compressor: Compressor) -> None:
+        slots = compressible_slots(executor)
+        check_choice("across", compressor.across, ACROSS, CacheError)
+        if key not in executor.pool.sequences:
+            raise CacheError("There is nothing to compress: the sequence is empty. Feed it some tokens first.")
         self._executor = executor
         self._key = key
         self._compressor = compressor
@@ -62,20 +62,26 @@ class _CompressionPass:
         self._length = len(self._sequence)
         self._rewrites = compressor.refit or type(compressor).rewrite is not Compressor.rewrite
         self._kept_for_rewriting: list[Observations] = []
+        self._scores = self._observe_and_score()
 
-    def run(self, keep: Keep) -> None:
+    def _observe_and_score(self) -> dict[int, Tensor]:
         probes = list(self._compressor.probes(self._context()))
         scores = self._score(map(self._observe_probe, probes) if probes else iter([self._observe_latest()]))
-        kept = self._select(scores, keep)
         if self._compressor.refit and not probes:  # repeating the text gives the reference queries
             observations = map(self._observe_probe, repetitions(self._context()))
             self._kept_for_rewriting = list(map(_only_queries, observations))
+        return scores
 
+    def compress_into(self, target: SequenceKey, keep: Keep) -> None:
+        """Makes the target, which may be the sequence itself, the sequence with only that share of its entries."""
+        kept = self._select(self._scores, keep)
         segments = {}
         for slot in self._slots:
             store = Store(self._sequence.storage.states[slot])
             segments[slot] = store.compressed(self._length, kept[slot], self._rewrite(slot, kept[slot]))
-        self._executor.pool.replace_with_compressed(self._key, segments, describe(self._compressor, keep))
+        if target != self._key:
+            self._executor.pool.fork(self._key, target, self._length)
+        self._executor.pool.replace_with_compressed(target, segments, describe(self._compressor, keep))
 
     # Asking the method
 
@@ -95,7 +101,7 @@ class _CompressionPass:
         return scores
 
     def _select(self, scores: Mapping[int, Tensor], keep: Keep) -> dict[int, Tensor]:
-        masks = self._compressor.select(list(scores.values()), keep)
+        masks = self._compressor.select([layer.clone() for layer in scores.values()], keep)
         expected = [(layer.shape, torch.bool) for layer in scores.values()]
         is_list = isinstance(masks, Sequence) and all(isinstance(mask, Tensor) for mask in masks)
         if not is_list or [(mask.shape, mask.dtype) for mask in masks] != expected:
