@@ -18,6 +18,19 @@ def look_up(option: str, text: str, built_in: Mapping[str, Any]) -> tuple[Any, d
     return built_in[name] if name in built_in else _import(option, name, built_in), arguments
 
 
+def split_names(text: str) -> list[str]:
+    """The names in a list such as "h2o, kvzip(across=heads, refit=true)". Commas in brackets do not divide it."""
+    names = [""]
+    depth = 0
+    for character in text:
+        depth += {"(": 1, ")": -1}.get(character, 0)
+        if character == "," and depth == 0:
+            names.append("")
+        else:
+            names[-1] += character
+    return [name.strip() for name in names]
+
+
 def _import(option: str, path: str, built_in: Mapping[str, Any]) -> Any:
     if "." not in path and ":" not in path:
         raise CacheError(

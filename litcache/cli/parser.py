@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import docstring_parser
 from jsonargparse import ArgumentParser
 
+from litcache.cli.local_modules import import_local_modules
 from litcache.errors import LitCacheError, suggestion
 from litcache.files import as_path, read_yaml_mapping
 
@@ -105,6 +106,7 @@ class Command:
         self.values = {name: flag.default for name, flag in self._flags.items()}
         for name, value in (configured | given).items():
             self.values[name] = value if self._flags[name].is_text else self._typed(name, value)
+        import_local_modules(self.values)
 
     def arguments(self, function: Callable[..., Any]) -> dict[str, Any]:
         """The values of the flags that were added for this function, under its own names for them."""
