@@ -1,11 +1,10 @@
 """From the `compress` option to a `Compressor`."""
 
-from functools import partial
 from typing import Any
 
 from litcache.caches.naming import look_up
 from litcache.compression.base import Compressor
-from litcache.compression.methods import ExpectedAttention, KeyDiff, KVzip, SnapKV
+from litcache.compression.methods import BestCompressor, ExpectedAttention, KeyDiff, KVzip, SnapKV
 from litcache.errors import CacheError, first_line
 
 CompressorChoice = str | Compressor | type[Compressor]
@@ -17,7 +16,7 @@ BUILT_IN = {
     "snapkv": SnapKV,
     "expected_attention": ExpectedAttention,
     "keydiff": KeyDiff,
-    "best": partial(KVzip, refit=True),
+    "best": BestCompressor,
 }
 
 
@@ -27,7 +26,7 @@ def choose_compressor(choice: CompressorChoice) -> Compressor:
     found, arguments = look_up("compress", choice, BUILT_IN) if isinstance(choice, str) else (choice, {})
     if isinstance(found, Compressor) and not arguments:
         return found
-    if found not in BUILT_IN.values() and not (isinstance(found, type) and issubclass(found, Compressor)):
+    if not (isinstance(found, type) and issubclass(found, Compressor)):
         raise CacheError(f"compress must be one of {', '.join(BUILT_IN)}, or a Compressor, not {choice!r}.")
     try:
         compressor: Compressor = found(**arguments)

@@ -7,6 +7,7 @@ it still competes fairly with later tokens. The values then keep its output.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.caches.entries import Entries
@@ -14,6 +15,7 @@ from litcache.ops.attention import attention_weights
 
 _MAX_BIAS = 3.0
 _MASS_ITERATIONS = 30
+_NEGLIGIBLE_WEIGHT = 1e-12  # products of smaller ones would be subnormal, which is very slow
 _RIDGE = 1e-2  # pulls the values towards what they were, in proportion to the attention that an average entry gets
 
 
@@ -26,18 +28,23 @@ def match_attention(entries: Entries, kept: Tensor) -> tuple[Tensor, Tensor]:
         after = before & kept[head]
         if not after.any() or torch.equal(before, after):
             continue
-        queries = entries.queries[head].flatten(0, 1)
-        options = entries.layer.attention_options
-        weights, _ = attention_weights(queries, entries.keys[head, before], options, None, biases[head, before])
+        weights = _weights(entries, head, before, biases)
         outputs = weights @ values[head, before]
 
         staying = weights[:, after[before]]
         gains = _fit_gains(staying)
         biases[head, after] += gains.log()
         # Worked out again, since for some queries all that stays is too small for a float beside what goes.
-        new_weights, _ = attention_weights(queries, entries.keys[head, after], options, None, biases[head, after])
-        values[head, after] = _fit_values(new_weights, outputs, values[head, after])
+        values[head, after] = _fit_values(_weights(entries, head, after, biases), outputs, values[head, after])
     return values, biases
+
+
+def _weights(entries: Entries, head: int, among: Tensor, biases: Tensor) -> Tensor:
+    """[reference queries, entries], from a softmax over just these entries of one head."""
+    queries = entries.queries[head].flatten(0, 1)
+    options = entries.layer.attention_options
+    weights, _ = attention_weights(queries, entries.keys[head, among], options, None, biases[head, among])
+    return F.threshold(weights, _NEGLIGIBLE_WEIGHT, 0, inplace=True)
 
 
 def _fit_gains(weights: Tensor) -> Tensor:
@@ -47,9 +54,10 @@ def _fit_gains(weights: Tensor) -> Tensor:
     """
     limit = math.exp(_MAX_BIAS)
     targets = weights.sum(0)
+    gram = weights.T @ weights
     gains = torch.ones_like(targets)
     for _ in range(_MASS_ITERATIONS):
-        reached = (weights @ gains) @ weights
+        reached = gram @ gains
         gains = torch.where(reached > 0, gains * targets / reached, gains).clamp(1 / limit, limit)
     return gains
 

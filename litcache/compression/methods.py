@@ -1,4 +1,4 @@
-"""The built-in methods, as they are published."""
+"""The built-in methods: four as they are published, and the one that measures best."""
 
 import math
 from collections.abc import Iterable
@@ -18,6 +18,7 @@ SINKS = 4  # the first tokens, which soak up attention that has nowhere else to 
 _QUERIES_AT_ONCE = 128
 _SMOOTHING_WIDTH = 5
 _FUTURE_POSITIONS = 512
+_RECENT_TOKENS = 16
 
 
 def _is_sink(entries: Entries) -> Tensor:
@@ -123,3 +124,18 @@ class KVzip(Compressor):
             weights, _ = attention_weights(queries, keys[seen], entries.layer.attention_options, visible, biases[seen])
             largest = torch.maximum(largest, (weights[..., :count] / input_norms[start:stop]).amax(1))
         return largest
+
+
+class BestCompressor(KVzip):
+    """KVzip+ with the refit, which also keeps the latest tokens.
+
+    Repeating a text says little about what continuing it needs, and the next tokens attend most to the last few.
+    """
+
+    refit = True
+
+    def score(self, entries: Entries) -> Tensor:
+        scores = super().score(entries)
+        recent = min(_RECENT_TOKENS, entries.length // _RECENT_TOKENS)  # fewer in a short text, not to crowd it out
+        is_recent = entries.positions >= entries.length - recent
+        return scores.masked_fill(is_recent & ~_is_sink(entries), torch.finfo(scores.dtype).max)
