@@ -1,135 +1,194 @@
-"""Memory, speed and quality of one cache on one text."""
+"""Memory, speed and quality of caches and compressors, all on the same tasks."""
 
 import math
-import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.api import LLM
-from litcache.caches.storage import Storage
+from litcache.bench.reader import Held, Reader
+from litcache.bench.settings import CacheSetting
+from litcache.bench.tasks import Task
+from litcache.compression.choice import choose_compressor
+from litcache.errors import CacheError
+from litcache.session import Session
 
 _CHUNK = 128  # tokens whose logits are held at once
-_DECODED = 64  # the steps that are timed after the text
 _MAX_LOSS = 700  # the exponential of much more does not fit in a float
+_TRIAL_TOKENS = 64
+_MAP_COLUMNS = 256
 
 
-@dataclass(frozen=True)
-class CacheSetting:
-    """A cache to measure, as arguments of `GPT.set_kv_caches`. A `kv_cache` of None is the exact cache."""
+class Reply(NamedTuple):
+    """What the model said to one question."""
 
-    kv_cache: str | None
-    kv_budget: int | None
-    kv_dtype: str
-
-    @property
-    def label(self) -> str:
-        """Its name in the table, such as "h2o 256 int8". Of an import path, only the class is named."""
-        name = (self.kv_cache or "exact").rpartition(".")[2]
-        if self.kv_budget is None:
-            return f"{name} {self.kv_dtype}"
-        return f"{name} {self.kv_budget} {self.kv_dtype}"
+    question: str
+    answers: tuple[str, ...]
+    reply: str
+    right: bool
 
 
-@dataclass(frozen=True)
+class KeptMap(NamedTuple):
+    """Which entries a cache held once it had read a context."""
+
+    shares: Tensor  # [KV heads of all blocks, runs of positions]: how much of each run stayed
+    blocks: list[int]  # of each row
+
+
+@dataclass
 class Measurement:
-    """What one cache cost. The fields' names are the keys of bench.json."""
+    """What one row cost. docs/bench.md says what each figure means."""
 
     setting: CacheSetting
-    cache_bytes: int
-    prefill_tokens_per_second: float
-    decode_tokens_per_second: float
-    perplexity: float
-    kl_divergence: float
-    passkey_accuracy: float | None
+    cache_bytes: int = 0
+    prefill_tokens_per_second: float = 0.0
+    decode_tokens_per_second: float = 0.0
+    perplexity: float | None = None
+    kl_divergence: float | None = None
+    divergences_after: list[float] = field(default_factory=list)  # for each token that follows a context
+    passkey_replies: list[Reply] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)  # to the user's questions
+    context_bytes: list[int] = field(default_factory=list)  # for each of their contexts
+    kept: KeptMap | None = None
+
+    @property
+    def kl_divergence_after(self) -> float | None:
+        return _mean(self.divergences_after)
+
+    @property
+    def passkey_accuracy(self) -> float | None:
+        return _mean([reply.right for reply in self.passkey_replies])
+
+    @property
+    def answer_accuracy(self) -> float | None:
+        return _mean([reply.right for reply in self.replies])
+
+    @property
+    def context_cache_bytes(self) -> float | None:
+        return _mean(self.context_bytes)
 
 
 class Bench:
-    """Measures one cache after another, with the same model on the same token ids."""
+    """Measures one group of rows after another. The first task is the text, on which bytes and speed are taken.
 
-    def __init__(self, llm: LLM, ids: list[int], passkeys: int) -> None:
-        self._llm = llm
-        self._ids = ids
-        self._passkeys = passkeys
-        self._exact_hidden: list[Tensor] = []
+    Attributes:
+        mapped: The task for which it notes what each head kept: the first with passkeys, or else the text.
+    """
 
-    @staticmethod
-    def longest_text(block_size: int) -> int:
-        """The most tokens that leave room in the context for the reply that is timed."""
-        return block_size - _DECODED - 1
-
-    def select(self, setting: CacheSetting) -> None:
-        """Gives the model new, empty caches of this kind. It raises if the model cannot have them."""
-        model = self._llm.model
-        model.set_kv_caches(kv_cache=setting.kv_cache, kv_budget=setting.kv_budget, kv_dtype=setting.kv_dtype)
+    def __init__(self, session: Session, tasks: Sequence[Task], settings: Sequence[CacheSetting]) -> None:
+        self.tasks = tasks
+        self.mapped = next((task for task in tasks if task.kind == "passkeys"), tasks[0])
+        self._reader = Reader(session)
+        self._block_size = session.config.block_size
+        self._compressors = {x.compress: choose_compressor(x.compress) for x in settings if x.compress is not None}
+        self._compressed_caches = {x.uncompressed for x in settings if x.compress is not None}
+        # The exact float32 cache's last hidden states. Logits would take gigabytes.
+        self._exact_text = torch.empty(0)
+        self._exact_following: dict[int, Tensor] = {}
 
     @torch.no_grad()
-    def measure(self, setting: CacheSetting) -> Measurement:
-        """Reads the text once for quality, once for speed, and once for each passkey."""
-        perplexity, kl_divergence = self._quality(setting)
-        self.select(setting)
-        reply = self._llm.complete(self._ids, max_new_tokens=_DECODED + 1, temperature=0, ignore_eos=True)
-        return Measurement(
-            setting=setting,
-            cache_bytes=self._bytes_held(),
-            prefill_tokens_per_second=len(self._ids) / reply.prefill_seconds,
-            decode_tokens_per_second=reply.steps / reply.decode_seconds,
-            perplexity=perplexity,
-            kl_divergence=kl_divergence,
-            passkey_accuracy=self._passkey_accuracy(),
-        )
+    def check(self, group: Sequence[CacheSetting]) -> None:
+        """Tries the rows on a few tokens, with as little room after them as the longest context leaves."""
+        first = group[0]
+        sample = self.tasks[0].context[:_TRIAL_TOKENS]
+        room = self._block_size - max(len(task.context) for task in self.tasks)
+        try:
+            self._reader.use(first.uncompressed, len(sample) + room if first.compress else self._block_size)
+            list(self._at_each_size(self._reader.read(sample), group))
+        except CacheError as error:
+            has_list = any(isinstance(setting.keep, tuple) for setting in group)
+            hint = " To sweep shares, give --keep several times." if has_list else ""
+            raise CacheError(f"Cannot measure {first.method} with {first.kv_dtype}: {error}{hint}") from error
 
-    def _quality(self, setting: CacheSetting) -> tuple[float, float]:
-        """The perplexity of the text, and the mean KL divergence from the exact float32 cache."""
-        if not self._exact_hidden:  # not logits, which for a long text would take gigabytes
-            self.select(CacheSetting(None, None, "float32"))
-            self._exact_hidden = list(self._hidden_states())
-        self.select(setting)
+    @torch.no_grad()
+    def measure_reference(self, advance: Callable[[], None]) -> None:
+        """Runs the exact float32 cache, from which divergences are taken. It calls `advance` after each task."""
+        self._reader.use(CacheSetting(kv_dtype="float32"))
+        for index, task in enumerate(self.tasks):
+            if task.kind != "questions":
+                held = self._reader.read(task.context, with_hidden=task.kind == "text")
+                if held.hidden is not None:
+                    self._exact_text = held.hidden
+                if task.following:
+                    self._exact_following[index] = self._reader.hidden_after(held, task.following)
+            advance()
+
+    @torch.no_grad()
+    def measure(self, group: Sequence[CacheSetting], advance: Callable[[], None]) -> list[Measurement]:
+        """Rows that differ only in `keep`. It calls `advance` after each task."""
+        cache = group[0].uncompressed
+        self._reader.use(cache)
+        rows = [Measurement(setting) for setting in group]
+        for index, task in enumerate(self.tasks):
+            again_later = cache in self._compressed_caches
+            whole = self._reader.read(task.context, again_later, with_hidden=task.kind == "text")
+            for row, held in zip(rows, self._at_each_size(whole, group), strict=True):
+                self._add_task(row, index, held)
+            advance()
+        return rows
+
+    def _at_each_size(self, whole: Held, group: Sequence[CacheSetting]) -> Iterable[Held]:
+        if group[0].compress is None:
+            return [whole]
+        shares = [setting.keep for setting in group if setting.keep is not None]
+        return self._reader.compressed(whole, self._compressors[group[0].compress], shares)
+
+    def _add_task(self, row: Measurement, index: int, held: Held) -> None:
+        task = self.tasks[index]
+        if task is self.mapped and not row.setting.is_exact:
+            row.kept = _kept_map(self._reader.kept(held), len(task.context))
+        if task.following:
+            own = self._reader.logprobs(self._reader.hidden_after(held, task.following))
+            row.divergences_after += self._divergences(own, self._exact_following[index])
+
+        replies = [
+            Reply(query.text, query.answers, text, query.is_answered_by(text))
+            for query, text in zip(task.queries, self._reader.replies(held, task.queries), strict=True)
+        ]
+        if task.kind == "passkeys":
+            row.passkey_replies += replies
+        elif task.kind == "questions":
+            row.replies += replies
+            row.context_bytes.append(held.nbytes)
+        else:
+            self._add_text(row, task.context, held)
+
+    def _add_text(self, row: Measurement, ids: list[int], held: Held) -> None:
+        row.cache_bytes = held.nbytes
+        row.prefill_tokens_per_second = len(ids) / held.seconds
+        row.decode_tokens_per_second = self._reader.decode_speed(held, ids[-1])
+        if held.hidden is None:  # a compressor acts after the text, so it has no effect on the text itself
+            return
         loss = 0.0
-        divergence = 0.0
-        targets = torch.tensor(self._ids[1:]).split(_CHUNK)
-        for hidden, exact_hidden, target in zip(self._hidden_states(), self._exact_hidden, targets, strict=True):
-            logprobs = self._logprobs(hidden)
-            exact_logprobs = self._logprobs(exact_hidden)
-            loss += float(F.nll_loss(logprobs, target.to(logprobs.device), reduction="sum"))
-            divergence += float(F.kl_div(logprobs, exact_logprobs, reduction="sum", log_target=True))
-        count = len(self._ids) - 1
-        perplexity = math.exp(min(loss / count, _MAX_LOSS))
-        return perplexity, max(0.0, divergence / count)  # rounding can leave a divergence just below zero
+        divergences = []
+        targets = torch.tensor(ids[1:], device=held.hidden.device)
+        for start in range(0, len(targets), _CHUNK):
+            chunk = slice(start, min(start + _CHUNK, len(targets)))
+            logprobs = self._reader.logprobs(held.hidden[chunk])
+            loss += float(F.nll_loss(logprobs, targets[chunk], reduction="sum"))
+            divergences += self._divergences(logprobs, self._exact_text[chunk])
+        row.perplexity = math.exp(min(loss / len(targets), _MAX_LOSS))
+        row.kl_divergence = fmean(divergences)
 
-    def _bytes_held(self) -> int:
-        """For exactly the text: a growing cache has spare room, which depends on when it last grew."""
-        return Storage(self._llm.session.executor().pool.layout, len(self._ids)).private_bytes
+    def _divergences(self, logprobs: Tensor, exact_hidden: Tensor) -> list[float]:
+        """The KL divergence at each token. Rounding can leave one just below zero."""
+        terms = F.kl_div(logprobs, self._reader.logprobs(exact_hidden), reduction="none", log_target=True)
+        return terms.sum(-1).clamp(min=0).tolist()
 
-    def _hidden_states(self) -> Iterator[Tensor]:
-        """Feeds the text to the present caches, and yields the last block's output for each chunk."""
-        last = [self._llm.config.n_layer - 1]
-        for chunk in torch.tensor(self._ids[:-1]).split(_CHUNK):
-            yield self._llm.model.step({0: chunk}, logits="none", hidden_layers=last).hidden[0][:, 0]
 
-    def _logprobs(self, hidden: Tensor) -> Tensor:
-        model = self._llm.model
-        with self._llm.session.executor().operators():
-            logits: Tensor = model.lm_head(model.transformer.ln_f(hidden))
-        return logits.float().log_softmax(-1)
+def _kept_map(kept: Mapping[int, list[Tensor]], length: int) -> KeptMap | None:
+    heads = [(block, positions) for block, by_head in kept.items() for positions in by_head]
+    if not heads:
+        return None
+    columns = min(length, _MAP_COLUMNS)
+    column_of = torch.arange(length) * columns // length
+    counts = [column_of[positions.cpu()].bincount(minlength=columns) for _, positions in heads]
+    return KeptMap(torch.stack(counts) / column_of.bincount(), [block for block, _ in heads])
 
-    def _passkey_accuracy(self) -> float | None:
-        """The share of the hidden numbers that the model repeats, or None if none is to be hidden."""
-        if not self._passkeys:
-            return None
-        found = [trial for trial in range(self._passkeys) if self._finds_passkey(trial)]
-        return len(found) / self._passkeys
 
-    def _finds_passkey(self, trial: int) -> bool:
-        """Hides a number in the text, further in with each trial, and has the model complete the sentence again."""
-        key = str(random.Random(trial).randrange(10000, 100000))
-        encode = self._llm.tokenizer.encode
-        needle = encode(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n", add_special_tokens=False)
-        question = encode("\n\nWhat is the pass key? The pass key is", add_special_tokens=False)
-        text = self._ids[: max(1, len(self._ids) - len(needle) - len(question))]
-        depth = round(len(text) * (trial + 0.5) / self._passkeys)
-        prompt = [*text[:depth], *needle, *text[depth:], *question]
-        return key in self._llm.generate(prompt, max_new_tokens=8, temperature=0)
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None

@@ -12,10 +12,15 @@ _MAX_ARGUMENTS_LENGTH = 1000
 
 def look_up(option: str, text: str, built_in: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """What a built-in name or an import path stands for, and the keyword arguments in brackets after it."""
-    name, bracket, rest = text.partition("(")
-    name = name.strip()
-    arguments = _read_arguments(option, text, bracket + rest) if bracket else {}
+    name = text.partition("(")[0].strip()
+    arguments = arguments_of(option, text)
     return built_in[name] if name in built_in else _import(option, name, built_in), arguments
+
+
+def arguments_of(option: str, text: str) -> dict[str, Any]:
+    """The keyword arguments in brackets after a name, if there are any."""
+    _, bracket, rest = text.partition("(")
+    return _read_arguments(option, text, bracket + rest) if bracket else {}
 
 
 def split_names(text: str) -> list[str]:

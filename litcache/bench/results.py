@@ -1,0 +1,56 @@
+"""The folder that a bench writes."""
+
+import importlib.util
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from litcache.bench.measure import Measurement
+from litcache.bench.report import as_record
+from litcache.bench.tasks import Task
+from litcache.errors import LitCacheError
+from litcache.files import replacing
+
+_JSON = "bench.json"
+
+
+class ResultFolder:
+    """bench.json and the plots. Making one checks that they can be written."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        self.can_plot = importlib.util.find_spec("matplotlib") is not None
+        if (path / _JSON).exists() and not overwrite:
+            raise LitCacheError(f"{path / _JSON} exists. Choose another --out_dir, or add --overwrite.")
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise LitCacheError(f"Cannot write in {path}: {error.strerror}. Choose another --out_dir.") from error
+
+    def write_json(self, facts: Mapping[str, Any], rows: Sequence[Measurement]) -> Path:
+        text = json.dumps({**facts, "rows": [as_record(row) for row in rows]}, indent=2)
+        with replacing(self.path / _JSON) as temporary:
+            temporary.write_text(text + "\n")
+        return self.path / _JSON
+
+    def write_plots(self, title: str, rows: Sequence[Measurement], mapped: Task) -> list[Path]:
+        """Returns those that it wrote."""
+        if not self.can_plot:
+            return []
+        from litcache.bench import plots
+
+        figures = {
+            self.path / "bench.png": plots.curves(rows, title),
+            self.path / "kept.png": plots.kept_maps(rows, mapped, title),
+            self.path / "bars.png": plots.bars(rows, title),
+        }
+        for path, figure in figures.items():
+            if figure is None:
+                path.unlink(missing_ok=True)  # or an earlier run's would pass for this one's
+                continue
+            with replacing(path) as temporary:
+                figure.savefig(temporary, format="png", dpi=100)
+        return [path for path, figure in figures.items() if figure is not None]
