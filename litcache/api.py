@@ -79,7 +79,7 @@ class LLM:
                 smaller model or a DFlash drafter.
             draft_tokens: Draft this many in each step, up to 15. By default the number adapts, down to none.
             kv_cache: dense, recurrent, hybrid, window, h2o, snapkv, or the import path of a KVCache. Defaults to the
-                exact cache.
+                exact cache, or to the one that the model was finetuned through.
             kv_budget: The tokens that a bounded cache keeps.
             kv_dtype: The type of stored keys and values: float32, float16, bfloat16, int8 or int4; or one for each,
                 as in int8,int4.

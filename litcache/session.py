@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from litcache.caches.remembered import with_remembered
 from litcache.caches.saved import LoadedCache
 from litcache.checkpoint.quantizing import BITS
 from litcache.compression.base import Compressor
@@ -68,11 +69,12 @@ class Session:
         loaded.model.threads = options.threads
         loaded.model.max_seq_length = min(length, context)
         self._endless_length = length if length > context else None  # for the window cache
+        kv_cache, kv_budget = with_remembered(loaded.assets.generation_config, options.kv_cache, options.kv_budget)
         cache_options = CacheOptions(
             batch_size=options.batch_size,
             max_seq_length=self._endless_length,
-            kv_cache=options.kv_cache,
-            kv_budget=options.kv_budget,
+            kv_cache=kv_cache,
+            kv_budget=kv_budget,
             kv_dtype=options.kv_dtype,
             checkpoint_bytes=options.checkpoint_bytes,
             float16_on_cpu=options.precision is None,
@@ -207,8 +209,19 @@ class Session:
         from litcache.finetune.finetuning import finetune  # Fabric is slow to import
 
         with self._lock:
+            earlier_assets = self.assets
+            earlier_options = self.loop.cache_options
+            plan = plan.with_remembered_cache(earlier_assets.generation_config)
+            cache = plan.options.cache
+            if cache.kv_cache is not None or cache.kv_budget is not None:  # for the samples, and from then on
+                self.set_cache_options(replace(earlier_options, kv_cache=cache.kv_cache, kv_budget=cache.kv_budget))
             try:
                 return finetune(self.loaded, plan, self.sample_reply)
+            except BaseException:
+                is_as_it_was = self.assets is earlier_assets
+                if is_as_it_was and self.loop.cache_options is not earlier_options:
+                    self.set_cache_options(earlier_options)
+                raise
             finally:
                 self.loop.expect_new_weights()
 

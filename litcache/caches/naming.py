@@ -36,6 +36,14 @@ def split_names(text: str) -> list[str]:
     return [name.strip() for name in names]
 
 
+def without_argument(option: str, text: str, unwanted: str) -> str:
+    """The same text, less one of the arguments in its brackets."""
+    name = text.partition("(")[0].strip()
+    arguments = arguments_of(option, text)
+    listed = ", ".join(f"{keyword}={value!r}" for keyword, value in arguments.items() if keyword != unwanted)
+    return f"{name}({listed})" if listed else name
+
+
 def _import(option: str, path: str, built_in: Mapping[str, Any]) -> Any:
     if "." not in path and ":" not in path:
         raise CacheError(

@@ -72,6 +72,11 @@ def resolve(name: str) -> CacheChoice:
     return found
 
 
+def is_built_in(name: str) -> bool:
+    """Whether this text, with any arguments in brackets, names a strategy that needs no import."""
+    return name.partition("(")[0].strip() in _BUILT_IN
+
+
 def takes_budget(choice: object) -> bool:
     return isinstance(choice, type) and "budget" in inspect.signature(choice).parameters
 

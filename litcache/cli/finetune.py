@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from litcache.api import LLM
+from litcache.caches.remembered import with_remembered
 from litcache.cli import shared
 from litcache.cli.parser import DEFAULT_MODEL, Command
 from litcache.devices import weight_dtype
 from litcache.errors import LitCacheError
+from litcache.finetune.bounded import TrainingCache
 from litcache.finetune.dataset import encode_rows
-from litcache.finetune.options import DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs
+from litcache.finetune.options import CacheArgs, DataArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs
 from litcache.finetune.plan import read_options, read_plan
 from litcache.finetune.reading import read_rows
 from litcache.loading import LoadedModel
@@ -75,9 +77,11 @@ def main(argv: Sequence[str]) -> None:
     command = Command("finetune", "Train a model on a file, and leave a folder that `litcache generate` runs.")
     command.add("Files", FinetuneFiles)
     add_training_options(command, MethodArgs)
+    command.add("Bounded cache", CacheArgs)
     command.parse(argv)
     values = command.values
-    keywords = training_keywords(command, MethodArgs)
+    cache = command.arguments(CacheArgs)
+    keywords = training_keywords(command, MethodArgs) | cache
     if _is_config(values["model"]):
         values["init"] = "random"
         values["tokenizer_dir"] = values["tokenizer_dir"] or DEFAULT_MODEL
@@ -85,7 +89,7 @@ def main(argv: Sequence[str]) -> None:
         _dry_run(values, keywords)
     else:
         plan = read_plan(MethodArgs, values["data"], values["out_dir"], keywords)
-        load_for_training(command).session.finetune(plan)
+        load_for_training(command, **cache).session.finetune(plan)
 
 
 def _is_config(model: str) -> bool:
@@ -106,7 +110,9 @@ def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
             adapter=values["adapter"],
             revision=values["revision"],
         )
-    dataset = encode_rows(rows, loaded.assets, loaded.model.config, options, untrained=values["init"] == "random")
+    cache = CacheArgs(*with_remembered(loaded.assets.generation_config, values["kv_cache"], values["kv_budget"]))
+    budget = TrainingCache(loaded.model, cache).budget
+    dataset = encode_rows(rows, loaded.assets, loaded.model.config, options, values["init"] == "random", budget)
     writes_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
     for example in dataset.preview():
         shared.write(json.dumps(example, ensure_ascii=not writes_unicode) + "\n")

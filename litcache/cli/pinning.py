@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from litcache.caches.naming import look_up
+from litcache.caches.naming import arguments_of
 from litcache.caches.policies import SINKS, WindowKVCache, most_pinned
 from litcache.caches.saved import cache_description
 from litcache.cli import shared
@@ -83,6 +83,6 @@ def _budget_of_plain_window(session: Session) -> int | None:
     options = session.loop.cache_options
     if not isinstance(options.kv_cache, str) or options.kv_cache.partition("(")[0].strip() != "window":
         return None
-    _, arguments = look_up("kv_cache", options.kv_cache, {"window": WindowKVCache})
-    budget: int = arguments.get("budget", options.kv_budget)
-    return None if "pinned" in arguments or session.max_seq_length() <= budget else budget
+    arguments = arguments_of("kv_cache", options.kv_cache)
+    budget: int | None = arguments.get("budget", options.kv_budget)
+    return None if budget is None or "pinned" in arguments or session.max_seq_length() <= budget else budget

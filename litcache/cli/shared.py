@@ -34,8 +34,12 @@ def generation_options(command: Command) -> GenerationOptions:
 def load_session(command: Command, **options: Any) -> Session:
     """Loads and places the model. The flags have the names and defaults of `LLM`'s arguments."""
     choose_device(command.values["accelerator"])
-    llm = LLM.load(command.values["model"], distribute=None, **command.arguments(LLM.load), **options)
+    given = command.arguments(LLM.load)
+    llm = LLM.load(command.values["model"], distribute=None, **given, **options)
     llm.distribute(**command.arguments(LLM.distribute))
+    caches = llm.session.loop.cache_options
+    if "kv_cache" in given and given["kv_cache"] is None and caches.kv_cache is not None:
+        report(f"As in finetuning: --kv_cache {caches.kv_cache} --kv_budget {caches.kv_budget}; dense is exact.")
     return llm.session
 
 

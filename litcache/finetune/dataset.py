@@ -18,6 +18,7 @@ from litcache.text.replies import EncodedReplies, ReplyEncoder, enough_character
 
 _CONVERSATION_LENGTH = 2048
 _TEXT_LENGTH = 256
+_BUDGETS_IN_AN_EXAMPLE = 4
 _LONG_TEXT = 2**20  # characters; such a row reports its own progress
 _TAIL = 256  # characters at the end of a text, in which an end token is looked for
 
@@ -44,11 +45,20 @@ class Dataset(NamedTuple):
 
 
 def encode_rows(
-    rows: TrainingRows, assets: TextAssets, config: Config, options: TrainingOptions, untrained: bool
+    rows: TrainingRows,
+    assets: TextAssets,
+    config: Config,
+    options: TrainingOptions,
+    untrained: bool,
+    kv_budget: int | None = None,
 ) -> Dataset:
-    """Tokenises the rows. `assets` is not changed: the dataset has its own."""
+    """Tokenises the rows. `assets` is not changed: the dataset has its own.
+
+    Under a `kv_budget`, the default lengths are long enough for most tokens to come after an eviction.
+    """
     tokenizer = tokenizer_for_training(assets.require_tokenizer(), rows.train, options.data, untrained)
-    encoder = _RowEncoder(replace(assets, tokenizer=tokenizer), config, options.train.max_seq_length)
+    least_default = _BUDGETS_IN_AN_EXAMPLE * (kv_budget or 0)
+    encoder = _RowEncoder(replace(assets, tokenizer=tokenizer), config, options.train.max_seq_length, least_default)
     train = encoder.examples(rows.train)
     if rows.validation is not None:
         return Dataset(train, encoder.examples(rows.validation), encoder.assets)
@@ -59,14 +69,14 @@ def encode_rows(
 class _RowEncoder:
     """Turns rows into examples that begin with at most one first token, and end with exactly one that stops a reply."""
 
-    def __init__(self, assets: TextAssets, config: Config, length: int | None) -> None:
+    def __init__(self, assets: TextAssets, config: Config, length: int | None, least_default: int) -> None:
         if length is not None and length > config.block_size:
             raise LitCacheError(f"train.max_seq_length is {length}, past the model's {config.block_size}. Lower it.")
         self.assets = assets
         self._tokenizer = tokenizer = assets.require_tokenizer()
         self._vocab_size = config.vocab_size
-        self._length = length or min(_CONVERSATION_LENGTH, config.block_size)
-        self._text_length = length or min(_TEXT_LENGTH, config.block_size)
+        self._length = length or min(max(_CONVERSATION_LENGTH, least_default), config.block_size)
+        self._text_length = length or min(max(_TEXT_LENGTH, least_default), config.block_size)
         self._limit = f"train.max_seq_length ({self._length} tokens)"
         self._end = sorted(assets.stop_ids)[:1] if tokenizer.eos_id is None else [tokenizer.eos_id]  # or no token
         self._end_texts = tuple(text for token, text in tokenizer.special_tokens.items() if token in assets.stop_ids)

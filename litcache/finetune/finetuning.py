@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 from lightning_fabric import Fabric
@@ -13,7 +13,9 @@ from litcache.adapters.base import Adapter
 from litcache.adapters.lora import linear_targets, new_pairs
 from litcache.adapters.peft import LoRA
 from litcache.adapters.prefix import PrefixAdapter
+from litcache.caches.remembered import remembering
 from litcache.errors import LitCacheError
+from litcache.finetune.bounded import NextTokenThroughCache, TrainingCache, evicts_from
 from litcache.finetune.dataset import Dataset, encode_rows
 from litcache.finetune.loop import Task, train
 from litcache.finetune.objective import NextToken
@@ -25,6 +27,7 @@ from litcache.finetune.state import Metrics
 from litcache.gpt import GPT
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
+from litcache.ranks import is_first_process
 
 SampleReply = Callable[[list[int], int], str]  # from a prompt's ids and a length
 
@@ -44,7 +47,9 @@ def finetune(
     """Trains the model in place, saves the result in the plan's folder, and returns the rows of the log."""
     method = _choose_method(loaded, plan.method)
     _warn_of_idle_options(plan.method, method, continuing=loaded.adapter is not None)
-    dataset = encode_rows(plan.rows, loaded.assets, loaded.model.config, plan.options, loaded.untrained)
+    cache = TrainingCache(loaded.model, plan.options.cache)
+    dataset = encode_rows(plan.rows, loaded.assets, loaded.model.config, plan.options, loaded.untrained, cache.budget)
+    _check_cache(cache, dataset, plan, objective)
     had_adapter = loaded.adapter is not None
     earlier_assets = loaded.assets
     task = None
@@ -52,9 +57,10 @@ def finetune(
     try:
         if not had_adapter and method != "full":
             loaded.adapter = _new_adapter(loaded, method, plan)
-        loaded.assets = dataset.assets
+        generation_config = remembering(dataset.assets.generation_config, cache.to_remember())
+        loaded.assets = replace(dataset.assets, generation_config=generation_config)
         fabric = fabric or launch(plan.options)
-        task = _Finetuning(loaded, dataset, method, plan, reply, objective)
+        task = _Finetuning(loaded, dataset, method, plan, reply, objective, cache)
         return train(fabric, task, plan.options, plan.folder)
     except BaseException:
         if task is None or not task.has_applied:  # no weight has changed, so the model can be as it was
@@ -95,6 +101,33 @@ def _warn_of_idle_options(given: MethodArgs, method: str, continuing: bool) -> N
         warnings.warn(f"{', '.join(idle)} will have no effect, since {cause}.", stacklevel=2)
 
 
+def _check_cache(
+    cache: TrainingCache, dataset: Dataset, plan: TrainingPlan[MethodArgs], objective: type[NextToken]
+) -> None:
+    """Refuses what cannot go with a bounded cache, and says how many examples it will have an effect on."""
+    loop = plan.options.loop
+    if cache.budget is None:
+        if plan.options.cache.kv_budget is not None:
+            warnings.warn("kv_budget will have no effect, since no layer of this model sees so far.", stacklevel=2)
+        return
+    if objective is not NextToken:
+        raise LitCacheError(f"{objective.__name__} cannot go through a bounded cache. Leave kv_cache out.")
+    if loop.strategy == "fsdp" and loop.devices * loop.num_nodes > 1:
+        raise LitCacheError(
+            "strategy fsdp cannot go with a bounded kv_cache, since each process would gather the weights another "
+            "number of times. Use ddp."
+        )
+    affected = sum(evicts_from(example, cache) for example in dataset.train)
+    if not affected:
+        warnings.warn(
+            f"No example is longer than the kv_budget of {cache.budget}, so training will see no eviction. Lower it, "
+            "or use longer examples and a larger train.max_seq_length.",
+            stacklevel=2,
+        )
+    elif is_first_process():
+        say(f"Through {cache.describe()}: {affected} of {len(dataset.train)} examples are longer than the budget.")
+
+
 def _new_adapter(loaded: LoadedModel, method: str, plan: TrainingPlan[MethodArgs]) -> Adapter:
     model = loaded.model
     given = plan.method
@@ -130,6 +163,7 @@ class _Finetuning(Task):
         plan: TrainingPlan[MethodArgs],
         reply: SampleReply,
         objective: type[NextToken],
+        cache: TrainingCache,
     ) -> None:
         self._loaded = loaded
         self._reply = reply
@@ -139,12 +173,14 @@ class _Finetuning(Task):
         self.validation = dataset.validation
         model = loaded.model
         trained = loaded.adapter.parameters() if loaded.adapter else list(model.parameters())
-        self.objective = objective(working_copy(model, trained))
+        working = working_copy(model, trained)
+        self.objective = objective(working) if cache.budget is None else NextTokenThroughCache(working, cache)
         rate, width = _RATE_FROM_SCRATCH if loaded.untrained and method == "full" else _RATES[method]
         self.default_lr = rate * min(1, width / model.config.n_embd)
         # The weights in training change, so only the others can tell which model this is.
         frozen = {name for name, weight in self.objective.model.named_parameters() if not weight.requires_grad}
         self.identity = asdict(plan.method) | {"method": method, "weights": fingerprint(model, frozen)}
+        self.identity |= {"kv_cache": cache.describe()}
         if method == "full" and loaded.source not in (None, str(plan.folder.path.resolve())):
             self.identity |= {"first weights": fingerprint(model)}
         self.has_applied = False

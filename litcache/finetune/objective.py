@@ -63,7 +63,7 @@ class NextToken(Objective):
         self.model = model
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
-        examples = [_up_to_last_trained(example) for example in examples]
+        examples = [up_to_last_trained(example) for example in examples]
         x, _ = self.model.run_blocks(self._step([example.ids[:-1] for example in examples]))
         predicts_trained = np.concatenate([example.trained[1:] for example in examples])
         rows = as_indices(np.flatnonzero(predicts_trained), x.device)
@@ -81,7 +81,7 @@ class NextToken(Objective):
         return Step.packed(tokens, lengths, self.model.long_rope_after, self.activation_checkpointing)
 
 
-def _up_to_last_trained(example: Example) -> Example:
+def up_to_last_trained(example: Example) -> Example:
     """No later token has any effect on the loss."""
     length = np.flatnonzero(example.trained)[-1] + 1
     return Example(example.ids[:length], example.trained[:length])

@@ -1,11 +1,12 @@
 """The options of training. Each field is a keyword of `LLM.finetune` and a flag of the same name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from litcache.adapters.lora import ROLES
+from litcache.caches.select import CacheChoice
 from litcache.devices import weight_dtype
 from litcache.drafters.base import MAX_DRAFT
 from litcache.errors import LitCacheError, check_choice, check_integer, check_number
@@ -75,7 +76,7 @@ class TrainArgs:
         micro_batch_size: Examples in memory at once on a device. Defaults to as many as make 1,024 tokens on a CPU
             and 4,096 elsewhere.
         max_seq_length: Longer examples are cut, and plain text is split, at this many tokens. Defaults to 2,048 for
-            examples and 256 for text.
+            examples and 256 for text, or to four times kv_budget if that is more.
         lr_warmup_steps: Defaults to a tenth of the steps, and at most 100.
         min_lr: Where the cosine schedule ends. Defaults to a tenth of lr.
         max_norm: Gradients are scaled down to this norm.
@@ -212,6 +213,20 @@ class MethodArgs:
 
 
 @dataclass(frozen=True)
+class CacheArgs:
+    """These options make finetuning go through a bounded cache, which the result then runs with by default.
+
+    Args:
+        kv_cache: window, h2o, snapkv, or the import path of an EvictingKVCache; dense is the exact cache. Defaults to
+            the one that the model was finetuned through, if any.
+        kv_budget: The tokens that it keeps.
+    """
+
+    kv_cache: CacheChoice = None
+    kv_budget: int | None = None
+
+
+@dataclass(frozen=True)
 class DraftArgs:
     """These options shape a drafter and the replies that it learns from.
 
@@ -244,3 +259,4 @@ class TrainingOptions:
     loop: LoopArgs
     train: TrainArgs
     eval: EvalArgs
+    cache: CacheArgs = field(default_factory=CacheArgs)  # a drafter takes none

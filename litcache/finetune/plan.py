@@ -1,13 +1,23 @@
 """All of a run that can be checked before a model is loaded: its options, its rows and its folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from litcache.caches.remembered import with_remembered
 from litcache.errors import LitCacheError, suggestion
 from litcache.files import as_path
-from litcache.finetune.options import DataArgs, DraftArgs, EvalArgs, LoopArgs, MethodArgs, TrainArgs, TrainingOptions
+from litcache.finetune.options import (
+    CacheArgs,
+    DataArgs,
+    DraftArgs,
+    EvalArgs,
+    LoopArgs,
+    MethodArgs,
+    TrainArgs,
+    TrainingOptions,
+)
 from litcache.finetune.reading import Data, read_rows
 from litcache.finetune.rows import TrainingRows
 from litcache.finetune.state import RunFolder
@@ -24,6 +34,12 @@ class TrainingPlan(Generic[Method]):
     rows: TrainingRows
     folder: RunFolder
 
+    def with_remembered_cache(self, generation_config: Mapping[str, Any]) -> "TrainingPlan[Method]":
+        """Where the options name no cache, a model goes on through the one that it was finetuned through."""
+        given = self.options.cache
+        cache = CacheArgs(*with_remembered(generation_config, given.kv_cache, given.kv_budget))
+        return replace(self, options=replace(self.options, cache=cache))
+
 
 def read_plan(kind: type[Method], data: Data, out_dir: str | Path, keywords: Mapping[str, Any]) -> TrainingPlan[Method]:
     options, method = read_options(keywords, kind)
@@ -37,12 +53,16 @@ def read_options(keywords: Mapping[str, Any], kind: type[Method]) -> tuple[Train
     given = dict(keywords)
     train = _take_nested(TrainArgs, "train", given)
     evaluation = _take_nested(EvalArgs, "eval", given)
+    groups = [DataArgs, LoopArgs, kind]
     options = TrainingOptions(_take(DataArgs, given), _take(LoopArgs, given), train, evaluation)
+    if kind is MethodArgs:
+        groups.append(CacheArgs)
+        options = replace(options, cache=_take(CacheArgs, given))
     method: Method = _take(kind, given)
     for name in _field_names([TrainArgs]):
         if name in given:
             raise LitCacheError(f"{name} is an option of train. Write train={{{name!r}: {given[name]!r}}}.")
-    _refuse_unknown(given, [DataArgs, LoopArgs, kind], "")
+    _refuse_unknown(given, groups, "")
     return options, method
 
 

@@ -115,7 +115,8 @@ class RunFolder:
                 entry.unlink()
 
     def _check_same_run(self, saved: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-        for name, then in saved.items():
+        # A run from before kv_cache could be chosen does not name one.
+        for name, then in {"kv_cache": "exact", **saved}.items():
             now = json.loads(json.dumps(identity.get(name, then)))  # as it would have been saved: a tuple as a list
             if now != then:
                 is_digest = name.endswith(("data", "weights"))
