@@ -12,7 +12,7 @@ from torch import Tensor
 
 from litcache.bench.reader import Held, Reader
 from litcache.bench.settings import CacheSetting
-from litcache.bench.tasks import Task
+from litcache.bench.tasks import BenchTask
 from litcache.compression.choice import choose_compressor
 from litcache.errors import CacheError
 from litcache.session import Session
@@ -79,7 +79,7 @@ class Bench:
         mapped: The task for which it notes what each head kept: the first with passkeys, or else the text.
     """
 
-    def __init__(self, session: Session, tasks: Sequence[Task], settings: Sequence[CacheSetting]) -> None:
+    def __init__(self, session: Session, tasks: Sequence[BenchTask], settings: Sequence[CacheSetting]) -> None:
         self.tasks = tasks
         self.mapped = next((task for task in tasks if task.kind == "passkeys"), tasks[0])
         self._reader = Reader(session)

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from litcache.bench.measure import KeptMap, Measurement
 from litcache.bench.report import ANSWERS, COLUMNS
 from litcache.bench.settings import CacheSetting
-from litcache.bench.tasks import Task
+from litcache.bench.tasks import BenchTask
 
 _LINE_STYLES = ("-", "--", ":", "-.")
 _LINEAR_BELOW = 0.01  # smaller divergences hardly matter, and on a logarithmic axis they would take most of the room
@@ -47,7 +47,7 @@ def curves(rows: Sequence[Measurement], title: str) -> Figure:
     return figure
 
 
-def kept_maps(rows: Sequence[Measurement], task: Task, title: str) -> Figure | None:
+def kept_maps(rows: Sequence[Measurement], task: BenchTask, title: str) -> Figure | None:
     """For each row that can tell, which positions each head of each block held. Each method starts a new line."""
     lines = []
     for curve in _by_curve([row for row in rows if row.kept is not None]):
@@ -141,7 +141,7 @@ def _set_axes(axes: Axes, panel: _Panel) -> None:
     axes.set_xscale("log")
     left, right = axes.get_xlim()
     axes.set_xlim(left / 1.15, right * 1.15)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if right > 5 * left else MaxNLocator(5))
     axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
     axes.xaxis.set_minor_formatter(NullFormatter())
     if panel.is_share:
@@ -157,7 +157,7 @@ def _set_axes(axes: Axes, panel: _Panel) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_map(axes: Axes, kept: KeptMap, task: Task) -> Any:
+def _draw_map(axes: Axes, kept: KeptMap, task: BenchTask) -> Any:
     heads = len(kept.blocks)
     extent = (0, len(task.context), heads, 0)
     image = axes.imshow(kept.shares, "Blues", aspect="auto", interpolation="nearest", vmin=0, vmax=1, extent=extent)
@@ -167,8 +167,8 @@ def _draw_map(axes: Axes, kept: KeptMap, task: Task) -> Any:
     axes.set_yticks(middles, map(str, named))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.tick_params(labelsize=8)
-    above = [1.03] * len(task.key_positions)
-    axes.plot(task.key_positions, above, "v", color="C3", ms=4, clip_on=False, transform=axes.get_xaxis_transform())
+    for position in task.key_positions:
+        axes.plot(position, 1.03, "v", color="C3", ms=4, clip_on=False, transform=axes.get_xaxis_transform())
     return image
 
 

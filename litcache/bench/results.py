@@ -9,7 +9,7 @@ from typing import Any
 
 from litcache.bench.measure import Measurement
 from litcache.bench.report import as_record
-from litcache.bench.tasks import Task
+from litcache.bench.tasks import BenchTask
 from litcache.errors import LitCacheError
 from litcache.files import replacing
 
@@ -36,7 +36,7 @@ class ResultFolder:
             temporary.write_text(text + "\n")
         return self.path / _JSON
 
-    def write_plots(self, title: str, rows: Sequence[Measurement], mapped: Task) -> list[Path]:
+    def write_plots(self, title: str, rows: Sequence[Measurement], mapped: BenchTask) -> list[Path]:
         """Returns those that it wrote."""
         if not self.can_plot:
             return []

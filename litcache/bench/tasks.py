@@ -42,7 +42,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Task:
+class BenchTask:
     """A context, which is all that a cache or a compressor sees before it has chosen what to keep."""
 
     kind: Literal["text", "passkeys", "questions"]
@@ -57,7 +57,7 @@ def texts_for(passkeys: int) -> int:
     return math.ceil(passkeys / KEYS_IN_A_TEXT)
 
 
-def passkey_tasks(tokenizer: Tokenizer, ids: list[int], length: int, passkeys: int, block_size: int) -> list[Task]:
+def passkey_tasks(tokenizer: Tokenizer, ids: list[int], length: int, passkeys: int, block_size: int) -> list[BenchTask]:
     """Passages from all over `ids` with several keys in each, as contexts of about `length` tokens."""
     count = texts_for(passkeys)
     tasks = []
@@ -71,7 +71,7 @@ def passkey_tasks(tokenizer: Tokenizer, ids: list[int], length: int, passkeys: i
 
 def question_tasks(
     tokenizer: Tokenizer, records: Sequence[QuestionRecord], max_new_tokens: int, block_size: int
-) -> list[Task]:
+) -> list[BenchTask]:
     """A task for each context, with all the questions about it."""
     by_context: dict[str, list[QuestionRecord]] = {}
     for record in records:
@@ -86,13 +86,13 @@ def question_tasks(
             Query(record.question, prompt[length:], record.answers, max_new_tokens)
             for record, prompt in zip(asked, prompts, strict=True)
         ]
-        tasks.append(Task("questions", prompts[0][:length], queries=queries))
+        tasks.append(BenchTask("questions", prompts[0][:length], queries=queries))
     return tasks
 
 
 def _passkey_task(
     tokenizer: Tokenizer, ids: list[int], length: int, depths: Sequence[float], block_size: int, rng: random.Random
-) -> Task:
+) -> BenchTask:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False)
 
@@ -121,7 +121,7 @@ def _passkey_task(
         key_positions.append(len(context) - 1)
         copied = place
     context += passage[copied:]
-    return Task("passkeys", context, ids[len(passage) :][:FOLLOWING_TOKENS], queries, key_positions)
+    return BenchTask("passkeys", context, ids[len(passage) :][:FOLLOWING_TOKENS], queries, key_positions)
 
 
 def _sentence_end(tokenizer: Tokenizer, passage: list[int], near: int) -> int:

@@ -8,7 +8,7 @@ from litcache.bench.questions import QuestionRecord, read_questions
 from litcache.bench.report import MarkdownTable
 from litcache.bench.results import ResultFolder
 from litcache.bench.settings import CacheSetting, in_groups
-from litcache.bench.tasks import FOLLOWING_TOKENS, Task, passkey_tasks, question_tasks, texts_for
+from litcache.bench.tasks import FOLLOWING_TOKENS, BenchTask, passkey_tasks, question_tasks, texts_for
 from litcache.cli import inputs, shared
 from litcache.cli.bench_options import BenchOptions, Sweep
 from litcache.cli.parser import Command
@@ -92,7 +92,7 @@ def _read_text(options: BenchOptions, questions: Sequence[QuestionRecord]) -> st
     return text
 
 
-def _text_tasks(session: Session, text: str, options: BenchOptions, needs_following: bool) -> list[Task]:
+def _text_tasks(session: Session, text: str, options: BenchOptions, needs_following: bool) -> list[BenchTask]:
     """The beginning of the text, and then passages of it with passkeys."""
     block_size = session.config.block_size
     count = _tokens_within_context(options.tokens, block_size)
@@ -103,12 +103,12 @@ def _text_tasks(session: Session, text: str, options: BenchOptions, needs_follow
     needed = (options.tokens or _MIN_TOKENS) + held_back
     if len(ids) < needed:
         reason = f", since a compressor is judged on the {held_back} that follow what it read" if held_back else ""
-        remedy = "Give more, or lower --tokens." if options.tokens else "Give more."
+        remedy = "Give a longer --text, or lower --tokens." if options.tokens else "Give a longer --text."
         raise LitCacheError(f"The text has only {len(ids)} tokens, and {needed} are needed{reason}. {remedy}")
     if len(ids) - held_back < count:
         count = len(ids) - held_back
         shared.report(f"The text is short, so {count} tokens are read.")
-    whole = Task("text", ids[:count], following=ids[count : count + FOLLOWING_TOKENS])
+    whole = BenchTask("text", ids[:count], following=ids[count : count + FOLLOWING_TOKENS])
     without_special = [token for token in ids if token != session.tokenizer.bos_id]  # each passage gets its own
     return [whole, *passkey_tasks(session.tokenizer, without_special, count, options.passkeys, block_size)]
 
