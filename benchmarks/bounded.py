@@ -51,6 +51,7 @@ def recomputed_perplexity(llm: LLM, ids: list[int], budget: int, stride: int = 5
 
 def quantised(llm: LLM, name: str, ids: list[int], runs: int = 5) -> None:
     """Prints the size, error and decoding speed of each type of stored keys and values."""
+    depth = min(4096, llm.model.max_seq_length - 65)
 
     def logprobs_and_bytes(kv_dtype: str) -> tuple[torch.Tensor, int]:
         memory = llm.model.set_kv_caches(kv_dtype=kv_dtype)
@@ -62,9 +63,11 @@ def quantised(llm: LLM, name: str, ids: list[int], runs: int = 5) -> None:
     speeds = {kind: [] for kind in kinds}
     for _ in range(runs):
         for kind, peer in peers.items():
-            reply = peer.complete(ids[:4096], max_new_tokens=65, ignore_eos=True)
+            reply = peer.complete(ids[:depth], max_new_tokens=65, ignore_eos=True)
             speeds[kind].append(reply.steps / reply.decode_seconds)
-    print("| kv_dtype | Of 16-bit bytes | KL divergence | Decode after 4,096 tokens, to 16-bit |\n|---|---|---|---|")
+    print(
+        f"| kv_dtype | Of 16-bit bytes | KL divergence | Decode after {depth:,} tokens, to 16-bit |\n|---|---|---|---|"
+    )
     for kind in kinds:
         ours, nbytes = logprobs_and_bytes(kind)
         divergence = F.kl_div(ours, exact, reduction="batchmean", log_target=True)

@@ -1,8 +1,10 @@
 """What test_parallel.py runs in several processes: `python on_ranks.py DEVICES FOLDER`. Each rank is its own oracle."""
 
 import sys
+import warnings
 from pathlib import Path
 
+import biased_keys
 import pytest
 import tiny
 import torch
@@ -92,6 +94,22 @@ def check_caches_and_saving(strategy):
                 assert_close(reader.model.step({1: [3, 4]})[1], writer.model.step({0: [3, 4]})[0], tolerance)
 
 
+def check_key_basis(strategy):
+    """With four ranks, two share each KV head. A file whose basis was not the reader's would warn."""
+    one, many = (biased_keys.load(kv_dtype="int8", layers=4) for _ in range(2))
+    many.distribute("cpu", DEVICES, generate_strategy=strategy)
+    ids = biased_keys.IDS[:21]
+    expected = tiny.uncached(one.model, [*ids, 3])
+    for writer, reader, path in ((many, one, "all-basis"), (one, many, f"{many.model.ranks.index}-basis")):
+        writer.memory.reset()
+        assert_close(writer.model.step({0: ids})[0], expected[:-1], 0.03)
+        writer.memory.save(0, FOLDER / path)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            reader.memory.load(1, FOLDER / path)
+        assert_close(reader.model.step({1: [3]})[1], expected[-1:], 0.03)
+
+
 def check_decoding(strategy):
     for draft in ({"draft": "ngram"}, {"draft": FOLDER / "hybrid", "draft_tokens": 3}):
         one, many = pair("hybrid", strategy, **draft)
@@ -123,7 +141,7 @@ def check_shares(strategy):
 
 
 for strategy in STRATEGIES:
-    for check in (check_logits, check_caches_and_saving, check_decoding, check_shares):
+    for check in (check_logits, check_caches_and_saving, check_key_basis, check_decoding, check_shares):
         check(strategy)
 check_users_code()
 print("passed", flush=True)

@@ -99,6 +99,10 @@ def test_rowwise_operators(native, dtype, size):
     check(native, "add", x, other)
     for heads, width in ((3, size), (1, 4 * size), (5, 2 * size)):
         check(native, "hadamard", torch.randn(9, heads, width))
+    for tokens in (1, 53):
+        heads, matrices = torch.randn(tokens, 6, size), torch.randn(2, size, size)
+        check(native, "transform_heads", heads, matrices)
+        check(native, "transform_heads", heads, matrices, torch.randn(2, size))
     check(native, "norm", x, weight, None, 1e-5, offset=1.0)
     check(native, "norm", x, weight, bias, 1e-5, centered=True)
     check(native, "rope", x, torch.randn(300, max(2, size // 4 * 2)), 3 * size)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from litcache.caches.basis import KeyBasis
 from litcache.caches.segment import Segment
 from litcache.caches.shard import HeadShard
 from litcache.errors import CacheError
@@ -46,6 +47,7 @@ class LayerSpec:
     part: int = 0  # tells apart the slots of a block that has several
     input_size: int = 0  # the width of the mixer's input
     formats: tuple[str, str] | None = None  # of keys and of values, if they are not `dtype`
+    key_basis: KeyBasis | None = field(default=None, compare=False, repr=False)  # if codes need one of their own
     movable_keys: bool = False  # whether a stored key can be moved to another position
     rope: RopeSpec | None = field(default=None, compare=False, repr=False)
     output_weight: Weight | None = field(default=None, compare=False, repr=False)  # projects the attention's output

@@ -7,7 +7,7 @@ from torch import Tensor
 from litcache import ops
 from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Marks, Ring, State
 from litcache.caches.store import Store
-from litcache.caches.tail import Side, allocate_tail, change_basis
+from litcache.caches.tail import Side, allocate_tail, change_basis, stored_keys, stored_queries
 from litcache.ops.tiles import whole_tiles
 
 # A ring's slack beyond its window is the most tokens that it can take at once, or take back.
@@ -40,7 +40,7 @@ def in_stored_basis(
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
     """Calls `attend` in the basis that keys and values are stored in, and brings its output back."""
-    q = change_basis(operators, layer, Side.KEYS, q)
-    k = change_basis(operators, layer, Side.KEYS, k)
+    q = stored_queries(operators, layer, q)
+    k = stored_keys(operators, layer, k)
     v = change_basis(operators, layer, Side.VALUES, v)
     return change_basis(operators, layer, Side.VALUES, attend(q, k, v))

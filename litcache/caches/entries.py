@@ -11,7 +11,7 @@ from torch import Tensor
 from litcache import ops
 from litcache.caches.base import State
 from litcache.caches.store import Store
-from litcache.caches.tail import Side, change_basis
+from litcache.caches.tail import Side, change_basis, given_keys
 from litcache.errors import CacheError
 from litcache.ops.attention import attention_weights
 
@@ -55,12 +55,12 @@ class Entries:
     @cached_property
     def keys(self) -> Tensor:
         """[heads, entries, size], with RoPE applied."""
-        return self._as_given(Side.KEYS)
+        return given_keys(self.layer, self._as_stored(Side.KEYS).transpose(0, 1)).transpose(0, 1)
 
     @cached_property
     def values(self) -> Tensor:
         """[heads, entries, size]."""
-        return self._as_given(Side.VALUES)
+        return change_basis(ops.REFERENCE, self.layer, Side.VALUES, self._as_stored(Side.VALUES))
 
     @cached_property
     def biases(self) -> Tensor:
@@ -146,9 +146,8 @@ class Entries:
             raise CacheError(f"Entries.{name} is not being kept. Set {flag} = True on your class.")
         return tensor
 
-    def _as_given(self, side: Side) -> Tensor:
-        stored = self._store.decode(side, 0, self._store.tail_entries(self.length)).float()
-        return change_basis(ops.REFERENCE, self.layer, side, stored)
+    def _as_stored(self, side: Side) -> Tensor:
+        return self._store.decode(side, 0, self._store.tail_entries(self.length)).float()
 
     def _blocks_of_tokens(self) -> list[slice]:
         tokens = self.queries.size(2)

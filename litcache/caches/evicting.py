@@ -10,7 +10,7 @@ from litcache import ops
 from litcache.caches.base import LayerSpec, Marks, Mutable, State
 from litcache.caches.dense import DenseKVCache
 from litcache.caches.entries import Entries
-from litcache.caches.tail import Side, allocate_tail, change_basis
+from litcache.caches.tail import allocate_tail, stored_queries
 from litcache.errors import CacheError, check_integer
 from litcache.ops.tiles import whole_tiles
 
@@ -62,7 +62,7 @@ class EvictingKVCache(DenseKVCache):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor) -> Tensor:
         if "queries" in state:
-            latest = change_basis(ops.REFERENCE, state.layer, Side.KEYS, q[-self.interval :])
+            latest = stored_queries(ops.REFERENCE, state.layer, q[-self.interval :])
             end = state.length + len(q)
             places = torch.arange(end - len(latest), end, device=q.device) % self.interval
             state["queries"][places] = latest.float()

@@ -2,6 +2,7 @@
 
 import json
 import operator
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor
 from litcache.caches.history import Compression, SequenceKey
 from litcache.caches.layout import Layout, TensorKey
 from litcache.caches.pool import Pool
+from litcache.caches.saved_basis import BasisChange, basis_parts
 from litcache.caches.saved_compression import read_segment, segment_tensors
 from litcache.caches.segment import Segment
 from litcache.caches.sequence import Checkpoint, SequenceState
@@ -24,7 +26,9 @@ from litcache.errors import CacheError, LitCacheError, first_line
 from litcache.files import replacing
 
 FORMAT = "litcache.cache"
-VERSION = 2  # a sequence that is not compressed is written as version 1
+VERSION = 2  # a sequence that is not compressed, and has no basis for its keys, is written as version 1
+
+_BASIS = "key_basis."
 
 
 class ModelIdentity(NamedTuple):
@@ -79,6 +83,7 @@ def _own_parts(sequence: SequenceState) -> dict[str, tuple[Tensor, Place]]:
         if state.segments and state.segments[0].is_compressed:
             prefix = _compressed_prefix(layout, slot)
             parts |= {prefix + name: (tensor, {}) for name, tensor in segment_tensors(state.segments[0]).items()}
+        parts |= {_basis_prefix(layout, slot) + name: part for name, part in basis_parts(state.layer).items()}
     return parts
 
 
@@ -96,9 +101,10 @@ def _write(sequence: SequenceState, tensors: dict[str, Tensor], path: Path, mode
     }
     if sequence.compression is not None:
         facts["compressed"] = {"length": sequence.compression.length, "method": sequence.compression.method}
+    has_basis = any(name.startswith(_BASIS) for name in tensors)
     metadata = {
         "format": FORMAT,
-        "version": "1" if sequence.compression is None else str(VERSION),
+        "version": "1" if sequence.compression is None and not has_basis else str(VERSION),
         "model": model.fingerprint,
         "cache": _describe_cache(sequence.layout),
         "sequence": json.dumps(facts),
@@ -152,6 +158,7 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: 
         if _checksum(metadata["sequence"], tensors) != metadata["crc32"]:
             raise ValueError("its checksum does not match")
         contents = _unpack(pool.layout, metadata["sequence"], tensors, path, model)
+        _change_basis(pool.layout, tensors, contents, path)
     except (SafetensorError, OSError, LookupError, ValueError, TypeError, RecursionError) as error:
         raise CacheError(
             f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
@@ -265,6 +272,26 @@ def _compressed_segments(layout: Layout, tensors: Mapping[str, Tensor], length: 
     return segments
 
 
+def _change_basis(layout: Layout, tensors: Mapping[str, Tensor], contents: _Contents, path: Path) -> None:
+    """Brings the contents' keys into the model's basis, in each slot where the file has another."""
+    changes = {}
+    for slot, driver in enumerate(layout.drivers):
+        prefix = _basis_prefix(layout, slot)
+        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        if change := BasisChange.needed(driver, own):
+            changes[slot] = change
+    for slot, change in changes.items():
+        change.change_tensors(slot, [contents.tensors, *(checkpoint.tensors for checkpoint in contents.checkpoints)])
+        if slot in contents.compressed:
+            contents.compressed[slot] = tuple(map(change.changed_segment, contents.compressed[slot]))
+    if changes:
+        warnings.warn(
+            f"{path} has its keys quantised in another basis than this model now uses, so they are rounded again, and "
+            "keep the error that they had. For the best accuracy, delete it and read the text afresh.",
+            stacklevel=2,
+        )
+
+
 def _name(layout: Layout, key: TensorKey) -> str:
     return f"layers.{_slot_name(layout, key.slot)}.{key.name}"
 
@@ -276,6 +303,10 @@ def _slot_name(layout: Layout, slot: int) -> str:
 
 def _compressed_prefix(layout: Layout, slot: int) -> str:
     return f"compressed.layers.{_slot_name(layout, slot)}."
+
+
+def _basis_prefix(layout: Layout, slot: int) -> str:
+    return f"{_BASIS}layers.{_slot_name(layout, slot)}."
 
 
 def _checkpoint_prefix(length: int) -> str:

@@ -172,6 +172,17 @@ class NativeOperators(Operators):
         self._emit("hadamard", out.view(len(x), -1), self._activation(x).view(len(x), -1), block)
         return out
 
+    def transform_heads(self, x: Tensor, matrices: Tensor, centres: Tensor | None = None) -> Tensor:
+        tokens, heads, size = x.shape
+        count = len(matrices)
+        fits = heads % count == 0 and _is_weight(matrices, count, size, size) and _is_weight(centres, count, size)
+        _require(fits, "transform_heads", x, matrices, centres)
+        if centres is not None:
+            centres = self._activation(centres)
+        out = self._new(tokens, heads * size)
+        self._emit("transform_heads", out, self._heads_side_by_side(x), self._activation(matrices), centres)
+        return out.view(x.shape)
+
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         fits = bias.shape == x.shape[-1:] and log_rate.ndim == 1 and x.size(-1) % log_rate.size(0) == 0
         _require(fits, "log_decay", x, log_rate, bias)

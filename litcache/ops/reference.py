@@ -173,6 +173,13 @@ class Operators:
             step *= 2
         return y.to(x.dtype)
 
+    def transform_heads(self, x: Tensor, matrices: Tensor, centres: Tensor | None = None) -> Tensor:
+        """(x - centre) @ matrix for each head of [tokens, heads, size]. With fewer of those, adjacent heads share."""
+        grouped = x.float().unflatten(1, (len(matrices), -1))
+        if centres is not None:
+            grouped = grouped - centres[:, None]
+        return torch.einsum("thgi,hio->thgo", grouped, matrices).flatten(1, 2).to(x.dtype)
+
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         """The delta rule's forget gate, in float32, with one rate for each head."""
         step: Tensor = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))

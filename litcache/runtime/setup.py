@@ -15,9 +15,12 @@ from litcache.caches.layout import Layout
 from litcache.caches.policies import WindowKVCache
 from litcache.caches.select import CacheChoice, DTypeChoice, select_formats, strategy_by_block, strategy_for_slot
 from litcache.caches.sharded import ShardedKVCache
+from litcache.caches.tail import Side
 from litcache.errors import CacheError, check_integer
+from litcache.model.layers import Norm
 from litcache.model.mixers import Mixer
 from litcache.model.network import Network
+from litcache.runtime.balancing import balanced_basis
 
 MAX_ENDLESS_LENGTH = 2**20  # beyond, float32 no longer resolves RoPE's angles
 
@@ -66,7 +69,13 @@ class CacheSetup:
 
     def layout(self, network: Network) -> Layout:
         """It is made again whenever the weights change, as they may have moved or been cast."""
-        layers = [self._describe(network, mixer, layer) for mixer in self._mixers for layer in mixer.caches]
+        slots = [(mixer, layer) for mixer in self._mixers for layer in mixer.caches]
+        layers = []
+        for (mixer, declared), strategy in zip(slots, self.strategies, strict=True):
+            layer = self._describe(network, mixer, declared)
+            if isinstance(strategy, DenseKVCache) and layer.codecs[Side.KEYS].bits:
+                layer = self._with_key_basis(network, mixer, layer)
+            layers.append(layer)
         return Layout(layers, self.strategies, self.max_length, network.weights_device)
 
     def checkpoint_bytes(self, network: Network) -> int:
@@ -133,6 +142,15 @@ class CacheSetup:
             rope=None if rope is None else RopeSpec(rope.frequencies, rope.amplitude, rope.long_after),
             output_weight=mixer.output_weight(layer),
         )
+
+    def _with_key_basis(self, network: Network, mixer: Mixer, layer: LayerSpec) -> LayerSpec:
+        projection = mixer.query_key_projection(layer)
+        if projection is None:
+            return layer
+        norm = getattr(network.transformer.h[layer.index], "norm_1", None)
+        horizon = max(network.config.block_size, self.max_length)
+        basis = balanced_basis(layer, projection, norm if isinstance(norm, Norm) else None, horizon, network.ranks)
+        return replace(layer, key_basis=basis)
 
     def _within_context(self, network: Network, strategy: KVCache, layer: LayerSpec) -> KVCache:
         """Past the trained context, no token may see another from further away than the model knows."""

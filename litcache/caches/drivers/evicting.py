@@ -16,7 +16,7 @@ from litcache.caches.policies import WindowKVCache
 from litcache.caches.segment import STORED_NAMES
 from litcache.caches.shard import Place
 from litcache.caches.store import Store
-from litcache.caches.tail import Side, Tail, change_basis, moved_keys
+from litcache.caches.tail import Side, Tail, given_queries, moved_keys, stored_keys
 from litcache.errors import CacheError
 from litcache.ops.table import SlotRows
 
@@ -86,7 +86,7 @@ class EvictingDriver(DenseDriver):
         """The latest interval. At its end, the rings of its queries and inputs are in order."""
         queries = state.get("queries")
         if queries is not None:
-            queries = change_basis(ops.REFERENCE, self.layer, Side.KEYS, queries)
+            queries = given_queries(self.layer, queries)
         return Observation(past - self.strategy.interval, queries, state.get("inputs"))
 
     def _next_stop(self, past: int) -> int:
@@ -127,4 +127,5 @@ class WindowDriver(EvictingDriver):
         super().keep(state, entries, kept)
         if self.layer.movable_keys and self.layer.rope is not None:
             moved = moved_keys(self.layer, state["sinks"], state.tail_offset)
-            Tail(state).encode(Side.KEYS, 0, change_basis(ops.REFERENCE, self.layer, Side.KEYS, moved))
+            stored = stored_keys(ops.REFERENCE, self.layer, moved.transpose(0, 1))
+            Tail(state).encode(Side.KEYS, 0, stored.transpose(0, 1))

@@ -89,6 +89,9 @@ class CausalSelfAttention(QKVMixer):
     def output_weight(self, layer: LayerSpec) -> Weight | None:
         return self.proj.matrix if isinstance(self.proj, Linear) else None
 
+    def query_key_projection(self, layer: LayerSpec) -> Linear | None:
+        return self.qkv if isinstance(self.qkv, Linear) and isinstance(self.norm_k, nn.Identity) else None
+
     def lora_roles(self) -> dict[str, list[LoRARole]]:
         roles = super().lora_roles()
         if self.gate is not None:  # checkpoints keep it in one module with the queries

@@ -46,6 +46,13 @@ class Mixer(Shardable):
         """The matrix that projects this attention slot's output, for methods that weigh a value by its effect."""
         return None
 
+    def query_key_projection(self, layer: LayerSpec) -> Linear | None:
+        """The layer whose first rows give this slot's queries, and whose next its keys, if only RoPE follows it.
+
+        With it, quantised keys get a basis that suits the weights.
+        """
+        return None
+
     def lora_roles(self) -> dict[str, list[LoRARole]]:
         """The roles of the rows of each `Linear`, by its name in the mixer. By default all are projections."""
         return {

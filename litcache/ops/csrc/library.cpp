@@ -5,6 +5,7 @@
 
 #include "adapters.h"
 #include "attention.h"
+#include "basis.h"
 #include "convolution.h"
 #include "delta.h"
 #include "experts.h"
@@ -58,6 +59,7 @@ constexpr Kernel kKernels[] = {
     kernel<EachRow<Rope>>("rope"),
     kernel<AddProduct>("add_product"),
     kernel<EachRow<Affine>>("affine"),
+    kernel<TransformHeads>("transform_heads"),
     kernel<PrefixAttention>("prefix_attention"),
 };
 
