@@ -58,7 +58,7 @@ def flip_a_bit(path):
         (lambda path: path.write_text("Dear diary"), "not a saved cache"),
         (flip_a_bit, "checksum"),
         (lambda path: rewrite(path, sequence="{}"), "checksum"),
-        (lambda path: rewrite(path, version="2"), "version 2.*Upgrade"),
+        (lambda path: rewrite(path, version="3"), "version 3.*Upgrade"),
         (lambda path: rewrite(path, format="pt"), "not a saved cache"),
         (Path.unlink, "no saved cache"),
     ],
