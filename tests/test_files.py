@@ -1,5 +1,6 @@
 """Reading text as people save it, flags as they type them, and writing that survives a kill."""
 
+import errno
 import io
 import json
 import os
@@ -71,7 +72,7 @@ def test_other_encodings_must_be_named(encoding):
 
 @pytest.mark.parametrize(
     ("data", "encoding", "message"),
-    [(b"a\0b\0", None, "not text"), (b"\xff", "utf-8", "not in utf-8"), (b"a", "hex", "no encoding 'hex'")],
+    [(b"a\0b\0", None, "has a NUL"), (b"\xff", "utf-8", "not in utf-8"), (b"a", "hex", "no encoding 'hex'")],
 )
 def test_what_is_not_text_is_refused(data, encoding, message):
     with pytest.raises(LitCacheError, match=message):
@@ -191,6 +192,20 @@ def test_saving_into_an_empty_folder_keeps_the_folder(tmp_path, tokenizer_dir, m
     llm.save(".")
     assert Path("config.json").exists() and not list(Path().glob(".*"))
     assert LLM.load(".").generate("Hi", max_new_tokens=3) == llm.generate("Hi", max_new_tokens=3)
+
+
+def test_saving_into_a_mount_point_moves_nothing_across_it(tmp_path, tokenizer_dir, monkeypatch):
+    mounted, replace = tmp_path / "mounted", Path.replace
+    mounted.mkdir()
+
+    def as_on_a_mount(source, target):
+        if mounted not in source.parents or mounted not in Path(target).parents:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_a_mount)
+    tiny.llm("dense", tokenizer_dir).save(mounted)
+    assert LLM.load(mounted).complete("Hi", max_new_tokens=1).token_ids
 
 
 def test_a_failed_write_changes_nothing(tmp_path):

@@ -51,8 +51,10 @@ def _recognised(data: bytes, source: str) -> str:
     )
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     max_chaos = _MAX_CHAOS if len(data) >= _MIN_JUDGED_BYTES else math.inf
-    if match is None or "\0" in str(match) or (match.encoding == _WINDOWS and match.chaos > max_chaos):
+    if match is None or (match.encoding == _WINDOWS and match.chaos > max_chaos):
         raise LitCacheError(f"{source} is not text in an encoding that can be recognised. {_REMEDY}")
+    if "\0" in str(match):
+        raise LitCacheError(f"{source} is not text, or is UTF-16 with no byte order mark: it has a NUL. {_REMEDY}")
     if match.encoding == _WINDOWS:
         warnings.warn(f"{source} is not Unicode, and is read as Windows-1252. {_REMEDY}", stacklevel=2)
     return str(match)
