@@ -1,5 +1,7 @@
 """The one delta-rule operator, and the layers around it, against fla-core's recurrences."""
 
+import dataclasses
+
 import oracles
 import pytest
 import tiny
@@ -7,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from tiny import assert_close
 
+from litcache.model.step import Step
 from litcache.ops.delta_rule import delta_rule
 
 GDN = oracles.fla_recurrence("gated_delta_rule", "naive_recurrent_gated_delta_rule")
@@ -64,7 +67,8 @@ def test_layer(variant, gate, activation, negative):
     write = layer.write(x).sigmoid().view(2, 37, 4, 6) if variant == "gdn2" else None
     y, _ = recurrence(variant, q.view(2, 37, 2, 10), k.view(2, 37, 2, 10), v.view(2, 37, 4, 6), decay, erase, write)
     y = F.rms_norm(y, (6,), layer.norm.weight, 1e-5).flatten(2) * activation(layer.gate(x))
-    assert_close(layer(x, None, model.mha, None), layer.proj(y))
+    step = dataclasses.replace(Step.whole(torch.zeros(2, 37, dtype=torch.int64)), mha=model.mha)
+    assert_close(layer(x, step), layer.proj(y))
 
 
 def test_gradients_reach_every_weight_even_with_caches_set(kind):

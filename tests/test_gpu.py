@@ -37,6 +37,7 @@ def test_segments_with_a_count_for_each_head():
     stores.check_ragged_store(GPUOperators(), counts, steps, ("float32", "float16"), "cuda")
 
 
+@needs_cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["dense", "hybrid", "recurrent"])
 def test_16_bit_steps_are_near_the_reference(name, dtype):
