@@ -14,7 +14,7 @@ from litcache.errors import LitCacheError, check_choice
 from litcache.files import as_path
 from litcache.generate.grammar import Schema
 from litcache.generate.job import Prompt
-from litcache.generate.options import GenerationOptions
+from litcache.generate.options import AdapterNames, GenerationOptions
 from litcache.generate.prefix import PinnedPrefix
 from litcache.generate.sampling import LogitsProcessor
 from litcache.gpt import GPT
@@ -58,6 +58,7 @@ class LLM:
         prefix_reuse: bool = True,
         checkpoint_bytes: int | None = None,
         revision: str | None = None,
+        adapters: Mapping[str, str | Path] | None = None,
     ) -> "LLM":
         """Loads a model, in eval mode.
 
@@ -90,6 +91,7 @@ class LLM:
             checkpoint_bytes: The budget for the checkpoints that let recurrent layers rewind. Defaults to an eighth
                 of the weights, and at least 192 MiB.
             revision: The branch, tag or commit of a model that is given by its Hugging Face id.
+            adapters: LoRAs by name, each a folder or Hugging Face id. A call chooses one, in place of `adapter`.
         """
         check_choice("distribute", distribute, ("auto", None))
         options = LoadOptions(
@@ -111,6 +113,7 @@ class LLM:
             prefix_reuse=prefix_reuse,
             checkpoint_bytes=checkpoint_bytes,
             revision=revision,
+            adapters=adapters,
         )
         llm = cls(Session(model, options))
         if distribute:
@@ -195,6 +198,7 @@ class LLM:
         template_kwargs: Mapping[str, Any] | None = None,
         logprobs: int | None = None,
         json_schema: Schema | None = None,
+        adapter: AdapterNames = None,
     ) -> Any:
         """The reply's text; for a batch or several samples, a list of them. Takes the arguments of `complete`.
 
@@ -219,10 +223,11 @@ class LLM:
             template_kwargs=template_kwargs,
             logprobs=logprobs,
             json_schema=json_schema,
+            adapter=adapter,
         )
         job = self.session.job(prompt, options)
         if not return_as_token_ids:
-            self.session.assets.require_tokenizer()
+            job.require_tokenizers()
         if stream:
             if not job.gives_one or return_as_token_ids:
                 raise LitCacheError(
@@ -253,6 +258,7 @@ class LLM:
         template_kwargs: Mapping[str, Any] | None = None,
         logprobs: int | None = None,
         json_schema: Schema | None = None,
+        adapter: AdapterNames = None,
     ) -> Any:
         """A `Completion`; for a batch or several samples, one list of them, with each prompt's samples together.
 
@@ -275,6 +281,8 @@ class LLM:
             template_kwargs: More variables for the chat template, such as enable_thinking.
             logprobs: Report each token's log-probability, and this many alternatives.
             json_schema: The reply is JSON that follows this schema: a dict, its JSON text, or a file.
+            adapter: The name of one of `load`'s adapters; for a batch, also a list with one for each prompt. None is
+                the model's default.
         """
         options = GenerationOptions(
             sys_prompt=sys_prompt,
@@ -293,6 +301,7 @@ class LLM:
             template_kwargs=template_kwargs,
             logprobs=logprobs,
             json_schema=json_schema,
+            adapter=adapter,
         )
         job = self.session.job(prompt, options)
         completions = list(self.session.completions(job))
@@ -304,6 +313,7 @@ class LLM:
         *,
         sys_prompt: str | None = None,
         raw: bool = False,
+        adapter: str | None = None,
         compress: CompressorChoice | None = None,
         keep: Keep | None = None,
     ) -> PinnedPrefix:
@@ -314,6 +324,7 @@ class LLM:
                 are taken as they are.
             sys_prompt: As in `complete`.
             raw: As in `complete`.
+            adapter: As in `complete`. Only prompts under the same adapter carry on from it.
             compress: Keep only a share of its keys and values, which is lossy: kvzip, snapkv, expected_attention,
                 keydiff, best, or the import path of a Compressor. With only `keep`, it is best.
             keep: The share that stays, 0.5 by default; or a list with one for each layer of full attention.
@@ -321,13 +332,14 @@ class LLM:
         compressor = None
         if compress is not None or keep is not None:
             compressor = choose_compressor("best" if compress is None else compress)
-        ids = self.session.prefix_ids(prompt, GenerationOptions(sys_prompt=sys_prompt, raw=raw, temperature=0))
-        return self.session.pin(ids, compressor, DEFAULT_KEEP if keep is None else keep)
+        options = GenerationOptions(sys_prompt=sys_prompt, raw=raw, temperature=0, adapter=adapter)
+        ids = self.session.prefix_ids(prompt, options)
+        return self.session.pin(ids, compressor, DEFAULT_KEEP if keep is None else keep, adapter)
 
     def save(self, out_dir: str | os.PathLike[str]) -> None:
         """Writes a new folder that `LLM.load` reads, and transformers too if it has the model's family.
 
-        Of a model with an adapter, it writes the adapter.
+        Of a model with an adapter, it writes the adapter. Named adapters are left out: they have their folders.
         """
         self.session.save(as_path(out_dir))
 

@@ -1,5 +1,7 @@
 """How a model is to be loaded and placed, as values that check themselves."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +37,7 @@ class LoadOptions:
     prefix_reuse: bool
     checkpoint_bytes: int | None
     revision: str | None
+    adapters: Mapping[str, str | Path] | None
 
     def __post_init__(self) -> None:
         check_choice("init", self.init, ("pretrained", "random"))
@@ -47,6 +50,18 @@ class LoadOptions:
             check_integer("draft_tokens", self.draft_tokens, 0, MAX_DRAFT)
         if self.draft_tokens and self.draft is None:
             raise LitCacheError("draft_tokens needs a drafter. Give draft too, such as 'ngram'.")
+        if self.adapters is not None and not _are_named_places(self.adapters):
+            raise LitCacheError(
+                f"adapters must be a dict from a name to a folder or Hugging Face id, such as {{'sql': 'out/sql'}}, "
+                f"not {repr(self.adapters)[:100]}."
+            )
+
+
+def _are_named_places(adapters: object) -> bool:
+    if not isinstance(adapters, Mapping):
+        return False
+    has_names = all(isinstance(name, str) and name.strip() for name in adapters)
+    return has_names and all(isinstance(place, str | os.PathLike) and place for place in adapters.values())
 
 
 @dataclass(frozen=True, kw_only=True)

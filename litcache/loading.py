@@ -4,14 +4,14 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from litcache.adapters import folder as adapter_folder
-from litcache.adapters import lora
+from litcache.adapters import lora, named
 from litcache.adapters.base import Adapter, BaseReference
 from litcache.adapters.folder import BASE_FOLDER
 from litcache.checkpoint.digest import FilesDigest, weights_digest
@@ -22,7 +22,7 @@ from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, 
 from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
 from litcache.checkpoint.weights import StoredWeights
-from litcache.errors import LitCacheError, check_number
+from litcache.errors import LitCacheError, check_number, suggestion
 from litcache.files import as_path, replacing, staging
 from litcache.gpt import GPT
 from litcache.model.config import Config
@@ -52,6 +52,7 @@ class LoadedModel:
         untrained: Whether the weights are random.
         stored: The matrices' values, until `realize` reads them. Till then, the model's are on the meta device.
         quantize: How the weights have been rounded, if they have.
+        named_assets: Each named adapter's own tokenizer, template and defaults, by its name.
     """
 
     model: GPT
@@ -62,6 +63,7 @@ class LoadedModel:
     adapter: Adapter | None = None
     stored: StoredWeights | None = None
     quantize: str | None = None
+    named_assets: dict[str, TextAssets] = field(default_factory=dict)
     _base_files: _BaseFiles | None = None
     _sampled: torch.Tensor | None = None  # values of the matrices, from when `source` was known to hold them
 
@@ -75,6 +77,7 @@ class LoadedModel:
         dtype: torch.dtype | None = None,
         adapter: str | Path | None = None,
         revision: str | None = None,
+        adapters: Mapping[str, str | Path] | None = None,
     ) -> "LoadedModel":
         """Finds and checks all the files, and reads all but the base's matrices. The arguments are `LLM.load`'s."""
         if revision is not None and (isinstance(name, Config) or is_on_disk(name) or is_built_in(name)):
@@ -102,7 +105,28 @@ class LoadedModel:
                 adapter_folder.adopt_vocabulary(opened, found.adapter_folder)
             else:
                 loaded.adapter = adapter_folder.attach_adapter(opened, found.adapter_folder, digest)
+        if adapters:
+            named.check_default_gives_way(model, loaded.adapter)
+        for adapter_name, place in (adapters or {}).items():
+            try:
+                folder = adapter_folder.find_adapter(place, token)
+                named.attach_named(opened, adapter_name, folder, digest)
+                loaded._add_named_assets(adapter_name, _read_assets(opened, folder, tokenizer_dir, token))
+            except LitCacheError as error:
+                raise LitCacheError(f"The adapter {adapter_name!r} cannot be loaded. {error}") from error
         return loaded
+
+    def assets_of(self, adapter: str | None) -> TextAssets:
+        """The tokenizer, template and defaults that go with a named adapter; for None, the model's."""
+        if adapter is None:
+            return self.assets
+        if adapter not in self.named_assets:
+            known = ", ".join(self.named_assets) or "none"
+            raise LitCacheError(
+                f"There is no adapter called {adapter[:100]!r}.{suggestion(adapter, self.named_assets)} "
+                f"Names are given with adapters= or --adapters when loading, and this model has: {known}."
+            )
+        return self.named_assets[adapter]
 
     def origin(self) -> WeightSamples:
         """What the fingerprint is made from: the whole model, with its weights as floats."""
@@ -184,6 +208,12 @@ class LoadedModel:
             raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
         if floats and self.quantize:
             raise LitCacheError(f"{action} needs the weights as floats. Load the model without quantize.")
+
+    def _add_named_assets(self, name: str, assets: TextAssets) -> None:
+        """Most adapters bring a copy of the base's tokenizer, which is large, so equal ones are kept once."""
+        files = assets.files()
+        equal = (other for other in (self.assets, *self.named_assets.values()) if other.files() == files)
+        self.named_assets[name] = next(equal, assets)
 
     def _ensure_base(self, folder: Path) -> BaseReference:
         """Says where an adapter's base is. One that is stored nowhere is first saved inside the adapter's folder."""

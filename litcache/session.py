@@ -1,5 +1,6 @@
 """A loaded model at work. `LLM`, the command line and the server are all written on this."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 
 from litcache.caches.remembered import with_remembered
 from litcache.caches.saved import LoadedCache
+from litcache.caches.select import CacheChoice
 from litcache.checkpoint.quantizing import BITS
 from litcache.compression.base import Compressor
 from litcache.compression.probes import Wording
@@ -54,7 +56,14 @@ class Session:
         dtype = weight_dtype(options.precision)
         is_random = options.init == "random"
         loaded = LoadedModel.open(
-            name, is_random, options.tokenizer_dir, options.access_token, dtype, options.adapter, options.revision
+            name,
+            is_random,
+            options.tokenizer_dir,
+            options.access_token,
+            dtype,
+            options.adapter,
+            options.revision,
+            options.adapters,
         )
         self._loaded = loaded
         self._lock = loaded.model.lock
@@ -62,14 +71,14 @@ class Session:
 
         context = self.config.block_size
         length = options.max_seq_length or context
-        if (tokenizer := loaded.assets.tokenizer) is not None:
-            encode = partial(tokenizer.encode, add_special_tokens=False)
-            loaded.model.wording = Wording(encode, partial(reply_opening, tokenizer))
+        of_adapters = {name: _wording(assets) for name, assets in loaded.named_assets.items()}
+        loaded.model.wording = _wording(loaded.assets)._replace(of_adapters=of_adapters)
         loaded.model.backend = options.backend
         loaded.model.threads = options.threads
         loaded.model.max_seq_length = min(length, context)
         self._endless_length = length if length > context else None  # for the window cache
         kv_cache, kv_budget = with_remembered(loaded.assets.generation_config, options.kv_cache, options.kv_budget)
+        _warn_of_other_caches(loaded, options, shared=(kv_cache, kv_budget))
         cache_options = CacheOptions(
             batch_size=options.batch_size,
             max_seq_length=self._endless_length,
@@ -94,6 +103,14 @@ class Session:
     @property
     def assets(self) -> TextAssets:
         return self._loaded.assets
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return list(self._loaded.named_assets)
+
+    def assets_of(self, adapter: str | None) -> TextAssets:
+        """The tokenizer, template and defaults that go with an adapter. An unknown name is refused."""
+        return self._loaded.assets_of(adapter)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -179,7 +196,7 @@ class Session:
 
     def job(self, prompt: Any, options: GenerationOptions, max_seq_length: int | None = None) -> Job:
         """The checked requests for a prompt or a batch. Given the `max_seq_length`, it does not wait for the lock."""
-        return Job(prompt, options, self.assets, self.config.vocab_size, max_seq_length or self.max_seq_length())
+        return Job(prompt, options, self.assets_of, self.config.vocab_size, max_seq_length or self.max_seq_length())
 
     def completions(self, job: Job) -> Iterator[Completion]:
         return self.loop.completions(job)
@@ -195,11 +212,11 @@ class Session:
 
     def prefix_ids(self, prompt: Any, options: GenerationOptions) -> list[int]:
         """The token ids that later prompts will begin with, if they carry on from this one."""
-        return beginning_of(prompt, options, self.assets, self.config.vocab_size, self.max_seq_length())
+        return beginning_of(prompt, options, self.assets_of, self.config.vocab_size, self.max_seq_length())
 
-    def pin(self, ids: list[int], compressor: Compressor | None, keep: Keep) -> PinnedPrefix:
+    def pin(self, ids: list[int], compressor: Compressor | None, keep: Keep, adapter: str | None) -> PinnedPrefix:
         with self._engine() as engine:
-            return PinnedPrefix(engine, engine.pin(ids, compressor, keep))
+            return PinnedPrefix(engine, engine.pin(ids, compressor, keep, adapter))
 
     def save(self, folder: Path) -> None:
         with self._lock:
@@ -256,3 +273,23 @@ class Session:
     def _check_cache_options(self, options: CacheOptions) -> None:
         """Refuses impossible ones before the weights are read, rather than at the first prompt."""
         CacheSetup(self._loaded.model, options).layout(self._loaded.model)
+
+
+def _warn_of_other_caches(loaded: LoadedModel, options: LoadOptions, shared: tuple[CacheChoice, int | None]) -> None:
+    """Names each adapter that alone would get another cache, because of the one that it was finetuned through."""
+    for name, assets in loaded.named_assets.items():
+        kv_cache, kv_budget = with_remembered(assets.generation_config, options.kv_cache, options.kv_budget)
+        if (kv_cache, kv_budget) != shared:
+            own = "the exact cache" if kv_cache is None else f"kv_cache={kv_cache!r} and kv_budget={kv_budget}"
+            warnings.warn(
+                f"The adapter {name!r} was finetuned with {own}, but all adapters share one kind of cache, and it is "
+                "another. Choose it with kv_cache and kv_budget.",
+                stacklevel=4,
+            )
+
+
+def _wording(assets: TextAssets) -> Wording:
+    if assets.tokenizer is None:
+        return Wording()
+    encode = partial(assets.tokenizer.encode, add_special_tokens=False)
+    return Wording(encode, partial(reply_opening, assets.tokenizer))

@@ -123,6 +123,17 @@ def check_decoding(strategy):
     assert len(set(ranks.collect(tuple(many.complete(IDS, max_new_tokens=5, temperature=1).token_ids)))) == 1
 
 
+def check_named_adapters(strategy):
+    one, many = pair("biased", strategy, adapters={name: FOLDER / f"named-{name}" for name in ("lora", "dora")})
+    options = {"adapter": ["lora", None, "dora"], "max_new_tokens": 3, "ignore_eos": True, "logprobs": 0}
+    actual, expected = (
+        torch.tensor([[token.logprob for token in reply.logprobs] for reply in llm.complete([IDS] * 3, **options)])
+        for llm in (many, one)
+    )
+    assert_close(actual, expected)
+    assert many.session.executor().identity("dora") == one.session.executor().identity("dora")
+
+
 def check_shares(strategy):
     one, many = pair("dense", strategy)
     for llm in (one, many):
@@ -143,5 +154,6 @@ def check_shares(strategy):
 for strategy in STRATEGIES:
     for check in (check_logits, check_caches_and_saving, check_key_basis, check_decoding, check_shares):
         check(strategy)
+    check_named_adapters(strategy)
 check_users_code()
 print("passed", flush=True)

@@ -20,6 +20,7 @@ from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
 from litcache.ops.library import Library, runnable_libraries
+from litcache.ops.low_rank import AdapterBank, LowRankUpdate
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS
@@ -123,6 +124,22 @@ def test_adapter_operators(native, rows, size):
     check(native, "affine", y, *torch.randn(2, 3 * size))
     check(native, "affine", y, torch.randn(3 * size))
     check(native, "attention", torch.randn(1, 4, rows, size), *torch.randn(2, 1, 2, 11, size), 0.3, None, False)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 5, 7), (8, 64, 96), (150, 37, 71)])
+def test_rows_with_their_own_adapters(native, rows, inputs, outputs):
+    def update(start, size, rank, is_dora=False):
+        affine = torch.randn(2, size) if is_dora else ()
+        return LowRankUpdate(start, torch.randn(rank, inputs), torch.randn(rank, size), 0.3 * rank, *affine)
+
+    by_adapter = [[update(0, outputs, 9)], [], [update(1, 2, 4, True), update(4, outputs - 5, 1)]]
+    bank = AdapterBank(by_adapter, inputs, outputs)
+    choices = torch.randint(3, (rows,))
+    for x in (torch.randn(rows, inputs), torch.randint(inputs, (rows,))):
+        y = torch.randn(rows, outputs)
+        assert_close(
+            native.adapt_rows(y.clone(), x, bank, choices), ops.REFERENCE.adapt_rows(y, x, bank, choices), 1e-5
+        )
 
 
 @each_type

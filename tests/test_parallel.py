@@ -53,6 +53,8 @@ def test_ranks_equal_one_process(devices, tmp_path):
     targets = ["embed_tokens", "q_proj", "v_proj", "o_proj", "in_proj_qkv", "out_proj", "down_proj"]
     settings = {"use_dora": True, "target_modules": targets, "modules_to_save": ["up_proj", "lm_head"]}
     train_in_peft(tmp_path / "biased", tmp_path / "dora", vocab_size=310, **settings)
+    train_in_peft(tmp_path / "biased", tmp_path / "named-dora", use_dora=True, target_modules=targets)
+    train_in_peft(tmp_path / "biased", tmp_path / "named-lora", r=3, target_modules="all-linear")
     out, _ = output(start(Path(__file__).with_name("on_ranks.py"), devices, tmp_path))
     assert out.count("passed") == devices
 

@@ -10,8 +10,10 @@ from litcache.adapters.base import Float32Module
 from litcache.adapters.lora import LowRank
 from litcache.checkpoint.sources import pieces
 from litcache.checkpoint.weights import StoredWeights
+from litcache.model.adapting import Mixable
 from litcache.model.layers import Embedding, Linear
 from litcache.model.recordable import recordable
+from litcache.ops.low_rank import LowRankUpdate
 from litcache.ops.packed import PANEL, Packed, as_weight
 
 
@@ -45,7 +47,7 @@ class LayerReader:
 
 
 @recordable
-class DoRA(Float32Module):
+class DoRA(Float32Module, Mixable):
     """The adapter of one layer: its LoRA, and then a gain for each output, which is magnitude / length.
 
     Args:
@@ -104,6 +106,13 @@ class DoRA(Float32Module):
     def for_inputs(self, columns: range, first: bool) -> "DoRA":
         """The adapter for a layer that keeps only these inputs. Ask while the layer still has all of them."""
         return DoRA(self.low_rank.for_inputs(columns, first), self._magnitudes(), self._reader, self._lengths())
+
+    def as_updates(self) -> list[LowRankUpdate]:
+        gains = self._gains().detach()
+        bias = getattr(self._reader.layer, "bias", None)
+        shifts = torch.zeros_like(gains) if bias is None else (1 - gains) * bias.detach()  # the bias is not scaled
+        updates = self.low_rank.as_updates()
+        return [update._replace(gains=gains[update.outputs], shifts=shifts[update.outputs]) for update in updates]
 
     def extra_repr(self) -> str:
         """Part of a saved cache's fingerprint."""

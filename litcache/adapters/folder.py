@@ -78,7 +78,7 @@ def named_base(name: str | Path, folder: Path) -> tuple[str | Path, str | None]:
 @torch.inference_mode(False)
 def attach_adapter(opened: OpenedModel, folder: Path, base_digest: FilesDigest | None) -> Adapter:
     """Attaches the adapter in a folder, with a warning if it was trained on weights with another digest."""
-    config, source = _open(folder)
+    config, source = open_adapter(folder)
     adapter: Adapter
     if config.get("format") == prefix.FORMAT:
         tensors = {name: source.read(name, 0, shape[0]) for name, shape in source.shapes.items()}
@@ -88,6 +88,13 @@ def attach_adapter(opened: OpenedModel, folder: Path, base_digest: FilesDigest |
     if SCALE_SETTING in config:
         check_number(f"In {folder / ADAPTER_CONFIG_FILE}, {SCALE_SETTING}", config[SCALE_SETTING], above=True)
         opened.model.mha.scale = config[SCALE_SETTING]
+    warn_if_base_differs(opened, folder, source, base_digest)
+    return adapter
+
+
+def warn_if_base_differs(
+    opened: OpenedModel, folder: Path, source: TensorSource, base_digest: FilesDigest | None
+) -> None:
     trained_on = source.metadata.get(DIGEST_ENTRY)
     if trained_on and base_digest and trained_on != base_digest.value:
         warnings.warn(
@@ -95,17 +102,17 @@ def attach_adapter(opened: OpenedModel, folder: Path, base_digest: FilesDigest |
             "Give the original base model, with this folder as the adapter.",
             stacklevel=1,
         )
-    return adapter
 
 
 def adopt_vocabulary(opened: OpenedModel, folder: Path) -> None:
     """Gives the config of a model that will never have values the vocabulary that the adapter would give it."""
-    config, source = _open(folder)
+    config, source = open_adapter(folder)
     if config.get("format") != prefix.FORMAT:
         opened.model.config = replace(opened.model.config, vocab_size=LoRAFile(opened, config, source).vocab_size)
 
 
-def _open(folder: Path) -> tuple[Mapping[str, Any], TensorSource]:
+def open_adapter(folder: Path) -> tuple[Mapping[str, Any], TensorSource]:
+    """An adapter's config, and its tensors, which are not read yet."""
     config = read_json_object(folder / ADAPTER_CONFIG_FILE)
     if config.get("format") != prefix.FORMAT and config.get("peft_type") != "LORA":
         raise LitCacheError(

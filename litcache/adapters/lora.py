@@ -18,9 +18,11 @@ from litcache.checkpoint.table import RowRun, TableEntry
 from litcache.checkpoint.weights import weight_table
 from litcache.errors import LitCacheError, suggestion
 from litcache.gpt import GPT
+from litcache.model.adapting import Mixable
 from litcache.model.layers import Embedding, Linear
 from litcache.model.mixers import Mixer
 from litcache.model.recordable import recordable
+from litcache.ops.low_rank import LowRankUpdate
 
 ROLES = ("query", "key", "value", "projection", "mlp", "head")
 
@@ -44,7 +46,7 @@ class Target(NamedTuple):
 
 
 @recordable
-class LowRank(Float32Module):
+class LowRank(Float32Module, Mixable):
     """The LoRA of one `Linear`, which has an update for each of the checkpoint's modules that are fused in it.
 
     An update is the first output that it changes, A (`down`), B transposed (`up`), and a scale.
@@ -106,6 +108,12 @@ class LowRank(Float32Module):
         for index, (start, scale) in enumerate(zip(self.starts, self.scales, strict=True)):
             yield start, getattr(self, f"down_{index}"), getattr(self, f"up_{index}"), scale
 
+    def as_updates(self) -> list[LowRankUpdate]:
+        return [
+            LowRankUpdate(start, down.detach().contiguous(), up.detach().contiguous(), scale)
+            for start, down, up, scale in self.updates()
+        ]
+
     def extra_repr(self) -> str:
         """Part of a saved cache's fingerprint."""
         return ", ".join(f"{start}: {scale:.6g}" for start, scale in zip(self.starts, self.scales, strict=True))
@@ -124,6 +132,10 @@ class EmbeddingLowRank(LowRank):
     def merged(self, weight: Tensor, first_row: int = 0) -> Tensor:
         ((_, down, up, scale),) = self.updates()
         return weight.float() + scale * down[:, first_row : first_row + len(weight)].T @ up
+
+
+def low_rank_class(target: Target) -> type[LowRank]:
+    return EmbeddingLowRank if target.is_embedding else LowRank
 
 
 @dataclass
@@ -151,12 +163,11 @@ class Pair:
 
     def attach(self, model: GPT, dropout: float) -> None:
         """Adds its updates to the adapters of our layers."""
-        adapter_class = EmbeddingLowRank if self.target.is_embedding else LowRank
         for rows, up in self.ups.items():
             layer = model.get_submodule(rows.target)
             adapter = layer.adapter
             if not isinstance(adapter, LowRank):
-                adapter = adapter_class(dropout).train(layer.training)
+                adapter = low_rank_class(self.target)(dropout).train(layer.training)
                 layer.adapter = adapter
             adapter.attach(rows.start, self.down, up, self.scale)
 

@@ -21,6 +21,7 @@ from litcache.checkpoint.sources import TensorSource
 from litcache.checkpoint.weights import EMBEDDING, HEAD, listed, name_in_table, weight_table
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
+from litcache.model.adapting import Mixable
 from litcache.model.layers import Embedding, Linear
 
 _LORA_KEY = re.compile(r"(?P<module>.+)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.default)?(\.weight)?")
@@ -78,15 +79,22 @@ class LoRAFile:
     def attach(self) -> LoRA:
         """Changes the model. Everything is checked first."""
         model = self._opened.model
-        tensors = self._read_whole_tensors()
-        pairs = {name: self._read_pair(name) for name in self._targeted_modules()}
+        tensors = self.read_whole_tensors()
+        pairs = self.read_pairs()
         replaced = Replaced({name: self._entries[name] for name in tensors}, self._saved_modules, self._settings.bias)
         if tensors:
             replace_weights(self._opened, replaced, tensors, self.vocab_size, self._stays_tied)
         lora = LoRA(model, pairs, self._known, self._settings.dropout, replaced)
         if self._settings.use_dora:
-            _add_magnitudes(self._opened, pairs)
+            attached = {name: module for name, module in model.named_modules() if isinstance(module, LowRank)}
+            low_ranks = {name.removesuffix(".adapter"): module for name, module in attached.items()}
+            for name, dora in with_magnitudes(self._opened, pairs, low_ranks).items():
+                model.get_submodule(name).adapter = dora
         return lora
+
+    def read_pairs(self) -> dict[str, Pair]:
+        """The LoRA of each adapted module, by the layout's name for it."""
+        return {name: self._read_pair(name) for name in self._targeted_modules()}
 
     def _layout_name(self, name: str) -> str | None:
         """The layout's name for one in the file, or None for a part that is skipped, as the base's is."""
@@ -156,7 +164,7 @@ class LoRAFile:
             raise LitCacheError(f"{key} in {self._folder} is of type {self._source.dtypes[key]}. Save it as floats.")
         return self._source.read(key, 0, self._source.shapes[key][0])
 
-    def _read_whole_tensors(self) -> dict[str, Tensor]:
+    def read_whole_tensors(self) -> dict[str, Tensor]:
         """Reads the tensors that replace the base's, and leaves out mere copies of them."""
         tensors = {}
         for name, key in (self._base_values | self._copies).items():
@@ -241,14 +249,18 @@ class LoRAFile:
         return LitCacheError(f"{self._folder} has {key}, for which this model has no place. {_CHECK_THE_MODEL}")
 
 
-def _add_magnitudes(opened: OpenedModel, pairs: Mapping[str, Pair]) -> None:
-    """Turns the LoRA of each adapted layer into a DoRA."""
+def with_magnitudes(
+    opened: OpenedModel, pairs: Mapping[str, Pair], low_ranks: Mapping[str, LowRank]
+) -> dict[str, Mixable]:
+    """The LoRAs of our layers, by the layers' names, each turned into a DoRA if its pairs have magnitudes."""
     by_layer: dict[str, dict[int, nn.Parameter]] = {}
     for pair in pairs.values():
         for rows, magnitude in pair.magnitudes.items():
             by_layer.setdefault(rows.target, {})[rows.start] = magnitude
+    parts: dict[str, Mixable] = dict(low_ranks)
     for name, magnitudes in by_layer.items():
         layer = opened.model.get_submodule(name)
-        assert isinstance(layer, Linear | Embedding) and isinstance(layer.adapter, LowRank)
+        assert isinstance(layer, Linear | Embedding)
         reader = LayerReader(layer, stored_name(opened.model, f"{name}.weight"), opened.stored)
-        layer.adapter = DoRA(layer.adapter, magnitudes, reader)
+        parts[name] = DoRA(low_ranks[name], magnitudes, reader)
+    return parts

@@ -27,6 +27,7 @@ from litcache.files import replacing
 
 FORMAT = "litcache.cache"
 VERSION = 2  # a sequence that is not compressed, and has no basis for its keys, is written as version 1
+ADAPTER_MARK = "+lora:"  # in a fingerprint, before the digest of a named adapter
 
 _BASIS = "key_basis."
 
@@ -45,6 +46,7 @@ class LoadedCache(NamedTuple):
     tokens: list[int]
     note: bytes
     compression: Compression | None
+    adapter: str | None
 
 
 def save(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: Ranks, note: bytes = b"") -> None:
@@ -179,7 +181,19 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: 
             sequence.checkpoints[checkpoint.length] = checkpoint
             pool.touch_checkpoint(sequence, checkpoint.length)
     note = tensors["note"].numpy().tobytes() if "note" in tensors else b""
-    return LoadedCache(list(contents.tokens), note, sequence.compression)
+    return LoadedCache(list(contents.tokens), note, sequence.compression, model.adapter)
+
+
+def adapter_digest_in(path: Path) -> str | None:
+    """The digest of the named adapter that computed a file's sequence. None also for a file that `load` refuses."""
+    if not path.is_file():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            fingerprint: str = (file.metadata() or {}).get("model", "")
+    except (SafetensorError, OSError):
+        return None
+    return fingerprint.partition(ADAPTER_MARK)[2] or None
 
 
 def cache_description(path: Path) -> str:

@@ -27,7 +27,7 @@ _OWN_FLAGS = ("kv_cache", "kv_budget", "kv_dtype", "max_seq_length", "batch_size
 def main(argv: Sequence[str]) -> None:
     command = Command("bench", "Measure what each cache and compressor costs in memory, speed and quality.")
     command.add("What to measure", BenchOptions)
-    shared.add_model_options(command, skip=_OWN_FLAGS)
+    shared.add_model_options(command, skip=(*_OWN_FLAGS, "adapters"))
     command.parse(argv)
     options = BenchOptions(**command.arguments(BenchOptions))
     check_integer("passkeys", options.passkeys, 0, _MAX_PASSKEYS)

@@ -18,12 +18,13 @@ from litcache.generate.options import GenerationOptions
 from litcache.session import Session
 
 _HELP = """\
-/undo       Take back your last message and its reply.
-/retry      Reply to your last message again.
-/clear      Start a new conversation.
-/save FILE  Write the conversation, with its cache.
-/load FILE  Go on with a saved conversation.
-/exit       Leave; so does Ctrl-D. Ctrl-C stops a reply.
+/undo          Take back your last message and its reply.
+/retry         Reply to your last message again.
+/clear         Start a new conversation.
+/adapter NAME  Go on with one of --adapters; with no name, with the default.
+/save FILE     Write the conversation, with its cache.
+/load FILE     Go on with a saved conversation.
+/exit          Leave; so does Ctrl-D. Ctrl-C stops a reply.
 Begin a message with // to send one that begins with /."""
 
 
@@ -43,6 +44,7 @@ class Chat:
             "/undo": self._undo,
             "/retry": self._retry,
             "/clear": self._clear,
+            "/adapter": self._adapter,
             "/save": self._save,
             "/load": self._load,
             "/help": lambda _: shared.report(_HELP),
@@ -52,7 +54,7 @@ class Chat:
         """Carries out a command, or replies to a message."""
         name, _, argument = line.strip().partition(" ")
         if name in self.commands:
-            if argument and name not in ("/save", "/load"):
+            if argument and name not in ("/adapter", "/save", "/load"):
                 raise LitCacheError(f"{name} takes nothing after it.")
             self.commands[name](argument.strip())
         elif name.startswith("/") and name[1:].isalpha():
@@ -130,6 +132,25 @@ class Chat:
         self._pin.cover(self._opening)  # a loaded conversation may have had another
         shared.report("Started a new conversation.")
 
+    def _adapter(self, name: str) -> None:
+        """The next reply reads the whole conversation again, since the cache is the other adapter's."""
+        earlier = self._options
+        self._use_adapter(name or None)
+        try:
+            self._pin.cover([message for message in self._messages[:1] if message["role"] == "system"])
+        except LitCacheError:
+            self._options = self._pin.options = earlier
+            raise
+        self._report_adapter()
+
+    def _use_adapter(self, name: str | None) -> None:
+        require_template(self._session, name)
+        self._options = self._pin.options = replace(self._options, adapter=name)
+
+    def _report_adapter(self) -> None:
+        name = self._options.adapter
+        shared.report("Going on with no named adapter." if name is None else f"Going on with the adapter {name}.")
+
     def _save(self, name: str) -> None:
         if not name:
             raise LitCacheError("Name the file: /save FILE")
@@ -147,12 +168,20 @@ class Chat:
         if not name:
             raise LitCacheError("Name the file: /load FILE")
         with self._pin.as_saved_in(_typed_path(name)):
-            note = self._session.load_cache(_typed_path(name)).note
-            if not note:
+            loaded = self._session.load_cache(_typed_path(name))
+            if not loaded.note:
                 raise LitCacheError(f"{name} has a cache but no messages. Only files from /save hold a conversation.")
-        self._messages = parse_json(note.decode(), name)
+        self._messages = parse_json(loaded.note.decode(), name)
+        if loaded.adapter != self._options.adapter:
+            self._use_adapter(loaded.adapter)
+            self._report_adapter()
         shared.report(f"Loaded {len(self._messages)} messages. The last was:\n{self._messages[-1]['content']}")
         self._pin.report_if_uncovered(self._messages)
+
+
+def require_template(session: Session, adapter: str | None) -> None:
+    if not session.assets_of(adapter).require_tokenizer().chat_template:
+        raise LitCacheError("This model has no chat template. Choose an instruction model, or use `litcache generate`.")
 
 
 def _typed_path(name: str) -> Path:
@@ -183,8 +212,7 @@ def main(argv: Sequence[str]) -> None:
     command.parse(argv)
     options = shared.generation_options(command)
     session = shared.load_session(command)
-    if not session.tokenizer.chat_template:
-        raise LitCacheError("This model has no chat template. Choose an instruction model, or use `litcache generate`.")
+    require_template(session, shared.chosen_adapter(command))
     chat = Chat(session, options)
     for line in _lines([*chat.commands, "/exit"]):
         if line.strip() in ("/exit", "/quit"):

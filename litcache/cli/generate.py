@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -82,6 +83,8 @@ def main(argv: Sequence[str]) -> None:
     expect_processes(_process_count(command))
     io = InputAndOutput(**command.arguments(InputAndOutput))
     options = shared.generation_options(command)
+    if command.values["adapters"] and options.adapter is None:
+        warnings.warn("None of --adapters is used. Choose one with --adapter NAME.", stacklevel=1)
     if options.logprobs is not None and not io.json:
         raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
     if io.prompt_cache is not None and not command.values["prefix_reuse"]:

@@ -22,7 +22,7 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 _MAPPING = """JSON such as '{"name": false}'"""
 _BOOLEANS = ("true", "false", "yes", "no")
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,100}")
-_STRUCTURED = {"kv_dtype": list, "json_schema": dict}  # text options that a YAML file may also give in this form
+_STRUCTURED = {"kv_dtype": list, "json_schema": dict, "adapters": dict}  # text that YAML may also give in this form
 
 
 class _Parser(ArgumentParser):

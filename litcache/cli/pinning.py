@@ -23,7 +23,7 @@ class SystemPromptPin:
 
     def __init__(self, session: Session, options: GenerationOptions) -> None:
         self._session = session
-        self._options = options
+        self.options = options
         self._budget = _budget_of_plain_window(session)
         self._pinned = SINKS
 
@@ -67,7 +67,7 @@ class SystemPromptPin:
         if not opening:
             return 0
         try:
-            return len(self._session.prefix_ids(opening, self._options))
+            return len(self._session.prefix_ids(opening, self.options))
         except PromptTooLongError as error:
             raise LitCacheError(f"The system prompt is too long. {error}") from None
 

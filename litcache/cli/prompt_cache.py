@@ -46,12 +46,12 @@ class DocumentCompression:
     def apply(self, session: Session, job: Job, document: str, loaded: LoadedCache | None) -> bool:
         """Compresses the prompt's document, unless the `loaded` file holds just that. Returns whether it did."""
         ids = session.prefix_ids(document, job.options)
-        prompt = next(iter(job)).tokens
-        ids = ids[: common_length(ids, prompt[:-1])]
-        if loaded is not None and self._is_in(loaded, ids):
+        request = next(iter(job))
+        ids = ids[: common_length(ids, request.tokens[:-1])]
+        if loaded is not None and loaded.adapter == request.adapter and self._is_in(loaded, ids):
             return False
         start = time.perf_counter()
-        prefix = session.pin(ids, self._compressor, self._keep)
+        prefix = session.pin(ids, self._compressor, self._keep, request.adapter)
         seconds = time.perf_counter() - start
         shared.report(
             f"[{prefix.length} tokens read and compressed to {prefix.nbytes / 1e6:.1f} MB in {seconds:.2f} s]"
@@ -105,7 +105,9 @@ class PromptCache:
 
     def _keep_if_worth_more(self, loaded: LoadedCache, job: Job) -> None:
         length = len(loaded.tokens)
-        if loaded.note:
+        if loaded.adapter != job.options.adapter:
+            self._only_read("was saved under another adapter, so it is not used, and is left as it is.")
+        elif loaded.note:
             self._only_read("holds a chat, so it is only read.")
         elif length > 2 * next(iter(job)).prompt_length + job.options.max_new_tokens:
             self._only_read(

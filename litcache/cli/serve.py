@@ -52,6 +52,8 @@ def main(argv: Sequence[str]) -> None:
     shared.add_model_options(command)
     command.parse(argv)
     options = ServerOptions(**command.arguments(ServerOptions))
+    if (name := shared.chosen_adapter(command)) is not None:
+        raise LitCacheError(f"On the server a request chooses {name!r} by its model name. Give --adapter a path.")
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise LitCacheError("The server needs FastAPI and uvicorn: pip install 'litcache[serve]'")
 

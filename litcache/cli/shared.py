@@ -1,25 +1,55 @@
 """What the commands that decode have in common."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from litcache.api import LLM
 from litcache.cli.parser import Command
 from litcache.devices import choose_device
+from litcache.errors import LitCacheError
 from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Completion
 from litcache.ranks import is_first_process
 from litcache.session import Session
 
 
+@dataclass
+class AdapterFlags:
+    """These options load several LoRAs on one model.
+
+    Args:
+        adapters: NAME=PATH, where the path is a LoRA's folder or Hugging Face id. In generate and chat, --adapter NAME
+            chooses one; on the server, a request's model name does.
+    """
+
+    adapters: str | Sequence[str] | None = None
+
+    def by_name(self) -> dict[str, str]:
+        """As `LLM.load` takes them. A YAML file may give that form too."""
+        given: Any = self.adapters or []
+        if isinstance(given, dict):
+            return given
+        places: dict[str, str] = {}
+        for entry in [given] if isinstance(given, str) else given:
+            name, _, place = str(entry).partition("=")
+            if not name or not place:
+                raise LitCacheError(f"--adapters takes NAME=PATH, such as sql=out/sql, not {str(entry)[:100]!r}.")
+            if name in places:
+                raise LitCacheError(f"--adapters has the name {name!r} twice. Give each adapter its own.")
+            places[name] = place
+        return places
+
+
 def add_decoding_options(command: Command, skip: Iterable[str] = ()) -> None:
-    command.add("Decoding", LLM.complete, skip={"logits_processor", *skip})
+    command.add("Decoding", LLM.complete, skip={"logits_processor", "adapter", *skip})
 
 
 def add_model_options(command: Command, skip: Iterable[str] = (), several_devices: bool = False) -> None:
-    command.add("Model and caches", LLM.load, skip={"distribute", *skip})
+    command.add("Model and caches", LLM.load, skip={"distribute", "adapters", *skip})
+    if "adapters" not in skip:
+        command.add("Named adapters", AdapterFlags)
     others = ("devices", "generate_strategy", "num_nodes") if several_devices else ()
     command.add("Devices", LLM.distribute, only=("accelerator", *others))
 
@@ -28,13 +58,26 @@ def generation_options(command: Command) -> GenerationOptions:
     """The decoding flags, checked before a model is fetched."""
     arguments = command.arguments(LLM.complete)
     arguments.pop("prompt", None)
-    return GenerationOptions(**arguments)
+    return GenerationOptions(**arguments, adapter=chosen_adapter(command))
+
+
+def _named_adapters(command: Command) -> dict[str, str]:
+    return AdapterFlags(command.values.get("adapters")).by_name()
+
+
+def chosen_adapter(command: Command) -> str | None:
+    """The name that --adapter gives, if it is one of --adapters. Otherwise that flag is a path."""
+    given: str | None = command.values["adapter"]
+    return given if given in _named_adapters(command) else None
 
 
 def load_session(command: Command, **options: Any) -> Session:
     """Loads and places the model. The flags have the names and defaults of `LLM`'s arguments."""
     choose_device(command.values["accelerator"])
     given = command.arguments(LLM.load)
+    given["adapters"] = _named_adapters(command)
+    if chosen_adapter(command) is not None:
+        given["adapter"] = None
     llm = LLM.load(command.values["model"], distribute=None, **given, **options)
     llm.distribute(**command.arguments(LLM.distribute))
     caches = llm.session.loop.cache_options

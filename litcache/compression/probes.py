@@ -1,6 +1,6 @@
 """Tokens that a compressor feeds after a sequence, to see what they attend to."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from litcache.errors import CacheError
@@ -26,6 +26,10 @@ class Wording(NamedTuple):
 
     encode: Callable[[str], list[int]] = lambda text: []
     reply_opening: Callable[[], list[int]] = list
+    of_adapters: Mapping[str, "Wording"] = {}  # a named adapter may have its own tokenizer and template
+
+    def under(self, adapter: str | None) -> "Wording":
+        return self if adapter is None else self.of_adapters.get(adapter, self)
 
 
 class ProbeContext(NamedTuple):

@@ -79,6 +79,11 @@ def _choose_method(loaded: LoadedModel, given: MethodArgs) -> str:
     else:
         method = "full" if loaded.untrained else "lora"
     loaded.require_whole(f"Finetuning by the method {method}", floats=method == "full" or loaded.source is None)
+    if loaded.named_assets and method != "lora":
+        raise LitCacheError(
+            f"The method {method} would change the model under its named adapters. Train a LoRA, or load the model "
+            "without adapters."
+        )
     if loaded.adapter is not None and loaded.adapter.method != method:
         raise LitCacheError(
             f"This model has an adapter of method {loaded.adapter.method}, so it cannot train {method}. "

@@ -1,7 +1,7 @@
 """From prompts and their options to requests. Everything is checked before anything is computed."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from litcache.errors import LitCacheError, PromptTooLongError, is_integer, token
 from litcache.generate.grammar import Grammar
 from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Request
-from litcache.generate.sampling import Sampler
+from litcache.generate.sampling import Sampler, Sampling
 from litcache.text.assets import TextAssets
 from litcache.text.messages import Message
 from litcache.text.openings import shared_beginning
@@ -18,6 +18,7 @@ from litcache.text.prompts import Encoded, encode_prompt
 from litcache.text.streaming import TextStream
 
 Prompt = str | Sequence[Message] | Sequence[int] | Tensor
+AssetsOf = Callable[[str | None], TextAssets]  # from an adapter's name; it refuses an unknown one
 
 
 def is_single(prompt: Any) -> bool:
@@ -38,40 +39,58 @@ def _as_list(prompt: Any) -> Any:
 
 
 def beginning_of(
-    prompt: Any, options: GenerationOptions, assets: TextAssets, vocab_size: int, max_seq_length: int
+    prompt: Any, options: GenerationOptions, assets_of: AssetsOf, vocab_size: int, max_seq_length: int
 ) -> list[int]:
     """The ids that later prompts begin with, if they carry on from this one. Ids are taken as they are."""
     prompt = _as_list(prompt)
     if not is_single(prompt):
         raise LitCacheError("prefill takes one prompt, not a batch. Call it for each.")
-    ids = next(iter(Job(prompt, options, assets, vocab_size, max_seq_length))).tokens  # checks it as any prompt
+    job = Job(prompt, options, assets_of, vocab_size, max_seq_length)  # checks it as any prompt
+    ids = next(iter(job)).tokens
     if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
         ids = shared_beginning(
-            assets.require_tokenizer(), prompt, options.sys_prompt, options.raw, options.template_kwargs, max_seq_length
+            job.assets.require_tokenizer(),
+            prompt,
+            options.sys_prompt,
+            options.raw,
+            options.template_kwargs,
+            max_seq_length,
         )
     if not ids:
         raise LitCacheError("The text is too short to prefill: its only token may merge with what follows.")
     return ids
 
 
+class _AdapterSetup(NamedTuple):
+    """What a call's options come to under one adapter, which may have its own tokenizer and defaults."""
+
+    name: str | None
+    assets: TextAssets
+    sampling: Sampling
+    grammar: Grammar | None
+
+
 class Job:
-    """The prompts of one call, with their options. Iterating makes the requests: each prompt's samples in turn."""
+    """The prompts of one call, with their options. Iterating makes the requests: each prompt's samples in turn.
+
+    Attributes:
+        assets: Those of the first prompt's adapter.
+    """
 
     def __init__(
-        self, prompt: Any, options: GenerationOptions, assets: TextAssets, vocab_size: int, max_seq_length: int
+        self, prompt: Any, options: GenerationOptions, assets_of: AssetsOf, vocab_size: int, max_seq_length: int
     ) -> None:
         self.options = options
-        self.assets = assets
         self.vocab_size = vocab_size
         self.max_seq_length = max_seq_length
-        self._sampling = options.sampling(assets.generation_config)
-        if options.stops:
-            assets.require_tokenizer()
-        self._grammar = Grammar.of(options.schema, assets, vocab_size) if options.schema else None
-
         prompt = _as_list(prompt)
         self._batched = not is_single(prompt)
         self._prompts: Sequence[Any] = prompt if self._batched else [prompt]
+        names = self._adapter_names()
+        setups = {name: self._set_up(name, assets_of(name)) for name in dict.fromkeys(names)}
+        self._setups = [setups[name] for name in names]
+        self.assets = self._setups[0].assets
+
         # Every prompt is checked now. The ids of a batch are not kept but made again when needed: it may be very long.
         self._only_prompt: Encoded | None = None
         if self._batched:
@@ -88,50 +107,78 @@ class Job:
         """Whether the caller expects one reply, rather than a list."""
         return not self._batched and self.options.num_samples == 1
 
+    def require_tokenizers(self) -> None:
+        """Refuses a job some of whose replies would have no text."""
+        for setup in self._setups:
+            setup.assets.require_tokenizer()
+
     def __iter__(self) -> Iterator[Request]:
         for index in range(len(self._prompts)):
             encoded = self._only_prompt or self._encode(index)
             for sample in range(self.options.num_samples):
-                yield self._request(encoded, sample)
+                yield self._request(encoded, sample, self._setups[index])
 
-    def _request(self, prompt: Encoded, sample: int) -> Request:
+    def _adapter_names(self) -> Sequence[str | None]:
+        """One for each prompt."""
+        given = self.options.adapter
+        if given is None or isinstance(given, str):
+            return [given] * len(self._prompts)
+        if not self._batched:
+            raise LitCacheError("A list of adapters goes with a list of prompts. For one prompt, give one name.")
+        if len(given) != len(self._prompts):
+            raise LitCacheError(
+                f"adapter has {len(given)} names for {len(self._prompts)} prompts. Give one name, or one for each."
+            )
+        return given
+
+    def _set_up(self, name: str | None, assets: TextAssets) -> _AdapterSetup:
         options = self.options
-        grammar = None if self._grammar is None else self._grammar.copy()
+        sampling = options.sampling(assets.generation_config)
+        if options.stops:
+            assets.require_tokenizer()
+        grammar = Grammar.of(options.schema, assets, self.vocab_size) if options.schema else None
+        return _AdapterSetup(name, assets, sampling, grammar)
+
+    def _request(self, prompt: Encoded, sample: int, setup: _AdapterSetup) -> Request:
+        options = self.options
+        grammar = None if setup.grammar is None else setup.grammar.copy()
+        seed = self._seed(setup.sampling)
         return Request(
             tokens=list(prompt.ids),
             boundaries=prompt.boundaries,
             max_length=min(len(prompt.ids) + options.max_new_tokens, self.max_seq_length),
-            stop_ids=() if options.ignore_eos else self.assets.stop_ids,
-            sampler=Sampler(self._sampling, self._seed(), sample, options.logits_processor, grammar, options.penalties),
-            text=self._text_stream(prompt),
+            adapter=setup.name,
+            stop_ids=() if options.ignore_eos else setup.assets.stop_ids,
+            sampler=Sampler(setup.sampling, seed, sample, options.logits_processor, grammar, options.penalties),
+            text=self._text_stream(prompt, setup.assets),
             alternatives=options.logprobs,
         )
 
-    def _text_stream(self, prompt: Encoded) -> TextStream | None:
-        if self.assets.tokenizer is None:
+    def _text_stream(self, prompt: Encoded, assets: TextAssets) -> TextStream | None:
+        if assets.tokenizer is None:
             return None
         context = prompt.ids if prompt.continued else ()
-        return TextStream(self.assets.tokenizer, self.options.stops, context, self.options.keep_special)
+        return TextStream(assets.tokenizer, self.options.stops, context, self.options.keep_special)
 
-    def _seed(self) -> int:
+    def _seed(self, sampling: Sampling) -> int:
         """Without a seed, a sampled reply draws one from PyTorch's generator."""
-        if self.options.seed is None and self._sampling.temperature > 0:
+        if self.options.seed is None and sampling.temperature > 0:
             return int(torch.randint(2**62, (), device="cpu"))
         return int(self.options.seed or 0)
 
     def _encode(self, index: int) -> Encoded:
         try:
-            return self._encode_one(_as_list(self._prompts[index]))
+            return self._encode_one(_as_list(self._prompts[index]), self._setups[index].assets)
         except LitCacheError as error:
             error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else LitCacheError
             raise error_type(f"Prompt {index + 1}: {error}" if self._batched else str(error)) from error
 
-    def _encode_one(self, prompt: Any) -> Encoded:
+    def _encode_one(self, prompt: Any, assets: TextAssets) -> Encoded:
         if not is_single(prompt):
             raise LitCacheError("A prompt's items must be all messages or all token ids; batches do not nest.")
         if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
             encoded = encode_prompt(
-                self.assets.require_tokenizer(),
+                assets.require_tokenizer(),
                 prompt,
                 self.options.sys_prompt,
                 self.options.raw,

@@ -10,6 +10,8 @@ from litcache.generate.grammar import Schema, read_schema
 from litcache.generate.penalties import Penalties
 from litcache.generate.sampling import LogitsProcessor, Sampling
 
+AdapterNames = str | Sequence[str | None] | None  # one for all prompts, or one for each; None is the default adapter
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
@@ -31,6 +33,7 @@ class GenerationOptions:
     template_kwargs: Mapping[str, Any] | None = None
     logprobs: int | None = None
     json_schema: Schema | None = None
+    adapter: AdapterNames = None
 
     # Only the server sets these.
     penalties: Penalties = field(default_factory=Penalties)
@@ -49,6 +52,7 @@ class GenerationOptions:
         self._require("template_kwargs", isinstance(self.template_kwargs, dict), "a dict")
         self._require("logits_processor", callable(self.logits_processor), "a function")
         self._require("stop", _are_stop_strings(self.stops), "a string or a list of strings, none of them empty")
+        self._require("adapter", _are_names(self.adapter), "an adapter's name, or a list with one for each prompt")
 
     @property
     def stops(self) -> Sequence[str]:
@@ -78,6 +82,11 @@ class GenerationOptions:
         value = getattr(self, name)
         if value is not None and not is_right:
             raise LitCacheError(f"{name} must be {description}, not {value!r}.")
+
+
+def _are_names(adapter: object) -> bool:
+    names = adapter if isinstance(adapter, list | tuple) else [adapter]
+    return all(isinstance(name, str | None) for name in names)
 
 
 def _are_stop_strings(stops: object) -> bool:

@@ -65,8 +65,8 @@ class Request(ScheduledRequest):
 
     @property
     def terms(self) -> tuple[object, ...]:
-        """All that decides when it ends, on which several ranks must agree."""
-        return self.tokens, self.max_length, set(self.stop_ids), self.text and self.text.stop
+        """All that decides what it computes and when it ends, on which several ranks must agree."""
+        return self.tokens, self.adapter, self.max_length, set(self.stop_ids), self.text and self.text.stop
 
     def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
         """Adds the token that is sampled from these logits, or the one that another rank has `chosen`."""

@@ -19,13 +19,22 @@ _SAMPLES = 256
 
 def fingerprint(model: Network, only: Collection[str] | None = None) -> str:
     """A hash of the config and of all weights, or `only` some. Leaving defaults out lets `Config` gain fields."""
+    return _hash(model, samples_of(model), only)
+
+
+def base_fingerprint(model: Network) -> str:
+    """The fingerprint that the model would have without its default LoRA, in whose place a named one runs."""
+    weights = {name: sample for name, sample in samples_of(model).weights.items() if ".adapter." not in name}
+    return _hash(model, WeightSamples(weights, {}), only=None)
+
+
+def _hash(model: Network, samples: WeightSamples, only: Collection[str] | None) -> str:
     settings = {}
     for field in dataclasses.fields(model.config):
         value = getattr(model.config, field.name)
         if value != field.default and field.name not in ("name", "block_size"):
             settings[field.name] = float(value) if isinstance(value, int) else value
     digest = hashlib.sha256(json.dumps([settings, f"{model.mha.scale:.6g}"], sort_keys=True).encode())
-    samples = samples_of(model)
     for name, sample in sorted(samples.weights.items()):
         if only is None or name in only:
             digest.update(sample)

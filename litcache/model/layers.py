@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from litcache import ops
+from litcache.model.adapting import Adaptable
 from litcache.model.config import Config
 from litcache.model.recordable import recordable
 from litcache.ops.packed import Weight, as_weight
@@ -17,14 +18,13 @@ def init_normal(weight: Tensor) -> None:
 
 
 @recordable
-class Linear(nn.Linear):
+class Linear(nn.Linear, Adaptable):
     """A linear layer whose weight may be floats or codes. An `adapter`, if it has one, changes its output."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias)
         self.is_narrow = outputs < _NARROW
-        self.adapter: nn.Module | None
-        self.register_module("adapter", None)
+        self.start_without_adapters()
 
     def reset_parameters(self) -> None:
         init_normal(self.weight)
@@ -37,17 +37,16 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = ops.current().linear(x, self.matrix, self.bias)
-        return y if self.adapter is None else self.adapter(x, y)
+        return self.adapted(x, y, self.in_features)
 
 
 @recordable
-class Embedding(nn.Embedding):
+class Embedding(nn.Embedding, Adaptable):
     """A table of rows that may be floats or codes. Like a `Linear`, it may have an `adapter`."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__(rows, width)
-        self.adapter: nn.Module | None
-        self.register_module("adapter", None)
+        self.start_without_adapters()
 
     def reset_parameters(self) -> None:
         init_normal(self.weight)
@@ -63,7 +62,7 @@ class Embedding(nn.Embedding):
     def forward(self, indices: Tensor) -> Tensor:
         table = as_weight(self.weight, self.num_embeddings, self.embedding_dim, self.dtype)
         y = ops.current().lookup(table, indices)
-        return y if self.adapter is None else self.adapter(indices, y)
+        return self.adapted(indices, y, self.num_embeddings)
 
 
 @recordable

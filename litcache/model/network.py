@@ -49,6 +49,7 @@ class Network(nn.Module):
         ranks: The processes that it is spread over.
         block_owners: If each rank has only some of the blocks, the rank of each block.
         origin: If it has been quantised or spread, what it was before, for the fingerprint.
+        adapter_digests: A hash of each named adapter's weights, by its name. The layers hold the weights.
     """
 
     def __init__(self, config: Config, **mha_kwargs: Any) -> None:
@@ -70,6 +71,7 @@ class Network(nn.Module):
         self.ranks = Ranks()
         self.block_owners: Sequence[int] | None = None
         self.origin: Origin | None = None
+        self.adapter_digests: dict[str, str] = {}
 
     @property
     def max_seq_length(self) -> int:

@@ -10,6 +10,7 @@ from litcache.ops.attention import AttentionOptions
 from litcache.ops.codec import FORMATS, Codec
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
+from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS, Operators
@@ -108,6 +109,19 @@ class NativeOperators(Operators):
             out = y.view(-1, y.size(-1))[:, start : start + weight.size(1)]
             _require(weight.shape == (x.size(-1), out.size(1)) and _rows(x) == len(out), "add_products", y, x, weight)
             self._emit("add_product", out, self._activation(x), self._activation(weight))
+        return y
+
+    def adapt_rows(self, y: Tensor, x: Tensor, bank: AdapterBank, choices: Tensor) -> Tensor:
+        y = self._activation(y)
+        if x.is_floating_point():
+            x = self._activation(x)
+            fits = x.size(-1) == bank.inputs
+        else:
+            x = x.view(-1, 1)
+            fits = x.dtype == torch.int64
+        fits = fits and y.size(-1) == bank.outputs and _rows(x) == _rows(y) == len(choices)
+        _require(fits, "adapt_rows", y, x, choices)
+        self._emit("adapt_rows", y, x, choices, bank.table, bank.inputs)
         return y
 
     def affine(self, x: Tensor, gains: Tensor, shifts: Tensor | None = None) -> Tensor:

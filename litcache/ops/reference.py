@@ -1,5 +1,6 @@
 """The stateless operators in PyTorch. They serve training and every device, and define what the kernels compute."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from litcache.ops.attention import AttentionOptions, attention, causal_mask
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates, delta_rule
+from litcache.ops.low_rank import AdapterBank, AdapterChoices
 from litcache.ops.packed import Packed, Weight
 from litcache.ops.widening import widening_linear
 
@@ -34,6 +36,15 @@ class Operators:
 
     def __init__(self, constants: dict[object, Any] | None = None) -> None:
         self.constants = constants  # see `ops.constant`
+        self.adapter_choices: AdapterChoices | None = None
+
+    def with_adapters(self, choices: AdapterChoices | None) -> "Operators":
+        """The same operators, for a step whose rows have chosen these adapters. None is a step that names none."""
+        if choices is None:
+            return self
+        operators = copy.copy(self)
+        operators.adapter_choices = choices
+        return operators
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """Runs Python that cannot be recorded; its result has the given shape."""
@@ -69,6 +80,20 @@ class Operators:
         if end != y.size(-1):
             update = F.pad(update, (0, y.size(-1) - end))
         return y + update.to(y.dtype)
+
+    def adapt_rows(self, y: Tensor, x: Tensor, bank: AdapterBank, choices: Tensor) -> Tensor:
+        """Applies to each row of a layer's output y the adapter that it has chosen. It may overwrite y.
+
+        x is the layer's input, which for an embedding is its indices.
+        """
+        down, up, owners, affine = bank.joined
+        narrow = F.linear(x.float(), down) if x.is_floating_point() else F.embedding(x, down.T)
+        choices = choices.view(y.shape[:-1])
+        adapted = y + torch.where(owners == choices.unsqueeze(-1), narrow, 0) @ up
+        if affine is not None:
+            gains, shifts = affine
+            adapted = adapted * gains[choices] + shifts[choices]
+        return adapted.to(y.dtype)
 
     def affine(self, x: Tensor, gains: Tensor, shifts: Tensor | None = None) -> Tensor:
         """gains * (x + shifts), with one gain and one shift for each feature."""

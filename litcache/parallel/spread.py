@@ -29,6 +29,8 @@ def spread(
     origin = loaded.origin()
     if any(other != origin for other in ranks.collect(origin)):
         raise LitCacheError("The ranks have different weights. Load the same files, or seed a random model alike.")
+    if any(other != model.adapter_digests for other in ranks.collect(model.adapter_digests)):
+        raise LitCacheError("The ranks have different named adapters. Give each the same.")
     if strategy == "sequential":
         keep_own_blocks(model, ranks)
         loaded.realize(quantize, {})

@@ -14,6 +14,7 @@ from litcache.adapters.prefix import Prefix
 from litcache.checkpoint.filling import WeightSpec
 from litcache.collectives import Ranks
 from litcache.errors import LitCacheError
+from litcache.model.adapting import Adaptable
 from litcache.model.block import Block
 from litcache.model.layers import Linear, Norm
 from litcache.model.network import Network
@@ -148,9 +149,8 @@ class ShardPlanner:
             self._changes.append(lambda: owner.set_submodule(name, NormOverRanks(part, self._ranks)))
         elif isinstance(part, Linear):
             self._set(part, out_features=sum(map(len, rows)))
-            if part.adapter is not None:
-                adapter: Any = part.adapter
-                self._set(part, adapter=adapter.for_outputs([row for some in rows for row in some]))
+            kept = [row for some in rows for row in some]
+            self._cut_adapters(part, lambda adapter: adapter.for_outputs(kept))
 
     def _keep_inputs(self, part: Linear | nn.Parameter, columns: range) -> None:
         weight = part if isinstance(part, nn.Parameter) else part.weight
@@ -161,9 +161,14 @@ class ShardPlanner:
         self._set(part, in_features=len(columns))
         if part.bias is not None and not is_first:  # so that the sum has it once
             self._changes.append(lambda: part.bias.zero_())
-        if part.adapter is not None:
-            adapter: Any = part.adapter
-            self._set(part, adapter=adapter.for_inputs(columns, is_first))
+        self._cut_adapters(part, lambda adapter: adapter.for_inputs(columns, is_first))
+
+    def _cut_adapters(self, layer: Adaptable, cut: Callable[[Any], Any]) -> None:
+        """`cut` gives this rank's share of an adapter, or None if it has none."""
+        if layer.adapter is not None:
+            self._set(layer, adapter=cut(layer.adapter))
+        shares = {name: cut(adapter) for name, adapter in layer.named_adapters.items()}
+        self._set(layer, named_adapters={name: share for name, share in shares.items() if share is not None})
 
     def _set(self, module: nn.Module, **attributes: object) -> None:
         self._changes += [partial(setattr, module, name, value) for name, value in attributes.items()]

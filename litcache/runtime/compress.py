@@ -143,7 +143,7 @@ class ScoredSequence:
         switch = self._executor.long_rope_after
         if switch is not None and self._length <= switch:  # beyond, LongRoPE would turn the probe by other angles
             longest = min(longest, switch)
-        wording = self._executor.wording
+        wording = self._executor.wording.under(self._sequence.adapter)
         return ProbeContext(
             tuple(self._sequence.tokens), longest - self._length, wording.encode, wording.reply_opening()
         )

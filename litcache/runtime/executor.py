@@ -19,7 +19,7 @@ from litcache.caches.pool import Pool
 from litcache.caches.table import NO_LOGGING, Logging
 from litcache.compression.probes import Wording
 from litcache.errors import CacheError, first_line, is_out_of_memory
-from litcache.model.fingerprint import fingerprint
+from litcache.model.fingerprint import base_fingerprint, fingerprint
 from litcache.model.network import Network
 from litcache.model.step import Output, is_long
 from litcache.runtime.changes import Change, ChangeDetector
@@ -129,13 +129,21 @@ class Executor:
         saved.save(self.pool, key, path, self.identity(adapter), self.ranks, note)
 
     def load(self, key: SequenceKey, path: Path) -> saved.LoadedCache:
-        return saved.load(self.pool, key, path, self.identity(None), self.ranks)
+        """Reads a saved sequence. If a named adapter computed it, it belongs to the one here with those weights."""
+        digest = saved.adapter_digest_in(path)
+        adapter = next((name for name, own in self.network.adapter_digests.items() if own == digest), None)
+        if digest is not None and adapter is None:
+            raise CacheError(f"{path} was saved under a named adapter that is not loaded. Add that to adapters.")
+        return saved.load(self.pool, key, path, self.identity(adapter), self.ranks)
 
     def identity(self, adapter: str | None) -> saved.ModelIdentity:
         """What a saved sequence is tied to, if this named adapter computed it. It samples every weight, so keep it."""
-        if adapter is not None:
-            raise CacheError(f"This model has no adapter called {adapter!r}.")
-        return saved.ModelIdentity(fingerprint(self.network), self.vocab_size)
+        if adapter is None:
+            return saved.ModelIdentity(fingerprint(self.network), self.vocab_size)
+        digest = self.network.adapter_digests[adapter]
+        return saved.ModelIdentity(
+            base_fingerprint(self.network) + saved.ADAPTER_MARK + digest, self.vocab_size, adapter
+        )
 
     # Following the network
 

@@ -20,6 +20,7 @@ from litcache.model.recordable import global_hook_tables, has_patched_method, ne
 from litcache.model.step import Output, Step
 from litcache.ops import gpu
 from litcache.ops.library import best_library
+from litcache.ops.low_rank import AdapterChoices
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import GATHERED_EXPERTS
@@ -32,11 +33,12 @@ _KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their bu
 
 
 class Recording(NamedTuple):
-    """A step's kernel calls, with the table that they read and the tensors that they write."""
+    """A step's kernel calls, with the table and the choices that they read, and the tensors that they write."""
 
     program: Program | Graph
     table: SequenceTable
     activations: Activations
+    choices: AdapterChoices | None
 
 
 class PassResult(NamedTuple):
@@ -70,6 +72,8 @@ class Runner:
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._shapes_run: set[Hashable] = set()
         self.unrecordable = _unrecordable_parts(network)
+        self._adapter_names = tuple(network.adapter_digests)
+        self._adapter_numbers = {name: number for number, name in enumerate((None, *self._adapter_names))}
 
     @property
     def backend(self) -> str:
@@ -78,13 +82,14 @@ class Runner:
         return "torch" if self.gpu is None else "cuda"
 
     @contextmanager
-    def operators(self) -> Iterator[None]:
+    def operators(self, choices: AdapterChoices | None = None) -> Iterator[None]:
         """Makes its operators the current ones: for work outside a recording, and for the Python inside one."""
         if self._cpu is not None:
-            with ops.using(NativeOperators(self._cpu)):
+            with ops.using(NativeOperators(self._cpu).with_adapters(choices)):
                 yield
             return
-        with _torch_threads(self._threads), ops.using(self.gpu or self._reference), self._on_device():
+        operators = self.gpu or self._reference
+        with _torch_threads(self._threads), ops.using(operators.with_adapters(choices)), self._on_device():
             yield
 
     def run(
@@ -96,9 +101,11 @@ class Runner:
         logging: Logging = NO_LOGGING,
     ) -> PassResult:
         """Computes the spans' tokens into their storage."""
-        key = (shape_of(spans), overflowing_slots(spans, layout), hidden_layers, logging)
-        with self.operators(), _evaluating(network):
-            recording = self.recordings.pop(key, None)
+        names_adapters = any(span.adapter is not None for span in spans)
+        key = (shape_of(spans), overflowing_slots(spans, layout), hidden_layers, logging, names_adapters)
+        recording = self.recordings.pop(key, None)
+        choices = self._adapter_choices(spans, layout, recording) if names_adapters else None
+        with self.operators(choices), _evaluating(network):
             if recording is not None:
                 recording.table.refill(spans)
             else:
@@ -112,13 +119,28 @@ class Runner:
         is_kept = self._keep(key, recording)
         return PassResult(_output(recording.activations), recording.table.log, is_borrowed=is_kept)
 
+    def _adapter_choices(self, spans: Sequence[Span], layout: Layout, recording: Recording | None) -> AdapterChoices:
+        """Each row's adapter, written where the recording reads it, if there is one."""
+        of_tokens: list[int] = []
+        of_logit_rows: list[int] = []
+        for span in spans:
+            number = self._adapter_numbers[span.adapter]
+            of_tokens += [number] * len(span.tokens)
+            of_logit_rows += [number] * span.logit_count
+        choices = None if recording is None else recording.choices
+        if choices is None:
+            choices = AdapterChoices(self._adapter_names, len(of_tokens), len(of_logit_rows), layout.device)
+        choices.fill(of_tokens, of_logit_rows)
+        return choices
+
     def _record(self, network: Network, layout: Layout, step: Step, key: Hashable) -> Recording | None:
         """Runs the network's Python without computing anything. Returns None if the step has to run directly."""
         assert step.table is not None
+        choices = ops.current().adapter_choices
         if self._cpu is not None:
             program = Program(self._cpu)
-            with ops.using(NativeOperators(program)):
-                return Recording(program, step.table, network.run(step))
+            with ops.using(NativeOperators(program).with_adapters(choices)):
+                return Recording(program, step.table, network.run(step), choices)
         if not self._can_capture(network, layout, step.table):
             return None
         if key not in self._shapes_run:  # its kernels are compiled by a first, direct run
@@ -126,7 +148,7 @@ class Runner:
             return None
         graphs = (other.program for other in self.recordings.values() if isinstance(other.program, Graph))
         graph = Graph(lambda: network.run(step), sibling=next(graphs, None))
-        return Recording(graph, step.table, graph.activations)
+        return Recording(graph, step.table, graph.activations, choices)
 
     def _can_capture(self, network: Network, layout: Layout, table: SequenceTable) -> bool:
         """A graph cannot hold Python, nor a routing that is read back. Collectives are left out, as untried."""

@@ -37,7 +37,8 @@ class Service:
         self._api_key = api_key
         self._admission = Admission(session.batch_size + max_queue, max_body_bytes)
         self._max_seq_length = session.max_seq_length()  # asked once, since it waits for the model's lock
-        self._model_card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "litcache"}
+        card = {"object": "model", "created": int(time.time()), "owned_by": "litcache"}
+        self._model_cards = {each: {"id": each, **card} for each in (name, *session.adapter_names)}
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self.worker = Worker(session)
         self.app = self._new_app()
@@ -66,12 +67,13 @@ class Service:
         return _json({"status": "ok", "requests": self._admission.open_calls, "running": self.worker.running})
 
     async def _models(self) -> Response:
-        return _json({"object": "list", "data": [self._model_card]})
+        return _json({"object": "list", "data": list(self._model_cards.values())})
 
     async def _model(self, name: str) -> Response:
-        if name != self._name:
-            raise Refusal(f"The model here is {self._name}.", "model", status=404, code="model_not_found")
-        return _json(self._model_card)
+        if name not in self._model_cards:
+            known = ", or ".join(self._model_cards)
+            raise Refusal(f"The model here is {known}.", "model", status=404, code="model_not_found")
+        return _json(self._model_cards[name])
 
     async def _complete(self, call: HTTPRequest) -> Response:
         return await self._answer(call, TextBody)
@@ -103,7 +105,7 @@ class Service:
         body = body_type.parse(data)
         prompt, options = body.arguments(self._session)
         job = self._session.job(prompt, options, self._max_seq_length)
-        return body, body.writer(self._name, job)
+        return body, body.writer(body.adapter(self._session) or self._name, job)
 
     async def _close_on_disconnect(self, call: HTTPRequest, order: Order) -> None:
         """Frees the call's place. ASGI also reports a disconnection once the response is complete."""

@@ -19,7 +19,7 @@ from litcache.text.messages import read_messages
 
 MAX_CHOICES = 128
 
-_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")  # which change no reply
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # which change no reply
 _UNTIL_THE_CONTEXT_IS_FULL = 2**31  # as max_new_tokens
 _LONGEST_TOKEN_ID = 9  # in digits
 
@@ -74,6 +74,7 @@ class Body(_Strict):
     # Parameters that we lack, and the values with which they ask for nothing.
     neutral_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
+    model: Any = None  # a named adapter; anything else is the model itself
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -120,8 +121,13 @@ class Body(_Strict):
         """Whether a stream ends with a chunk that counts the tokens."""
         return self.stream_options is not None and bool(self.stream_options.include_usage)
 
-    def _common_options(self, vocab_size: int) -> GenerationOptions:
+    def adapter(self, session: Session) -> str | None:
+        return self.model if self.model in session.adapter_names else None
+
+    def _common_options(self, session: Session) -> GenerationOptions:
+        vocab_size = session.config.vocab_size
         return GenerationOptions(
+            adapter=self.adapter(session),
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's clients turn it off with -1
             top_p=self.top_p,
@@ -156,7 +162,7 @@ class TextBody(Body):
         is_batch = isinstance(self.prompt, list) and not all(isinstance(item, int) for item in self.prompt)
         if is_batch and len(self.prompt) * self.n > MAX_CHOICES:
             raise Refusal(f"A request may ask for up to {MAX_CHOICES} replies in all. Split it.", "prompt")
-        common = self._common_options(session.config.vocab_size)
+        common = self._common_options(session)
         max_new_tokens = self.max_tokens or common.max_new_tokens
         return self.prompt, replace(common, raw=True, logprobs=self.logprobs, max_new_tokens=max_new_tokens)
 
@@ -179,7 +185,7 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
     def arguments(self, session: Session) -> tuple[Any, GenerationOptions]:
-        common = self._common_options(session.config.vocab_size)
+        common = self._common_options(session)
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         self._check_tools()
@@ -187,7 +193,7 @@ class ChatBody(Body):
         variables = dict(self.chat_template_kwargs)
         if self._offers_tools:
             variables["tools"] = self.tools
-            if "tools" not in session.tokenizer.template_for(variables):
+            if "tools" not in session.assets_of(self.adapter(session)).require_tokenizer().template_for(variables):
                 raise Refusal.unsupported("tools", "This model's chat template has no place for them.")
             if common.json_schema is not None:
                 remedy = "It would rule out calling the tools: send one or the other."

@@ -29,6 +29,107 @@ struct AddProduct {
   }
 };
 
+// Several LoRAs in one step, in place: row r of `out` gets the updates in row choices[r] of `bank`. An x of integers
+// holds an embedding's indices.
+//
+// Rows that chose the same adapter are taken a few together, so its weights are read once for them. There is a task
+// for each row, and the first row of each such group does the work of all.
+struct AdaptRows {
+  Matrix out, x, choices, bank;
+  Int inputs;
+
+  // See `LowRankUpdate` in low_rank.py. One of rank 0 only fills its row of the bank.
+  struct Update {
+    const float *down, *up, *gains, *shifts;
+    Int start, size, rank;
+    double scale;
+  };
+
+  static constexpr int kGroup = kRegisters == 32 ? 4 : 2, kRanks = 4;
+  static constexpr Int kBlock = 64;  // rows among which a group is sought
+
+  Plan plan() const { return {out.rows}; }
+
+  void run(Int first, float*) const {
+    const Int* chosen = choices.row<Int>(0);
+    const Int begin = first / kBlock * kBlock, end = std::min(out.rows, begin + kBlock);
+    if (std::count(chosen + begin, chosen + first, chosen[first]) % kGroup != 0) return;
+    Int rows[kGroup], count = 0;
+    for (Int r = first; r < end && count < kGroup; ++r) {
+      if (chosen[r] == chosen[first]) rows[count++] = r;
+    }
+    const Int* row = bank.row<Int>(chosen[first]);
+    for (Int i = 0; i < bank.cols; i += sizeof(Update) / sizeof(Int)) {
+      with_count<kGroup>(count, [&](auto group) { apply<group>(read_as<Update>(row + i), rows); });
+    }
+  }
+
+ private:
+  template <int Rows>
+  void apply(const Update& u, const Int* rows) const {
+    Int k = 0;
+    for (; k + kRanks <= u.rank; k += kRanks) add_ranks<Rows, kRanks>(u, k, rows);
+    for (; k < u.rank; ++k) add_ranks<Rows, 1>(u, k, rows);
+    for (int r = 0; u.gains && r < Rows; ++r) {
+      float* y = out.row(rows[r]) + u.start;
+      for_vectors(u.size, [&](Int i, auto n) {
+        store(y + i, load(y + i, n) * load(u.gains + i, n) + load(u.shifts + i, n), n);
+      });
+    }
+  }
+
+  // Adds what `Ranks` rows of A and of B give. The weights come from memory, so the next rows are prefetched.
+  template <int Rows, int Ranks>
+  LITCACHE_INLINE void add_ranks(const Update& u, Int k, const Int* rows) const {
+    constexpr int kTurnBytes = Ranks * kLanes * sizeof(float);
+    const float *down = u.down + k * inputs, *up = u.up + k * u.size;
+    float narrow[Rows][Ranks];
+    if (x.dtype == DType::i64) {
+      for (int r = 0; r < Rows; ++r) {
+        const Int index = std::clamp<Int>(*x.row<Int>(rows[r]), 0, inputs - 1);
+        for (int j = 0; j < Ranks; ++j) narrow[r][j] = down[j * inputs + index] * float(u.scale);
+      }
+    } else {
+      const float* in[Rows];
+      for (int r = 0; r < Rows; ++r) in[r] = x.row(rows[r]);
+      Vec sums[Rows][Ranks] = {};
+      Prefetcher ahead(down, Ranks * inputs * sizeof(float), kTurnBytes);
+      for_vectors(inputs, [&](Int i, auto n) __attribute__((always_inline)) {
+        ahead.advance<kTurnBytes>();
+        LITCACHE_UNROLL
+        for (int j = 0; j < Ranks; ++j) {
+          const Vec weights = load(down + j * inputs + i, n);
+          LITCACHE_UNROLL
+          for (int r = 0; r < Rows; ++r) sums[r][j] += weights * load(in[r] + i, n);
+        }
+      });
+      LITCACHE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        LITCACHE_UNROLL
+        for (int j = 0; j < Ranks; ++j) narrow[r][j] = sum_lanes(sums[r][j]) * float(u.scale);
+      }
+    }
+
+    float* y[Rows];
+    for (int r = 0; r < Rows; ++r) y[r] = out.row(rows[r]) + u.start;
+    const Int size = u.size;
+    Prefetcher ahead(up, Ranks * size * sizeof(float), kTurnBytes);
+    for_vectors(size, [&](Int i, auto n) __attribute__((always_inline)) {
+      ahead.advance<kTurnBytes>();
+      Vec weights[Ranks];
+      LITCACHE_UNROLL
+      for (int j = 0; j < Ranks; ++j) weights[j] = load(up + j * size + i, n);
+      LITCACHE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        Vec sum = load(y[r] + i, n);
+        LITCACHE_UNROLL
+        for (int j = 0; j < Ranks; ++j) sum += weights[j] * narrow[r][j];
+        store(y[r] + i, sum, n);
+      }
+    });
+  }
+};
+
 // out = gains * (x + shifts), by column. The shifts are optional.
 struct Affine {
   Matrix out, x, gains, shifts;

@@ -58,6 +58,7 @@ constexpr Kernel kKernels[] = {
     kernel<EachRow<Rotation>>("rotation"),
     kernel<EachRow<Rope>>("rope"),
     kernel<AddProduct>("add_product"),
+    kernel<AdaptRows>("adapt_rows"),
     kernel<EachRow<Affine>>("affine"),
     kernel<TransformHeads>("transform_heads"),
     kernel<PrefixAttention>("prefix_attention"),
