@@ -16,6 +16,7 @@ from litcache.generate.grammar import Schema
 from litcache.generate.job import Prompt
 from litcache.generate.options import AdapterNames, GenerationOptions
 from litcache.generate.prefix import PinnedPrefix
+from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.sampling import LogitsProcessor
 from litcache.gpt import GPT
 from litcache.load_options import LoadOptions, Placement
@@ -59,6 +60,9 @@ class LLM:
         checkpoint_bytes: int | None = None,
         revision: str | None = None,
         adapters: Mapping[str, str | Path] | None = None,
+        cache_bytes: int | None = None,
+        cache_dir: str | Path | None = None,
+        cache_dir_bytes: int | None = None,
     ) -> "LLM":
         """Loads a model, in eval mode.
 
@@ -86,12 +90,17 @@ class LLM:
                 as in int8,int4.
             max_seq_length: The most tokens in a prompt and its reply. Defaults to the model's context, which the
                 window cache may exceed.
-            batch_size: The most sequences decoded together, or kept warm.
+            batch_size: The most sequences decoded together.
             prefix_reuse: Skip the tokens that an earlier prompt has already computed.
-            checkpoint_bytes: The budget for the checkpoints that let recurrent layers rewind. Defaults to an eighth
-                of the weights, and at least 192 MiB.
+            checkpoint_bytes: A budget of their own for the checkpoints that let recurrent layers rewind. By default
+                only cache_bytes bounds them.
             revision: The branch, tag or commit of a model that is given by its Hugging Face id.
             adapters: LoRAs by name, each a folder or Hugging Face id. A call chooses one, in place of `adapter`.
+            cache_bytes: The budget for all that is kept warm for later prompts. Defaults to a quarter of the weights,
+                and at least 2 GiB.
+            cache_dir: A folder in which prompts stay computed, for any later process. What it holds is as private as
+                their text.
+            cache_dir_bytes: The budget for that folder. Defaults to 10 GiB.
         """
         check_choice("distribute", distribute, ("auto", None))
         options = LoadOptions(
@@ -110,7 +119,12 @@ class LLM:
             kv_dtype=kv_dtype,
             max_seq_length=max_seq_length,
             batch_size=batch_size,
-            prefix_reuse=prefix_reuse,
+            prefixes=PrefixOptions(
+                prefix_reuse=prefix_reuse,
+                cache_bytes=cache_bytes,
+                cache_dir=None if cache_dir is None else as_path(cache_dir).absolute(),
+                cache_dir_bytes=cache_dir_bytes,
+            ),
             checkpoint_bytes=checkpoint_bytes,
             revision=revision,
             adapters=adapters,

@@ -11,6 +11,7 @@ from litcache.caches.select import CacheChoice, DTypeChoice
 from litcache.checkpoint.quantizing import BITS
 from litcache.drafters.base import MAX_DRAFT
 from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.generate.prefix_options import PrefixOptions
 from litcache.parallel.joining import count_devices
 from litcache.parallel.spread import STRATEGIES
 
@@ -34,7 +35,7 @@ class LoadOptions:
     kv_dtype: DTypeChoice
     max_seq_length: int | None
     batch_size: int
-    prefix_reuse: bool
+    prefixes: PrefixOptions
     checkpoint_bytes: int | None
     revision: str | None
     adapters: Mapping[str, str | Path] | None

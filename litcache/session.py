@@ -19,7 +19,9 @@ from litcache.compression.probes import Wording
 from litcache.compression.selection import Keep
 from litcache.devices import choose_device, weight_dtype
 from litcache.drafters.load import load_drafter
-from litcache.errors import check_choice
+from litcache.errors import LitCacheError, check_choice
+from litcache.files.bounded_folder import make_private
+from litcache.generate.disk_cache import FOLDER_NAME
 from litcache.generate.engine import Engine
 from litcache.generate.job import Job, beginning_of
 from litcache.generate.loop import DecodeLoop
@@ -53,6 +55,8 @@ class Session:
     """
 
     def __init__(self, name: str | Path | Config, options: LoadOptions) -> None:
+        if options.prefixes.cache_dir is not None:
+            make_private(options.prefixes.cache_dir / FOLDER_NAME)  # now, so that a mistake shows before a download
         dtype = weight_dtype(options.precision)
         is_random = options.init == "random"
         loaded = LoadedModel.open(
@@ -94,7 +98,7 @@ class Session:
         if options.draft is not None:
             drafter = load_drafter(options.draft, loaded, options.access_token, dtype, options.quantize)
             speculation = Speculation(drafter, options.draft_tokens)
-        self.loop = DecodeLoop(loaded.model, cache_options, options.prefix_reuse, speculation)
+        self.loop = DecodeLoop(loaded.model, cache_options, options.prefixes, speculation)
 
     @property
     def config(self) -> Config:
@@ -161,6 +165,8 @@ class Session:
         dtype = weight_dtype(placement.precision)
         check_choice("quantize", placement.quantize, (loaded.quantize, None) if loaded.quantize else (*BITS, None))
         devices, nodes = placement.device_counts(device)
+        if devices * nodes > 1 and self.loop.prefix_options.cache_dir is not None:
+            raise LitCacheError("cache_dir needs the whole model on one device. Leave it out, or use one device.")
         fixed_length = placement.fixed_length(self.config.block_size)
 
         with self._lock, torch.inference_mode(False):
@@ -216,7 +222,7 @@ class Session:
 
     def pin(self, ids: list[int], compressor: Compressor | None, keep: Keep, adapter: str | None) -> PinnedPrefix:
         with self._engine() as engine:
-            return PinnedPrefix(engine, engine.pin(ids, compressor, keep, adapter))
+            return PinnedPrefix(engine.prefixes, engine.prefixes.pin(ids, compressor, keep, adapter))
 
     def save(self, folder: Path) -> None:
         with self._lock:
@@ -249,11 +255,11 @@ class Session:
 
     def save_cache(self, path: Path, note: bytes = b"") -> None:
         with self._engine() as engine:
-            engine.save(path, note)
+            engine.prefixes.save(path, note)
 
     def load_cache(self, path: Path) -> LoadedCache:
         with self._engine() as engine:
-            return engine.load(path)
+            return engine.prefixes.load(path)
 
     @contextmanager
     def _engine(self) -> Iterator[Engine]:

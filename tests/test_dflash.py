@@ -74,7 +74,7 @@ def our_logits(llm, prompt, count=6):
     """For the step that would follow this reply."""
     tokens = prompt + llm.complete(prompt, max_new_tokens=count, ignore_eos=True).token_ids
     with llm.session.loop.engine() as engine:
-        ask = Ask(engine.prefix_cache.sequences[-1].key, tokens, 15)
+        ask = Ask(engine.prefixes.cache.latest.key, tokens, 15)
         return tokens, llm.session.loop.speculation.drafter.logits(engine.executor, [ask])[0]
 
 

@@ -14,7 +14,7 @@ GREEDY = {"max_new_tokens": 6, "ignore_eos": True}
 
 
 def test_a_pinned_prefix_outlasts_other_prompts_until_it_is_released(kind):
-    llm = tiny.llm(kind, batch_size=1)
+    llm = tiny.llm(kind, batch_size=1, cache_bytes=0)
     prefix = llm.prefill(IDS)
     assert prefix.length == 300 and 0 < prefix.nbytes <= llm.memory.nbytes
     for seed in range(1, 4):

@@ -144,7 +144,7 @@ def test_reuse_can_be_turned_off(computed):
 
 
 def test_10000_prompts_run_in_order_in_bounded_memory():
-    llm, peak = tiny.llm("dense", batch_size=16), 0
+    llm, peak = tiny.llm("dense", batch_size=16, cache_bytes=100 * 64 * 768), 0
     prompts = [[i % 100, 100 + i // 100] for i in range(10_000)]
 
     def echo(tokens, logits):
@@ -157,7 +157,7 @@ def test_10000_prompts_run_in_order_in_bounded_memory():
 
     replies = llm.complete(prompts, max_new_tokens=1, logits_processor=echo)
     assert [reply.token_ids for reply in replies] == [prompt[:1] for prompt in prompts]
-    assert peak <= 16 * 64 * 768
+    assert peak <= (16 + 100) * 64 * 768
 
 
 def test_a_finished_reply_makes_room_at_once(tokenizer_dir, computed):

@@ -17,8 +17,9 @@ from litcache.generate.scheduler import Scheduler
 class Simulation:
     """A dense pool goes back to any length. A recurrent one goes back only to its checkpoints."""
 
-    def __init__(self, recurrent=False, capacity=4, budget=48, reuse=True):
-        self.scheduler = Scheduler(PrefixCache(reuse, checkpoints_beyond=0 if recurrent else float("inf")))
+    def __init__(self, recurrent=False, capacity=4, budget=48, reuse=True, fixed=False):
+        self.scheduler = Scheduler(PrefixCache(reuse, 0 if recurrent else float("inf"), fixed))
+        self.fixed = fixed
         self.recurrent, self.capacity, self.budget = recurrent, capacity, budget
         self.tokens, self.checkpoints, self.adapters = {}, {}, {}
         self.computed = 0
@@ -36,8 +37,9 @@ class Simulation:
         )
 
     def plan(self):
-        self.scheduler.retire()
-        return self.scheduler.schedule({key: self.history(key) for key in self.tokens}, self.capacity, self.budget)
+        histories = {key: self.history(key) for key in self.tokens}
+        self.scheduler.retire(histories)
+        return self.scheduler.schedule(histories, self.capacity, self.budget)
 
     def step(self, interrupt_after=None):
         """Returns the requests that advanced. It may be interrupted after the plan, the reuses or the appends."""
@@ -60,7 +62,7 @@ class Simulation:
             assert append.logit_count == (self.tokens[key] == requests[key].tokens)
         for key in plan.checkpoints:
             self.checkpoints[key].add(len(self.tokens[key]))
-        assert len(self.tokens) <= self.capacity
+        assert len(self.tokens if self.fixed else plan.appends) <= self.capacity
         assert sum(len(x.tokens) for x in plan.appends.values()) <= self.budget + self.capacity
         if interrupt_after == "appends":
             return []
@@ -90,7 +92,8 @@ class Simulation:
 
 
 def random_simulation(draw):
-    return Simulation(draw.random() < 0.5, draw.choice([1, 2, 4, 8]), draw.choice([1, 7, 48, 512]), draw.random() < 0.8)
+    capacity, budget = draw.choice([1, 2, 4, 8]), draw.choice([1, 7, 48, 512])
+    return Simulation(draw.random() < 0.5, capacity, budget, reuse=draw.random() < 0.8, fixed=draw.random() < 0.5)
 
 
 def random_prompt(draw):

@@ -51,7 +51,7 @@ def scripted(llm, text, right, count=7):
 def latest_state(llm):
     with llm.session.loop.engine() as engine:
         pool = engine.executor.pool
-        sequence = pool.sequences[engine.prefix_cache.sequences[-1].key]
+        sequence = pool.sequences[engine.prefixes.cache.latest.key]
     return sequence.tokens, dict(sequence.storage.read(pool.layout.keys, len(sequence), len(sequence)))
 
 

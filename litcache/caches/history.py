@@ -1,6 +1,6 @@
 """What a sequence holds, as plain data. It is all that the scheduler knows of the caches."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 SequenceKey = int | str  # users number their sequences, and the prefix cache names its own
@@ -21,6 +21,24 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
         else:
             high = middle - 1
     return low
+
+
+class Piece(NamedTuple):
+    """Memory that is freed as a whole, once no sequence refers to it."""
+
+    identity: int
+    nbytes: int
+
+
+class Footprint(NamedTuple):
+    """The memory that a sequence refers to. Others may share any of it."""
+
+    storage: frozenset[Piece]
+    checkpoints: Mapping[int, Piece]  # by length
+
+    @property
+    def pieces(self) -> frozenset[Piece]:
+        return self.storage.union(self.checkpoints.values())
 
 
 class Compression(NamedTuple):

@@ -4,12 +4,30 @@ import itertools
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter
 
-from litcache.caches.history import Compression, History, SequenceKey, is_users
-from litcache.caches.layout import Layout
+from litcache.caches.history import Compression, Footprint, History, Piece, SequenceKey, is_users
+from litcache.caches.layout import Layout, TensorKey
 from litcache.caches.segment import Segment
 from litcache.caches.sequence import Checkpoint, SequenceState
 from litcache.caches.storage import SegmentsBySlot, Storage, bytes_in
+from litcache.caches.tail import bytes_per_token
+
+
+class _Histories(Mapping[SequenceKey, History]):
+    """Each is made when it is asked for, so that a step costs no more when many sequences are warm."""
+
+    def __init__(self, sequences: Mapping[SequenceKey, SequenceState]) -> None:
+        self._sequences = sequences
+
+    def __getitem__(self, key: SequenceKey) -> History:
+        return self._sequences[key].history()
+
+    def __iter__(self) -> Iterator[SequenceKey]:
+        return iter(self._sequences)
+
+    def __len__(self) -> int:
+        return len(self._sequences)
 
 
 class Pool:
@@ -17,13 +35,17 @@ class Pool:
 
     With `fixed` storage, `batch_size` storages of the full length are allocated at once and handed from one sequence
     to the next. Call the methods inside `Executor.access`.
+
+    Args:
+        bounds_all: Whether `checkpoint_bytes` is for the prefix cache's checkpoints too, and not only for users'.
     """
 
-    def __init__(self, layout: Layout, batch_size: int, fixed: bool, checkpoint_bytes: int) -> None:
+    def __init__(self, layout: Layout, batch_size: int, fixed: bool, checkpoint_bytes: int, bounds_all: bool) -> None:
         self.layout = layout
         self.batch_size = batch_size
         self.fixed = fixed
         self.checkpoint_bytes = checkpoint_bytes
+        self._bounds_all = bounds_all
         self.sequences: dict[SequenceKey, SequenceState] = {}
         self._clock = itertools.count(1)
         self._spare = [Storage(layout, layout.max_length) for _ in range(batch_size if fixed else 0)]
@@ -36,8 +58,14 @@ class Pool:
     def reachable(self, key: SequenceKey, length: int) -> int:
         return self.sequences[key].reachable(length) if key in self.sequences else 0
 
-    def histories(self) -> dict[SequenceKey, History]:
-        return {key: sequence.history() for key, sequence in self.sequences.items()}
+    def histories(self) -> Mapping[SequenceKey, History]:
+        return _Histories(self.sequences)
+
+    def footprint(self, key: SequenceKey, with_storage: bool) -> Footprint:
+        """Fixed storage is never part of it, since freeing the sequence would not free that."""
+        sequence = self.sequences[key]
+        storage = sequence.storage.pieces() if with_storage and not self.fixed else frozenset()
+        return Footprint(storage, {at: Piece(id(saved), saved.nbytes) for at, saved in sequence.checkpoints.items()})
 
     def nbytes(self) -> int:
         storages = [*self._spare, *(sequence.storage for sequence in self.sequences.values())]
@@ -49,7 +77,7 @@ class Pool:
         return sum(checkpoint.nbytes for checkpoint in checkpoints)
 
     def room_beside_users(self) -> int:
-        """How many sequences the prefix cache may have. Others take from that only if storage is fixed."""
+        """How many sequences the decode loop may run. Others take from that only if storage is fixed."""
         if not self.fixed:
             return self.batch_size
         return max(1, self.batch_size - sum(map(self._is_protected, self.sequences)))
@@ -183,7 +211,10 @@ class Pool:
         length = len(sequence)
         if self.layout.overwritten and length not in sequence.checkpoints:
             tensors = sequence.storage.read(self.layout.overwritten, length, length)
-            if not self._make_room_for_checkpoint(sum(tensor.nbytes for _, tensor in tensors), key):
+            sizes = {tensor_key: tensor.nbytes for tensor_key, tensor in tensors}
+            if not is_users(key) and not _stay_below_the_exact_cache(sequence, sizes):
+                return False
+            if not self._make_room_for_checkpoint(sum(sizes.values()), key):
                 return False
             sequence.checkpoints[length] = sequence.copy_out(self.layout.overwritten)
         sequence.tentative = None
@@ -197,28 +228,52 @@ class Pool:
 
     def _make_room_for_checkpoint(self, nbytes: int, owner: SequenceKey) -> bool:
         """Drops checkpoints until this many more bytes fit. Users' checkpoints make way only for users'."""
-        protected = [] if is_users(owner) else list(filter(is_users, self.sequences))
-        if self.bytes_in_checkpoints(protected) + nbytes > self.checkpoint_bytes:
+        if not self.layout.overwritten or not (self._bounds_all or is_users(owner)):
+            return True
+        users = list(filter(is_users, self.sequences))
+        bounded = list(self.sequences) if self._bounds_all else users
+        if self.bytes_in_checkpoints([] if is_users(owner) else users) + nbytes > self.checkpoint_bytes:
             return False
-        while self.bytes_in_checkpoints(self.sequences) + nbytes > self.checkpoint_bytes:
-            victim = self._most_expendable_checkpoint()
+        while self.bytes_in_checkpoints(bounded) + nbytes > self.checkpoint_bytes:
+            victim = self._most_expendable_checkpoint(bounded)
             for sequence in self.sequences.values():
                 if sequence.checkpoints.get(victim.length) is victim:
                     del sequence.checkpoints[victim.length]
         return True
 
-    def _most_expendable_checkpoint(self) -> Checkpoint:
+    def _most_expendable_checkpoint(self, keys: Iterable[SequenceKey]) -> Checkpoint:
         """The least recently used of the sequence that has the most.
 
-        While there are others, it spares users', and those that are the only way back to a compressed beginning.
+        While there are others, it spares users', branch points, and the only way back to a compressed beginning.
         """
 
         def expendability(held: tuple[SequenceKey, Checkpoint]) -> tuple[bool, bool, int, int]:
             key, checkpoint = held
             sequence = self.sequences[key]
-            is_ordinary = checkpoint.length != sequence.compressed_length
+            is_ordinary = not checkpoint.is_branch_point and checkpoint.length != sequence.compressed_length
             return not is_users(key), is_ordinary, len(sequence.checkpoints), -checkpoint.last_used
 
-        held = [(key, each) for key, sequence in self.sequences.items() for each in sequence.checkpoints.values()]
+        held = [(key, each) for key in keys for each in self.sequences[key].checkpoints.values()]
         _, checkpoint = max(held, key=expendability)
         return checkpoint
+
+
+def _stay_below_the_exact_cache(sequence: SequenceState, new: Mapping[TensorKey, int]) -> bool:
+    """Drops a bounded cache's checkpoints until one of these sizes fits in what it saves. Returns whether it does."""
+    layout = sequence.layout
+    slots = {slot for slot, driver in enumerate(layout.drivers) if driver.evicts}
+    if not slots:
+        return True
+
+    def bytes_in_slots(checkpoint: Checkpoint) -> int:
+        return sum(tensor.nbytes for key, tensor in checkpoint.tensors.items() if key.slot in slots)
+
+    exact = len(sequence) * sum(bytes_per_token(layout.drivers[slot].layer) for slot in slots)
+    live = sum(tensor.nbytes for slot in slots for tensor in sequence.storage.states[slot].values())
+    room = exact - live - sum(nbytes for key, nbytes in new.items() if key.slot in slots)
+    if room < 0:
+        return False
+    while sum(map(bytes_in_slots, sequence.checkpoints.values())) > room:
+        victim = min(sequence.checkpoints.values(), key=attrgetter("is_branch_point", "last_used"))
+        del sequence.checkpoints[victim.length]
+    return True

@@ -76,7 +76,10 @@ def _own_parts(sequence: SequenceState) -> dict[str, tuple[Tensor, Place]]:
     def add(tensors: Iterable[tuple[TensorKey, Tensor]], length: int, prefix: str) -> None:
         for key, tensor in tensors:
             if not tensor.is_meta:
-                parts[prefix + _name(layout, key)] = tensor.cpu(), layout.drivers[key.slot].place(key.name, length)
+                parts[prefix + tensor_name(layout, key)] = (
+                    tensor.cpu(),
+                    layout.drivers[key.slot].place(key.name, length),
+                )
 
     add(sequence.storage.read(layout.keys, len(sequence), sequence.min_rewind_length), len(sequence), "")
     for length, checkpoint in sequence.checkpoints.items():
@@ -108,7 +111,7 @@ def _write(sequence: SequenceState, tensors: dict[str, Tensor], path: Path, mode
         "format": FORMAT,
         "version": "1" if sequence.compression is None and not has_basis else str(VERSION),
         "model": model.fingerprint,
-        "cache": _describe_cache(sequence.layout),
+        "cache": describe_cache(sequence.layout),
         "sequence": json.dumps(facts),
     }
     metadata["crc32"] = _checksum(metadata["sequence"], tensors)
@@ -217,7 +220,7 @@ def _check_origin(layout: Layout, metadata: Mapping[str, str], path: Path, model
     if metadata["model"] != model.fingerprint:
         raise CacheError(f"{path} was saved by another model, or other weights. Use that model, or another file.")
     theirs = metadata["cache"].split("; ")
-    ours = _describe_cache(layout).split("; ")
+    ours = describe_cache(layout).split("; ")
     if theirs != ours:
         differences = (pair for pair in zip(theirs, ours, strict=False) if pair[0] != pair[1])
         there, here = next(differences, (theirs[-1], ours[-1]))
@@ -247,7 +250,7 @@ def _unpack(
 
     def own_part(key: TensorKey, length: int, min_rewind_length: int, prefix: str) -> Tensor:
         driver = layout.drivers[key.slot]
-        name = prefix + _name(layout, key)
+        name = prefix + tensor_name(layout, key)
         tensor = part_of(tensors[name], driver.place(key.name, length))
         like = driver.marks[key.name].tensor
         shape = driver.shape_in_file(key.name, length, min_rewind_length, compressed_length)
@@ -306,7 +309,7 @@ def _change_basis(layout: Layout, tensors: Mapping[str, Tensor], contents: _Cont
         )
 
 
-def _name(layout: Layout, key: TensorKey) -> str:
+def tensor_name(layout: Layout, key: TensorKey) -> str:
     return f"layers.{_slot_name(layout, key.slot)}.{key.name}"
 
 
@@ -327,7 +330,7 @@ def _checkpoint_prefix(length: int) -> str:
     return f"checkpoints.{length}."
 
 
-def _describe_cache(layout: Layout) -> str:
+def describe_cache(layout: Layout) -> str:
     """Each slot's strategy and options. A run of equal slots is given once, under the name of its first."""
     runs = []
     previous = None

@@ -78,11 +78,12 @@ class Segment:
         most = max(self.counts)
         entries = tensor.new_zeros(len(self.counts), most, tensor.size(1))
         for head, (start, count) in enumerate(zip(self.starts, self.counts, strict=True)):
-            if name in _TILED_NAMES:
-                entries[head, most - count :] = untile(tensor[None], start, start + count)[0]
-            else:
-                entries[head, most - count :] = tensor[start : start + count]
+            entries[head, most - count :] = self._places(name, start, start + count)
         return entries
+
+    def read_range(self, name: str, start: int, stop: int) -> Tensor:
+        """[heads, entries, width], for these of its tokens. It must not be compressed."""
+        return torch.stack([self._places(name, first + start, first + stop) for first in self.starts])
 
     def held(self) -> Tensor:
         """[heads, entries]: True where `read` gives an entry rather than padding."""
@@ -95,6 +96,10 @@ class Segment:
         keys, key_scales, values, value_scales = (self._address(name, self.starts[head]) for name in STORED_NAMES)
         biases = self._address("biases", self.starts[head])
         return SegmentRow(keys, key_scales, values, value_scales, biases, self.counts[head])
+
+    def _places(self, name: str, start: int, stop: int) -> Tensor:
+        tensor = self.tensors[name]
+        return untile(tensor[None], start, stop)[0] if name in _TILED_NAMES else tensor[start:stop]
 
     def _address(self, name: str, place: int) -> int:
         if name not in self.tensors:

@@ -21,6 +21,7 @@ class Checkpoint:
     length: int
     tensors: dict[TensorKey, Tensor]
     last_used: int = 0
+    is_branch_point: bool = False  # whether prompts part from each other here, as the prefix cache has seen
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -110,7 +111,7 @@ class SequenceState:
             self.min_rewind_length = source.min_rewind_length
         else:
             self.storage.copy_from(source.storage, self.layout.append_only, length, source.min_rewind_length)
-            self._restore(source.checkpoints[length])
+            self.restore(source.checkpoints[length])
         self.tokens = list(source.tokens)
         self.checkpoints = source.checkpoints
         self.long_rope = source.long_rope
@@ -141,7 +142,7 @@ class SequenceState:
             if tentative and length >= tentative.base.length:
                 self._replay(tentative, length)
             else:
-                self._restore(self.checkpoints[length])
+                self.restore(self.checkpoints[length])
         self._forget_after(length)
 
     def recover(self, length: int, attempted: int) -> int:
@@ -154,11 +155,12 @@ class SequenceState:
             self.tentative = None
             length = max((saved for saved in self.checkpoints if saved <= length), default=0)
             if length:
-                self._restore(self.checkpoints[length])
+                self.restore(self.checkpoints[length])
         self._forget_after(length)
         return length
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Puts back the tensors that later tokens overwrite."""
         self.storage.write(checkpoint.tensors.items(), checkpoint.length)
         self.min_rewind_length = self.layout.min_rewind_length_of_copy(checkpoint.length)
 

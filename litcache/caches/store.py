@@ -84,7 +84,7 @@ class Store:
         parts = []
         for segment in self._state.segments:
             if start < segment.length and stop > 0:
-                parts.append(segment.read(name)[:, max(start, 0) : stop])
+                parts.append(segment.read_range(name, max(start, 0), min(stop, segment.length)))
             start -= segment.length
             stop -= segment.length
         parts.append(self.tail.read(name, max(start, 0), max(stop, 0)))

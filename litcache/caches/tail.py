@@ -1,5 +1,6 @@
 """The private end of a store, to which a sequence's new keys and values are appended."""
 
+from dataclasses import replace
 from enum import IntEnum
 
 import torch
@@ -37,6 +38,12 @@ def allocate_tail(layer: LayerSpec, capacity: int) -> dict[str, Tensor]:
         if codec.bits:
             tensors[scales] = empty(scales, 2 * codec.groups, torch.float16)
     return tensors
+
+
+def bytes_per_token(layer: LayerSpec) -> int:
+    """What a tail takes for one token, in all heads."""
+    one_tile = allocate_tail(replace(layer, device=torch.device("meta")), KEY_TILE)
+    return sum(tensor.nbytes for tensor in one_tile.values()) // KEY_TILE
 
 
 def change_basis(operators: ops.Operators, layer: LayerSpec, side: Side, x: Tensor) -> Tensor:

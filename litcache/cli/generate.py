@@ -96,7 +96,7 @@ def main(argv: Sequence[str]) -> None:
         raise LitCacheError("--compress and --keep act on a long text. Give it with --prompt_file, or pipe it in.")
 
     reuses_a_prefix = io.prompts is not None or io.prompt_cache is not None or compression is not None
-    if not reuses_a_prefix and options.num_samples == 1:
+    if not reuses_a_prefix and command.values["cache_dir"] is None and options.num_samples == 1:
         command.values["prefix_reuse"] = False  # no later prompt will come, and checkpoints take time
     session = shared.load_session(command)
     if prompt is None and is_first_process():  # the launch has shown that a rank variable was another program's

@@ -100,7 +100,7 @@ def report(line: str) -> None:
 
 def statistics(reply: Completion, drafting: bool) -> str:
     """The line that tells what one reply cost."""
-    prefill = f"{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) in {reply.prefill_seconds:.2f} s"
+    prefill = f"{reply.prompt_tokens} prompt tokens ({_reuse(reply)}) in {reply.prefill_seconds:.2f} s"
     decode = f"{len(reply.token_ids)} new tokens"
     if reply.steps:
         decoded = len(reply.token_ids) - 1  # the first comes from the prefill
@@ -108,6 +108,12 @@ def statistics(reply: Completion, drafting: bool) -> str:
         if drafting:
             decode += f", {decoded / reply.steps:.2f} tokens a step"
     return f"[{prefill} | {decode} | {reply.finish_reason} | {reply.backend}]"
+
+
+def _reuse(reply: Completion) -> str:
+    if reply.missed_tokens == 0:
+        return f"{reply.cached_tokens} cached"
+    return f"{reply.cached_tokens} cached, {reply.missed_tokens} computed again: {reply.miss_reason.replace('_', ' ')}"
 
 
 @dataclass

@@ -9,7 +9,7 @@ from litcache.drafters.base import Ask, Draft, Drafter, likeliest
 from litcache.gpt import GPT
 from litcache.runtime.executor import Executor
 from litcache.runtime.plan import Append, Plan
-from litcache.runtime.setup import CacheOptions
+from litcache.runtime.setup import MIN_CHECKPOINT_BYTES, CacheOptions
 
 
 class ModelDrafter(Drafter):
@@ -23,7 +23,7 @@ class ModelDrafter(Drafter):
         self._model.to(device)
 
     def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
-        own = self._model.open_caches(CacheOptions())
+        own = self._model.open_caches(CacheOptions(checkpoint_bytes=MIN_CHECKPOINT_BYTES))
         tokens: dict[SequenceKey, list[int]] = {ask.key: [] for ask in asks}
         confidences: dict[SequenceKey, list[float]] = {ask.key: [] for ask in asks}
         counts = {ask.key: ask.count for ask in asks}

@@ -1,28 +1,22 @@
 """One step of the decode loop: schedule, execute, sample."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from litcache.caches.history import SequenceKey, is_users
-from litcache.caches.saved import LoadedCache
-from litcache.caches.storage import bytes_in
-from litcache.compression.base import Compressor
-from litcache.compression.selection import Keep, checked_keep
-from litcache.errors import CacheError, LitCacheError, first_line
-from litcache.generate.prefix_cache import PoolView, PrefixCache
+from litcache.caches.history import SequenceKey
+from litcache.errors import LitCacheError, first_line
+from litcache.generate.prefix_keeper import PrefixKeeper
+from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
 from litcache.generate.speculation import Speculation
 from litcache.model.step import Output
-from litcache.runtime.compress import compress, compressible_slots
 from litcache.runtime.executor import Executor
-from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan, Reuse
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan
 
 
 class _Outcome(NamedTuple):
@@ -35,13 +29,11 @@ class _Outcome(NamedTuple):
 class Engine:
     """Schedules, runs and samples steps on one executor. Call its methods inside the executor's `access`."""
 
-    def __init__(self, executor: Executor, prefix_reuse: bool, speculation: Speculation | None) -> None:
+    def __init__(self, executor: Executor, options: PrefixOptions, speculation: Speculation | None) -> None:
         self.executor = executor
         self._speculation = speculation
-        pool = executor.pool
-        checkpoints_beyond = pool.layout.free_rewind_limit if pool.checkpoint_bytes else math.inf
-        self.prefix_cache = PrefixCache(prefix_reuse, checkpoints_beyond)
-        self.scheduler = Scheduler[Request](self.prefix_cache)
+        self.prefixes = PrefixKeeper(executor, options)
+        self.scheduler = Scheduler[Request](self.prefixes.cache)
 
     def submit(self, requests: Sequence[Request]) -> None:
         ranks = self.executor.ranks
@@ -56,7 +48,10 @@ class Engine:
         start = time.perf_counter()
         self._retire()
         pool = self.executor.pool
-        plan = self.scheduler.schedule(pool.histories(), pool.room_beside_users(), budget)
+        capacity = pool.room_beside_users()
+        self.prefixes.before_admitting(self.scheduler.next_in_line(capacity))
+        plan = self.scheduler.schedule(pool.histories(), capacity, budget)
+        self.prefixes.before_running(plan)
         requests = self.scheduler.requests_in(plan)
         replying = {request for request in requests.values() if request.is_replying}
         if self._speculation:
@@ -73,55 +68,6 @@ class Engine:
             request.count_step(seconds, request in replying, self.executor.runner.backend)
         self._retire()
 
-    def pin(self, tokens: list[int], compressor: Compressor | None, keep: Keep, adapter: str | None = None) -> str:
-        """Reads a prefix, perhaps compresses it, and keeps it until `unpin`. Returns its key."""
-        if not self.prefix_cache.reuse:
-            raise CacheError("A prefix would not be used, because prefix_reuse is off. Turn it on.")
-        pool = self.executor.pool
-        if pool.fixed and pool.room_beside_users() == 1:
-            raise CacheError("A prefix would leave no fixed cache to generate in. Free one, or raise batch_size.")
-        if compressor is not None:
-            checked_keep(keep, len(compressible_slots(self.executor)))
-        source, reusable, _ = self.prefix_cache.match(tokens, PoolView(pool.histories()), exact=True, adapter=adapter)
-        pinned = self.prefix_cache.new_sequence(is_pinned=True)
-        reuses = [] if source is None else [Reuse(source.key, pinned.key, reusable)]
-        try:
-            self.executor.run(Plan(reuses=reuses, appends={pinned.key: Append(tokens[reusable:], adapter=adapter)}))
-            if compressor is not None:
-                compress(self.executor, pinned.key, compressor, keep)
-                pool.checkpoint(pinned.key)  # which its forks take along, and so can go back to it
-        except BaseException:
-            pool.free(pinned.key)
-            raise
-        pool.sequences[pinned.key].is_pinned = True
-        self.prefix_cache.take(pinned, len(tokens))
-        return pinned.key
-
-    def unpin(self, key: str) -> None:
-        pool = self.executor.pool
-        self.prefix_cache.unpin(key, PoolView(pool.histories()))
-        for forgotten in self.prefix_cache.forgotten(pool.sequences):
-            pool.free(forgotten)
-
-    def save(self, path: Path, note: bytes) -> None:
-        """Writes the conversation used last."""
-        sequences = self.prefix_cache.sequences
-        if not sequences or not self.executor.pool.tokens(sequences[-1].key):
-            raise CacheError("There is no conversation to save. Generate something first.")
-        self.executor.save(sequences[-1].key, path, note)
-
-    def load(self, path: Path) -> LoadedCache:
-        """Reads a saved conversation into the prefix cache. If the file is refused, nothing has made way for it."""
-        capacity = self.executor.pool.room_beside_users()
-        if not self.prefix_cache.reuse:
-            raise CacheError("A saved cache would not be used, because prefix_reuse is off. Turn it on.")
-        if not self.prefix_cache.has_room(capacity):
-            raise CacheError("Every sequence is in use. Wait for a reply to finish, or raise batch_size.")
-        sequence = self.prefix_cache.vacancy(capacity)
-        loaded = self.executor.load(sequence.key, path)
-        self.prefix_cache.take(sequence, len(loaded.tokens))
-        return loaded
-
     def _sample(
         self, plan: Plan, requests: Mapping[SequenceKey, Request], outputs: Mapping[SequenceKey, Output]
     ) -> dict[SequenceKey, list[int]]:
@@ -137,16 +83,8 @@ class Engine:
         return {key: outcome.tokens for key, outcome in outcomes.items()}
 
     def _retire(self) -> None:
-        """Lets go of finished requests, and frees the sequences that the prefix cache does not keep."""
-        if not self.scheduler.retire():
-            return
-        pool = self.executor.pool
-        keys = [key for key in pool.sequences if not is_users(key)]
-        by_rank = self.executor.ranks.collect([bytes_in([pool.sequences[key].storage]) for key in keys])
-        largest = [max(sizes) for sizes in zip(*by_rank, strict=True)]  # so that every rank decides alike
-        self.prefix_cache.evict(dict(zip(keys, largest, strict=True)))
-        for key in self.prefix_cache.forgotten(keys):
-            pool.free(key)
+        self.scheduler.retire(self.executor.pool.histories())
+        self.prefixes.tidy_up()
 
 
 def _choose(request: Request, append: Append, output: Output) -> _Outcome:

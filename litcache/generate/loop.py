@@ -8,6 +8,7 @@ from itertools import islice
 
 from litcache.errors import CacheError
 from litcache.generate.engine import Engine
+from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.request import Completion, Request
 from litcache.generate.speculation import Speculation
 from litcache.gpt import GPT
@@ -25,11 +26,11 @@ class DecodeLoop:
     """
 
     def __init__(
-        self, model: GPT, cache_options: CacheOptions, prefix_reuse: bool, speculation: Speculation | None
+        self, model: GPT, cache_options: CacheOptions, prefix_options: PrefixOptions, speculation: Speculation | None
     ) -> None:
         self._model = model
         self.cache_options = cache_options
-        self._prefix_reuse = prefix_reuse
+        self.prefix_options = prefix_options
         self.speculation = speculation
         self._engine: Engine | None = None
         self._displaced: list[Request] = []  # unfinished when the model was moved
@@ -41,7 +42,8 @@ class DecodeLoop:
         with self._model.lock:
             self._notice_cleared_caches()
             if self._engine is None:
-                self._engine = Engine(self._model.open_caches(self.cache_options), self._prefix_reuse, self.speculation)
+                executor = self._model.open_caches(self.cache_options)
+                self._engine = Engine(executor, self.prefix_options, self.speculation)
                 self._resume_displaced(self._engine)
             with self._engine.executor.access("thoroughly" if self._weights_may_have_changed else check):
                 self._weights_may_have_changed = False
@@ -52,6 +54,7 @@ class DecodeLoop:
         with self._model.lock:
             self._notice_cleared_caches()
             if self._engine is not None:
+                self._engine.prefixes.flush()
                 self._displaced = self._engine.scheduler.requests
             self._engine = None
             self._model.clear_kv_caches()

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from litcache.generate.misses import MissReason
 from litcache.generate.sampling import Sampler, TokenLogprob, token_logprob
 from litcache.generate.scheduled import ScheduledRequest
 from litcache.text.streaming import TextStream
@@ -26,6 +27,9 @@ class Completion:
         prefill_seconds: Spent in steps up to the first token.
         decode_seconds: Spent in the later steps.
         backend: What really ran: "native", "cuda" or "torch".
+        miss_reason: Why reuse stopped at `cached_tokens`: "new_text", "evicted", "no_checkpoint", "other_adapter" or
+            "reuse_off".
+        missed_tokens: How many further tokens had been computed before, and were computed again for that reason.
     """
 
     text: str
@@ -38,6 +42,8 @@ class Completion:
     prefill_seconds: float
     decode_seconds: float
     backend: str
+    miss_reason: MissReason = "new_text"
+    missed_tokens: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,4 +112,6 @@ class Request(ScheduledRequest):
             prefill_seconds=self.prefill_seconds,
             decode_seconds=self.decode_seconds,
             backend=self.backend,
+            miss_reason=self.miss.reason,
+            missed_tokens=self.miss.tokens,
         )

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from litcache.generate.misses import Miss
+
 
 @dataclass(eq=False, kw_only=True)
 class ScheduledRequest:
@@ -20,6 +22,9 @@ class ScheduledRequest:
     key: str | None = None  # of its sequence in the pool, while it has one
     checkpoint_at: set[int] = field(default_factory=set)  # lengths at which its steps end, for later prompts to reuse
     cached_tokens: int | None = None
+    miss: Miss = Miss()  # noqa: RUF009  (immutable)
+    has_searched_disk: bool = False
+    disk_branch_point: int = 0  # where it parts from a text on disk, if that is known
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

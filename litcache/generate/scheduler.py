@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
 from litcache.caches.history import History, SequenceKey, common_length
-from litcache.generate.prefix_cache import PoolView, PrefixCache
+from litcache.generate.pool_view import PoolView
+from litcache.generate.prefix_cache import PrefixCache
 from litcache.generate.scheduled import ScheduledRequest
 from litcache.runtime.plan import Append, Plan
 
@@ -64,13 +65,16 @@ class Scheduler(Generic[AnyRequest]):
         """Notes that the last plan has been carried out, and that its requests have been given their new tokens."""
         self._plan_is_open = False
 
-    def retire(self) -> bool:
-        """Lets go of the requests that are done. Returns whether there were any."""
-        finished = [request for request in self.requests if request.done]
-        for request in finished:
-            self.prefix_cache.release(request)
+    def retire(self, histories: Mapping[SequenceKey, History]) -> None:
+        """Lets go of the requests that are done."""
+        for request in [request for request in self.requests if request.done]:
+            self.prefix_cache.release(request, PoolView(histories))
             self.requests.remove(request)
-        return bool(finished)
+
+    def next_in_line(self, capacity: int) -> list[AnyRequest]:
+        """The waiting requests that there is a place for, first come first served."""
+        waiting = [request for request in self.requests if request.has_reader and request.key is None]
+        return waiting[: max(0, capacity - len(self._running()))] if waiting else []
 
     def _running(self) -> dict[str, AnyRequest]:
         return {request.key: request for request in self.requests if request.has_reader and request.key is not None}
@@ -89,11 +93,8 @@ class Scheduler(Generic[AnyRequest]):
                 view.reuse(request.key, request.key, usable)
 
     def _admit(self, view: PoolView, capacity: int) -> None:
-        """Gives sequences to waiting requests, first come first served."""
-        waiting = [request for request in self.requests if request.has_reader and request.key is None]
-        # One that waits for a shared prefix keeps its place, or it would find none when the prefix is ready.
-        places = max(0, capacity - len(self._running())) if waiting else 0
-        for request in waiting[:places]:
+        """One that waits for a shared prefix keeps its place, or it would find none when the prefix is ready."""
+        for request in self.next_in_line(capacity):
             if self.prefix_cache.has_room(capacity) and not self._waits_for_prefix(request, view):
                 self.prefix_cache.assign(request, view, capacity)
 

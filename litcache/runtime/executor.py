@@ -51,6 +51,7 @@ class Executor:
         self.ranks = network.ranks
         self.vocab_size = network.config.vocab_size
         self.long_rope_after = network.long_rope_after
+        self.generation = 0  # rises whenever the network may have changed
         self._is_closed = False
         self._checkpoint_bytes = setup.checkpoint_bytes(network)
         self._start_pool()
@@ -152,7 +153,8 @@ class Executor:
         try:
             with torch.inference_mode(False):
                 layout = self.setup.layout(self.network)
-                self.pool = Pool(layout, options.batch_size, options.fixed, self._checkpoint_bytes)
+                bounds_all = options.checkpoint_bytes is not None
+                self.pool = Pool(layout, options.batch_size, options.fixed, self._checkpoint_bytes, bounds_all)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -162,6 +164,7 @@ class Executor:
             ) from error
 
     def _start_runner(self) -> None:
+        self.generation += 1
         self.runner = Runner(self.network)
         self._needs_trial = self.runner.gpu is not None
         self._mixers = self.network.mixers()

@@ -111,7 +111,9 @@ class Memory:
 
     def reset(self) -> None:
         """Drops every sequence, and the prefixes that `LLM` keeps."""
-        self._free_all_but(None)
+        with self._executor.access():
+            self._free_all_but(None)
+            self._executor.generation += 1  # it is also the way to say that a few weights have been edited
 
     def shift(self, seq: int, start: int, stop: int) -> None:
         """Drops tokens [start, stop) and closes the gap. Approximate: later tokens were computed with them in view."""

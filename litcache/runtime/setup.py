@@ -24,7 +24,7 @@ from litcache.runtime.balancing import balanced_basis
 
 MAX_ENDLESS_LENGTH = 2**20  # beyond, float32 no longer resolves RoPE's angles
 
-_MIN_CHECKPOINT_BYTES = 192 * 2**20
+MIN_CHECKPOINT_BYTES = 192 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ class CacheSetup:
         if self.options.checkpoint_bytes is not None:
             return self.options.checkpoint_bytes
         own_bytes = sum(weight.nbytes for weight in network.parameters())
-        return max(_MIN_CHECKPOINT_BYTES, sum(network.ranks.collect(own_bytes)) // 8)
+        return max(MIN_CHECKPOINT_BYTES, sum(network.ranks.collect(own_bytes)) // 8)
 
     def check_network(self, network: Network) -> None:
         """Refuses a way of attending that the caches would ignore."""

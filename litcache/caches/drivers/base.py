@@ -132,6 +132,16 @@ class Driver:
             return mark.tensor.narrow(mark.dim, 0, length)
         return mark.tensor
 
+    def token_dim(self, name: str) -> int:
+        """The dimension of an append-only tensor, as files hold it, that runs over the tokens."""
+        mark = self.marks[name]
+        assert isinstance(mark, AppendOnly)
+        return mark.dim
+
+    def read_range(self, state: State, name: str, start: int, stop: int) -> Tensor:
+        """What `read` gives of an append-only tensor, for just these tokens."""
+        return state[name].narrow(self.token_dim(name), start, stop - start)
+
     def write(self, state: State, name: str, tensor: Tensor, length: int) -> None:
         """The inverse of `read`."""
         copy_into_corner(state[name], tensor)

@@ -56,6 +56,14 @@ class DenseDriver(Driver):
         store = Store(state)
         return store.read(name, max(entries.start, store.compressed_length), entries.stop)
 
+    def token_dim(self, name: str) -> int:
+        return 1 if name in STORED_NAMES else super().token_dim(name)
+
+    def read_range(self, state: State, name: str, start: int, stop: int) -> Tensor:
+        if name in STORED_NAMES:
+            return Store(state).read(name, start, stop)
+        return super().read_range(state, name, start, stop)
+
     def write(self, state: State, name: str, tensor: Tensor, length: int) -> None:
         if name in STORED_NAMES:
             self.write_entries(state, name, tensor, length)

@@ -1,0 +1,254 @@
+"""Carries out on the pool what the prefix cache needs between steps: evicting, pinning, and going to and from files."""
+
+import math
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from litcache.caches.blocks import BLOCK_TOKENS
+from litcache.caches.history import SequenceKey
+from litcache.caches.saved import LoadedCache
+from litcache.compression.base import Compressor
+from litcache.compression.selection import Keep, checked_keep
+from litcache.errors import CacheError
+from litcache.generate.disk_cache import MIN_GAIN, DiskCache
+from litcache.generate.eviction import DropCheckpoint, Eviction, EvictionPolicy
+from litcache.generate.ledger import Ledger
+from litcache.generate.pool_view import PoolView
+from litcache.generate.prefix_cache import CachedSequence, PrefixCache
+from litcache.generate.prefix_options import DEFAULT_DIR_BYTES, PrefixOptions
+from litcache.generate.scheduled import ScheduledRequest
+from litcache.runtime.compress import compress, compressible_slots
+from litcache.runtime.executor import Executor
+from litcache.runtime.plan import Append, Plan, Reuse
+
+_MIN_CACHE_BYTES = 2 * 2**30
+_READ_ATTEMPTS = 4  # after a damaged file, a shorter beginning may still be whole
+
+
+class PrefixKeeper:
+    """Keeps the prefix cache within its budget, and its disk tier up to date. Call it inside `Executor.access`."""
+
+    def __init__(self, executor: Executor, options: PrefixOptions) -> None:
+        self.executor = executor
+        pool = executor.pool
+        checkpoints_beyond = pool.layout.free_rewind_limit if pool.checkpoint_bytes else math.inf
+        self.cache = PrefixCache(options.prefix_reuse, checkpoints_beyond, pool.fixed)
+        self._budget = _budget(executor, options)
+        self._ledger = Ledger()
+        self._changed: set[str] = set()  # since the ledger was brought up to date
+        self._disk: DiskCache | None = None
+        if options.cache_dir is not None:
+            max_bytes = options.cache_dir_bytes or DEFAULT_DIR_BYTES
+            self._disk = DiskCache(executor, self.cache, options.cache_dir, max_bytes)
+            weakref.finalize(self, self._disk.close)  # when the model is dropped, or Python exits
+
+    def flush(self) -> None:
+        """Returns once all that is warm is on disk too, if there is a disk tier."""
+        if self._disk is not None:
+            self._disk.close()
+
+    # Around a step
+
+    def before_admitting(self, requests: Iterable[ScheduledRequest]) -> None:
+        """Brings into memory what the disk has of these prompts."""
+        if self._disk is None:
+            return
+        self._disk.save_idle()
+        if self.executor.pool.fixed:  # any of them may be about to make way
+            self._disk.save_idle(seconds=0)
+        for request in requests:
+            if not request.has_searched_disk:
+                request.has_searched_disk = True
+                request.disk_branch_point = self._fetch(request.tokens, request.adapter)
+
+    def before_running(self, plan: Plan) -> None:
+        self._note_changed(plan.checkpoints)
+        for reuse in plan.reuses:
+            self._note_changed([reuse.source, reuse.target])
+
+    def tidy_up(self) -> None:
+        """Takes in the sequences whose requests have ended, and evicts until all fits."""
+        for sequence in self.cache.take_newly_warm():
+            self._note_warm(sequence)
+        if self._changed:
+            self._evict()
+
+    # Pinned prefixes
+
+    def pin(self, tokens: list[int], compressor: Compressor | None, keep: Keep, adapter: str | None = None) -> str:
+        """Reads a prefix, perhaps compresses it, and keeps it until `unpin`. Returns its key."""
+        if not self.cache.reuse:
+            raise CacheError("A prefix would not be used, because prefix_reuse is off. Turn it on.")
+        pool = self.executor.pool
+        if pool.fixed and pool.room_beside_users() == 1:
+            raise CacheError("A prefix would leave no fixed cache to generate in. Free one, or raise batch_size.")
+        if compressor is not None:
+            checked_keep(keep, len(compressible_slots(self.executor)))
+
+        as_prompt = [*tokens, 0]  # a prompt's last token is never reused
+        self._fetch(as_prompt, adapter, exact=True)
+        match = self.cache.match(as_prompt, self._view(), exact=True, adapter=adapter)
+        pinned = self.cache.new_sequence(is_pinned=True)
+        reuses = [] if match.source is None else [Reuse(match.source.key, pinned.key, match.reusable)]
+        plan = Plan(reuses=reuses, appends={pinned.key: Append(tokens[match.reusable :], adapter=adapter)})
+        self.before_running(plan)
+        try:
+            self.executor.run(plan)
+            if compressor is not None:
+                compress(self.executor, pinned.key, compressor, keep)
+                pool.checkpoint(pinned.key)  # which its forks take along, and so can go back to it
+        except BaseException:
+            pool.free(pinned.key)
+            raise
+        pool.sequences[pinned.key].is_pinned = True
+        self._adopt(pinned)
+        self._note_warm(pinned)
+        self._evict()
+        return pinned.key
+
+    def unpin(self, key: str) -> None:
+        if self._disk is not None:
+            self._disk.save(key)
+        self.cache.unpin(key)
+        for forgotten in self.cache.forgotten(self.executor.pool.sequences):
+            self.executor.pool.free(forgotten)
+            self._note_changed([forgotten])
+
+    # Saved caches
+
+    def save(self, path: Path, note: bytes) -> None:
+        """Writes the conversation used last."""
+        latest = self.cache.latest
+        if latest is None or not self.executor.pool.tokens(latest.key):
+            raise CacheError("There is no conversation to save. Generate something first.")
+        self.executor.save(latest.key, path, note)
+
+    def load(self, path: Path) -> LoadedCache:
+        """Reads a saved conversation into the prefix cache. If the file is refused, nothing has made way for it."""
+        pool = self.executor.pool
+        if not self.cache.reuse:
+            raise CacheError("A saved cache would not be used, because prefix_reuse is off. Turn it on.")
+        if pool.fixed and not self.cache.has_room(pool.room_beside_users()):
+            raise CacheError("Every sequence is in use. Wait for a reply to finish, or raise batch_size.")
+        sequence = self.cache.new_sequence()
+        loaded = self.executor.load(sequence.key, path)
+        self._adopt(sequence)
+        self._evict()
+        return loaded
+
+    # The disk tier
+
+    def _fetch(self, tokens: list[int], adapter: str | None, exact: bool = False) -> int:
+        """Restores the longest beginning on disk, if memory has less. Returns a branch point that it found, or 0."""
+        if self._disk is None:
+            return 0
+        match = self.cache.match(tokens, self._view(), exact, adapter)
+        if match.source is not None and match.source.lineage.compression is not None:
+            return 0
+        for _ in range(_READ_ATTEMPTS):
+            found = self._disk.find(tokens, adapter, beyond=match.reusable + MIN_GAIN - 1)
+            if found is None:
+                return 0
+            if found.length > 0:
+                sequence = self.cache.new_sequence()
+                self._note_changed([] if match.closest is None else [match.closest.key])
+                if not self._disk.restore(found, sequence.key, tokens, adapter, match.closest):
+                    continue
+                self._adopt(sequence)
+                if found.is_branch_point:
+                    self.executor.pool.checkpoint(sequence.key)
+            lacks_a_state = found.in_blocks >= max(found.length, match.reusable) + BLOCK_TOKENS
+            if lacks_a_state:
+                return found.in_blocks
+            return found.length if found.is_branch_point else 0
+        return 0
+
+    # The budget
+
+    def _view(self) -> PoolView:
+        return PoolView(self.executor.pool.histories())
+
+    def _adopt(self, sequence: CachedSequence) -> None:
+        """Keeps a sequence that no request has made."""
+        history = self._view()[sequence.key]
+        self.cache.keep(sequence, history)
+        sequence.prompt_length = len(history.tokens)
+        self._note_changed([sequence.key])
+
+    def _note_warm(self, sequence: CachedSequence) -> None:
+        self._note_changed([sequence.key])
+        if sequence.key not in self.executor.pool.sequences:
+            self.cache.forget(sequence)
+        elif self._disk is not None:
+            self._disk.note_change(sequence)
+
+    def _note_changed(self, keys: Iterable[SequenceKey]) -> None:
+        self._changed.update(map(str, keys))
+
+    def _evict(self) -> None:
+        """The first rank decides, and any others follow."""
+        self._update_ledger()
+        if self._ledger.total > self._budget:
+            self._note_changed(self._stale_keys())
+            self._update_ledger()
+        ranks = self.executor.ranks
+        evictions = EvictionPolicy(self.cache, self._ledger, self._view()).evictions(self._budget)
+        while (eviction := ranks.decide(next(evictions, None) if ranks.index == 0 else None)) is not None:
+            self._carry_out(eviction)
+            self._update_ledger()
+
+    def _carry_out(self, eviction: Eviction) -> None:
+        pool = self.executor.pool
+        if isinstance(eviction, DropCheckpoint):
+            self._note_changed(eviction.keys)
+            for key in eviction.keys:
+                if self._disk is not None:
+                    self._disk.save_before_losing(key, eviction.length)
+                del pool.sequences[key].checkpoints[eviction.length]
+            return
+        self._note_changed([eviction.key])
+        if self._disk is not None:
+            self._disk.save(eviction.key)
+        self.cache.shorten(self.cache.sequences[eviction.key], self._view()[eviction.key], eviction.length)
+        self.executor.truncate(eviction.key, eviction.length)
+
+    def _update_ledger(self) -> None:
+        """A sequence that is in use is not yet being kept warm, so only its checkpoints count."""
+        pool = self.executor.pool
+        for key in self._changed:
+            sequence = self.cache.sequences.get(key)
+            if sequence is None or key not in pool.sequences:
+                self._ledger.update(key, None)
+            else:
+                self._ledger.update(key, pool.footprint(key, with_storage=sequence.request is None))
+                self._mark_branch_points(sequence)
+        self._changed.clear()
+
+    def _mark_branch_points(self, sequence: CachedSequence) -> None:
+        """The pool has budgets of its own for checkpoints, and knows nothing of the tree."""
+        checkpoints = self.executor.pool.sequences[sequence.key].checkpoints
+        if not checkpoints:
+            return
+        for node in self.cache.path(sequence):
+            if node.uses and node.length in checkpoints:
+                checkpoints[node.length].is_branch_point = True
+
+    def _stale_keys(self) -> list[str]:
+        """Those that the pool has dropped by itself, or taken checkpoints from."""
+        sequences = self.executor.pool.sequences
+        stale = []
+        for key, footprint in self._ledger.footprints.items():
+            is_gone = key not in sequences or key not in self.cache.sequences
+            if is_gone or sequences[key].checkpoints.keys() != footprint.checkpoints.keys():
+                stale.append(key)
+        return stale
+
+
+def _budget(executor: Executor, options: PrefixOptions) -> int:
+    """By default it follows the weights, since larger models have larger caches."""
+    if not options.prefix_reuse:
+        return 0
+    if options.cache_bytes is not None:
+        return options.cache_bytes
+    return max(_MIN_CACHE_BYTES, sum(weight.nbytes for weight in executor.network.parameters()) // 4)
