@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 from litcache import GPT, LLM, Block
+from litcache.compression.methods import KeyDiff
 from litcache.kvcache import EvictingKVCache
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +70,8 @@ def test_each_member_that_the_reference_lists_exists(tokenizer_dir):
         "A stream": llm.generate("Hi", stream=True),
         "Each of `Completion.logprobs`": reply.logprobs[0],
         "The result of `step`": llm.model.step({0: [1]}),
+        "A pinned prefix": llm.prefill("Hi there"),
+        "`Compressor`": KeyDiff(),
         "`Memory`": llm.memory,
         "`KVCache`": Latest(8),
         "`EvictingKVCache`": Latest(8),
@@ -86,7 +89,7 @@ def test_each_member_that_the_reference_lists_exists(tokenizer_dir):
     assert checked == set(instances)
 
 
-@pytest.mark.parametrize("function", [LLM.load, LLM.complete, LLM.distribute, GPT.set_kv_caches, GPT.step])
+@pytest.mark.parametrize("function", [LLM.load, LLM.complete, LLM.prefill, LLM.distribute, GPT.set_kv_caches, GPT.step])
 def test_the_reference_has_each_signature(function):
     written = re.search(rf"\.{function.__name__}\((.*?)\)\n", REFERENCE, re.DOTALL)[1]
     names = [name for name in inspect.signature(function).parameters if name != "self"]
