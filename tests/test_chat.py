@@ -122,7 +122,7 @@ def first_kept(path):
 
 
 def test_a_window_keeps_the_system_prompt(talk, tmp_path):
-    turns = ["x" * 90, "y" * 90]
+    turns = ["x" * 150, "y" * 150]
     talk([*turns, f"/save {tmp_path}/pinned"], "--kv_cache", "window", *WINDOW, "--sys_prompt", "Be brief.")
     talk([*turns, f"/save {tmp_path}/plain"], "--kv_cache", "window(pinned=4)", *WINDOW, "--sys_prompt", "Be brief.")
     assert (first_kept(tmp_path / "pinned"), first_kept(tmp_path / "plain")) == (SYSTEM_TOKENS, 4)

@@ -261,9 +261,9 @@ def bytes_that_must_stay(llm):
     with llm.session.loop.engine() as engine:
         pool, cache = engine.executor.pool, engine.prefixes.cache
         keys = [key for key in pool.sequences if pool.sequences[key].is_pinned or key == cache.latest.key]
-        pieces = {piece for key in keys for piece in pool.sequences[key].storage.pieces()}
+        allocations = {allocation for key in keys for allocation in pool.sequences[key].storage.allocations()}
         checkpoints = [each.nbytes for each in pool.sequences[cache.latest.key].checkpoints.values()]
-        return sum(piece.nbytes for piece in pieces) + max(checkpoints, default=0)
+        return sum(allocation.nbytes for allocation in allocations) + max(checkpoints, default=0)
 
 
 WRITER = """

@@ -23,7 +23,7 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return low
 
 
-class Piece(NamedTuple):
+class Allocation(NamedTuple):
     """Memory that is freed as a whole, once no sequence refers to it."""
 
     identity: int
@@ -33,11 +33,11 @@ class Piece(NamedTuple):
 class Footprint(NamedTuple):
     """The memory that a sequence refers to. Others may share any of it."""
 
-    storage: frozenset[Piece]
-    checkpoints: Mapping[int, Piece]  # by length
+    storage: frozenset[Allocation]
+    checkpoints: Mapping[int, Allocation]  # by length
 
     @property
-    def pieces(self) -> frozenset[Piece]:
+    def allocations(self) -> frozenset[Allocation]:
         return self.storage.union(self.checkpoints.values())
 
 

@@ -4,14 +4,13 @@ import itertools
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from operator import attrgetter
 
-from litcache.caches.history import Compression, Footprint, History, Piece, SequenceKey, is_users
-from litcache.caches.layout import Layout, TensorKey
+from litcache.caches.bounded_checkpoints import make_room_in_bounded_cache
+from litcache.caches.history import Allocation, Compression, Footprint, History, SequenceKey, is_users
+from litcache.caches.layout import Layout
 from litcache.caches.segment import Segment
 from litcache.caches.sequence import Checkpoint, SequenceState
 from litcache.caches.storage import SegmentsBySlot, Storage, bytes_in
-from litcache.caches.tail import bytes_per_token
 
 
 class _Histories(Mapping[SequenceKey, History]):
@@ -64,8 +63,10 @@ class Pool:
     def footprint(self, key: SequenceKey, with_storage: bool) -> Footprint:
         """Fixed storage is never part of it, since freeing the sequence would not free that."""
         sequence = self.sequences[key]
-        storage = sequence.storage.pieces() if with_storage and not self.fixed else frozenset()
-        return Footprint(storage, {at: Piece(id(saved), saved.nbytes) for at, saved in sequence.checkpoints.items()})
+        storage = sequence.storage.allocations() if with_storage and not self.fixed else frozenset()
+        return Footprint(
+            storage, {at: Allocation(id(saved), saved.nbytes) for at, saved in sequence.checkpoints.items()}
+        )
 
     def nbytes(self) -> int:
         storages = [*self._spare, *(sequence.storage for sequence in self.sequences.values())]
@@ -212,7 +213,7 @@ class Pool:
         if self.layout.overwritten and length not in sequence.checkpoints:
             tensors = sequence.storage.read(self.layout.overwritten, length, length)
             sizes = {tensor_key: tensor.nbytes for tensor_key, tensor in tensors}
-            if not is_users(key) and not _stay_below_the_exact_cache(sequence, sizes):
+            if not is_users(key) and not make_room_in_bounded_cache(sequence, sizes):
                 return False
             if not self._make_room_for_checkpoint(sum(sizes.values()), key):
                 return False
@@ -256,24 +257,3 @@ class Pool:
         held = [(key, each) for key in keys for each in self.sequences[key].checkpoints.values()]
         _, checkpoint = max(held, key=expendability)
         return checkpoint
-
-
-def _stay_below_the_exact_cache(sequence: SequenceState, new: Mapping[TensorKey, int]) -> bool:
-    """Drops a bounded cache's checkpoints until one of these sizes fits in what it saves. Returns whether it does."""
-    layout = sequence.layout
-    slots = {slot for slot, driver in enumerate(layout.drivers) if driver.evicts}
-    if not slots:
-        return True
-
-    def bytes_in_slots(checkpoint: Checkpoint) -> int:
-        return sum(tensor.nbytes for key, tensor in checkpoint.tensors.items() if key.slot in slots)
-
-    exact = len(sequence) * sum(bytes_per_token(layout.drivers[slot].layer) for slot in slots)
-    live = sum(tensor.nbytes for slot in slots for tensor in sequence.storage.states[slot].values())
-    room = exact - live - sum(nbytes for key, nbytes in new.items() if key.slot in slots)
-    if room < 0:
-        return False
-    while sum(map(bytes_in_slots, sequence.checkpoints.values())) > room:
-        victim = min(sequence.checkpoints.values(), key=attrgetter("is_branch_point", "last_used"))
-        del sequence.checkpoints[victim.length]
-    return True

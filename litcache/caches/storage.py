@@ -7,7 +7,7 @@ from torch import Tensor
 
 from litcache.caches.base import Mutable, State
 from litcache.caches.drivers.base import copy_into_corner
-from litcache.caches.history import Piece
+from litcache.caches.history import Allocation
 from litcache.caches.layout import Layout, TensorKey
 from litcache.caches.segment import Segment, total_length
 from litcache.caches.store import Store
@@ -40,11 +40,13 @@ class Storage:
         for state in self._own_states():
             yield from state.segments
 
-    def pieces(self) -> frozenset[Piece]:
+    def allocations(self) -> frozenset[Allocation]:
         """Its own memory and its segments, with the slots of other ranks as if they were here."""
         private = sum(tensor.nbytes for state in self.states for tensor in state.values())
-        shared = (Piece(id(segment.tensors), segment.nbytes) for state in self.states for segment in state.segments)
-        return frozenset({Piece(id(self), private), *shared})
+        shared = (
+            Allocation(id(segment.tensors), segment.nbytes) for state in self.states for segment in state.segments
+        )
+        return frozenset({Allocation(id(self), private), *shared})
 
     def address(self) -> int:
         """The address of its table of states. It stays the same throughout a step."""

@@ -22,12 +22,13 @@ _DEFAULT_TOKENS = 2048
 _MAX_PASSKEYS = 10_000
 _MAX_CHARACTERS_PER_TOKEN = 64  # so that only the beginning of a large file is tokenised
 _OWN_FLAGS = ("kv_cache", "kv_budget", "kv_dtype", "max_seq_length", "batch_size", "prefix_reuse", "checkpoint_bytes")
+_UNUSED_FLAGS = ("adapters", "cache_bytes", "cache_dir", "cache_dir_bytes")
 
 
 def main(argv: Sequence[str]) -> None:
     command = Command("bench", "Measure what each cache and compressor costs in memory, speed and quality.")
     command.add("What to measure", BenchOptions)
-    shared.add_model_options(command, skip=(*_OWN_FLAGS, "adapters"))
+    shared.add_model_options(command, skip=(*_OWN_FLAGS, *_UNUSED_FLAGS))
     command.parse(argv)
     options = BenchOptions(**command.arguments(BenchOptions))
     check_integer("passkeys", options.passkeys, 0, _MAX_PASSKEYS)

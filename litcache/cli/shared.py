@@ -42,6 +42,9 @@ class AdapterFlags:
         return places
 
 
+_NOTABLE_MISS = 16  # tokens; a template that rewrites its last few costs fewer in every turn
+
+
 def add_decoding_options(command: Command, skip: Iterable[str] = ()) -> None:
     command.add("Decoding", LLM.complete, skip={"logits_processor", "adapter", *skip})
 
@@ -111,7 +114,7 @@ def statistics(reply: Completion, drafting: bool) -> str:
 
 
 def _reuse(reply: Completion) -> str:
-    if reply.missed_tokens == 0:
+    if reply.missed_tokens < _NOTABLE_MISS:
         return f"{reply.cached_tokens} cached"
     return f"{reply.cached_tokens} cached, {reply.missed_tokens} computed again: {reply.miss_reason.replace('_', ' ')}"
 

@@ -7,7 +7,7 @@ the number of prompts since it was used. The least worthy goes first.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from litcache.caches.history import History, Piece
+from litcache.caches.history import Allocation, History
 from litcache.generate.ledger import Ledger
 from litcache.generate.pool_view import PoolView
 from litcache.generate.prefix_cache import REWRITTEN_TAIL, CachedSequence, PrefixCache
@@ -58,24 +58,24 @@ class EvictionPolicy:
                     return
                 if isinstance(entry, CachedSequence):
                     yield Shorten(entry.key, self._length_to_keep(entry))
-                elif holders := self._ledger.holders.get(entry.piece):
+                elif holders := self._ledger.holders.get(entry.allocation):
                     yield DropCheckpoint(tuple(sorted(holders)), entry.length)
 
     def _ranked(self, budget: int) -> list["CachedSequence | _CheckpointEntry"]:
         """All that can be evicted, the least worthy first."""
         worths: dict[CachedSequence | _CheckpointEntry, float] = {}
-        staying: set[Piece] = set()
+        staying: set[Allocation] = set()
         for key, footprint in self._ledger.footprints.items():
             sequence = self._cache.sequences[key]
             for length, worth in self._checkpoint_worths(sequence).items():
                 entry = _CheckpointEntry(footprint.checkpoints[length], length)
-                worths[entry] = max(worths.get(entry, 0), worth / max(1, entry.piece.nbytes))
+                worths[entry] = max(worths.get(entry, 0), worth / max(1, entry.allocation.nbytes))
             if sequence.is_idle and sequence is not self._cache.latest:
                 worths[sequence] = self._sequence_worth(sequence) / max(1, self._ledger.own_storage_bytes(key))
             else:
                 staying |= footprint.storage
         # Where the budget cannot be met anyway, a long chat should at least not be computed again in each turn.
-        if sum(piece.nbytes for piece in staying) > budget:
+        if sum(allocation.nbytes for allocation in staying) > budget:
             worths.pop(self._latest_turn_checkpoint(), None)  # type: ignore[arg-type]
         return sorted(worths, key=worths.__getitem__)
 
@@ -84,8 +84,8 @@ class EvictionPolicy:
         if latest is None or latest.key not in self._ledger.footprints:
             return None
         length = turn_checkpoint(latest, self._view[latest.key])
-        piece = self._ledger.footprints[latest.key].checkpoints.get(length)
-        return None if piece is None else _CheckpointEntry(piece, length)
+        allocation = self._ledger.footprints[latest.key].checkpoints.get(length)
+        return None if allocation is None else _CheckpointEntry(allocation, length)
 
     def _sequence_worth(self, sequence: CachedSequence) -> float:
         """For its tokens after the last branch point. One that ends at a branch point has that point's uses."""
@@ -142,7 +142,7 @@ class EvictionPolicy:
 class _CheckpointEntry(NamedTuple):
     """A checkpoint, which several sequences may share."""
 
-    piece: Piece
+    allocation: Allocation
     length: int
 
 
