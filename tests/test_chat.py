@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from litcache import LLM
 from litcache.cli import main
 
-STATISTICS = r"\[(\d+) prompt tokens \((\d+) cached\)"
+STATISTICS = r"\[(\d+) prompt tokens \((\d+) cached[,)]"
 
 
 def start(command, folder, *flags):
