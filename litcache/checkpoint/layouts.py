@@ -14,12 +14,12 @@ BlockLayout = Callable[[WeightTable, Config, str, str], None]  # declares a part
 
 ALWAYS_FLOAT32 = (".A_log", ".dt_bias")  # the endings of the parameters that no `precision` may round
 
-_GATED_MLP = {"gate_proj": "fc_1", "up_proj": "fc_2", "down_proj": "proj"}
-_NORMS_BEFORE = {"input_layernorm": "norm_1", "post_attention_layernorm": "norm_2"}
-_NORMS_AFTER = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_mlp_norm"}
+GATED_MLP = {"gate_proj": "fc_1", "up_proj": "fc_2", "down_proj": "proj"}
+NORMS_BEFORE = {"input_layernorm": "norm_1", "post_attention_layernorm": "norm_2"}
+NORMS_AFTER = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_mlp_norm"}
 
 
-def _attention_widths(config: Config) -> list[int]:
+def attention_widths(config: Config) -> list[int]:
     """The rows that the queries, the keys and the values have in our `qkv`."""
     queries = config.n_head * config.head_size
     keys = config.n_query_groups * config.head_size
@@ -32,16 +32,16 @@ def _delta_widths(config: Config) -> list[int]:
     return [keys, keys, config.delta_value_heads * config.delta_value_size]
 
 
-def _blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, str]]:
+def blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, str]]:
     """Yields, for each block, the checkpoint's prefix, ours, and the layer type."""
     for index, layer_type in enumerate(config.layer_types):
         yield f"{prefix}{index}.", f"transformer.h.{index}.", layer_type
 
 
-def _attention(table: WeightTable, config: Config, source: str, target: str) -> None:
+def llama_attention(table: WeightTable, config: Config, source: str, target: str) -> None:
     source += "self_attn."
     target += "attn."
-    widths = _attention_widths(config)
+    widths = attention_widths(config)
     table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", widths)
     if config.attn_output_gate:  # q_proj then has, for each head, its query and then its gate
         halves = [RowRun(target + name, 0, widths[0]) for name in ("qkv", "gate")]
@@ -49,12 +49,12 @@ def _attention(table: WeightTable, config: Config, source: str, target: str) -> 
     table.modules(source, target, {"o_proj": "proj", "q_norm": "norm_q", "k_norm": "norm_k"})
 
 
-def _mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
+def llama_mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
     source += "mlp."
     target += "mlp."
-    table.modules(source, target, _GATED_MLP)
+    table.modules(source, target, GATED_MLP)
     table.modules(source, target, {"fc": "fc", "gate": "gate", "shared_expert_gate": "shared_expert_gate"})
-    table.modules(source + "shared_expert.", target + "shared_expert.", _GATED_MLP)
+    table.modules(source + "shared_expert.", target + "shared_expert.", GATED_MLP)
     if target + "experts_proj" in table.ours:
         _experts(table, config, source + "experts.", target + "experts_")
 
@@ -69,13 +69,13 @@ def _experts(table: WeightTable, config: Config, source: str, target: str) -> No
         table.tensor(source + "gate_up_proj", interleaved(halves, count), (count, 2 * hidden, width))
         table.tensor(source + "down_proj", target + "proj", (count, width, hidden))
         return
-    for theirs, ours in _GATED_MLP.items():
+    for theirs, ours in GATED_MLP.items():
         rows = width if ours == "proj" else hidden
         for expert in range(count):
             table.tensor(f"{source}{expert}.{theirs}.weight", [RowRun(target + ours, expert * rows, rows)])
 
 
-def _delta_tensors(table: WeightTable, config: Config, source: str, target: str, separate_convolutions: bool) -> None:
+def delta_tensors(table: WeightTable, config: Config, source: str, target: str, separate_convolutions: bool) -> None:
     """Declares what a delta-rule layer has beside its modules: the decay's parameters and the convolution."""
     table.tensor(source + "A_log", target + "A_log")
     table.tensor(source + "dt_bias", target + "dt_bias")
@@ -98,7 +98,7 @@ def _qwen3_5_delta(table: WeightTable, config: Config, source: str, target: str)
     target += "attn."
     projections = {"in_proj_qkv": "qkv", "in_proj_z": "gate", "in_proj_b": "erase", "in_proj_a": "decay"}
     table.modules(source, target, projections | {"norm": "norm", "out_proj": "proj"})
-    _delta_tensors(table, config, source, target, separate_convolutions=False)
+    delta_tensors(table, config, source, target, separate_convolutions=False)
 
 
 def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
@@ -111,20 +111,20 @@ def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: s
     table.module(source + "in_proj_qkvz", interleaved(qkvz, config.delta_key_heads))
     table.module(source + "in_proj_ba", interleaved(gates, config.delta_key_heads))
     table.modules(source, target, {"norm": "norm", "out_proj": "proj"})
-    _delta_tensors(table, config, source, target, separate_convolutions=False)
+    delta_tensors(table, config, source, target, separate_convolutions=False)
 
 
-def _fla_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
+def fla_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     """GDN, KDA and GDN2 under the names that flash-linear-attention gives them."""
     table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", _delta_widths(config))
     gates = {"a_proj": "decay", "b_proj": "erase", "w_proj": "write", "g_proj": "gate"}
     low_rank = {"f_proj.0": "decay.0", "f_proj.1": "decay.1", "g_proj.0": "gate.0", "g_proj.1": "gate.1"}
     table.modules(source, target, gates | low_rank | {"o_norm": "norm", "o_proj": "proj"})
-    _delta_tensors(table, config, source, target, separate_convolutions=source + "conv1d.weight" not in table.found)
+    delta_tensors(table, config, source, target, separate_convolutions=source + "conv1d.weight" not in table.found)
 
 
 def _olmo_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
-    _fla_delta(table, config, source + "linear_attn.", target + "attn.")
+    fla_delta(table, config, source + "linear_attn.", target + "attn.")
 
 
 def _phi3_attention(table: WeightTable, config: Config, source: str, target: str) -> None:
@@ -137,11 +137,11 @@ def _phi3_mlp(table: WeightTable, config: Config, source: str, target: str) -> N
     table.module(source + "mlp.down_proj", target + "mlp.proj")
 
 
-def _llama_like(
-    attention: BlockLayout = _attention,
+def llama_like(
+    attention: BlockLayout = llama_attention,
     delta: BlockLayout = _qwen3_5_delta,
-    mlp: BlockLayout = _mlp,
-    norms: Mapping[str, str] = _NORMS_BEFORE,
+    mlp: BlockLayout = llama_mlp,
+    norms: Mapping[str, str] = NORMS_BEFORE,
 ) -> WeightLayout:
     """Makes a layout with Llama's outer names, from the layouts of a block's parts. `norms` are attention blocks'."""
     mixers = dict.fromkeys(ATTENTION_TYPES, attention) | dict.fromkeys(DELTA_TYPES, delta)
@@ -149,28 +149,28 @@ def _llama_like(
     def layout(table: WeightTable, config: Config) -> None:
         ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}
         table.modules("", "", ends)
-        for source, target, layer_type in _blocks(config, "model.layers."):
-            table.modules(source, target, norms if layer_type in ATTENTION_TYPES else _NORMS_BEFORE)
+        for source, target, layer_type in blocks(config, "model.layers."):
+            table.modules(source, target, norms if layer_type in ATTENTION_TYPES else NORMS_BEFORE)
             mixers[layer_type](table, config, source, target)
             mlp(table, config, source, target)
 
     return layout
 
 
-llama = _llama_like()
-qwen3_next = _llama_like(delta=_qwen3_next_delta)
-olmo_hybrid = _llama_like(delta=_olmo_delta, norms=_NORMS_AFTER)
-generic = _llama_like(delta=_olmo_delta)  # names for the LoRA of a model that has no family
-gemma3 = _llama_like(norms=_NORMS_AFTER | {"input_layernorm": "norm_1", "pre_feedforward_layernorm": "norm_2"})
-phi3 = _llama_like(attention=_phi3_attention, mlp=_phi3_mlp)
+llama = llama_like()
+qwen3_next = llama_like(delta=_qwen3_next_delta)
+olmo_hybrid = llama_like(delta=_olmo_delta, norms=NORMS_AFTER)
+generic = llama_like(delta=_olmo_delta)  # names for the LoRA of a model that has no family
+gemma3 = llama_like(norms=NORMS_AFTER | {"input_layernorm": "norm_1", "pre_feedforward_layernorm": "norm_2"})
+phi3 = llama_like(attention=_phi3_attention, mlp=_phi3_mlp)
 
 
 def gpt_neox(table: WeightTable, config: Config) -> None:
     table.modules("gpt_neox.", "transformer.", {"embed_in": "wte", "final_layer_norm": "ln_f"})
     table.module("embed_out", "lm_head")
     names = {"attention.dense": "attn.proj", "mlp.dense_h_to_4h": "mlp.fc", "mlp.dense_4h_to_h": "mlp.proj"}
-    for source, target, _ in _blocks(config, "gpt_neox.layers."):
-        table.modules(source, target, _NORMS_BEFORE | names)
+    for source, target, _ in blocks(config, "gpt_neox.layers."):
+        table.modules(source, target, NORMS_BEFORE | names)
         table.module(source + "attention.query_key_value", _qkv_by_group(config, target))
 
 
@@ -178,7 +178,7 @@ def gpt2(table: WeightTable, config: Config) -> None:
     table.modules("transformer.", "transformer.", {"wte": "wte", "wpe": "wpe", "ln_f": "ln_f"})
     table.module("lm_head", "lm_head")
     names = {"attn.c_attn": "attn.qkv", "attn.c_proj": "attn.proj", "mlp.c_fc": "mlp.fc", "mlp.c_proj": "mlp.proj"}
-    for source, target, _ in _blocks(config, "transformer.h."):
+    for source, target, _ in blocks(config, "transformer.h."):
         table.modules(source, target, {"ln_1": "norm_1", "ln_2": "norm_2"})
         table.modules(source, target, names, transposed=True)
 
@@ -187,7 +187,7 @@ def own(table: WeightTable, config: Config) -> None:
     """Our names, which are also LitGPT's. Its older files have `attn.attn`, with the rows by group."""
     for name in table.ours:
         table.tensor(name, name)
-    for source, target, _ in _blocks(config, "transformer.h."):
+    for source, target, _ in blocks(config, "transformer.h."):
         if source + "attn.attn.weight" in table.found:
             table.module(source + "attn.attn", _qkv_by_group(config, target))
             for kind in ("weight", "bias"):
@@ -196,11 +196,11 @@ def own(table: WeightTable, config: Config) -> None:
 
 def nvlabs(table: WeightTable, config: Config) -> None:
     table.modules("", "", {name: name for name in ("transformer.wte", "transformer.ln_f", "lm_head")})
-    for source, target, layer_type in _blocks(config, "transformer.h."):
+    for source, target, layer_type in blocks(config, "transformer.h."):
         table.modules(source, target, {"norm_1": "norm_1", "norm_2": "norm_2"})
         table.modules(source + "mlp.swiglu.", target + "mlp.", {"w1": "fc_1", "w2": "fc_2", "w3": "proj"})
         if layer_type in DELTA_TYPES:
-            _fla_delta(table, config, source + "attn.", target + "attn.")
+            fla_delta(table, config, source + "attn.", target + "attn.")
         else:
             table.module(source + "attn.attn", _qkv_by_group(config, target))
             table.module(source + "attn.proj", target + "attn.proj")
@@ -208,4 +208,4 @@ def nvlabs(table: WeightTable, config: Config) -> None:
 
 def _qkv_by_group(config: Config, target: str) -> list[RowRun]:
     """The order in which each key and value head comes right after the query heads that read it."""
-    return interleaved(consecutive(target + "attn.qkv", _attention_widths(config)), config.n_query_groups)
+    return interleaved(consecutive(target + "attn.qkv", attention_widths(config)), config.n_query_groups)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 from litcache.checkpoint import layouts
-from litcache.checkpoint.families import QWEN3
+from litcache.checkpoint.families.dense import QWEN3
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
 from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
