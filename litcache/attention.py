@@ -1,13 +1,15 @@
 """The one object through which every block mixes tokens."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import LayerSpec
 from litcache.caches.inputs import Inputs
 from litcache.caches.table import SequenceTable
-from litcache.errors import check_integer
-from litcache.ops.attention import causal_mask
+from litcache.errors import LitCacheError, check_integer
+from litcache.ops.attention import causal_attention, causal_mask
 from litcache.ops.convolution import convolution
 from litcache.ops.delta_rule import CHUNK_SIZE, delta_rule
 
@@ -41,6 +43,13 @@ class MultiHeadSelfAttention:
             output, _ = delta_rule(q, k, v, *inputs.gates.per_token, chunk_size=self.chunk_size)
             return output
         q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+        if not layer.attention_options.is_plain:
+            if replaces_attention(self):
+                raise LitCacheError(
+                    f"model.mha overrides scaled_dot_product_attention, which cannot be given block {layer.index}'s "
+                    "soft cap or sinks. Override __call__ instead."
+                )
+            return causal_attention(q, k, v, replace(layer.attention_options, scale=self.scale)).transpose(1, 2)
         tokens = q.size(2)
         mask = None
         if layer.window and layer.window < tokens:

@@ -1,6 +1,7 @@
 """Stores whose heads hold different numbers of entries, and attention over them worked out head by head."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 from tiny import assert_close
@@ -16,7 +17,7 @@ from litcache.caches.tail import Side, Tail, allocate_tail, change_basis
 from litcache.kvcache import DenseKVCache, LayerSpec, Mutable, State
 from litcache.ops.tiles import whole_tiles
 
-SIZE, GROUP, SCALE = 16, 2, 0.3
+SIZE, GROUP, SCALE, CAP = 16, 2, 0.3, 1.5
 
 
 def few_bits(*shape):
@@ -51,10 +52,10 @@ def packed_segment(layer, keys, values, biases=None):
     return Segment(tensors, tuple(starts), counts, max(counts) + 7)
 
 
-def check_ragged_store(operators, counts, steps, formats=("float32", "float32"), device="cpu"):
+def check_ragged_store(operators, counts, steps, formats=("float32", "float32"), device="cpu", capped=False):
     """Two sequences share segments with these `counts`, [segment][head], of which the first is compressed.
 
-    A step is how many tokens each gets.
+    A step is how many tokens each gets. If `capped`, scores have a soft cap, and each query head has a sink.
     """
     heads = len(counts[0])
     sizes = {"key_heads": heads, "value_heads": heads, "key_size": SIZE, "value_size": SIZE}
@@ -62,6 +63,9 @@ def check_ragged_store(operators, counts, steps, formats=("float32", "float32"),
     layer = LayerSpec(
         index=0, kind="attention", query_heads=heads * GROUP, scale=SCALE, formats=formats, device=device, **sizes
     )
+    sinks = torch.linspace(-1, 6, heads * GROUP) if capped else torch.full((heads * GROUP,), -torch.inf)
+    if capped:
+        layer = replace(layer, softcap=CAP, sinks=sinks.to(device))
     shared = [[[few_bits(count, SIZE) for count in segment] for _ in Side] for segment in counts]
     biases = [few_bits(count) for count in counts[0]]
     segments = (packed_segment(layer, *shared[0], biases), *(packed_segment(layer, *sides) for sides in shared[1:]))
@@ -83,7 +87,10 @@ def check_ragged_store(operators, counts, steps, formats=("float32", "float32"),
                 values[head] = torch.cat([values[head], v[row, head][None]])
                 group = slice(head * GROUP, (head + 1) * GROUP)
                 scores = q[row, group] @ as_stored(layer, Side.KEYS, keys[head]).T * SCALE
+                if capped:
+                    scores = CAP * (scores / CAP).tanh()
                 scores[:, : len(biases[head])] += biases[head]
-                expected[row, group] = scores.softmax(-1) @ as_stored(layer, Side.VALUES, values[head])
+                weights = torch.cat([scores, sinks[group, None]], dim=1).softmax(-1)[:, :-1]
+                expected[row, group] = weights @ as_stored(layer, Side.VALUES, values[head])
         assert_close(actual.cpu(), expected, 1e-4)
         pasts = [past + n for past, n in zip(pasts, step, strict=True)]

@@ -202,6 +202,17 @@ def test_attention_over_segments_with_a_count_for_each_head(native, formats):
     stores.check_ragged_store(native, [(37, 0, 16), (1, 420, 5)], [(1, 0), (20, 3), (1, 1), (0, 1)], formats)
 
 
+@pytest.mark.parametrize("formats", [("float16", "float16"), ("int8", "int4")], ids="-".join)
+def test_attention_with_a_soft_cap_and_sinks(native, formats):
+    for operators in (native, ops.REFERENCE):
+        stores.check_ragged_store(operators, [(37, 0, 16), (1, 420, 5)], [(1, 0), (20, 3)], formats, capped=True)
+    stores.check_ragged_store(native, [(700,)], [(1, 0)], formats, capped=True)  # threads split this one head
+
+
+def test_soft_cap(native):
+    check(native, "soft_cap", torch.tensor([[-1e30, -90, -3, -0.01, 0, 0.5, 29, 400, 1e30] * 3]), 30)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_values_are_rounded_as_pytorch_rounds(native, dtype):
     edges = torch.tensor(

@@ -30,6 +30,7 @@ Interpreted = type("Interpreted", (gpu.GPUOperators,), {name: for_short_steps(na
 gpu.operators_for = lambda device: Interpreted(constants={})
 gpu._MAX_SPLITS, trial._TRIAL_STEPS = 2, (1,)
 stores.check_ragged_store(gpu.GPUOperators(), [(37, 0), (1, 70)], [(2, 0), (1, 1)], ("float32", "float16"))
+stores.check_ragged_store(gpu.GPUOperators(), [(37, 0)], [(1, 1)], capped=True)
 for name in gpu_cases.CASES:
     gpu_cases.check_case(name, "cpu", layers=3 if name in ("hybrid", "recurrent") else 2 if name == "windowed" else 1)
 """
@@ -80,6 +81,7 @@ def test_kernels_compile_for_gpus(capability, launches, tmp_path, monkeypatch):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     step_on_meta(tiny.model("hybrid", head_size=256, delta_key_size=128, delta_value_size=128, n_layer=3))
+    step_on_meta(tiny.model("dense", n_layer=1, attention_logit_softcapping=50, attention_sinks=True))
     for (name, *_), (types, constants) in launches.items():
         kernel = getattr(triton_kernels, name)
         signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")

@@ -94,7 +94,7 @@ class Reader:
 
     def logprobs(self, hidden: Tensor) -> Tensor:
         with self._session.executor().operators():
-            logits: Tensor = self._model.lm_head(self._model.transformer.ln_f(hidden))
+            logits = self._model.logits_of(self._model.transformer.ln_f(hidden))
         return logits.float().log_softmax(-1)
 
     def decode_speed(self, held: Held, token: int) -> float:

@@ -51,11 +51,13 @@ class LayerSpec:
     movable_keys: bool = False  # whether a stored key can be moved to another position
     rope: RopeSpec | None = field(default=None, compare=False, repr=False)
     output_weight: Weight | None = field(default=None, compare=False, repr=False)  # projects the attention's output
+    softcap: float | None = None  # see `AttentionOptions`
+    sinks: Tensor | None = field(default=None, compare=False, repr=False)  # the mixer's parameter itself
     shard: HeadShard | None = field(default=None, compare=False, repr=False)  # if other ranks have the other heads
 
     @cached_property
     def attention_options(self) -> AttentionOptions:
-        return AttentionOptions(self.scale, self.window)
+        return AttentionOptions(self.scale, self.window, self.softcap, self.sinks)
 
     @cached_property
     def codecs(self) -> tuple[Codec, Codec]:

@@ -13,7 +13,7 @@ from litcache.caches.base import State
 from litcache.caches.store import Store
 from litcache.caches.tail import Side, change_basis, given_keys
 from litcache.errors import CacheError
-from litcache.ops.attention import attention_weights
+from litcache.ops.attention import attention_weights, share_beside_sinks
 
 _WEIGHTS_AT_ONCE = 2**24
 
@@ -161,9 +161,11 @@ class Entries:
             positions = torch.cat([positions, self.query_positions.expand(len(positions), -1)], dim=1)
             biases = F.pad(biases, (0, self.probe_keys.size(1)))
         visible = positions[:, None, None] <= self.query_positions[tokens, None]
-        weights, _ = attention_weights(
+        weights, log_sums = attention_weights(
             self.queries[:, :, tokens], keys[:, None], self.layer.attention_options, visible, biases[:, None, None]
         )
+        if self.layer.sinks is not None:
+            weights *= share_beside_sinks(log_sums, self.layer.sinks.detach().view(-1, self._group, 1, 1))
         return weights[..., : self.positions.size(1)].mean(1)
 
     def _rotated(self, x: Tensor, positions: Tensor, backwards: bool) -> Tensor:

@@ -10,7 +10,7 @@ from litcache.caches.base import LayerSpec, Marks, State
 from litcache.caches.dense import DenseKVCache, in_stored_basis
 from litcache.caches.tail import Side, Tail
 from litcache.collectives import PeerGroup
-from litcache.ops.attention import attention_weights
+from litcache.ops.attention import attention_weights, share_beside_sinks
 
 _SCORES_AT_ONCE = 2**24
 
@@ -37,7 +37,10 @@ class ShardedKVCache(DenseKVCache):
             results = self.peers.stacked(self._attend_for_all(q, state, positions))[:, self.peers.index]
             outputs = results[..., :-1]
             log_sums = results[..., -1:]
-            return (log_sums.softmax(0) * outputs).sum(0).to(q.dtype)
+            merged = (log_sums.softmax(0) * outputs).sum(0)
+            if state.layer.sinks is not None:
+                merged = merged * share_beside_sinks(log_sums.logsumexp(0), state.layer.sinks[:, None])
+            return merged.to(q.dtype)
 
         return in_stored_basis(ops.REFERENCE, state.layer, q, k, v, attend_as_stored)
 

@@ -8,7 +8,7 @@ from litcache.caches.base import State
 from litcache.caches.segment import STORED_NAMES, Segment, position_dtype, total_length
 from litcache.caches.tail import Side, Tail, change_basis
 from litcache.errors import CacheError
-from litcache.ops.attention import attention, causal_mask
+from litcache.ops.attention import causal_attention
 from litcache.ops.table import SlotRows, StateRow
 
 # Kernels are fastest on long runs, so a short tail is copied rather than shared. Segments also grow with their number,
@@ -58,8 +58,8 @@ class Store:
         keys = self.decode(Side.KEYS, oldest, end)[None]
         values = self.decode(Side.VALUES, oldest, end)[None]
         if self.compressed_length:
-            mask = self._mask_with_biases(len(q), keys.size(2)).to(q.dtype)
-            output = attention(queries, keys, values, layer.scale, mask)
+            biases = self.biases(keys.size(2)).repeat_interleave(layer.query_heads // layer.key_heads, dim=0)
+            output = causal_attention(queries, keys, values, layer.attention_options, biases)
         else:
             output = ops.current().causal_attention(queries, keys, values, layer.attention_options)
         return output[0].transpose(0, 1)
@@ -169,12 +169,6 @@ class Store:
         if rewritten is not None and not all(tensor.isfinite().all() for tensor in entries.values()):
             raise CacheError("The rewritten values or biases are too large for the cache, so nothing was compressed.")
         return Segment.from_entries(entries, kept.sum(1).tolist(), length)
-
-    def _mask_with_biases(self, queries: int, keys: int) -> Tensor:
-        """[query heads, queries, keys], to be added to the scores."""
-        layer = self._state.layer
-        biases = self.biases(keys).repeat_interleave(layer.query_heads // layer.key_heads, dim=0)
-        return torch.where(causal_mask(queries, keys, None, biases.device), biases[:, None], -torch.inf)
 
 
 def _fills_half(entries: int, capacity: int) -> bool:

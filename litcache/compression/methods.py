@@ -11,7 +11,7 @@ from litcache.caches.entries import Entries
 from litcache.compression.base import Compressor
 from litcache.compression.probes import CHUNK_TOKENS, Probe, ProbeContext, repetitions
 from litcache.errors import CacheError, check_integer
-from litcache.ops.attention import attention_weights
+from litcache.ops.attention import attention_weights, share_beside_sinks
 
 SINKS = 4  # the first tokens, which soak up attention that has nowhere else to go
 
@@ -115,13 +115,16 @@ class KVzip(Compressor):
         input_norms = entries.inputs.norm(dim=-1, keepdim=True)
         columns = torch.arange(-count, tokens, device=keys.device)  # a token of the repetition sees up to its own
 
+        options = entries.layer.attention_options
         largest = keys.new_zeros(entries.queries.size(1), count)
         for start in range(0, tokens, _QUERIES_AT_ONCE):
             stop = min(tokens, start + _QUERIES_AT_ONCE)
             seen = slice(count + stop)
             visible = columns[seen] <= columns[count + start : count + stop, None]
             queries = entries.queries[head, :, start:stop]
-            weights, _ = attention_weights(queries, keys[seen], entries.layer.attention_options, visible, biases[seen])
+            weights, log_sums = attention_weights(queries, keys[seen], options, visible, biases[seen])
+            if options.sinks is not None:
+                weights *= share_beside_sinks(log_sums, options.sinks.detach().view(-1, len(queries), 1, 1)[head])
             largest = torch.maximum(largest, (weights[..., :count] / input_norms[start:stop]).amax(1))
         return largest
 

@@ -171,7 +171,7 @@ class _Chunks:
         if len(rows):
             hidden = self._model.transformer.ln_f(x[0, as_indices(rows, x.device)])
             labels = as_indices(self._example.ids[start + 1 + rows], x.device)
-            loss = loss + summed_loss(self._model.lm_head, self._model.config.vocab_size, hidden, labels)
+            loss = loss + summed_loss(self._model.logits_of, self._model.config.vocab_size, hidden, labels)
         return _as_carry(loss, step.take_states())
 
     def _step(self, start: int, stop: int, before: Sequence[SlotState]) -> _ChunkStep:

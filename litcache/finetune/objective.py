@@ -69,7 +69,7 @@ class NextToken(Objective):
         rows = as_indices(np.flatnonzero(predicts_trained), x.device)
         labels = as_indices(np.concatenate([example.ids[example.trained] for example in examples]), x.device)
         hidden = self.model.transformer.ln_f(x[0, rows])
-        return summed_loss(self.model.lm_head, self.model.config.vocab_size, hidden, labels)
+        return summed_loss(self.model.logits_of, self.model.config.vocab_size, hidden, labels)
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.transformer.h

@@ -91,6 +91,11 @@ class Config:
     moe_renormalize: bool = True  # the shares of a token's chosen experts sum to 1
     dense_mlp_layers: Sequence[int] = ()  # the blocks that have a dense MLP, in a model with experts
 
+    # Soft caps, which turn x into cap * tanh(x / cap), and sinks
+    attention_logit_softcapping: float | None = None  # of the scaled scores
+    final_logit_softcapping: float | None = None
+    attention_sinks: bool = False  # each head learns one more score, which takes attention but has no value
+
     def __post_init__(self) -> None:
         self._check_numbers_and_flags()
         if isinstance(self.layer_types, str):
@@ -161,7 +166,8 @@ class Config:
         check_integer("n_layer", self.n_layer, maximum=_MAX_LAYERS)
         check_integer("n_expert", self.n_expert, minimum=0, maximum=_MAX_EXPERTS)
         check_number("rotary_percentage", self.rotary_percentage, maximum=1)
-        for name in ("rope_base", "rope_local_base", "attention_scores_scalar"):
+        caps = ("attention_logit_softcapping", "final_logit_softcapping")
+        for name in ("rope_base", "rope_local_base", "attention_scores_scalar", *caps):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), above=True)
 

@@ -120,7 +120,15 @@ class Network(nn.Module):
             x = ops.current().lookup(x[0], step.logit_rows[None])
         x = step.call(self.transformer.ln_f, x)
         logits = step.call(self.lm_head, x, shape=(*x.shape[:-1], self.config.vocab_size))
-        return Activations(logits, hidden)
+        return Activations(self._finish_logits(logits), hidden)
+
+    def logits_of(self, x: Tensor) -> Tensor:
+        """The logits for the final norm's output. They may be more than what `lm_head` gives."""
+        return self._finish_logits(self.lm_head(x))
+
+    def _finish_logits(self, logits: Tensor) -> Tensor:
+        cap = self.config.final_logit_softcapping
+        return logits if cap is None else ops.current().soft_cap(logits, cap)
 
     def run_blocks(self, step: Step) -> tuple[Tensor, list[Tensor]]:
         """The output of the last block, and those of the step's `hidden_layers`."""

@@ -37,6 +37,21 @@ def _block(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
+def _store_constants(q: Tensor, kv_heads: int, codecs: Sequence[Codec]) -> dict[str, object]:
+    """What the kernels that write and read a store are compiled with."""
+    import triton.language as tl
+
+    _, heads, size = q.shape
+    return {
+        "SIZE": size,
+        "SIZE_BLOCK": _block(size, 16),
+        "GROUP": heads // kv_heads,
+        "SEQUENCES_BLOCK": SHORT_STEP,
+        "KEYS": getattr(tl, codecs[0].format),
+        "VALUES": getattr(tl, codecs[1].format),
+    }
+
+
 @functools.cache
 def _fla_kernel(name: str) -> Any:
     """A chunked kernel of flash-linear-attention, or None if that is not installed."""
@@ -105,6 +120,8 @@ class GPUOperators(Operators):
         """Repeats the KV heads first: with a mask and grouped heads, PyTorch would fall back to holding every score."""
         from torch.nn.attention.bias import causal_lower_right  # imports the compiler
 
+        if not options.is_plain:
+            return super().causal_attention(q, k, v, options)
         k, v = (x.to(q.dtype).repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
         queries = q.size(2)
         keys = k.size(2)
@@ -144,21 +161,20 @@ class GPUOperators(Operators):
         options: AttentionOptions,
         codecs: Sequence[Codec],
     ) -> Tensor:
-        """Flash decoding: each head's entries are split into shares, which are attended to apart and then merged."""
-        import triton.language as tl
-
-        tokens, heads, size = q.shape
-        kv_heads = k.size(1)
+        tokens, kv_heads, _ = k.shape
         q, k, v = (x.contiguous() for x in (q, k, v))
-        sizes = {"SIZE": size, "SIZE_BLOCK": _block(size, 16)}
-        shared = sizes | {
-            "GROUP": heads // kv_heads,
-            "SEQUENCES_BLOCK": SHORT_STEP,
-            "KEYS": getattr(tl, codecs[0].format),
-            "VALUES": getattr(tl, codecs[1].format),
-        }
-        self._launch("store_keys_and_values", (tokens, kv_heads), q, k, v, table, len(table), slot, **shared)
+        constants = _store_constants(q, kv_heads, codecs)
+        self._launch("store_keys_and_values", (tokens, kv_heads), q, k, v, table, len(table), slot, **constants)
+        return self.stored_attention(q, kv_heads, table, slot, options, codecs)
 
+    def stored_attention(
+        self, q: Tensor, kv_heads: int, table: Tensor, slot: int, options: AttentionOptions, codecs: Sequence[Codec]
+    ) -> Tensor:
+        """Flash decoding: each head's entries are split into shares, which are attended to apart and then merged."""
+        tokens, heads, size = q.shape
+        q = q.contiguous()
+        sizes = {"SIZE": size, "SIZE_BLOCK": _block(size, 16)}
+        sinks = q if options.sinks is None else options.sinks  # the kernel takes a pointer, even if it reads none
         splits_to_fill_device = max(1, _PROGRAMS // (tokens * kv_heads))
         splits = min(_MAX_SPLITS, _block(splits_to_fill_device))
         parts = q.new_empty(tokens, heads, splits, size, dtype=torch.float32)
@@ -166,8 +182,10 @@ class GPUOperators(Operators):
         self._launch(
             "split_attention",
             (tokens, kv_heads, splits),
-            *(parts, log_sums, q, table, len(table), slot, options.window or 0, float(options.scale)),
-            **shared,
+            *(parts, log_sums, q, table, len(table), slot, options.window or 0, float(options.scale), sinks),
+            **_store_constants(q, kv_heads, codecs),
+            SOFTCAP=float(options.softcap or 0),
+            HAS_SINKS=options.sinks is not None,
             GROUP_BLOCK=_block(heads // kv_heads, 16),
             POSITIONS=32,
             PRECISION="ieee" if q.dtype == torch.float32 else "tf32",  # which holds any 16-bit value exactly

@@ -46,6 +46,11 @@ def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
 
 
+def _codec_fields(codecs: Sequence[Codec]) -> list[int]:
+    """The fields of a kernel's `Codec` for each, one after another."""
+    return [field for codec in codecs for field in (FORMATS.index(codec.format), codec.size, codec.groups)]
+
+
 class NativeOperators(Operators):
     """Turns each operator into calls to the C++ kernels, which `target` either runs at once or records.
 
@@ -156,6 +161,11 @@ class NativeOperators(Operators):
         self._emit("activate", out, self._activation(x), times, _ACTIVATION_CODES[function], float(factor))
         return out
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        out = self._new(*x.shape)
+        self._emit("soft_cap", out, self._activation(x), float(cap))
+        return out
+
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
     ) -> Tensor:
@@ -256,16 +266,22 @@ class NativeOperators(Operators):
         kv_heads = k.size(1)
         fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0
         _require(fits and [codec.size for codec in codecs] == [size, size], "attention", q, k, v)
-        q, k, v = map(self._heads_side_by_side, (q, k, v))
-        formats: list[int] = []
-        for codec in codecs:
-            formats += (FORMATS.index(codec.format), size, codec.groups)
-        self._emit("store_keys_and_values", q, k, v, table, slot, *formats)
+        rows = map(self._heads_side_by_side, (q, k, v))
+        self._emit("store_keys_and_values", *rows, table, slot, *_codec_fields(codecs))
+        return self.stored_attention(q, kv_heads, table, slot, options, codecs)
 
+    def stored_attention(
+        self, q: Tensor, kv_heads: int, table: Tensor, slot: int, options: AttentionOptions, codecs: Sequence[Codec]
+    ) -> Tensor:
+        tokens, heads, size = q.shape
+        fits = heads % kv_heads == 0 and codecs[0].size == size and _is_weight(options.sinks, heads)
+        _require(fits, "attention", q, options.sinks)
+        q = self._heads_side_by_side(q)
         splits = self._attention_splits(tokens, tasks=table.size(0) * kv_heads)
         parts = self._new(splits * tokens, heads * size)
         log_sums = self._new(splits * tokens, heads)
-        settings = (*formats, float(options.scale), options.window or 0)
+        softcap = float(options.softcap or 0)
+        settings = (*_codec_fields(codecs), float(options.scale), options.window or 0, softcap, options.sinks)
         self._emit("attention", parts, log_sums, q, table, slot, kv_heads, size, splits, *settings)
         if splits == 1:
             return parts.view(tokens, heads, size)

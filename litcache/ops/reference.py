@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.ops.attention import AttentionOptions, attention, causal_mask
+from litcache.ops.attention import AttentionOptions, attention, causal_attention, soft_cap
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates, delta_rule
 from litcache.ops.low_rank import AdapterBank, AdapterChoices
@@ -106,10 +106,7 @@ class Operators:
 
     def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The queries belong to the last of the keys, which go back no further than the first query's window."""
-        if q.size(2) == 1:
-            return attention(q, k, v, options.scale)
-        mask = causal_mask(q.size(2), k.size(2), options.window, q.device)
-        return attention(q, k, v, options.scale, mask)
+        return causal_attention(q, k, v, options)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
@@ -138,6 +135,12 @@ class Operators:
         """Appends k and v to each sequence's tail, then attends to its segments and its tail."""
         raise NotImplementedError
 
+    def stored_attention(
+        self, q: Tensor, kv_heads: int, table: Tensor, slot: int, options: AttentionOptions, codecs: Sequence[Codec]
+    ) -> Tensor:
+        """The second half of `cached_attention`: the step's keys and values are in the tails already."""
+        raise NotImplementedError
+
     def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
         """The causal convolution of convolution.py, which carries on from each sequence's latest inputs."""
         raise NotImplementedError
@@ -152,6 +155,10 @@ class Operators:
         if factor != 1:
             y = y * factor
         return y if times is None else y * times
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap)."""
+        return soft_cap(x, cap)
 
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0

@@ -83,6 +83,7 @@ def store_keys_and_values(
 def _attend_to_run(
     queries, scale, peak, total, sums, keys, values, biases, capacity, oldest, count,
     SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, POSITIONS: tl.constexpr, PRECISION: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ):  # fmt: skip
     """Carries the online softmax over this program's share of entries [oldest, count) of a segment or a tail.
 
@@ -99,9 +100,12 @@ def _attend_to_run(
         seen = entries < end
         at_keys = keys + _key_offsets(places[None, :], dims[:, None], SIZE)
         k = tl.load(at_keys, mask=seen[None, :] & inside[:, None], other=0.0).to(tl.float32)
-        bias = tl.load(biases.to(tl.pointer_type(tl.float16)) + entries, mask=seen & (biases != 0), other=0.0)
-        scores = tl.dot(queries, k, input_precision=PRECISION) * scale + bias.to(tl.float32)[None, :]
-        scores = tl.where(seen[None, :], scores, -float("inf"))
+        has_bias = entries < tl.where(biases != 0, end, 0)
+        bias = tl.load(biases.to(tl.pointer_type(tl.float16)) + entries, mask=has_bias, other=0.0)
+        scores = tl.dot(queries, k, input_precision=PRECISION) * scale
+        if SOFTCAP > 0:  # tanh(y) is 2 * sigmoid(2y) - 1
+            scores = (tl.sigmoid(scores * (2 / SOFTCAP)) - 0.5) * (2 * SOFTCAP)
+        scores = tl.where(seen[None, :], scores + bias.to(tl.float32)[None, :], -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         shrink = tl.exp(peak - new_peak)
@@ -116,7 +120,8 @@ def _attend_to_run(
 
 @triton.jit(do_not_specialize=["sequences", "slot", "window"])
 def split_attention(
-    parts, log_sums, q, table, sequences, slot, window, scale,
+    parts, log_sums, q, table, sequences, slot, window, scale, sinks, SOFTCAP: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr, SEQUENCES_BLOCK: tl.constexpr, POSITIONS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -132,6 +137,11 @@ def split_attention(
     peak = tl.full([GROUP_BLOCK], -1e30, tl.float32)
     total = tl.zeros([GROUP_BLOCK], tl.float32)
     sums = tl.zeros([GROUP_BLOCK, SIZE_BLOCK], tl.float32)
+    if HAS_SINKS:  # a sink is a score with no value, which only one share may count
+        counts_sink = members < tl.where(tl.program_id(2) == 0, GROUP, 0)
+        sink = tl.load(sinks + head * GROUP + members, mask=counts_sink, other=0.0).to(tl.float32)
+        peak = tl.where(counts_sink, sink, peak)
+        total = tl.where(counts_sink, 1.0, total)
 
     segment_count = tl.load(state + SEGMENT_COUNT)
     index = head * segment_count
@@ -142,7 +152,7 @@ def split_attention(
             queries, scale, peak, total, sums,
             _pointer(segment + SEGMENT_KEYS, KEYS), _pointer(segment + SEGMENT_VALUES, VALUES),
             tl.load(segment + SEGMENT_BIASES), count, 0, count,
-            SIZE, SIZE_BLOCK, POSITIONS, PRECISION,
+            SIZE, SIZE_BLOCK, POSITIONS, PRECISION, SOFTCAP,
         )  # fmt: skip
         index += 1
 
@@ -153,7 +163,7 @@ def split_attention(
     oldest = tl.where(window > 0, tl.maximum(entry + 1 - window, 0), 0)
     peak, total, sums = _attend_to_run(
         queries, scale, peak, total, sums, keys, values, no_biases, capacity, oldest, entry + 1,
-        SIZE, SIZE_BLOCK, POSITIONS, PRECISION,
+        SIZE, SIZE_BLOCK, POSITIONS, PRECISION, SOFTCAP,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # an empty share gives zeros, and weighs nothing

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from litcache.caches.base import LayerSpec
 from litcache.collectives import Ranks
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
@@ -20,17 +21,25 @@ class RemoteBlock(Mixer):
 
     def __init__(self, config: Config, block_idx: int, mixers: list[Mixer]) -> None:
         super().__init__(config, block_idx, mixers[0].kv_cache if mixers else None)
-        self.caches = [replace(layer, device=torch.device("meta")) for mixer in mixers for layer in mixer.caches]
+        self.caches = [_on_meta_device(mixer, layer) for mixer in mixers for layer in mixer.caches]
 
     @property
     def attn(self) -> "RemoteBlock":
         return self
+
+    def attention_sinks(self, layer: LayerSpec) -> Tensor | None:
+        return layer.sinks
 
     def forward(self, x: Tensor, *_: object) -> Tensor:
         return x
 
     def shards(self, rank: Rank) -> Shards:
         raise LitCacheError("A model that is spread by blocks cannot also be sharded.")
+
+
+def _on_meta_device(mixer: Mixer, layer: LayerSpec) -> LayerSpec:
+    sinks = mixer.attention_sinks(layer)
+    return replace(layer, device=torch.device("meta"), sinks=None if sinks is None else sinks.detach().to("meta"))
 
 
 def check_block_count(config: Config, count: int) -> None:

@@ -46,6 +46,8 @@ def balanced_basis(
     if layer.rope is not None:
         moments = _rotated(moments, layer.rope, horizon)
     centres = moments.first[layer.query_heads :]
+    if not layer.attention_options.is_plain:  # a centre shifts a query's scores, which a cap or a sink would notice
+        centres = torch.zeros_like(centres)
     uncentred_keys = moments.second[layer.query_heads :]
     keys = _with_ridge(uncentred_keys - _outer(centres))
     queries = moments.second[: layer.query_heads].unflatten(0, (layer.key_heads, -1)).sum(1)

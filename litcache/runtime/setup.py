@@ -115,6 +115,7 @@ class CacheSetup:
             for declared in mixer.caches:
                 layer = self._describe(network, mixer, declared)
                 strategy = strategy_for_slot(given, layer, self.max_length, network.ranks)
+                _check_serves_all_options(strategy, layer)
                 if is_endless and layer.kind == "attention":
                     strategy = self._within_context(network, strategy, layer)
                 self.strategies.append(strategy)
@@ -141,6 +142,7 @@ class CacheSetup:
             movable_keys=movable_keys,
             rope=None if rope is None else RopeSpec(rope.frequencies, rope.amplitude, rope.long_after),
             output_weight=mixer.output_weight(layer),
+            sinks=mixer.attention_sinks(layer),
         )
 
     def _with_key_basis(self, network: Network, mixer: Mixer, layer: LayerSpec) -> LayerSpec:
@@ -186,6 +188,17 @@ def _default_dtype(network: Network) -> torch.dtype:
     if network.weights_dtype.itemsize > 2:
         return torch.float32
     return torch.float16 if network.weights_device.type == "cpu" else network.weights_dtype
+
+
+def _check_serves_all_options(strategy: KVCache, layer: LayerSpec) -> None:
+    """Refuses a user's own `attend` where attention is more than it has been told to compute."""
+    if layer.attention_options.is_plain or (_attends_by_itself(strategy) and "attend" not in vars(strategy)):
+        return
+    option = "soft cap" if layer.softcap is not None else "attention sinks"
+    raise CacheError(
+        f"kv_cache {type(strategy).__name__} has its own attend, which would ignore block {layer.index}'s {option}. "
+        "Use a built-in cache, or an EvictingKVCache that writes only score."
+    )
 
 
 def _attends_by_itself(strategy: KVCache) -> bool:

@@ -1,7 +1,9 @@
 """The projections around softmax attention."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from litcache import ops
@@ -34,6 +36,7 @@ class CausalSelfAttention(QKVMixer):
             key_size=config.head_size,
             value_size=config.head_size,
             window=config.sliding_window_size if is_sliding else None,
+            softcap=config.attention_logit_softcapping,
         )
         self.caches = [layer]
         self.rope = "local" if is_sliding else "global"
@@ -50,6 +53,7 @@ class CausalSelfAttention(QKVMixer):
         self.norm_k = norm(key_width)
         self.gate = Linear(config.n_embd, query_width, config.attn_bias) if config.attn_output_gate else None
         self.proj = Linear(query_width, config.n_embd, config.attn_proj_bias)
+        self.sinks = nn.Parameter(torch.zeros(config.n_head)) if config.attention_sinks else None
         self.adapter: nn.Module | None  # adds to the attention's result
         self.register_module("adapter", None)
 
@@ -62,7 +66,8 @@ class CausalSelfAttention(QKVMixer):
             q = operators.rope(q, step.rotation, self.layer.key_size)
             k = operators.rope(k, step.rotation, self.layer.key_size)
         q, k, v = self.split_heads(q, k, v)
-        y = step.mix(Inputs(q, k, v, x=x), self.layer)
+        layer = self.layer if self.sinks is None else replace(self.layer, sinks=self.sinks)
+        y = step.mix(Inputs(q, k, v, x=x), layer)
         if self.adapter is not None:
             y = self.adapter(y, q, step.mha, self)
         y = y.flatten(-2)
@@ -80,6 +85,8 @@ class CausalSelfAttention(QKVMixer):
         outputs: dict[str, Sequence[range]] = {"qkv": rows}
         if self.gate is not None:
             outputs["gate"] = [queries]
+        if self.sinks is not None:
+            outputs["sinks"] = [query_heads]
         if self.norms_span_heads:
             outputs["norm_q"] = [queries]
             outputs["norm_k"] = [channels(kv_heads, layer.key_size)]
@@ -88,6 +95,9 @@ class CausalSelfAttention(QKVMixer):
 
     def output_weight(self, layer: LayerSpec) -> Weight | None:
         return self.proj.matrix if isinstance(self.proj, Linear) else None
+
+    def attention_sinks(self, layer: LayerSpec) -> Tensor | None:
+        return self.sinks
 
     def query_key_projection(self, layer: LayerSpec) -> Linear | None:
         return self.qkv if isinstance(self.qkv, Linear) and isinstance(self.norm_k, nn.Identity) else None

@@ -46,6 +46,10 @@ class Mixer(Shardable):
         """The matrix that projects this attention slot's output, for methods that weigh a value by its effect."""
         return None
 
+    def attention_sinks(self, layer: LayerSpec) -> Tensor | None:
+        """The parameter that holds this attention slot's sink for each query head, if it has them."""
+        return None
+
     def query_key_projection(self, layer: LayerSpec) -> Linear | None:
         """The layer whose first rows give this slot's queries, and whose next its keys, if only RoPE follows it.
 

@@ -36,10 +36,12 @@ struct StoreKeysAndValues {
   }
 };
 
-// As in attention.py. A window of 0 is none.
+// As in attention.py. A window or a cap of 0 is none.
 struct AttentionOptions {
   double scale;
   Int window;
+  double softcap;
+  Matrix sinks;
 
   Int oldest_visible(Int entry) const { return window ? std::max<Int>(0, entry + 1 - window) : 0; }
 };
@@ -146,7 +148,9 @@ struct Attention {
     });
   }
 
-  static void add_biases(float* scores, const F16* biases, Int width) {
+  void cap_and_bias(float* scores, const F16* biases, Int width) const {
+    const float cap = options.softcap;
+    for (Int i = 0; cap != 0 && i < width; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
     for (Int i = 0; biases && i < width; i += kLanes) store(scores + i, load(scores + i) + load(biases + i));
   }
 
@@ -158,7 +162,7 @@ struct Attention {
         score_bands<kRows>(block.scores, block.queries, reinterpret_cast<decltype(type)*>(keys.data), head_size, count);
       });
       for (Int r = 0; r < block.rows; ++r) {
-        add_biases(block.scores + r * kLongestRun, biases, count);
+        cap_and_bias(block.scores + r * kLongestRun, biases, count);
         block.softmax[r].reweigh(block.scores + r * kLongestRun, count, 0, count, block.sums + r * head_size, head_size);
       }
       with_type(DType(value_codec.format), [&](auto type) {
@@ -193,7 +197,7 @@ struct Attention {
               {values.data, 0, turn * value_codec.entry_bytes() / head_size});
         for (Int i = r; i < r + tile_rows; ++i) {
           const Int own = run.own + i / heads;
-          add_biases(block.scores + (i - r) * kPositions, biases, width);
+          cap_and_bias(block.scores + (i - r) * kPositions, biases, width);
           block.softmax[i].reweigh(block.scores + (i - r) * kPositions, width, options.oldest_visible(own) - entry,
                                    std::min(count, own + 1 - entry), block.sums + i * head_size, head_size);
         }
@@ -211,6 +215,11 @@ struct Attention {
     for (Int t = 0; t < tokens; ++t) scale(q.row(first_row + t) + head * width, options.scale, width, queries + t * width);
     std::fill_n(sums, rows * head_size, 0.f);
     std::fill_n(block.softmax, rows, Softmax{});
+    // A sink is a score with no value. Only one share may count it.
+    for (Int r = 0; options.sinks && split == 0 && r < rows; ++r) {
+      widen(options.sinks, 0, head * heads + r % heads, 1, &block.softmax[r].peak);
+      block.softmax[r].total = 1;
+    }
 
     const SlotState& state = span.states[slot];
     for (Int s = 0; s < state.segment_count; ++s) {

@@ -53,6 +53,7 @@ constexpr Kernel kKernels[] = {
     kernel<EachRow<Lookup>>("lookup"),
     kernel<EachRow<Add>>("add"),
     kernel<EachRow<Activate>>("activate"),
+    kernel<EachRow<SoftCap>>("soft_cap"),
     kernel<EachRow<Norm, 2>>("norm"),
     kernel<EachRow<Hadamard>>("hadamard"),
     kernel<EachRow<Rotation>>("rotation"),

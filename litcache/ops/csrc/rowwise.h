@@ -79,6 +79,17 @@ struct Activate {
   }
 };
 
+struct SoftCap {
+  Matrix out, x;
+  double cap;
+
+  void row(Int r, float*) const {
+    const float* in = x.row(r);
+    float* y = out.row(r);
+    for_vectors(out.cols, [&](Int i, auto n) { store(y + i, soft_cap(load(in + i, n), cap), n); });
+  }
+};
+
 // RMSNorm, or LayerNorm if `centered`, over each group of weight.cols columns; multiplies by offset + weight.
 struct Norm {
   Matrix out, x, weight, bias;

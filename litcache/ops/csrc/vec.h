@@ -219,6 +219,9 @@ LITCACHE_INLINE Vec exp(Vec x) {
 
 LITCACHE_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
+// cap * tanh(x / cap), since tanh(y) is 2 * sigmoid(2y) - 1.
+LITCACHE_INLINE Vec soft_cap(Vec x, float cap) { return (sigmoid(x * (2 / cap)) - 0.5f) * (2 * cap); }
+
 inline float dot(const float* a, const float* b, Int count) {
   Vec sum{};
   for_vectors(count, [&](Int i, auto n) { sum += load(a + i, n) * load(b + i, n); });
