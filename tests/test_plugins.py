@@ -54,7 +54,7 @@ class NoMixing(mixers.Mixer):
 
 @pytest.fixture
 def new_layer_types(monkeypatch):
-    monkeypatch.setattr(config, "ATTENTION_TYPES", (*config.ATTENTION_TYPES, "two_windows", "nothing"))
+    monkeypatch.setattr(config, "LAYER_TYPES", (*config.LAYER_TYPES, "two_windows", "nothing"))
     monkeypatch.setitem(mixers.MIXERS, "two_windows", TwoWindows)
     monkeypatch.setitem(mixers.MIXERS, "nothing", NoMixing)
 
