@@ -93,7 +93,10 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path, name: str) -> None:
-    """Version 0.1.0 gave a temporary the name of its target, and no lock."""
+    """Removes the temporaries of this name that no writer is using.
+
+    Version 0.1.0 named a temporary after its target, and did not lock it. Such a one is removed only when it is old.
+    """
     pattern = f".{glob.escape(name)}.{'[0-9a-f]' * 8}.tmp"
     for temporary in list(parent.glob(pattern)):
         with suppress(OSError, NotImplementedError):  # it is in use, is another user's, or has just gone
@@ -119,7 +122,7 @@ def _flush(written: Path) -> None:
 
 
 def _move_files(source: Path, folder: Path, last: Collection[str]) -> None:
-    """Of those named `last`, the ones in subfolders go first."""
+    """Moves all files into `folder`. Those named in `last` come last, and among them the deepest first."""
     for file in sorted(_files_in(source), key=lambda file: (file.name in last, -len(file.parts))):
         target = folder / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)

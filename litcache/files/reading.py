@@ -45,6 +45,7 @@ def decode_text(data: bytes, source: str, encoding: str | None = None) -> str:
 
 
 def _recognised(data: bytes, source: str) -> str:
+    """The text in the first of `_ENCODINGS` that fits."""
     # The library's own threshold and ranking would take valid UTF-8 such as {"price": "5€"} for Windows-1252.
     matches = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False

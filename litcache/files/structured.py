@@ -53,7 +53,7 @@ def parse_json(text: str, source: str) -> Any:
 
 
 def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """An `optional` file that is missing counts as empty."""
+    """The object that a JSON file holds. An `optional` file that is missing counts as empty."""
     if optional and not path.exists():
         return {}
     value = parse_json(read_text(path), str(path))
@@ -113,7 +113,7 @@ def _construct_integer(loader: Any, node: Any) -> Any:
 
 
 def _construct_mapping(source: str, loader: Any, node: Any) -> Any:
-    """PyYAML lets the last of two equal keys win without a word."""
+    """Makes a dict, with a warning for a repeated key. PyYAML lets the last one win without a word."""
     entries = node.value if node.id == "mapping" else []
     for name, count in Counter(key.value for key, _ in entries if key.id == "scalar").items():
         if count > 1:

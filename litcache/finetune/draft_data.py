@@ -17,7 +17,7 @@ from litcache.finetune.progress import ProgressReport, say
 from litcache.finetune.rows import RowList, TrainingRow, name_places
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
-from litcache.text.prompts import checked_messages, render_messages
+from litcache.text.prompts import escaped_messages, render_messages
 from litcache.text.windows import TooManyTokensError
 
 TargetReplies = Callable[[list[list[int]], int], Iterator[list[int]]]  # from the ids of prompts, and a length
@@ -140,5 +140,5 @@ class _PromptDrawer:
             yield tokenizer.encode_marked(messages[-1]["content"], True, limit=self.limit)[0]
         else:
             variables = {**(self._options.data.template_kwargs or {}), "tools": row.tools}
-            text = render_messages(tokenizer, checked_messages(messages, tokenizer), variables)
+            text = render_messages(tokenizer, escaped_messages(messages, tokenizer), variables)
             yield tokenizer.encode_escaped(text, [], self.limit)[0]

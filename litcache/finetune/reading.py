@@ -15,7 +15,8 @@ from litcache.finetune.progress import ProgressReport
 from litcache.finetune.rows import RowList, RowTally, TrainingRows, name_places
 from litcache.finetune.shapes import NothingToLearnError, RecordReader
 from litcache.text.messages import is_conversation
-from litcache.text.records import JSON_SUFFIXES, each_json_record, looks_like_json, table_records
+from litcache.text.records import JSON_SUFFIXES, each_json_record, looks_like_json
+from litcache.text.tables import table_records
 
 Data = str | os.PathLike[str] | Sequence[Any]
 

@@ -52,7 +52,7 @@ class Service:
         add_guarded("/v1/completions", self._complete, methods=["POST"])
         add_guarded("/v1/chat/completions", self._chat, methods=["POST"])
         for error_type in (Refusal, LitCacheError, HTTPException, Exception):
-            app.add_exception_handler(error_type, _refuse)
+            app.add_exception_handler(error_type, _error_response)
         return app
 
     async def _authorise(self, call: HTTPRequest) -> None:
@@ -108,7 +108,7 @@ class Service:
         return body, body.writer(body.adapter(self._session) or self._name, job)
 
     async def _close_on_disconnect(self, call: HTTPRequest, order: Order) -> None:
-        """Frees the call's place. ASGI also reports a disconnection once the response is complete."""
+        """Waits for the call to end, and frees its place. ASGI reports a complete response as a disconnection too."""
         try:
             while (await call.receive())["type"] != "http.disconnect":
                 pass
@@ -126,7 +126,7 @@ async def _whole_response(writer: ReplyWriter, order: Order) -> Response:
     return _json(writer.whole(chunks))
 
 
-async def _refuse(call: HTTPRequest, error: Exception) -> Response:
+async def _error_response(call: HTTPRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(f"{error.detail}: {call.method} {call.url.path[:100]}", status=error.status_code)
     refusal = Refusal.of(error)

@@ -7,14 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from litcache.errors import LitCacheError
 from litcache.files import parse_json
+from litcache.text.messages import END_THINK, THINK
 
-THINK = "<think>"
-END_THINK = "</think>"
 CALL = "<tool_call>"
 END_CALL = "</tool_call>"
-
-# A tokenizer may have these as special tokens, which a reply's text must then keep for the parser.
-THINKING_TAGS = (THINK, END_THINK)
 CALL_TAGS = (CALL, END_CALL)
 
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)

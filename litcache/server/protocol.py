@@ -11,11 +11,11 @@ from litcache.files import parse_json
 from litcache.generate.job import Job
 from litcache.generate.options import GenerationOptions
 from litcache.generate.penalties import Penalties
-from litcache.server.parsing import CALL_TAGS, THINKING_TAGS
+from litcache.server.parsing import CALL_TAGS
 from litcache.server.refusals import Refusal
 from litcache.server.replies import ChatWriter, ReplyWriter, TextWriter
 from litcache.session import Session
-from litcache.text.messages import read_messages
+from litcache.text.messages import THINKING_TAGS, read_messages
 
 MAX_CHOICES = 128
 
@@ -36,7 +36,7 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_an_unknown_field(cls, given: Any) -> Any:
-        """Stops at the first. pydantic would make an error for each, and hold the GIL all the while."""
+        """Refuses the first unknown field. pydantic would make an error for each, and hold the GIL all the while."""
         if isinstance(given, dict):
             for name in given:
                 if name not in cls.model_fields:
@@ -122,6 +122,7 @@ class Body(_Strict):
         return self.stream_options is not None and bool(self.stream_options.include_usage)
 
     def adapter(self, session: Session) -> str | None:
+        """The named adapter that `model` asks for. Any other name gets the model itself."""
         return self.model if self.model in session.adapter_names else None
 
     def _common_options(self, session: Session) -> GenerationOptions:
@@ -206,6 +207,7 @@ class ChatBody(Body):
             template_kwargs=variables,
             logprobs=self.top_logprobs if self.logprobs else None,
             max_new_tokens=self.max_completion_tokens or self.max_tokens or _UNTIL_THE_CONTEXT_IS_FULL,
+            # A tokenizer may have these as special tokens, which the text must then keep for the parser.
             keep_special=THINKING_TAGS + CALL_TAGS if self._offers_tools else THINKING_TAGS,
         )
         return self._read_messages(), options

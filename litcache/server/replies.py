@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 from litcache.generate.grammar import vocabulary
 from litcache.generate.job import Job
 from litcache.generate.sampling import TokenLogprob
-from litcache.server.parsing import THINK, ContentPart, ReplyParser, ReplyPart, ThinkingPart
+from litcache.server.parsing import ContentPart, ReplyParser, ReplyPart, ThinkingPart
 from litcache.server.refusals import Refusal
 from litcache.server.worker import ChoiceProgress
+from litcache.text.messages import THINK
 
 JsonObject = dict[str, Any]
 
@@ -109,7 +110,7 @@ class ReplyWriter(ABC):
         }
 
     def _shown_logprobs(self, progress: ChoiceProgress) -> list[TokenLogprob]:
-        """Those of all its tokens but an end-of-sequence token."""
+        """The log-probabilities of the new tokens, leaving out an end-of-sequence token."""
         stop_ids = self.requests[progress.choice].stop_ids
         return [entry for entry in progress.logprobs if entry.token_id not in stop_ids]
 

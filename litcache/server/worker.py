@@ -61,7 +61,10 @@ class Order:
             request.abandoned = True
 
     def active(self, share: int) -> list[Request]:
-        """Those that run, and more up to its share of the batch, so that a call for many replies takes turns."""
+        """Its requests for the next step: all that are running, and waiting ones up to its `share` of the batch.
+
+        So a call that asks for many replies takes turns with the others.
+        """
         running = [request for request in self.requests if not request.done and request.key is not None]
         waiting = [request for request in self.requests if not request.done and request.key is None]
         return running + waiting[: max(0, share - len(running))]
@@ -116,7 +119,7 @@ class Worker:
             try:
                 self._step(requests)
             except Exception:
-                self._find_culprits(requests)
+                self._retry_each_alone(requests)
             for order in self._orders:
                 order.report()
             self._orders = [order for order in self._orders if not order.is_finished]
@@ -135,7 +138,7 @@ class Worker:
         any_replying = any(request.is_replying for request in requests)
         self._session.loop.step(requests, _PROMPT_TOKENS_BESIDE_REPLIES if any_replying else _PROMPT_TOKENS)
 
-    def _find_culprits(self, requests: Sequence[Request]) -> None:
+    def _retry_each_alone(self, requests: Sequence[Request]) -> None:
         """A shared step has failed, so each request in it takes the next alone. Those that fail again end there."""
         in_the_step = [request for request in requests if request.key is not None]
         for request in in_the_step or requests:

@@ -33,7 +33,14 @@ class TextAssets:
     def read(
         cls, folder: Path | None, tokenizer_folder: Path | None, chat_template: str | None, overlay: Path | None = None
     ) -> "TextAssets":
-        """A model without a tokenizer still takes token ids. The `overlay`, an adapter's folder, has the last word."""
+        """Reads the assets of the model in `folder`, which may have no tokenizer.
+
+        Args:
+            folder: The model's, if it has one.
+            tokenizer_folder: Where to take the tokenizer from instead.
+            chat_template: Replaces the tokenizer's templates.
+            overlay: An adapter's folder, whose generation_config.json has the last word.
+        """
         assets = cls()
         if folder is not None:
             for place in filter(None, (folder, overlay)):
@@ -53,7 +60,7 @@ class TextAssets:
         return self.tokenizer
 
     def token_ids(self) -> dict[str, Any]:
-        """For a config.json. Left out, they would take a family's defaults, which may not be in the vocabulary."""
+        """The special ids for a config.json. Left out, they would be a family's defaults, which may not exist here."""
         ends = sorted(self.stop_ids)
         return {
             "bos_token_id": self.tokenizer.bos_id if self.tokenizer else None,

@@ -24,6 +24,11 @@ Message = Mapping[str, Any]
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
+# The tags around reasoning that stands in a reply's own text.
+THINK = "<think>"
+END_THINK = "</think>"
+THINKING_TAGS = (THINK, END_THINK)
+
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -80,8 +85,9 @@ def _read_message(given: Any, place: str, template: str | None) -> dict[str, Any
         raise LitCacheError(f"{place} has reasoning that is not text. Repair it.")
     if reasoning:
         message["reasoning_content"] = reasoning
-    if calls and (calls := _read_calls(calls, place, strict=template is None)):
-        message["tool_calls"] = calls
+    tool_calls = _read_calls(calls, place, strict=template is None) if calls else []
+    if tool_calls:
+        message["tool_calls"] = tool_calls
     if "weight" in fields:
         fields["weight"] = _read_weight(fields["weight"], place)
     return message | fields
@@ -113,6 +119,7 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _read_role(speaker: str, place: str, template: str | None) -> str:
+    """The usual role for a speaker such as "human". One that the template names in quotes keeps its own name."""
     if template is None:
         if speaker not in _ROLES:
             raise LitCacheError(f"{place}: the role {speaker[:40]!r} is unknown. Use system, user, assistant or tool.")
@@ -165,6 +172,7 @@ def _read_calls(calls: Any, place: str, strict: bool) -> list[dict[str, Any]]:
 
 
 def _read_call(call: Any, place: str, strict: bool) -> dict[str, Any]:
+    """One tool call in the common form. Unless it is `strict`, arguments that are not JSON stay as text."""
     if isinstance(call, dict) and not isinstance(call.get("function"), dict):  # the function alone
         outer = {name: call.pop(name) for name in ("id", "type") if name in call}
         call = outer | {"function": call}

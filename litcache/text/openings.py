@@ -5,7 +5,7 @@ from typing import Any
 
 from litcache.caches.history import common_length
 from litcache.text.messages import Message
-from litcache.text.prompts import Question, checked_messages, encode_prompt, render_messages
+from litcache.text.prompts import Question, encode_prompt, escaped_messages, render_messages
 from litcache.text.tokenizer import Tokenizer
 
 _PLACEHOLDER = "A user's text"
@@ -16,7 +16,7 @@ def reply_opening(tokenizer: Tokenizer) -> list[int]:
     """What the chat template puts between the end of a user's text and the reply, with no thinking; or a line break."""
     if not tokenizer.chat_template:
         return tokenizer.encode("\n", add_special_tokens=False)
-    messages = checked_messages([{"role": "user", "content": _PLACEHOLDER}], tokenizer)
+    messages = escaped_messages([{"role": "user", "content": _PLACEHOLDER}], tokenizer)
     rendered = render_messages(tokenizer, messages, {"enable_thinking": False})
     return tokenizer.encode(rendered.rpartition(_PLACEHOLDER)[2], add_special_tokens=False)
 
@@ -37,7 +37,7 @@ def shared_beginning(
     continued: list[str | Sequence[Message]]
     if isinstance(prompt, str):
         continued = [*(prompt + ending for ending in _ENDINGS), Question(prompt, "A")]
-    elif checked_messages(prompt, tokenizer)[-1]["role"] in ("user", "tool"):
+    elif escaped_messages(prompt, tokenizer)[-1]["role"] in ("user", "tool"):
         continued = [prompt, [*prompt, {"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]]
     else:
         continued = [[*prompt, {"role": "user", "content": text}] for text in ("A", "B")]

@@ -28,7 +28,7 @@ class Question(str):
         return text
 
     def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
-        return self.document, self[len(self.document) + 2 :]
+        return self.document, self.removeprefix(f"{self.document}\n\n")
 
 
 class Encoded(NamedTuple):
@@ -47,7 +47,7 @@ def encode_prompt(
     template_kwargs: Mapping[str, Any] | None,
     max_seq_length: int | None = None,
 ) -> Encoded:
-    """A prompt far longer than `max_seq_length` is refused before all of it is tokenised."""
+    """Renders and tokenises a prompt. One far longer than `max_seq_length` is refused before all of it is read."""
     if prompt == "":
         raise LitCacheError("The prompt is empty. Give some text.")
     needs_template = sys_prompt is not None or bool(template_kwargs)
@@ -64,14 +64,14 @@ def encode_prompt(
         ) from None
 
 
-def checked_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def escaped_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """The messages in the common form, with the text of special tokens escaped."""
     messages = read_messages(conversation, template=tokenizer.chat_template or "")
     return [_escaped(message, tokenizer) for message in messages]
 
 
 def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras: Mapping[str, Any]) -> str:
-    """What the chat template makes of checked messages. `extras` are its other variables."""
+    """What the chat template makes of `escaped_messages`. `extras` are its other variables."""
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer.named_tokens}
     variables |= plain_data(extras, "template_kwargs")
     for name in ("tools", "documents"):
@@ -105,13 +105,13 @@ def _encode_conversation(
     extras: Mapping[str, Any],
     limit: int | None,
 ) -> Encoded:
-    messages = checked_messages(conversation, tokenizer)
+    messages = escaped_messages(conversation, tokenizer)
     if sys_prompt is not None:
         if messages[0]["role"] == "system":
             raise LitCacheError("The conversation has a system message, and sys_prompt gives another. Leave one out.")
         system = {"role": "system", "content": sys_prompt}
         conversation = [system, *conversation]
-        messages = checked_messages([system], tokenizer) + messages
+        messages = escaped_messages([system], tokenizer) + messages
     text = render_messages(tokenizer, messages, extras)
     marks = _message_ends(tokenizer, text, conversation, messages)
     return Encoded(*tokenizer.encode_escaped(text, marks, limit))

@@ -49,7 +49,8 @@ class Quoting:
     def for_speller(self, text: str, marks: Sequence[int]) -> tuple[str, list[int]]:
         """The text as `speller` must read it, and where the marks, which are offsets into it, have moved to."""
         stand_ins = self.speller.stand_ins
-        ends, shifts = [0], [0]
+        ends = [0]  # of each replaced part, in the given text
+        shifts = [0]  # how far the text after it has moved
 
         def substitute(match: re.Match[str]) -> str:
             number = match[1] or match[2]

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from litcache.errors import LitCacheError
-from litcache.text.messages import Message
-from litcache.text.prompts import checked_messages, render_messages
+from litcache.text.messages import THINKING_TAGS, Message
+from litcache.text.prompts import escaped_messages, render_messages
 from litcache.text.tokenizer import Tokenizer
-from litcache.text.tracing import THINKING_TAGS, TracedConversation
+from litcache.text.tracing import TracedConversation
 
 _SAMPLE_REPLY = "sample_reply"
 _SAMPLE = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": _SAMPLE_REPLY})
@@ -19,7 +19,7 @@ _SPARE_TOKENS = 256  # the last tokens of a text that is cut may differ from tho
 
 
 class EncodedReplies(NamedTuple):
-    """This is a conversation as token ids, with the ranges of them that are trained on."""
+    """A conversation as token ids, with the ranges of them that are trained on."""
 
     ids: list[int]
     replies: list[range]  # each with the token that ends its turn, if it has one
@@ -29,7 +29,7 @@ class EncodedReplies(NamedTuple):
 
 
 class _ReplyPlace(NamedTuple):
-    """These are the offsets of a reply in the rendered text."""
+    """Where a reply is: first as offsets into the rendered text, and then as indices of tokens."""
 
     start: int
     end: int  # of all that the message holds
@@ -54,7 +54,9 @@ class ReplyEncoder:
         self._stop_ids = frozenset(stop_ids)
         special = tokenizer.special_tokens
         before, after = self._around_a_reply()
-        self._turn_ends = self._stop_ids.intersection(after) or frozenset([i for i in after if i in special][:1])
+        # What ends a turn is the stop tokens that follow a reply, or else the first special token that does.
+        special_after = [token for token in after if token in special]
+        self._turn_ends = self._stop_ids.intersection(after) or frozenset(special_after[:1])
         ends = self._stop_ids | self._turn_ends
         self._escaped_ends = [tokenizer.escape(text) for i, text in special.items() if i in ends]
         # In a reply, a token that frames turns can only be a quotation. The model may learn to write any other.
@@ -86,7 +88,7 @@ class ReplyEncoder:
         closer = None
         for place in places:
             tokens = _ReplyPlace(*(token_at[offset] for offset in place))
-            closer = self._closer(ids, tokens)
+            closer = self._closing_token(ids, tokens)
             replies.append(range(tokens.start, tokens.end_of_turn if closer is None else closer + 1))
         if ids[:2] == [self._tokenizer.bos_id] * 2:
             problems.append("begin with the first token twice, as the chat template has it")
@@ -104,7 +106,7 @@ class ReplyEncoder:
 
     def _prepared(self, conversation: Sequence[Message]) -> tuple[list[dict[str, Any]], list[str]]:
         """Returns the messages as the template is to see them, and the problems that they show by themselves."""
-        messages = checked_messages(conversation, self._tokenizer)
+        messages = escaped_messages(conversation, self._tokenizer)
         problems = []
         for message in messages:
             if message["role"] == "assistant":
@@ -164,7 +166,7 @@ class ReplyEncoder:
             return None
         return _ReplyPlace(start, max(ends), max(end_of_turn, *ends), room.stop)
 
-    def _closer(self, ids: list[int], reply: _ReplyPlace) -> int | None:
+    def _closing_token(self, ids: list[int], reply: _ReplyPlace) -> int | None:
         """The index of the token that ends a reply's turn: a stop token, the template's usual one, or a special one."""
         searches = (
             (self._stop_ids, reply.end),

@@ -135,7 +135,7 @@ class Tokenizer:
 
     def _frame(self, first_ids: list[int]) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text which starts with these ids."""
-        # A special token is a text that every tokenizer can encode.
+        # It looks at what is put around a sample. That is a special token, which every tokenizer can encode.
         sample = self.core.encode(next(iter(self.special_tokens.values()), "a"))
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         before = sample.ids[: own[0]] if own else sample.ids
@@ -163,6 +163,7 @@ def _checked_text(text: object) -> str:
 
 
 def _encode(core: Any, text: str, marks: Sequence[int], limit: int | None) -> tuple[list[int], list[int]]:
+    """`Tokenizer.encode_marked`, without the special tokens around the text."""
     ids: list[int] = []
     lengths: dict[int, int] = {}
     waiting = sorted(set(marks), reverse=True)

@@ -7,17 +7,16 @@ the end of each passage of text, and a passage is present only if all of it stan
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from litcache.text.messages import END_THINK, THINK
 from litcache.text.prompts import render_messages
 from litcache.text.tokenizer import Tokenizer
 
-THINKING_TAGS = ("<think>", "</think>")
-
-# Two more of Unicode's noncharacters enclose a passage's number. A template that writes ASCII JSON spells them out.
+# Two noncharacters, other than those of quoting.py, enclose a passage's number. ASCII JSON spells them out.
 _MARK = re.compile(r"(?:\ufdd2|\\ufdd2)(\d+)(?:\ufdd3|\\ufdd3)")
-_THINKING_TAG = re.compile("(</?think>)")
+_THINKING_TAG = re.compile(f"({THINK}|{END_THINK})")
 _CONTENT_NAMES = {"system": "a system message", "user": "a user's message", "tool": "a tool's result"}
 _REPLY_TEXT = "a reply's text"
 _REASONING = "reasoning"
@@ -26,7 +25,7 @@ _KNOWN_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "weight",
 
 
 class Passage(NamedTuple):
-    """A passage is a run of a message's text that a template would keep or drop as a whole."""
+    """A run of a message's text that a template would keep or drop as a whole."""
 
     message: int
     name: str  # what to call it when it is missing
@@ -34,7 +33,7 @@ class Passage(NamedTuple):
 
 
 class TracedConversation:
-    """This is a conversation as its template renders it, in `text`, with the place of each part that is there."""
+    """A conversation as its template renders it, in `text`, with the place of each part that is there."""
 
     def __init__(self, tokenizer: Tokenizer, messages: list[dict[str, Any]], tools: Any) -> None:
         self._tokenizer = tokenizer
@@ -70,8 +69,8 @@ class TracedConversation:
 
     def room(self, number: int) -> range:
         """The part of the text in which a message must lie: between the nearest passages of the messages around it."""
-        earlier = next(filter(None, (self._spans[other] for other in reversed(range(number)))), [])
-        later = next(filter(None, (self._spans[other] for other in range(number + 1, len(self._spans)))), [])
+        earlier = self._first_spans(reversed(range(number)))
+        later = self._first_spans(range(number + 1, len(self._spans)))
         start = max((span.stop for span in earlier), default=0)
         stop = min((span.start for span in later), default=len(self.text))
         return range(start, stop)
@@ -102,7 +101,12 @@ class TracedConversation:
         end, _ = self._end_of_shared(self._render(self._marked[: number + 1]))
         return end
 
+    def _first_spans(self, numbers: Iterable[int]) -> list[range]:
+        """The spans of the first of these messages that has any."""
+        return next((self._spans[number] for number in numbers if self._spans[number]), [])
+
     def _end_of_shared(self, marked: str) -> tuple[int, bool]:
+        """Where a shorter, marked rendering parts from `text` after its last passage, and whether it has then ended."""
         shorter, ends = _without_marks(marked)
         last = max(ends.keys() & self._ends.keys(), key=ends.__getitem__, default=None)
         position = 0 if last is None else self._ends[last]
@@ -124,13 +128,13 @@ class TracedConversation:
         # Templates take a reply apart at its thinking tags, so each side of them is a passage.
         pieces = _THINKING_TAG.split(message["content"])
         for index in range(0, len(pieces), 2):
-            is_reasoning = pieces[index + 1 : index + 2] == ["</think>"]
+            is_reasoning = pieces[index + 1 : index + 2] == [END_THINK]
             pieces[index] = self._mark(pieces[index], number, _REASONING if is_reasoning else _REPLY_TEXT)
         marked["content"] = "".join(pieces)
         return marked
 
     def _mark(self, text: str, number: int, name: str) -> str:
-        """The mark goes before any trailing space, so that a template that trims still can."""
+        """Notes a passage, and returns it with its mark. That goes before trailing space, which templates may trim."""
         body = text.rstrip()
         if not body:
             return text
@@ -138,6 +142,7 @@ class TracedConversation:
         return f"{body}\ufdd2{len(self._passages) - 1}\ufdd3{text[len(body) :]}"
 
     def _span(self, passage: Passage, end: int | None) -> range | None:
+        """Where a passage is, given where its mark was. A rewritten one gets an empty range, and counts as dropped."""
         if end is None:
             return None
         for spelling in _spellings(passage.text):
@@ -147,11 +152,11 @@ class TracedConversation:
         return range(end, end)
 
     def _shows(self, value: Any) -> bool:
-        """A flag or a number, such as `"train": false`, would be found by chance, so it counts as not shown."""
+        """Whether the text has all of a value. A flag or a number would be found by chance, so it counts as absent."""
         return isinstance(value, str | list | dict) and _end_of_all(_values(value), self.text) is not None
 
     def _shows_tools(self) -> bool:
-        """Looks only in the stretch that the tools add to the text, since calls repeat their names."""
+        """Whether the tools are described in the stretch that they add to the text. Elsewhere, calls name them too."""
         without = self._render(self._messages, tools=None)
         start = _shared_length(without, self.text)
         from_end = _shared_length(without[start:][::-1], self.text[start:][::-1])

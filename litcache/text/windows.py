@@ -93,7 +93,8 @@ def _encode(core: Any, text: str, start: int, length: int) -> TokenWindow:
 def _join(core: Any, text: str, left: TokenWindow) -> tuple[TokenWindow, TokenWindow] | None:
     """This window up to a seam, and the next one from there; None if they disagree around it."""
     seam = left.stop - OVERLAP_CHARACTERS // 2
-    begin, end = seam - OVERLAP_CHARACTERS // 4, seam + OVERLAP_CHARACTERS // 4
+    begin = seam - OVERLAP_CHARACTERS // 4
+    end = seam + OVERLAP_CHARACTERS // 4
     expected = left.tokens_between(begin, end)
     if not expected or not _may_cut(core, text, left, seam, end):
         return None
@@ -109,7 +110,7 @@ def _may_cut(core: Any, text: str, window: TokenWindow, seam: int, end: int) -> 
     """Whether the window's tokens up to the seam are sure to stay, whatever follows the window."""
     if text[seam:end].isspace():  # how a run of spaces is split depends on what ends it, however far away
         return False
-    if isinstance(core.model, BPE):  # it is right if each pair of neighbours is, so it can be cut inside a word
+    if isinstance(core.model, BPE):  # its tokens are right if each pair of neighbours is, even inside a word
         return True
     words = window.encoding.word_ids[window.index_after(seam) : window.index_after(end)]
     return len(set(words)) > 1
@@ -117,7 +118,8 @@ def _may_cut(core: Any, text: str, window: TokenWindow, seam: int, end: int) -> 
 
 def _check_growth(core: Any, text: str, window: TokenWindow, room: int | None) -> None:
     """Refuses to double a window that is already too large, or that has far more tokens than there is room for."""
-    length, count = window.stop - window.start, window.last - window.first
+    length = window.stop - window.start
+    count = window.last - window.first
     if room is not None and count > 2 * room + OVERLAP_CHARACTERS:
         swallows_spaces = any(token.lstrip for token in core.get_added_tokens_decoder().values())
         if not swallows_spaces:
