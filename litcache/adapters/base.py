@@ -1,4 +1,4 @@
-"""What the three methods have in common."""
+"""What LoRA, adapter and adapter v2 have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.adapters.base import Float32Module
-from litcache.adapters.lora import LowRank
+from litcache.adapters.low_rank import LowRank
 from litcache.checkpoint.sources import pieces
 from litcache.checkpoint.weights import StoredWeights
 from litcache.model.adapting import Mixable
@@ -99,8 +99,8 @@ class DoRA(Float32Module, Mixable):
             return None
         kept = self._spread(self._magnitudes()).detach()[list(rows)]
         magnitudes = {}
-        for start, _, up, _ in low_rank.updates():
-            magnitudes[start] = nn.Parameter(kept[start : start + up.size(1)].clone())
+        for update in low_rank.updates():
+            magnitudes[update.start] = nn.Parameter(kept[update.start : update.start + update.up.size(1)].clone())
         return DoRA(low_rank, magnitudes, self._reader)
 
     def for_inputs(self, columns: range, first: bool) -> "DoRA":

@@ -67,7 +67,8 @@ def named_base(name: str | Path, folder: Path) -> tuple[str | Path, str | None]:
     if Path(base).is_absolute() and not hub.is_on_disk(base):
         raise LitCacheError(f"{name} is an adapter for {base}, which is no longer there. {remedy}")
     if base == BASE_FOLDER and not hub.is_on_disk(name):
-        return f"{name}/{BASE_FOLDER}", folder.name if folder.parent.name == "snapshots" else None
+        commit = folder.name if folder.parent.name == "snapshots" else None  # the hub's cache names folders so
+        return f"{name}/{BASE_FOLDER}", commit
     if hub.is_on_disk(folder / base):
         return folder / base, None
     if hub.is_on_disk(base):
@@ -105,7 +106,7 @@ def warn_if_base_differs(
 
 
 def adopt_vocabulary(opened: OpenedModel, folder: Path) -> None:
-    """Gives the config of a model that will never have values the vocabulary that the adapter would give it."""
+    """For a model whose weights will never be read: sets only the vocabulary size that the adapter would give it."""
     config, source = open_adapter(folder)
     if config.get("format") != prefix.FORMAT:
         opened.model.config = replace(opened.model.config, vocab_size=LoRAFile(opened, config, source).vocab_size)
@@ -131,11 +132,11 @@ def open_adapter(folder: Path) -> tuple[Mapping[str, Any], TensorSource]:
 
 
 def _folder_of(path: Path) -> Path:
-    """People also give one of an adapter's files."""
+    """The adapter's folder, given that or one of its files."""
     return path.parent if path.name in _ADAPTER_FILES else path
 
 
 def _refuse_if_in_subfolders(folder: Path) -> None:
-    """PEFT saves a named adapter in a subfolder, and trainers do so with each checkpoint."""
+    """Points to an adapter in a subfolder, where PEFT saves a named one and trainers save each checkpoint."""
     if found := sorted(folder.glob(f"*/{ADAPTER_CONFIG_FILE}")):
         raise LitCacheError(f"{folder} has adapters only in its subfolders. Give one, such as {found[-1].parent}.")

@@ -10,7 +10,8 @@ import torch
 from litcache.adapters import prefix
 from litcache.adapters.base import SCALE_SETTING, Adapter
 from litcache.adapters.folder import open_adapter, warn_if_base_differs
-from litcache.adapters.lora import LowRank, Pair, low_rank_class
+from litcache.adapters.lora import Pair, low_rank_class
+from litcache.adapters.low_rank import LowRank
 from litcache.adapters.peft_reading import LoRAFile, with_magnitudes
 from litcache.checkpoint.digest import FilesDigest
 from litcache.checkpoint.load import OpenedModel

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from litcache.adapters.dora import DoRA, LayerReader
-from litcache.adapters.lora import LowRank, Pair, Target, adaptable_modules
+from litcache.adapters.lora import Pair, Target, adaptable_modules
+from litcache.adapters.low_rank import LowRank
 from litcache.adapters.peft import KEY_PREFIX, VERSION, VERSION_ENTRY, LoRA
 from litcache.adapters.peft_settings import LoRASettings
 from litcache.adapters.replaced import Replaced, is_tied, is_unchanged, replace_weights, stored_name
@@ -62,19 +63,19 @@ class LoRAFile:
         self._copies: dict[str, str] = {}  # those of `modules_to_save`, which take the place of the base's modules
         self._saved_modules: set[str] = set()
         for key in sorted(source.shapes):
-            self._sort(key)
+            self._classify(key)
 
         self._layout = opened.family.layout if opened.family else layouts.generic
-        self._plan(opened.model.config.vocab_size)
+        self._list_modules(opened.model.config.vocab_size)
         if VERSION_ENTRY in source.metadata and not self._adapted.keys() <= self._known.keys():
             self._layout = layouts.generic  # it was trained on a model of no family, which was then saved in one
-            self._plan(opened.model.config.vocab_size)
+            self._list_modules(opened.model.config.vocab_size)
         self._embedding = name_in_table(self._entries, EMBEDDING)
         self._head = name_in_table(self._entries, HEAD)
         self._stays_tied = is_tied(opened.model) and self._follow_tie()
         self.vocab_size = self._find_vocab_size()
         if self.vocab_size != opened.model.config.vocab_size:
-            self._plan(self.vocab_size)
+            self._list_modules(self.vocab_size)
 
     def attach(self) -> LoRA:
         """Changes the model. Everything is checked first."""
@@ -102,7 +103,12 @@ class LoRAFile:
         renamed = family.canonical_name(f"{name}.") if family else name
         return renamed and renamed.removesuffix(".").replace("language_model.", "")
 
-    def _sort(self, key: str) -> None:
+    def _whole_keys(self) -> dict[str, str]:
+        """The key in the file of each tensor that replaces one of the base's, by the layout's name."""
+        return self._base_values | self._copies
+
+    def _classify(self, key: str) -> None:
+        """Notes a key of the file as a part of a LoRA, a saved module's copy, or a new value for the base."""
         name = key.removeprefix(KEY_PREFIX)
         lora_key = _LORA_KEY.fullmatch(name)
         name_in_file = lora_key["module"] if lora_key else _WRAPPER.sub("", name)
@@ -125,11 +131,11 @@ class LoRAFile:
         else:
             raise LitCacheError(f"{self._folder} has {key}, but modules_to_save does not name it. Restore its config.")
 
-    def _plan(self, vocab_size: int) -> None:
+    def _list_modules(self, vocab_size: int) -> None:
         """Finds the tensors and the adaptable modules that the model has, with this vocabulary and a separate head."""
         with torch.device("meta"):
             plain = GPT(replace(self._opened.model.config, vocab_size=vocab_size, tie_embeddings=False))
-        found = {name: self._source.shapes[key] for name, key in (self._base_values | self._copies).items()}
+        found = {name: self._source.shapes[key] for name, key in self._whole_keys().items()}
         self._entries = weight_table(plain, plain.config, self._layout, found)
         self._known = adaptable_modules(plain, self._entries)
 
@@ -147,17 +153,20 @@ class LoRAFile:
         return not self._copies.keys() & ends
 
     def _find_vocab_size(self) -> int:
-        whole = self._base_values | self._copies
+        whole = self._whole_keys()
         base_size = self._opened.model.config.vocab_size
-        sizes = [
-            self._source.shapes[whole[end]][0] if end in whole else base_size for end in (self._embedding, self._head)
-        ]
-        if sizes[0] != sizes[1]:
+
+        def rows(name: str) -> int:
+            return self._source.shapes[whole[name]][0] if name in whole else base_size
+
+        in_embedding = rows(self._embedding)
+        in_head = rows(self._head)
+        if in_embedding != in_head:
             raise LitCacheError(
-                f"{self._folder} leaves {sizes[0]} tokens in the embedding and {sizes[1]} in the head. "
+                f"{self._folder} leaves {in_embedding} tokens in the embedding and {in_head} in the head. "
                 "Save it again with save_embedding_layers=True."
             )
-        return sizes[0]
+        return in_head
 
     def _read(self, key: str) -> Tensor:
         if isinstance(self._source.dtypes[key], str):
@@ -167,9 +176,9 @@ class LoRAFile:
     def read_whole_tensors(self) -> dict[str, Tensor]:
         """Reads the tensors that replace the base's, and leaves out mere copies of them."""
         tensors = {}
-        for name, key in (self._base_values | self._copies).items():
+        for name, key in self._whole_keys().items():
             if name not in self._entries:
-                raise self._stranger(key)
+                raise self._no_place_for(key)
             entry = self._entries[name]
             if self._source.shapes[key] != entry.shape:
                 raise LitCacheError(
@@ -186,7 +195,7 @@ class LoRAFile:
         targeted = []
         for name, module in self._adapted.items():
             if name not in self._known:
-                raise self._stranger(min(module.keys.values()))
+                raise self._no_place_for(min(module.keys.values()))
             follows_embedding = self._settings.ensure_weight_tying and f"{name}.weight" == self._head
             if follows_embedding or any(map(self._settings.is_targeted, (module.name_in_file, name))):
                 targeted.append(name)
@@ -223,7 +232,7 @@ class LoRAFile:
         if self._settings.use_dora:
             pair.write_magnitude(self._checked_magnitude(tensors.pop(_MAGNITUDE), name, target))
         if tensors:
-            raise self._stranger(module.keys[min(tensors)])
+            raise self._no_place_for(module.keys[min(tensors)])
         return pair
 
     def _checked_magnitude(self, magnitude: Tensor, name: str, target: Target) -> Tensor:
@@ -234,7 +243,7 @@ class LoRAFile:
             )
         return magnitude
 
-    def _stranger(self, key: str) -> LitCacheError:
+    def _no_place_for(self, key: str) -> LitCacheError:
         """The error for a tensor that has no place in the model, with the likeliest cause."""
         if self._settings.task_type != "CAUSAL_LM":
             return LitCacheError(

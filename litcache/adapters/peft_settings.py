@@ -16,7 +16,7 @@ _HONOURED = {
     *("modules_to_save", "ensure_weight_tying", "bias", "init_lora_weights"),
 }
 # Notes, settings that the weights' shapes already tell, and those that matter only beside one that is refused.
-_IDLE = {
+_WITHOUT_EFFECT = {
     *("peft_version", "auto_mapping", "task_type", "inference_mode", "runtime_config"),
     *("fan_in_fan_out", "merge_weights", "megatron_core", "qalora_group_size"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
@@ -62,7 +62,7 @@ class LoRASettings:
         """Whether PEFT would give the module a LoRA. A pattern that is too intricate to try is taken to say so."""
         excluded = self._raw.get("exclude_modules")
         if isinstance(excluded, str):
-            if _is_quick(excluded) and re.fullmatch(excluded, module):
+            if _is_safe_regex(excluded) and re.fullmatch(excluded, module):
                 return False
         elif any(matches(module, ending) for ending in self._names("exclude_modules")):
             return False
@@ -71,7 +71,7 @@ class LoRASettings:
         if targeted is None or targeted == "all-linear":
             return True
         if isinstance(targeted, str):
-            return not _is_quick(targeted) or re.fullmatch(targeted, module) is not None
+            return not _is_safe_regex(targeted) or re.fullmatch(targeted, module) is not None
         endings = self._names("target_modules")
         if module in endings:
             return True
@@ -95,7 +95,7 @@ class LoRASettings:
                 f"model's weights as they are. {_MERGE_IT}"
             )
         for name, value in self._raw.items():
-            if not value or name in _HONOURED or name in _IDLE:
+            if not value or name in _HONOURED or name in _WITHOUT_EFFECT:
                 continue
             found = f"{folder} is a LoRA with {name[:60]}={str(value)[:60]}"
             if name in _UNSUPPORTED:
@@ -129,7 +129,7 @@ class LoRASettings:
     def _by_pattern(self, default: str, setting: str, module: str) -> Any:
         """The value of the first pattern that matches the end of the module's name, as in PEFT."""
         patterns = self._raw.get(setting) or {}
-        if not isinstance(patterns, dict) or not all(map(_is_quick, patterns)):
+        if not isinstance(patterns, dict) or not all(map(_is_safe_regex, patterns)):
             raise LitCacheError(
                 f"In {self._path}, {setting} is malformed or too intricate. Make it map module names to numbers."
             )
@@ -145,7 +145,7 @@ def matches(module: str, ending: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_quick(pattern: str) -> bool:
+def _is_safe_regex(pattern: str) -> bool:
     """Whether a regular expression is valid and sure to end soon. The file is a stranger's, and `re` has no timeout."""
     repeats_a_group = re.search(r"\)[*+{]", pattern)
     repeats = len(re.findall(r"[*+{]", pattern))
