@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from litcache.caches import saved
 from litcache.caches.history import SequenceKey, is_users
@@ -23,12 +22,12 @@ from litcache.model.fingerprint import base_fingerprint, fingerprint
 from litcache.model.network import Network
 from litcache.model.step import Output, is_long
 from litcache.runtime.changes import Change, ChangeDetector
-from litcache.runtime.plan import MAX_TENTATIVE, MICRO_BATCH_TOKENS, Append, Plan, Reuse
+from litcache.runtime.micro_batches import Appends, join_outputs, split_into_micro_batches
+from litcache.runtime.plan import MAX_TENTATIVE, Append, Plan, Reuse
 from litcache.runtime.runner import Runner
 from litcache.runtime.setup import CacheSetup
 from litcache.runtime.trial import tried_runner
 
-Appends = Mapping[SequenceKey, Append]
 WeightCheck = Literal["quickly", "thoroughly"] | None  # see `ChangeDetector`
 
 _OBSERVED_AT_ONCE = 256  # tokens; every layer's inputs stay allocated until the pass ends
@@ -70,7 +69,7 @@ class Executor:
             if self._is_closed:
                 raise CacheError(CLEARED)
             if check and (change := self._detector.change(self.network, thorough=check == "thoroughly")):
-                self._adapt_to(change)
+                self._drop_stale(change)
             yield
 
     def close(self) -> None:
@@ -112,7 +111,7 @@ class Executor:
         sequence = self.pool.reserve(key, length, in_use=())
         sequence.long_rope = is_long(length, self.long_rope_after)
         sequence.adapter = adapter
-        self._run_micro_batches({key: Append(earlier)}, (), set())
+        self._feed(key, Append(earlier))
         logging = Logging(frozenset(slots), with_input)
         for start in range(0, len(tokens), _OBSERVED_AT_ONCE):
             some = tokens[start : start + _OBSERVED_AT_ONCE]
@@ -138,13 +137,11 @@ class Executor:
         return saved.load(self.pool, key, path, self.identity(adapter), self.ranks)
 
     def identity(self, adapter: str | None) -> saved.ModelIdentity:
-        """What a saved sequence is tied to, if this named adapter computed it. It samples every weight, so keep it."""
+        """The fingerprint for a saved sequence under this adapter. It reads from every weight: ask rarely."""
         if adapter is None:
             return saved.ModelIdentity(fingerprint(self.network), self.vocab_size)
-        digest = self.network.adapter_digests[adapter]
-        return saved.ModelIdentity(
-            base_fingerprint(self.network) + saved.ADAPTER_MARK + digest, self.vocab_size, adapter
-        )
+        with_adapter = base_fingerprint(self.network) + saved.ADAPTER_MARK + self.network.adapter_digests[adapter]
+        return saved.ModelIdentity(with_adapter, self.vocab_size, adapter)
 
     # Following the network
 
@@ -170,7 +167,8 @@ class Executor:
         self._mixers = self.network.mixers()
         self._detector = ChangeDetector(self.network)  # last, so that a change is noticed again if any of this fails
 
-    def _adapt_to(self, change: Change) -> None:
+    def _drop_stale(self, change: Change) -> None:
+        """Drops the sequences that a change has made stale, and all recordings."""
         lost = []
         if change == "weights":
             lost = list(filter(is_users, self.pool.sequences))
@@ -215,7 +213,7 @@ class Executor:
             raise
 
     def _prepare(self, appends: Appends) -> None:
-        """All that may refuse the appends, and then all that must come before them."""
+        """Checks the appends, tries the GPU kernels if they are new, and recomputes what LongRoPE makes stale."""
         self.setup.check_network(self.network)
         self.setup.check_strategies(self._mixers)
         for key, append in appends.items():
@@ -227,10 +225,14 @@ class Executor:
         for key, append in appends.items():
             self._match_long_rope(key, len(self.pool.tokens(key)) + len(append.tokens), in_use=appends)
 
+    def _feed(self, key: SequenceKey, append: Append) -> None:
+        """Runs tokens into a reserved sequence, for a caller that wants no output and frees it if this fails."""
+        self._run_micro_batches({key: append}, hidden_layers=(), started=set())
+
     def _run_micro_batches(
         self, appends: Appends, hidden_layers: tuple[int, ...], started: set[SequenceKey], borrow_logits: bool = False
     ) -> dict[SequenceKey, Output]:
-        """It adds each key to `started` before it changes that sequence."""
+        """Runs the appends. Each key is added to `started` before its sequence changes, in case a pass fails."""
         micro_batches = split_into_micro_batches(appends)
         parts: defaultdict[SequenceKey, list[Output]] = defaultdict(list)
         for micro_batch in micro_batches:
@@ -238,7 +240,7 @@ class Executor:
             outputs = self._run_pass(micro_batch, hidden_layers, borrow_logits and len(micro_batches) == 1)
             for key, output in outputs.items():
                 parts[key].append(output)
-        return {key: _joined(parts[key]) for key in appends}
+        return {key: join_outputs(parts[key]) for key in appends}
 
     def _run_pass(
         self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool
@@ -302,42 +304,13 @@ class Executor:
             sequence = self.pool.reserve(key, length, in_use)
             sequence.long_rope = not old.long_rope
             sequence.adapter = old.adapter
-            self._run_micro_batches({key: Append(old.tokens[: old.settled_length])}, (), set())
+            self._feed(key, Append(old.tokens[: old.settled_length]))
             if old.tentative:
                 sequence.begin_tentative()
-                self._run_micro_batches({key: Append(old.tokens[old.settled_length :], tentative=True)}, (), set())
+                self._feed(key, Append(old.tokens[old.settled_length :], tentative=True))
         except BaseException:
             self.pool.free(key)
             raise
-
-
-def split_into_micro_batches(appends: Appends) -> list[dict[SequenceKey, Append]]:
-    """Fills one pass after another, so the memory for activations does not grow with the input."""
-    micro_batches: list[dict[SequenceKey, Append]] = []
-    room = 0
-    for key, append in appends.items():
-        first_logit = len(append.tokens) - append.logit_count
-        start = 0
-        while start < len(append.tokens):
-            if room == 0:
-                micro_batches.append({})
-                room = MICRO_BATCH_TOKENS
-            stop = min(len(append.tokens), start + room)
-            logit_count = max(0, stop - max(start, first_logit))
-            micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative, append.adapter)
-            room -= stop - start
-            start = stop
-    return micro_batches
-
-
-def _joined(parts: Sequence[Output]) -> Output:
-    def join(tensors: Sequence[Tensor | None]) -> Tensor | None:
-        present = [tensor for tensor in tensors if tensor is not None]
-        return torch.cat(present) if present else None
-
-    if len(parts) == 1:
-        return parts[0]
-    return Output(join([part.logits for part in parts]), join([part.hidden for part in parts]))
 
 
 @contextmanager

@@ -1,0 +1,43 @@
+"""Cutting a plan's appends into passes through the network, and joining what the passes give."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from litcache.caches.history import SequenceKey
+from litcache.model.step import Output
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append
+
+Appends = Mapping[SequenceKey, Append]
+
+
+def split_into_micro_batches(appends: Appends) -> list[dict[SequenceKey, Append]]:
+    """Fills one pass after another, so the memory for activations does not grow with the input."""
+    micro_batches: list[dict[SequenceKey, Append]] = []
+    room = 0
+    for key, append in appends.items():
+        first_logit = len(append.tokens) - append.logit_count
+        start = 0
+        while start < len(append.tokens):
+            if room == 0:
+                micro_batches.append({})
+                room = MICRO_BATCH_TOKENS
+            stop = min(len(append.tokens), start + room)
+            logit_count = max(0, stop - max(start, first_logit))
+            micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative, append.adapter)
+            room -= stop - start
+            start = stop
+    return micro_batches
+
+
+def join_outputs(parts: Sequence[Output]) -> Output:
+    """One sequence's output, from its part of each micro-batch."""
+
+    def join(tensors: Sequence[Tensor | None]) -> Tensor | None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        return torch.cat(present) if present else None
+
+    if len(parts) == 1:
+        return parts[0]
+    return Output(join([part.logits for part in parts]), join([part.hidden for part in parts]))
