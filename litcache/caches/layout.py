@@ -25,6 +25,8 @@ class Layout:
         overwritten: All the others, which a checkpoint copies.
         replayed: Those of the overwritten that are not rings. Taking back tentative tokens replays them from a copy.
         replayed_slots: The slots that have such a tensor.
+        evicting_slots: This rank's slots of bounded caches.
+        limited_slots: Those, and its rings: all that can take only so many tokens at once.
     """
 
     def __init__(

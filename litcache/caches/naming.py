@@ -14,7 +14,8 @@ def look_up(option: str, text: str, built_in: Mapping[str, Any]) -> tuple[Any, d
     """What a built-in name or an import path stands for, and the keyword arguments in brackets after it."""
     name = text.partition("(")[0].strip()
     arguments = arguments_of(option, text)
-    return built_in[name] if name in built_in else _import(option, name, built_in), arguments
+    found = built_in[name] if name in built_in else _import(option, name, built_in)
+    return found, arguments
 
 
 def arguments_of(option: str, text: str) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class WindowKVCache(EvictingKVCache):
         return {**super().allocate(layer, capacity), "sinks": Mutable(sinks)}
 
     def options(self) -> dict[str, Any]:
-        """The default is left out, as it is in caches that were saved before `pinned` could be chosen."""
+        """The options, less a `pinned` that is the default, as in caches saved before it could be chosen."""
         options = super().options()
         if self.pinned == SINKS:
             del options["pinned"]
@@ -59,7 +59,7 @@ class H2OKVCache(EvictingKVCache):
 
     def score(self, entries: Entries) -> Tensor:
         age = entries.length - entries.positions
-        # For each query that could see it, or old entries would win by seniority.
+        # The attention is averaged over the queries that could see it, or old entries would win by seniority.
         return torch.where(age <= self.budget // 2, torch.inf, entries.received / age)
 
 

@@ -51,7 +51,7 @@ def remembering(generation_config: Mapping[str, Any], cache: RememberedCache | N
 def with_remembered(
     generation_config: Mapping[str, Any], kv_cache: CacheChoice, kv_budget: int | None
 ) -> tuple[CacheChoice, int | None]:
-    """The two options, of which each that is not given is the remembered one. Nothing is imported for a checkpoint."""
+    """Fills in whichever option is None from the remembered cache, unless that would import a checkpoint's choice."""
     remembered = RememberedCache.read(generation_config)
     if remembered is None:
         return kv_cache, kv_budget

@@ -76,10 +76,8 @@ def _own_parts(sequence: SequenceState) -> dict[str, tuple[Tensor, Place]]:
     def add(tensors: Iterable[tuple[TensorKey, Tensor]], length: int, prefix: str) -> None:
         for key, tensor in tensors:
             if not tensor.is_meta:
-                parts[prefix + tensor_name(layout, key)] = (
-                    tensor.cpu(),
-                    layout.drivers[key.slot].place(key.name, length),
-                )
+                place = layout.drivers[key.slot].place(key.name, length)
+                parts[prefix + tensor_name(layout, key)] = (tensor.cpu(), place)
 
     add(sequence.storage.read(layout.keys, len(sequence), sequence.min_rewind_length), len(sequence), "")
     for length, checkpoint in sequence.checkpoints.items():
@@ -125,7 +123,7 @@ def _write(sequence: SequenceState, tensors: dict[str, Tensor], path: Path, mode
 
 
 def _check_replaceable(path: Path) -> None:
-    """A mistyped path must not cost the user a document, or a model's weights."""
+    """Refuses to overwrite anything but a saved cache: a mistyped path must not cost a document, or weights."""
     try:
         with path.open("rb") as file:
             start = file.read(2**20)
@@ -189,25 +187,24 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: 
 
 def adapter_digest_in(path: Path) -> str | None:
     """The digest of the named adapter that computed a file's sequence. None also for a file that `load` refuses."""
-    if not path.is_file():
-        return None
-    try:
-        with safe_open(path, "pt") as file:
-            fingerprint: str = (file.metadata() or {}).get("model", "")
-    except (SafetensorError, OSError):
-        return None
-    return fingerprint.partition(ADAPTER_MARK)[2] or None
+    _, _, digest = _metadata_in(path).get("model", "").partition(ADAPTER_MARK)
+    return digest or None
 
 
 def cache_description(path: Path) -> str:
     """The strategies and options that a file was saved with. It is empty for a file that `load` would refuse."""
+    return _metadata_in(path).get("cache", "")
+
+
+def _metadata_in(path: Path) -> dict[str, str]:
+    """A file's metadata, or nothing if it cannot be read."""
     if not path.is_file():
-        return ""
+        return {}
     try:
         with safe_open(path, "pt") as file:
-            return str((file.metadata() or {}).get("cache", ""))
+            return file.metadata() or {}
     except (SafetensorError, OSError):
-        return ""
+        return {}
 
 
 def _check_origin(layout: Layout, metadata: Mapping[str, str], path: Path, model: ModelIdentity) -> None:
@@ -233,6 +230,7 @@ def _check_origin(layout: Layout, metadata: Mapping[str, str], path: Path, model
 def _unpack(
     layout: Layout, description: str, tensors: Mapping[str, Tensor], path: Path, model: ModelIdentity
 ) -> _Contents:
+    """Checks a file's lengths and tensors against the layout. Damage raises `ValueError` or `LookupError`."""
     facts = json.loads(description)
     tokens = tensors["tokens"].tolist()
     length = len(tokens)
@@ -283,8 +281,7 @@ def _compressed_segments(layout: Layout, tensors: Mapping[str, Tensor], length: 
     segments: dict[int, tuple[Segment, ...]] = {}
     for slot, driver in enumerate(layout.drivers):
         if driver.shares_segments:
-            prefix = _compressed_prefix(layout, slot)
-            own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+            own = _under(_compressed_prefix(layout, slot), tensors)
             segments[slot] = (read_segment(own, driver, length),)
     return segments
 
@@ -293,8 +290,7 @@ def _change_basis(layout: Layout, tensors: Mapping[str, Tensor], contents: _Cont
     """Brings the contents' keys into the model's basis, in each slot where the file has another."""
     changes = {}
     for slot, driver in enumerate(layout.drivers):
-        prefix = _basis_prefix(layout, slot)
-        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        own = _under(_basis_prefix(layout, slot), tensors)
         if change := BasisChange.needed(driver, own):
             changes[slot] = change
     for slot, change in changes.items():
@@ -307,6 +303,11 @@ def _change_basis(layout: Layout, tensors: Mapping[str, Tensor], contents: _Cont
             "keep the error that they had. For the best accuracy, delete it and read the text afresh.",
             stacklevel=2,
         )
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names begin with the prefix, by the rest of their names."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def tensor_name(layout: Layout, key: TensorKey) -> str:

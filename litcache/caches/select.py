@@ -82,7 +82,10 @@ def takes_budget(choice: object) -> bool:
 
 
 def _instantiate(choice: Any, budget: int | None) -> Any:
-    choice, arguments = look_up("kv_cache", choice, _BUILT_IN) if isinstance(choice, str) else (choice, {})
+    """Makes the strategy that a name or a class stands for. An instance or a function is returned as it is."""
+    arguments: dict[str, Any] = {}
+    if isinstance(choice, str):
+        choice, arguments = look_up("kv_cache", choice, _BUILT_IN)
     if budget is not None and not takes_budget(choice):
         raise CacheError(
             "kv_budget needs a kv_cache that takes one: window, h2o, snapkv, or a class with a budget argument. "

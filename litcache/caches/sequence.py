@@ -82,7 +82,7 @@ class SequenceState:
     # Going forward
 
     def begin_step(self, tokens: Sequence[int], past: int, logit_count: int = 0) -> Span:
-        """Readies the storage for a step of these tokens, which must follow."""
+        """Lets bounded caches evict, and returns the span for these tokens. The caller must then run that step."""
         for slot in self.layout.evicting_slots:
             self.storage.evict(slot, past)
         return Span(self.storage, tokens, past, logit_count, self.long_rope, self.adapter)
@@ -97,10 +97,12 @@ class SequenceState:
         self.min_rewind_length = max(self.min_rewind_length, self.layout.min_rewind_length(len(self)))
 
     def begin_tentative(self) -> None:
+        """Keeps a copy to replay from, unless earlier tentative tokens already have one."""
         if self.tentative is None:
             self.tentative = Tentative(self.copy_out(self.layout.replayed))
 
     def copy_out(self, keys: Iterable[TensorKey]) -> Checkpoint:
+        """A checkpoint of these tensors at the present length."""
         tensors = self.storage.read(keys, len(self), min_rewind_length=len(self))
         return Checkpoint(len(self), {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors})
 
@@ -122,10 +124,11 @@ class SequenceState:
     # Going back
 
     def holds(self, length: int) -> bool:
-        """Whether the storage, as it stands, is also that of this length."""
+        """Whether it can be cut to this length as it is, with no checkpoint and no replay."""
         return length == len(self) or length >= self._shortest_held()
 
     def _shortest_held(self) -> int:
+        """The shortest length that it `holds`."""
         return len(self) if self.layout.replayed else max(self.min_rewind_length, self.compressed_length)
 
     def reachable(self, length: int) -> int:

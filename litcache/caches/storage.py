@@ -1,5 +1,6 @@
 """The tensors of one sequence in every cache slot: growth, sharing, and copies in and out."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -24,7 +25,7 @@ class Storage:
     """A `State` for each cache slot, with room for `capacity` tokens, and the table by which kernels find them."""
 
     def __init__(self, layout: Layout, length: int, shared: SegmentsBySlot | None = None) -> None:
-        """It has room for at least `length` tokens, of which the `shared` segments hold the first."""
+        """Allocates room for at least `length` tokens. The `shared` segments already hold the first of them."""
         self.layout = layout
         self.capacity = self._capacity_for(length)
         self.states = [State(driver.layer, {}) for driver in layout.drivers]
@@ -78,7 +79,7 @@ class Storage:
             self._resize(length)
 
     def share(self, length: int, held: int) -> SegmentsBySlot:
-        """The segments that a fork of the first `length` tokens starts with, out of the `held` that it has.
+        """The segments that a fork of the first `length` tokens starts with. This sequence has `held` tokens in all.
 
         A long tail first becomes a segment, and a new tail begins after it.
         """
@@ -152,13 +153,14 @@ class Storage:
                     state[name] = mark.tensor
 
     def _own_states(self) -> list[State]:
+        """The states of this rank's slots. Those of other ranks are on the meta device."""
         return [state for state in self.states if state.layer.device == self.layout.device]
 
     def _shared_length(self) -> int:
         return max((total_length(state.segments) for state in self.states), default=0)
 
     def _capacity_for(self, length: int) -> int:
-        rounded = -(-max(length, 1) // _CAPACITY_STEP) * _CAPACITY_STEP
+        rounded = math.ceil(max(length, 1) / _CAPACITY_STEP) * _CAPACITY_STEP
         return min(self.layout.max_length, rounded)
 
     def _start_tail(self, slot: int, segments: tuple[Segment, ...], capacity: int) -> None:

@@ -104,13 +104,13 @@ class Driver:
         return False
 
     def room(self, past: int) -> float:
-        """The most tokens that it can take at once after `past`. More would overwrite part of the first's window."""
+        """The most tokens that it can take at once after `past`. In a ring, more would overwrite keys still in view."""
         if self.ring is None:
             return math.inf
         return max(self.ring.capacity - past, self.ring.capacity - self.ring.window + 1)
 
     def evict(self, state: State, past: int) -> None:
-        """If it `evicts`, this comes before each call that attends."""
+        """Evicts, if that is due after `past` tokens. A driver that `evicts` is asked before each call that attends."""
 
     # Copying state in and out
 
@@ -126,7 +126,10 @@ class Driver:
         raise CacheError(f"Which entries {self.name} holds is its own affair.")
 
     def read(self, state: State, name: str, length: int, min_rewind_length: int) -> Tensor:
-        """A tensor as files hold it, perhaps a view, with what the lengths from `min_rewind_length` on need."""
+        """A tensor in the form that files and checkpoints hold, perhaps a view.
+
+        Of a ring, it gives enough entries to rewind to any length from `min_rewind_length` on.
+        """
         mark = state.marks[name]
         if isinstance(mark, AppendOnly):
             return mark.tensor.narrow(mark.dim, 0, length)

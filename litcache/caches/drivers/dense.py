@@ -80,7 +80,9 @@ class DenseDriver(Driver):
             return super().shape_in_file(name, length, min_rewind_length, compressed)
         heads, _, width, *_ = self.marks[name].tensor.shape
         entries = len(self.entries_in_file(length, min_rewind_length))
-        return heads, entries - compressed if self.shares_segments else entries, width
+        if self.shares_segments:
+            entries -= compressed  # those are stored apart
+        return heads, entries, width
 
     def place(self, name: str, length: int) -> Place:
         if self.layer.shard is not None and name in STORED_NAMES:
