@@ -363,7 +363,7 @@ class LLM:
         """Trains this model, saves the result in a folder that `load` reads, and returns the rows of the log.
 
         Args:
-            data: A JSON, JSONL, CSV or text file, a folder of them, or a list of records.
+            data: A JSON, JSONL, CSV, Parquet or text file, a folder of them, or a list of records.
             out_dir: A new folder.
             options: Those of `litcache finetune`, as in method="lora", lr=1e-3, train={"max_steps": 100}.
         """

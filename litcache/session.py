@@ -73,26 +73,16 @@ class Session:
         self._lock = loaded.model.lock
         self._unapplied_quantize = options.quantize
 
-        context = self.config.block_size
-        length = options.max_seq_length or context
         of_adapters = {name: _wording(assets) for name, assets in loaded.named_assets.items()}
         loaded.model.wording = _wording(loaded.assets)._replace(of_adapters=of_adapters)
         loaded.model.backend = options.backend
         loaded.model.threads = options.threads
+
+        context = self.config.block_size
+        length = options.max_seq_length or context
         loaded.model.max_seq_length = min(length, context)
         self._endless_length = length if length > context else None  # for the window cache
-        kv_cache, kv_budget = with_remembered(loaded.assets.generation_config, options.kv_cache, options.kv_budget)
-        _warn_of_other_caches(loaded, options, shared=(kv_cache, kv_budget))
-        cache_options = CacheOptions(
-            batch_size=options.batch_size,
-            max_seq_length=self._endless_length,
-            kv_cache=kv_cache,
-            kv_budget=kv_budget,
-            kv_dtype=options.kv_dtype,
-            checkpoint_bytes=options.checkpoint_bytes,
-            float16_on_cpu=options.precision is None,
-        )
-        self._check_cache_options(cache_options)
+        cache_options = self._first_cache_options(options)
 
         speculation = None
         if options.draft is not None:
@@ -183,15 +173,16 @@ class Session:
             if self.loop.speculation is not None:
                 self.loop.speculation.drafter.move(device)
 
-            self.loop.cache_options = replace(
+            options = replace(
                 self.loop.cache_options,
                 max_seq_length=fixed_length or self._endless_length,
                 fixed=fixed_length is not None,
                 float16_on_cpu=self.loop.cache_options.float16_on_cpu and placement.precision is None,
             )
-            self._check_cache_options(self.loop.cache_options)
-            if fixed_length is not None:
-                self.executor()
+            self._check_cache_options(options)
+            if options.fixed:
+                self.model.open_caches(options)
+            self.loop.cache_options = options  # only now, so that a size that is refused does not stay in force
 
     def max_seq_length(self) -> int:
         """The most tokens in a prompt and its reply. It first makes sure that nothing cached is stale."""
@@ -275,6 +266,22 @@ class Session:
                 self.loop.clear_caches()
                 self._loaded.realize(self._unapplied_quantize)
                 self._unapplied_quantize = None
+
+    def _first_cache_options(self, options: LoadOptions) -> CacheOptions:
+        """Where the options name no cache, the model gets the one that it was finetuned through."""
+        kv_cache, kv_budget = with_remembered(self.assets.generation_config, options.kv_cache, options.kv_budget)
+        _warn_of_other_caches(self._loaded, options, shared=(kv_cache, kv_budget))
+        cache_options = CacheOptions(
+            batch_size=options.batch_size,
+            max_seq_length=self._endless_length,
+            kv_cache=kv_cache,
+            kv_budget=kv_budget,
+            kv_dtype=options.kv_dtype,
+            checkpoint_bytes=options.checkpoint_bytes,
+            float16_on_cpu=options.precision is None,
+        )
+        self._check_cache_options(cache_options)
+        return cache_options
 
     def _check_cache_options(self, options: CacheOptions) -> None:
         """Refuses impossible ones before the weights are read, rather than at the first prompt."""

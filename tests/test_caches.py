@@ -282,3 +282,16 @@ def test_a_mutable_cache_of_a_user_rewinds_forks_and_saves(backend, tmp_path):
     memory.load(2, tmp_path / "cache")
     for logits in model.step(dict.fromkeys(range(3), ids[13:])).values():
         assert_close(logits, expected[13:])
+
+
+def test_a_fixed_size_that_does_not_fit_does_not_stay_in_force():
+    llm = tiny.llm("dense", batch_size=2)
+
+    def fail(*arguments):
+        raise MemoryError
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("litcache.caches.pool.Storage", fail)
+        with pytest.raises(CacheError, match="do not fit"):
+            llm.distribute("cpu", fixed_kv_cache_size=128)
+    assert llm.complete(tiny.tokens(200), max_new_tokens=1).prompt_tokens == 200

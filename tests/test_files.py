@@ -18,6 +18,7 @@ from litcache.cli import main
 from litcache.cli.inputs import read_prompts
 from litcache.cli.parser import Command
 from litcache.files import decode_text, parse_json, parse_yaml, replacing, staging
+from litcache.text.records import each_json_record
 
 WESTERN = ["Café?", "Größe ändern", "¿Qué tal?", "Price: 5€", "não, ação, coração", "“quoted” …", "Þórður", "£5 each"]
 OTHERS = ["你好", "Привет", "👩‍👩‍👧", "│ ├── a", "\u200bé", "Ã© as mojibake", "\x1b[31m", "Ġthe", "# coding: cp1252 é"]
@@ -219,3 +220,9 @@ def test_a_failed_write_changes_nothing(tmp_path):
     with pytest.raises(LitCacheError, match="Cannot write"):
         write(tmp_path, "a file in the folder's place")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "before")]
+
+
+def test_what_a_wrapper_holds_beside_its_records_is_named():
+    with pytest.warns(UserWarning, match=r"only 'train' is read, and not \['system', 'validation'\]"):
+        records = each_json_record('{"system": "s", "train": [1, 2], "validation": [3]}', "a.json", lambda items: False)
+    assert [record for _, record in records] == [1, 2]

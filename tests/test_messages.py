@@ -24,6 +24,11 @@ AS_TEXT = {"name": "f", "arguments": '{"city": "K\\u00f6ln"}'}
         ({"role": "assistant", "content": "a", "reasoning": "hm", "tool_calls": []}, THINKING),
         ({"role": "assistant", "content": "a", "thinking": "hm", "reasoning_content": ""}, THINKING),
         ({"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, {"text": "a"}]}, THINKING),
+        ({"role": "assistant", "content": "a", "thinking": "hm", "reasoning": "hm"}, THINKING),
+        (
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}], "reasoning": "a"},
+            {"role": "assistant", "content": "", "reasoning_content": "a\n\nb"},
+        ),
         ({"role": "assistant", "content": None, "refusal": "no"}, {"role": "assistant", "content": "no"}),
         ({"role": "gpt", "content": "a", "weight": "0"}, {"role": "assistant", "content": "a", "weight": 0}),
         ({"role": "function", "content": {"é": 1}, "name": "f"}, {"role": "tool", "content": '{"é": 1}', "name": "f"}),

@@ -44,6 +44,11 @@ XML_CALL = (
     "<tool_call>\n<function=f>\n<parameter=city>\n007\n</parameter>\n"
     "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
 )
+BROKEN_XML_CALLS = [
+    XML_CALL.replace("007\n</parameter>", "007"),
+    XML_CALL.replace("2\n</parameter>", "2"),
+    XML_CALL.replace("<parameter=days>", "</function><function=g><parameter=days>"),
+]
 
 
 class Fragile(DenseKVCache):
@@ -288,6 +293,7 @@ def test_tools_and_thinking_go_there_and_back(tmp_path):
         (True, f"So.\n</think>\n\nSure.\n\n{JSON_CALL}\n{XML_CALL}\n", ("So.", "Sure.", 2)),
         (False, XML_CALL, ("", "", 1)),
         (False, "a <tool_call>{oops</tool_call> b", ("", "a <tool_call>{oops</tool_call> b", 0)),
+        *((False, broken, ("", broken, 0)) for broken in BROKEN_XML_CALLS),
         (False, JSON_CALL[:30], ("", JSON_CALL[:30], 0)),
     ],
 )

@@ -168,3 +168,10 @@ def test_a_role_that_the_template_skips_is_named(tmp_path):
     messages = [{"role": "user", "content": "a"}, {"role": "usr", "content": "b"}]
     with pytest.warns(UserWarning, match="leaves out messages with the role 'usr'"):
         encode_prompt(Tokenizer(tiny.write_tokenizer(tmp_path, template=source)), messages, None, False, None)
+
+
+def test_a_template_variable_that_looks_like_an_escape_stays_text(tmp_path):
+    llm = tiny.llm("dense", tiny.write_tokenizer(tmp_path, template="{{ note }}" + tiny.CHATML))
+    notes = ("", "\ufdd099\ufdd1")
+    plain, noted = (llm.complete("Hi", max_new_tokens=1, template_kwargs={"note": note}) for note in notes)
+    assert noted.prompt_tokens - plain.prompt_tokens == len(notes[1].encode())

@@ -229,11 +229,14 @@ class Pool:
 
     def _make_room_for_checkpoint(self, nbytes: int, owner: SequenceKey) -> bool:
         """Drops checkpoints until this many more bytes fit. Users' checkpoints make way only for users'."""
-        if not self.layout.overwritten or not (self._bounds_all or is_users(owner)):
+        if not self.layout.overwritten:
+            return True
+        if not self._bounds_all and not is_users(owner):  # then cache_bytes alone bounds it
             return True
         users = list(filter(is_users, self.sequences))
         bounded = list(self.sequences) if self._bounds_all else users
-        if self.bytes_in_checkpoints([] if is_users(owner) else users) + nbytes > self.checkpoint_bytes:
+        protected = [] if is_users(owner) else users
+        if self.bytes_in_checkpoints(protected) + nbytes > self.checkpoint_bytes:
             return False
         while self.bytes_in_checkpoints(bounded) + nbytes > self.checkpoint_bytes:
             victim = self._most_expendable_checkpoint(bounded)

@@ -198,7 +198,7 @@ class DiskCache:
     def _resume_points(self, sequence: CachedSequence, history: History) -> dict[int, str]:
         """The few lengths whose states are worth their size, ascending, each with its kind of file."""
         end = len(history.tokens)
-        branch_points = {history.reachable(node.length) for node in self._cache.path(sequence) if node.uses}
+        branch_points = {history.reachable(node.length) for node in self._cache.path(sequence) if node.is_branch_point}
         if sequence.is_pinned:
             branch_points.add(end)
         for question in _QUESTION_LENGTHS:

@@ -114,7 +114,9 @@ class EvictionPolicy:
         lengths = sorted(history.checkpoints)
         if not lengths:
             return {}
-        branch_points = {history.reachable(node.length): node for node in self._cache.path(sequence) if node.uses}
+        branch_points = {
+            history.reachable(node.length): node for node in self._cache.path(sequence) if node.is_branch_point
+        }
         if history.compression is not None:  # there is no other way back to it
             branch_points[history.compression.length] = Node([], 0, uses=_MOST_USES, last_used=sequence.last_used)
         turn = turn_checkpoint(sequence, history)
@@ -150,4 +152,4 @@ def _last_branch_point(path: list[Node]) -> Node | None:
     """The last one before a sequence's end; or that end, if another sequence has all of it."""
     if path and len(path[-1].holders) > 1:
         return path[-1]
-    return next((node for node in reversed(path[:-1]) if node.uses or len(node.holders) > 1), None)
+    return next((node for node in reversed(path[:-1]) if node.is_branch_point or len(node.holders) > 1), None)

@@ -269,16 +269,17 @@ class PrefixCache:
                 del self._trees[sequence.lineage]
 
     def _count_branch_points(self, sequence: CachedSequence, request: ScheduledRequest) -> None:
-        """Counts a use wherever another text parts from this prompt, or has done, or is expected to."""
+        """Counts a use of each branch point that the prompt passes, and of those that it makes."""
         expected = {request.disk_branch_point}
         if len(request.boundaries) > 1:
             expected.add(request.boundaries[0])  # the end of a system prompt or a document
         for length in expected:
             self._trees[sequence.lineage].node_at(request.tokens[:length])
         path = self.path(sequence)
-        going_on = [*(len(node.holders) for node in path[1:]), 1]
-        for node, count in zip(path, going_on, strict=True):
-            if node.uses or len(node.holders) > count or node.length in expected:
+        for node, following in itertools.zip_longest(path, path[1:]):
+            texts_going_on = 1 if following is None else len(following.holders)
+            another_text_parts_here = len(node.holders) > texts_going_on
+            if node.is_branch_point or another_text_parts_here or node.length in expected:
                 node.uses += 1
                 node.last_used = self.clock
 

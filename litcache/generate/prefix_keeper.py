@@ -231,7 +231,7 @@ class PrefixKeeper:
         if not checkpoints:
             return
         for node in self.cache.path(sequence):
-            if node.uses and node.length in checkpoints:
+            if node.is_branch_point and node.length in checkpoints:
                 checkpoints[node.length].is_branch_point = True
 
     def _stale_keys(self) -> list[str]:

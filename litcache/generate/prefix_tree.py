@@ -13,7 +13,7 @@ class Node:
     Attributes:
         edge: Its tokens after its parent's.
         holders: The keys of the texts that begin so, the latest last.
-        uses: How many prompts have parted from another text here. If any has, it is a branch point.
+        uses: How many prompts have parted from another text here.
         last_used: When the last one did.
     """
 
@@ -23,6 +23,10 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)  # by the first token of their edges
     uses: int = 0
     last_used: int = 0
+
+    @property
+    def is_branch_point(self) -> bool:
+        return self.uses > 0
 
 
 class PrefixTree:

@@ -93,7 +93,10 @@ class Scheduler(Generic[AnyRequest]):
                 view.reuse(request.key, request.key, usable)
 
     def _admit(self, view: PoolView, capacity: int) -> None:
-        """One that waits for a shared prefix keeps its place, or it would find none when the prefix is ready."""
+        """Gives sequences to the requests that are next in line.
+
+        One that waits for a shared prefix keeps its place, or it would find none when the prefix is ready.
+        """
         for request in self.next_in_line(capacity):
             if self.prefix_cache.has_room(capacity) and not self._waits_for_prefix(request, view):
                 self.prefix_cache.assign(request, view, capacity)

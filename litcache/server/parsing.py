@@ -145,8 +145,12 @@ def _parse_call(text: str, functions: Mapping[str, Any]) -> tuple[str, dict[str,
     if xml is None:
         return _parse_json_call(text)
     name = xml[1].strip()
+    parameters = _PARAMETER.findall(xml[2])
+    # A lost closing tag leaves text over, or swallows the next parameter. Either way an argument would be wrong.
+    if _PARAMETER.sub("", xml[2]).strip() or xml[2].count("<parameter=") != len(parameters):
+        return None
     arguments = {}
-    for key, written in _PARAMETER.findall(xml[2]):
+    for key, written in parameters:
         arguments[key] = written if _is_text(functions.get(name), key) else _json_or_text(written)
     return name, arguments
 

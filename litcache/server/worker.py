@@ -131,8 +131,16 @@ class Worker:
             if order is None:
                 return False
             self._orders.append(order)
-            self._session.loop.submit(order.requests)
+            self._submit(order)
         return True
+
+    def _submit(self, order: Order) -> None:
+        try:
+            self._session.loop.submit(order.requests)
+        except Exception as error:  # this thread must outlive it, or every later call would hang
+            _log.exception("A request failed.")
+            for request in order.requests:
+                request.error = error.with_traceback(None)
 
     def _step(self, requests: Sequence[Request]) -> None:
         any_replying = any(request.is_replying for request in requests)

@@ -80,11 +80,11 @@ def _read_message(given: Any, place: str, template: str | None) -> dict[str, Any
     text, reasoning_in_parts = _read_content(content, role, place)
 
     message: dict[str, Any] = {"role": role, "content": text}
-    reasoning = _take(fields, *REASONING_FIELDS) or reasoning_in_parts
-    if not isinstance(reasoning, str):
+    reasonings = [*(fields.pop(name, None) or "" for name in REASONING_FIELDS), reasoning_in_parts]
+    if not all(isinstance(reasoning, str) for reasoning in reasonings):
         raise LitCacheError(f"{place} has reasoning that is not text. Repair it.")
-    if reasoning:
-        message["reasoning_content"] = reasoning
+    if different := dict.fromkeys(filter(None, reasonings)):  # clients often give the same in several places
+        message["reasoning_content"] = "\n\n".join(different)
     tool_calls = _read_calls(calls, place, strict=template is None) if calls else []
     if tool_calls:
         message["tool_calls"] = tool_calls

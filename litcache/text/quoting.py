@@ -36,6 +36,7 @@ class Quoting:
         self._core = core
         self._texts = [*sorted(special_tokens.values(), key=len, reverse=True), _OPEN, _SPELLED_OPEN]
         self._escapes = {text: f"{_OPEN}{number}{_CLOSE}" for number, text in enumerate(self._texts)}
+        self._by_number = {str(number): text for number, text in enumerate(self._texts)}
         self._initials = {text[0] for text in self._texts}
 
     def escape(self, text: str) -> str:
@@ -54,7 +55,7 @@ class Quoting:
 
         def substitute(match: re.Match[str]) -> str:
             number = match[1] or match[2]
-            replacement = self._texts[int(number)] if number else stand_ins.get(match[0], match[0])
+            replacement = self._by_number.get(number, match[0]) if number else stand_ins.get(match[0], match[0])
             ends.append(match.end())
             shifts.append(shifts[-1] + len(replacement) - len(match[0]))
             return replacement

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
 from typing import Any
@@ -42,7 +43,7 @@ def each_json_record(text: str, name: str, is_one: Callable[[list[Any]], bool]) 
             raise
         return ((place, parse_json(line, place)) for place, line in _placed_lines(text, name))
 
-    records, opening = _unwrap(whole, text)
+    records, opening = _unwrap(whole, text, name)
     if not isinstance(records, list) or is_one(records):
         return [(f"{name}, line 1", records)]
     numbered = enumerate(zip(records, _item_lines(text, opening), strict=False), start=1)
@@ -77,11 +78,13 @@ def _is_whole(line: str) -> bool:
         return False
 
 
-def _unwrap(whole: Any, text: str) -> tuple[Any, int]:
+def _unwrap(whole: Any, text: str, name: str) -> tuple[Any, int]:
     """The list in a wrapper such as {"data": [...]}, or else the value itself; and where its bracket is in the text."""
     if isinstance(whole, dict):
         for key in _WRAPPERS:
             if isinstance(whole.get(key), list):
+                if others := [other for other in whole if other != key]:
+                    warnings.warn(f"Of {name}, only {key!r} is read, and not {others[:10]}.", stacklevel=2)
                 opening = re.search(rf'"{key}"\s*:\s*\[', text)
                 return whole[key], opening.end() - 1 if opening else text.find("[")
     return whole, text.find("[")
