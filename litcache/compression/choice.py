@@ -38,6 +38,9 @@ def choose_compressor(choice: CompressorChoice) -> Compressor:
 def describe(compressor: Compressor, keep: object) -> str:
     """The method and its settings, by which to tell whether a saved cache was compressed in the same way."""
     settings = {"across": compressor.across, "refit": compressor.refit, **vars(compressor), "keep": keep}
-    plain = (bool, int, float, str, list)
-    listed = [f"{name}={x}" for name, x in sorted(settings.items()) if name[0] != "_" and isinstance(x, plain)]
+    listed = [
+        f"{name}={value}"
+        for name, value in sorted(settings.items())
+        if not name.startswith("_") and isinstance(value, bool | int | float | str | list)
+    ]
     return f"{type(compressor).__name__}({', '.join(listed)})"

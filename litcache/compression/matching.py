@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.caches.entries import Entries
+from litcache.compression.probes import in_span
 from litcache.ops.attention import attention_weights
 
 _MAX_BIAS = 3.0
@@ -23,19 +24,18 @@ def match_attention(entries: Entries, kept: Tensor) -> tuple[Tensor, Tensor]:
     """The values and biases of all entries, refitted for those that are `kept` within the span."""
     values = entries.values.clone()
     biases = entries.biases.clone()
-    in_span = (entries.positions >= entries.span.start) & (entries.positions < entries.span.stop)
-    for head, before in enumerate(in_span):
-        after = before & kept[head]
-        if not after.any() or torch.equal(before, after):
+    for head, whole_span in enumerate(in_span(entries)):
+        staying = whole_span & kept[head]
+        if not staying.any() or torch.equal(whole_span, staying):
             continue
-        weights = _weights(entries, head, before, biases)
-        outputs = weights @ values[head, before]
+        weights = _weights(entries, head, whole_span, biases)
+        outputs = weights @ values[head, whole_span]
 
-        staying = weights[:, after[before]]
-        gains = _fit_gains(staying)
-        biases[head, after] += gains.log()
-        # Worked out again, since for some queries all that stays is too small for a float beside what goes.
-        values[head, after] = _fit_values(_weights(entries, head, after, biases), outputs, values[head, after])
+        gains = _fit_gains(weights[:, staying[whole_span]])
+        biases[head, staying] += gains.log()
+        # The softmax is taken again: beside the entries that go, the weights of those that stay may have rounded to 0.
+        new_weights = _weights(entries, head, staying, biases)
+        values[head, staying] = _fit_values(new_weights, outputs, values[head, staying])
     return values, biases
 
 

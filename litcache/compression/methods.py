@@ -9,7 +9,7 @@ from torch import Tensor
 
 from litcache.caches.entries import Entries
 from litcache.compression.base import Compressor
-from litcache.compression.probes import CHUNK_TOKENS, Probe, ProbeContext, repetitions
+from litcache.compression.probes import CHUNK_TOKENS, Probe, ProbeContext, in_span, repetitions
 from litcache.errors import CacheError, check_integer
 from litcache.ops.attention import attention_weights, share_beside_sinks
 
@@ -19,6 +19,7 @@ _QUERIES_AT_ONCE = 128
 _SMOOTHING_WIDTH = 5
 _FUTURE_POSITIONS = 512
 _RECENT_TOKENS = 16
+_MAX_RECENT_SHARE = 1 / 16  # of a short text, so that its latest tokens do not crowd out the rest
 
 
 def _is_sink(entries: Entries) -> Tensor:
@@ -66,6 +67,7 @@ class ExpectedAttention(Compressor):
         mean = queries.mean(2, keepdim=True)
         covariance = (queries - mean).mT @ (queries - mean) / queries.size(2)
 
+        # For a Gaussian q, log E[exp(q . k)] = mean . k + k . covariance . k / 2.
         keys = entries.keys[:, None]
         log_expected = (keys * (mean + keys @ covariance / 2)).sum(-1) + entries.biases[:, None]
         weights = log_expected.masked_fill(is_sink[:, None], -math.inf).softmax(-1).mean(1)
@@ -76,8 +78,8 @@ class ExpectedAttention(Compressor):
         """[size, size]: multiplying by it applies RoPE, averaged over the next positions."""
         device = entries.layer.device
         future = torch.arange(entries.length, entries.length + _FUTURE_POSITIONS, device=device)
-        basis = torch.eye(entries.layer.key_size, device=device)
-        return entries.with_rope(basis[:, None].expand(-1, len(future), -1), future).mean(1)
+        identity = torch.eye(entries.layer.key_size, device=device)
+        return entries.with_rope(identity[:, None].expand(-1, len(future), -1), future).mean(1)
 
 
 class KVzip(Compressor):
@@ -99,9 +101,8 @@ class KVzip(Compressor):
 
     def score(self, entries: Entries) -> Tensor:
         is_sink = _is_sink(entries)
-        in_chunk = (entries.positions >= entries.span.start) & (entries.positions < entries.span.stop)
         scores = torch.zeros_like(entries.biases)
-        for head, competing in enumerate(is_sink | in_chunk):
+        for head, competing in enumerate(is_sink | in_span(entries)):
             largest = self._largest_weights(entries, head, competing)
             scores[head, competing] = (largest * entries.value_output_norms[head][:, competing]).amax(0)
         return scores.masked_fill(is_sink, math.inf)
@@ -139,6 +140,6 @@ class BestCompressor(KVzip):
 
     def score(self, entries: Entries) -> Tensor:
         scores = super().score(entries)
-        recent = min(_RECENT_TOKENS, entries.length // _RECENT_TOKENS)  # fewer in a short text, not to crowd it out
+        recent = min(_RECENT_TOKENS, int(entries.length * _MAX_RECENT_SHARE))
         is_recent = entries.positions >= entries.length - recent
         return scores.masked_fill(is_recent & ~_is_sink(entries), torch.finfo(scores.dtype).max)

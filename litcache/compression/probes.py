@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
+from litcache.caches.entries import Entries
 from litcache.errors import CacheError
 
 # KVzip's instructions, and the tokens of the last chunk by which the second says where to begin.
@@ -41,12 +44,17 @@ class ProbeContext(NamedTuple):
     reply_opening: Sequence[int]  # what the chat template puts between a user's text and the reply
 
 
+def in_span(entries: Entries) -> Tensor:
+    """[heads, entries]: True for those that the present probe is about. Without a probe, that is all but padding."""
+    return (entries.positions >= entries.span.start) & (entries.positions < entries.span.stop)
+
+
 def repetitions(context: ProbeContext, chunk_tokens: int = CHUNK_TOKENS) -> Iterator[Probe]:
     """Asks the model to repeat the sequence, a chunk at a time, and feeds it the right answer."""
     tokens = context.tokens
-    first = [*context.encode(_REPEAT_ALL), *context.reply_opening]
+    first_opening = [*context.encode(_REPEAT_ALL), *context.reply_opening]
     instruction = context.encode(_REPEAT_PART)
-    if len(first) + len(tokens) > context.room:
+    if len(first_opening) + len(tokens) > context.room:
         overhead = len(instruction) + _CUE_TOKENS + len(context.reply_opening)
         if context.room < overhead + _SHORTEST_CHUNK:
             raise CacheError(
@@ -57,5 +65,5 @@ def repetitions(context: ProbeContext, chunk_tokens: int = CHUNK_TOKENS) -> Iter
     for start in range(0, len(tokens), chunk_tokens):
         stop = min(len(tokens), start + chunk_tokens)
         cue = tokens[max(0, start - _CUE_TOKENS) : start]
-        opening = [*instruction, *cue, *context.reply_opening] if start else first
+        opening = [*instruction, *cue, *context.reply_opening] if start else first_opening
         yield Probe([*opening, *tokens[start:stop]], range(start, stop))

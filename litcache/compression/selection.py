@@ -13,23 +13,25 @@ Keep = float | Sequence[float]  # the share of entries that stay: one for the mo
 
 ACROSS = ("head", "heads", "layers")
 
-_GUARANTEED = 0.2  # of its even share goes to each head before the heads of a layer compete, as in AdaKV
+_GUARANTEED = 0.2  # the part of its quota that a head gets before the heads of a layer compete, as in AdaKV
 
 
 def checked_keep(keep: Keep, layers: int | None = None) -> Keep:
     """The `keep` option as a float or a list of them, for a model with so many `layers` that can be compressed."""
-    is_list = isinstance(keep, Sequence) and not isinstance(keep, str)
-    shares: list[Any] = list(keep) if isinstance(keep, Sequence) and is_list else [keep]
-    try:
-        for share in shares:
-            check_number("keep", share, maximum=1, above=True)
-    except LitCacheError as error:
-        raise CacheError(f"{error} It is the share of entries that stay, such as 0.3.") from None
-    if not is_list:
-        return float(shares[0])
+    if isinstance(keep, str) or not isinstance(keep, Sequence):
+        return _checked_share(keep)
+    shares = [_checked_share(share) for share in keep]
     if layers is not None and len(shares) != layers:
         raise CacheError(f"keep has {len(shares)} shares, but the model has {layers} layers of full attention.")
-    return [float(share) for share in shares]
+    return shares
+
+
+def _checked_share(share: Any) -> float:
+    try:
+        check_number("keep", share, maximum=1, above=True)
+    except LitCacheError as error:
+        raise CacheError(f"{error} It is the share of entries that stay, such as 0.3.") from None
+    return float(share)
 
 
 def select_highest(scores: Sequence[Tensor], keep: Keep, across: str) -> list[Tensor]:
