@@ -133,7 +133,11 @@ class _ChunkStep(Step):
         return output
 
     def take_states(self) -> list[SlotState]:
-        """The states after the chunk. A checkpointed block keeps its step, so none may stay in it, or come back."""
+        """Takes the states after the chunk out of the step.
+
+        Activation checkpointing keeps the step alive, and would keep them with it. Empty states stay in their place,
+        so that `mix` stores no new ones when a block is computed again.
+        """
         states = [self.after.get(slot, state) for slot, state in enumerate(self.before)]
         self.after.update({slot: {} for slot in self.after})
         return states
@@ -160,6 +164,7 @@ class _Chunks:
         return _as_carry(torch.zeros((), device=self._layout.device), self._empty)
 
     def advance(self, number: int, carry: Carry) -> Carry:
+        """Runs one chunk from the states in `carry`. Returns those after it, and the loss with its share added."""
         torch.manual_seed(self._seeds[number])  # so that dropout is the same when the chunk is computed again
         start = number * self._size
         stop = min(start + self._size, self._length)

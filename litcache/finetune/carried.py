@@ -36,7 +36,10 @@ class CarriedSlot(ABC):
 
     @abstractmethod
     def mix(self, inputs: Inputs, state: SlotState, past: int) -> tuple[Tensor, SlotState]:
-        """The output for the tokens that follow `past`, and the state after them. It may be asked again."""
+        """The output for the tokens that follow `past`, and the state after them.
+
+        The backward pass computes a chunk again, so the same arguments must give the same result.
+        """
 
 
 def carried_slot(driver: Driver, length: int, mha: MultiHeadSelfAttention) -> CarriedSlot:
@@ -146,12 +149,15 @@ class _EvictionRecord:
     def pieces(self, inputs: Inputs, past: int) -> Iterator[tuple[Inputs, range]]:
         """Cuts a chunk wherever the cache may evict, and gives each piece with its positions."""
         end = past + inputs.q.size(1)
-        spans = [range(past, past)]
-        while (start := spans[-1].stop) < end:
-            spans.append(range(start, int(min(end, start + self._driver.room(start)))))
-        sizes = [len(span) for span in spans[1:]]
+        spans = []
+        start = past
+        while start < end:
+            stop = int(min(end, start + self._driver.room(start)))
+            spans.append(range(start, stop))
+            start = stop
+        sizes = [len(span) for span in spans]
         by_piece = zip(*(tensor.split(sizes, dim=1) for tensor in inputs.per_token()), strict=True)
-        return zip(map(inputs.with_tensors, by_piece), spans[1:], strict=True)
+        return zip(map(inputs.with_tensors, by_piece), spans, strict=True)
 
     @torch.no_grad()
     def extend(self, inputs: Inputs, past: int) -> None:
@@ -166,11 +172,12 @@ class _EvictionRecord:
                 self._feed(piece.map(lambda tensor: tensor[0].float()), tokens)
 
     def kept(self, positions: Tensor, length: int) -> Tensor | None:
-        """Which of the entries at these positions stayed, as [heads, budget]. None if all did at this length."""
+        """[heads, budget]: the indices of the `positions` that stayed at this length. None if nothing was evicted."""
         if length not in self._evicted_at:
             return None
         is_gone = self._held_at.gather(1, positions) < length
-        return is_gone.to(torch.uint8).argsort(dim=1, stable=True)[:, : self._driver.strategy.budget]
+        staying_first = is_gone.to(torch.uint8).argsort(dim=1, stable=True)
+        return staying_first[:, : self._driver.strategy.budget]
 
     def _feed(self, inputs: Inputs, tokens: range) -> None:
         state = self._state

@@ -51,7 +51,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
 
         carry = _detached(dict(zip(names, tensors, strict=False)))
-        with torch.enable_grad():  # as it will be the second time, since dropout asks
+        with torch.enable_grad():  # as in the backward pass, because dropout depends on whether gradients are on
             for step in steps:
                 carry = _detached(advance(step, carry))
         outputs = {name: carry[name].detach() for name in names}
@@ -70,5 +70,7 @@ class _Recomputed(torch.autograd.Function):
         given = {name: gradient for name, gradient in zip(ctx.names, gradients, strict=True) if gradient is not None}
         inputs = [*before.values(), *weights]
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        found = iter(torch.autograd.grad([after[name] for name in given], wanted, [*given.values()], allow_unused=True))
-        return None, None, None, *(next(found) if tensor.requires_grad else None for tensor in inputs)
+        outputs = [after[name] for name in given]
+        found = iter(torch.autograd.grad(outputs, wanted, list(given.values()), allow_unused=True))
+        input_gradients = [next(found) if tensor.requires_grad else None for tensor in inputs]
+        return None, None, None, *input_gradients  # `advance`, `steps` and `names` have none
