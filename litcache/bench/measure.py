@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.bench.reader import Held, Reader
+from litcache.bench.reader import HeldContext, Reader
 from litcache.bench.settings import CacheSetting
 from litcache.bench.tasks import BenchTask
 from litcache.compression.choice import choose_compressor
@@ -123,21 +123,21 @@ class Bench:
         cache = group[0].uncompressed
         self._reader.use(cache)
         rows = [Measurement(setting) for setting in group]
+        again_later = cache in self._compressed_caches  # then other compressors start from the same reading
         for index, task in enumerate(self.tasks):
-            again_later = cache in self._compressed_caches
             whole = self._reader.read(task.context, again_later, with_hidden=task.kind == "text")
             for row, held in zip(rows, self._at_each_size(whole, group), strict=True):
                 self._add_task(row, index, held)
             advance()
         return rows
 
-    def _at_each_size(self, whole: Held, group: Sequence[CacheSetting]) -> Iterable[Held]:
+    def _at_each_size(self, whole: HeldContext, group: Sequence[CacheSetting]) -> Iterable[HeldContext]:
         if group[0].compress is None:
             return [whole]
         shares = [setting.keep for setting in group if setting.keep is not None]
         return self._reader.compressed(whole, self._compressors[group[0].compress], shares)
 
-    def _add_task(self, row: Measurement, index: int, held: Held) -> None:
+    def _add_task(self, row: Measurement, index: int, held: HeldContext) -> None:
         task = self.tasks[index]
         if task is self.mapped and not row.setting.is_exact:
             row.kept = _kept_map(self._reader.kept(held), len(task.context))
@@ -157,7 +157,7 @@ class Bench:
         else:
             self._add_text(row, task.context, held)
 
-    def _add_text(self, row: Measurement, ids: list[int], held: Held) -> None:
+    def _add_text(self, row: Measurement, ids: list[int], held: HeldContext) -> None:
         row.cache_bytes = held.nbytes
         row.prefill_tokens_per_second = len(ids) / held.seconds
         row.decode_tokens_per_second = self._reader.decode_speed(held, ids[-1])

@@ -14,16 +14,20 @@ from litcache.compression.base import Compressor
 from litcache.compression.selection import Keep, checked_keep
 from litcache.errors import CacheError
 from litcache.runtime.compress import ScoredSequence, compressible_slots
+from litcache.runtime.memory import Memory
 from litcache.session import Session
 
-_AT_ONCE = 4  # questions, in the sequences from 0 on
-_COMPRESSED = _AT_ONCE
-_FIRST_CONTEXT = _AT_ONCE + 1
+_QUESTIONS_AT_ONCE = 4
+
+# The sequences, by number: first a fork for each question, then the compressed context, and then those that were read.
+_COMPRESSED_SEQ = _QUESTIONS_AT_ONCE
+_FIRST_CONTEXT_SEQ = _COMPRESSED_SEQ + 1
+
 _MAX_CONTEXTS = 64
 _MAX_CONTEXT_BYTES = 2**30  # of contexts that wait for the next compressor; any others are read again
 
 
-class Held(NamedTuple):
+class HeldContext(NamedTuple):
     """A context in the caches."""
 
     seq: int
@@ -33,21 +37,23 @@ class Held(NamedTuple):
 
 
 class Reader:
-    """Runs one model under one cache after another."""
+    """Runs one model under one cache after another. Call `use` first."""
+
+    _memory: Memory
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._model = session.model
         self._last_block = [session.config.n_layer - 1]
         self._cache: CacheSetting | None = None
-        self._contexts: dict[tuple[int, ...], Held] = {}
+        self._contexts: dict[tuple[int, ...], HeldContext] = {}
 
     def use(self, cache: CacheSetting, max_seq_length: int | None = None) -> None:
         """Gives the model caches of this kind, unless it has them. It raises if the model cannot have them."""
         if cache == self._cache and max_seq_length is None:
             return
         self._memory = self._model.set_kv_caches(
-            _FIRST_CONTEXT + _MAX_CONTEXTS + 1,
+            _FIRST_CONTEXT_SEQ + _MAX_CONTEXTS + 1,
             max_seq_length,
             kv_cache=cache.kv_cache,
             kv_budget=cache.kv_budget,
@@ -56,21 +62,21 @@ class Reader:
         self._cache = cache if max_seq_length is None else None
         self._contexts = {}
 
-    def read(self, context: list[int], again_later: bool = False, with_hidden: bool = False) -> Held:
+    def read(self, context: list[int], again_later: bool = False, with_hidden: bool = False) -> HeldContext:
         """The context in a sequence, which lasts until the next is read, or for longer if it is wanted again."""
         if tuple(context) in self._contexts:
             return self._contexts[tuple(context)]
-        seq = _FIRST_CONTEXT + len(self._contexts)
+        seq = _FIRST_CONTEXT_SEQ + len(self._contexts)
         self._memory.free(seq)
         start = self._clock()
         output = self._model.step({seq: context}, logits="last", hidden_layers=self._last_block if with_hidden else ())
         seconds = self._clock() - start
-        held = Held(seq, self._bytes_of(seq), seconds, output.hidden[seq][:, 0] if with_hidden else None)
+        held = HeldContext(seq, self._bytes_of(seq), seconds, output.hidden[seq][:, 0] if with_hidden else None)
         if again_later and len(self._contexts) < _MAX_CONTEXTS and self._memory.nbytes <= _MAX_CONTEXT_BYTES:
             self._contexts[tuple(context)] = held
         return held
 
-    def compressed(self, held: Held, compressor: Compressor, shares: Sequence[Keep]) -> Iterator[Held]:
+    def compressed(self, held: HeldContext, compressor: Compressor, shares: Sequence[Keep]) -> Iterator[HeldContext]:
         """The context at each share in turn, from one scoring. Each is given the time that it would take alone."""
         executor = self._session.executor()
         with executor.access():
@@ -81,11 +87,11 @@ class Reader:
         for keep in shares:
             with executor.access():
                 start = self._clock()
-                scored.compress_into(_COMPRESSED, keep)
-            yield Held(_COMPRESSED, self._bytes_of(_COMPRESSED), seconds + self._clock() - start)
-        self._memory.free(_COMPRESSED)
+                scored.compress_into(_COMPRESSED_SEQ, keep)
+            yield HeldContext(_COMPRESSED_SEQ, self._bytes_of(_COMPRESSED_SEQ), seconds + self._clock() - start)
+        self._memory.free(_COMPRESSED_SEQ)
 
-    def hidden_after(self, held: Held, tokens: Sequence[int]) -> Tensor:
+    def hidden_after(self, held: HeldContext, tokens: Sequence[int]) -> Tensor:
         """The last block's output for tokens that follow the context."""
         self._memory.fork(held.seq, 0)
         hidden = self._model.step({0: tokens}, logits="none", hidden_layers=self._last_block).hidden[0][:, 0]
@@ -97,7 +103,7 @@ class Reader:
             logits = self._model.logits_of(self._model.transformer.ln_f(hidden))
         return logits.float().log_softmax(-1)
 
-    def decode_speed(self, held: Held, token: int) -> float:
+    def decode_speed(self, held: HeldContext, token: int) -> float:
         """Tokens a second, greedily. The first step is not timed, since it records the kernel calls."""
         self._memory.fork(held.seq, 0)
         token = int(self._model.step({0: [token]})[0].argmax())
@@ -108,14 +114,14 @@ class Reader:
         self._memory.free(0)
         return (FOLLOWING_TOKENS - 1) / seconds
 
-    def replies(self, held: Held, queries: Sequence[Query]) -> list[str]:
+    def replies(self, held: HeldContext, queries: Sequence[Query]) -> list[str]:
         """The greedy reply to each question, in a fork of its own, so that none sees another."""
         replies = []
-        for start in range(0, len(queries), _AT_ONCE):
-            replies += self._reply_together(held, queries[start : start + _AT_ONCE])
+        for start in range(0, len(queries), _QUESTIONS_AT_ONCE):
+            replies += self._reply_together(held, queries[start : start + _QUESTIONS_AT_ONCE])
         return replies
 
-    def kept(self, held: Held) -> dict[int, list[Tensor]]:
+    def kept(self, held: HeldContext) -> dict[int, list[Tensor]]:
         """`Memory.kept` for each block that can tell."""
         kept = {}
         for block in range(self._session.config.n_layer):
@@ -125,7 +131,7 @@ class Reader:
                 continue
         return kept
 
-    def _reply_together(self, held: Held, queries: Sequence[Query]) -> list[str]:
+    def _reply_together(self, held: HeldContext, queries: Sequence[Query]) -> list[str]:
         replies: list[list[int]] = [[] for _ in queries]
         unfed = {}
         for seq, query in enumerate(queries):

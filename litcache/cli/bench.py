@@ -65,6 +65,10 @@ def _run(bench: Bench, settings: Sequence[CacheSetting], folder: ResultFolder, f
 
     shared.write(table.head())
     rows: list[Measurement] = []
+
+    def write_json() -> Path:
+        return folder.write_json(facts | {"complete": len(rows) == len(settings)}, rows)
+
     try:
         for number, group in enumerate(groups, start=1):
             first = group[0]
@@ -72,13 +76,12 @@ def _run(bench: Bench, settings: Sequence[CacheSetting], folder: ResultFolder, f
             with ProgressReport(f"{name} ({number} of {len(groups)})", len(bench.tasks), "texts") as progress:
                 measured = bench.measure(group, progress.advance)
             rows = sorted([*rows, *measured], key=lambda row: settings.index(row.setting))
-            folder.write_json(facts | {"complete": len(rows) == len(settings)}, rows)
+            write_json()
             shared.write("".join(map(table.line, measured)))
     finally:
         if rows:
             title = f"{Path(str(facts['model'])).name}, {facts['tokens']:,} tokens"
-            written = [folder.write_json(facts | {"complete": len(rows) == len(settings)}, rows)]
-            written += folder.write_plots(title, rows, bench.mapped)
+            written = [write_json(), *folder.write_plots(title, rows, bench.mapped)]
             shared.report(f"Wrote {len(rows)} of {len(settings)} rows to {', '.join(map(str, written))}")
 
 
