@@ -10,7 +10,7 @@ import tiny
 import torch
 from tiny import assert_close
 
-from litcache import LLM, CacheError
+from litcache import LLM, CacheError, LitCacheError
 
 DEVICES, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 IDS = tiny.tokens(21)
@@ -38,10 +38,20 @@ def exercise(llm):
 
 
 def check_logits(strategy):
-    for name in ("dense", "hybrid", "gdn2", "experts", "olmo", "neox", "lora", "dora", "adapter_v2"):
+    for name in ("dense", "hybrid", "gdn2", "experts", "routed", "olmo", "neox", "lora", "dora", "adapter_v2"):
         one, many = pair(name, strategy, backend="torch" if name == "gdn2" else "auto")
         assert_close(exercise(many), exercise(one))
     assert_close(tiny.uncached(many.model, IDS), tiny.uncached(one.model, IDS))
+
+
+def check_families():
+    for folder in sorted(FOLDER.glob("families/*")):
+        if refusal := (folder / "refusal").read_text():
+            with pytest.raises(LitCacheError, match=refusal):
+                pair(folder, "tensor_parallel")
+        else:
+            one, many = pair(folder, "tensor_parallel")
+            assert_close(exercise(many), exercise(one))
 
 
 class Wrapper(torch.nn.Module):
@@ -155,5 +165,6 @@ for strategy in STRATEGIES:
     for check in (check_logits, check_caches_and_saving, check_key_basis, check_decoding, check_shares):
         check(strategy)
     check_named_adapters(strategy)
+check_families()
 check_users_code()
 print("passed", flush=True)

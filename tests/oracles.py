@@ -1,5 +1,6 @@
 """The same small models in other libraries."""
 
+import copy
 import importlib.util
 from pathlib import Path
 
@@ -44,6 +45,10 @@ LONGROPE = rope(
 GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 9000.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
+OLMO_ROPE = {
+    "full_attention": {"rope_type": "yarn", "factor": 8.0, "rope_theta": 9000.0, "attention_factor": 1.2, **ORIGINAL},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 5e5},
 }
 
 # One line for each family, and for each variant of one: transformers' config class, and its settings.
@@ -91,13 +96,46 @@ FAMILIES = {
         "OlmoHybrid",
         HYBRID | {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False},
     ),
+    "qwen3_moe": ("Qwen3Moe", GROUPED | EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3_moe-sliding": (
+        "Qwen3Moe",
+        GROUPED | EXPERTS | {"use_sliding_window": True, "sliding_window": 7, "norm_topk_prob": True},
+    ),
+    "smollm3": ("SmolLM3", GROUPED | {"no_rope_layer_interval": 2}),
+    "smollm3-sliding": (
+        "SmolLM3",
+        GROUPED | {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 7},
+    ),
+    "ministral3": ("Ministral3", GROUPED | rope("yarn", factor=8.0, llama_4_scaling_beta=0.4, **ORIGINAL)),
+    "olmo3": ("Olmo3", GROUPED | {"sliding_window": 7, "rope_parameters": OLMO_ROPE}),
+}
+
+
+# What a family refuses at set-up, with words of the error. The features are those of test_every_family.py, and
+# "tensor_parallel". docs/models.md must say the same.
+REFUSED = {
+    "mistral": {"compression": "nothing to compress"},  # since all the layers of these two test models slide
+    "phi3": {"compression": "nothing to compress"},
 }
 
 
 def make(name):
     config_class, settings = FAMILIES[name]
-    config = getattr(transformers, f"{config_class}Config")(**settings)
-    return tiny.randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    return randomized(getattr(transformers, f"{config_class}Config")(**copy.deepcopy(settings)))
+
+
+def randomized(config):
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(0)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(0, 0.2, generator=generator)
+    return tiny.randomize(model)
+
+
+def one_of_each_family():
+    """A name with a hyphen is a variant of another."""
+    return [name for name in FAMILIES if "-" not in name]
 
 
 def load(folder):

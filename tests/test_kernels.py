@@ -19,6 +19,7 @@ from litcache.kvcache import DenseKVCache, LayerSpec, RecurrentKVCache
 from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
+from litcache.ops.experts import Clamp, Experts, Projection, Routing
 from litcache.ops.library import Library, runnable_libraries
 from litcache.ops.low_rank import AdapterBank, LowRankUpdate
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
@@ -81,7 +82,8 @@ def test_quantised_products(native, bits):
     assert native.linear(x, codes).isnan().all(1).tolist() == [row == 1 for row in range(40)]
     check(native, "lookup", quantized(native, weight, 8), torch.tensor([[129, 0, 17]]))
     weights = [quantized(native, torch.randn(shape), bits, 5) for shape in [(5 * 70, 21)] * 2 + [(5 * 21, 70)]]
-    arguments = torch.randn(30, 21), torch.randn(30, 5), weights, "silu", 2, True
+    layers = [Projection(weight, torch.randn(5 * weight.rows)) for weight in weights]
+    arguments = torch.randn(30, 21), torch.randn(30, 5), Experts(*layers, "silu"), Routing(2)
     assert_close(native.experts(*arguments), ops.REFERENCE.experts(*arguments), 4 / top)
 
 
@@ -109,6 +111,9 @@ def test_rowwise_operators(native, dtype, size):
     check(native, "rope", x, torch.randn(300, max(2, size // 4 * 2)), 3 * size)
     check(native, "rotation", torch.tensor([0, 7, 99999]), torch.tensor([0, 1, 0]), torch.rand(2, size), 1.2)
     check(native, "log_decay", x * 10, torch.randn(3), other[0])
+    check(native, "scale_by_position", x, torch.arange(300), 0.3, 7)
+    check(native, "clamped_swiglu", x * 4, other * 4, Clamp(3.0, 1.7))
+    assert native.clamped_swiglu(*torch.tensor([[[torch.nan, 1]], [[1, torch.nan]]]), Clamp(3.0, 1.7)).isnan().all()
     for function in ACTIVATIONS:
         check(native, "activate", x * 4, function, other, 2.0)
         check(native, "activate", x[:, :1], function, other)
@@ -143,20 +148,20 @@ def test_rows_with_their_own_adapters(native, rows, inputs, outputs):
 
 
 @each_type
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 9, 3), (7, 3, 3), (90, 5, 2)])
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 9, 3), (20, 9, 3), (7, 3, 3), (90, 5, 2)])
 def test_experts(native, dtype, tokens, experts, top_k):
     weights = [torch.randn(shape).to(dtype) for shape in [(experts * 70, 21)] * 2 + [(experts * 21, 70)]]
-    for renormalize in (False, True):
-        check(
-            native,
-            "experts",
-            torch.randn(tokens, 21),
-            torch.randn(tokens, experts),
-            weights,
-            "silu",
-            top_k,
-            renormalize,
-        )
+    gate, up, down = (Projection(weight, torch.randn(len(weight)).to(dtype)) for weight in weights)
+    bias, scales = torch.randn(2, experts).to(dtype)
+    mlps = [Experts(*map(Projection, weights), "silu"), Experts(None, up, down, "relu2")]
+    mlps.append(Experts(gate, up, down, Clamp(2.0, 1.7)))
+    routings = [Routing(top_k), Routing(top_k, renormalize=False, expert_scales=scales)]
+    routings.append(Routing(top_k, eps=0.1, sigmoid=True, scale=2.5, selection_bias=bias))
+    if experts == 9:
+        routings.append(Routing(top_k, sigmoid=True, groups=3, top_groups=2, selection_bias=bias))
+    for mlp in mlps:
+        for routing in routings:
+            check(native, "experts", torch.randn(tokens, 21), torch.randn(tokens, experts), mlp, routing)
 
 
 def run_cache(operators, strategy, layer, steps, make_inputs):

@@ -13,6 +13,23 @@ BACKENDS = ["auto", "torch"]
 
 SHAPE = {"vocab_size": VOCAB, "n_embd": 40, "n_layer": 4, "n_head": 4, "n_query_groups": 2, "head_size": 12}
 DELTA = {"delta_key_heads": 2, "delta_value_heads": 4, "delta_key_size": 10, "delta_value_size": 6}
+ROUTED = {  # experts with nearly every option
+    "n_expert": 8,
+    "n_expert_per_token": 3,
+    "moe_intermediate_size": 20,
+    "shared_expert_size": 12,
+    "shared_expert_gate": False,
+    "moe_router": "sigmoid",
+    "moe_router_bias": True,
+    "moe_selection_bias": True,
+    "moe_groups": 4,
+    "moe_groups_per_token": 2,
+    "moe_scale": 1.5,
+    "moe_expert_scales": True,
+    "moe_bias": True,
+    "moe_latent_size": 24,
+    "moe_swiglu_limit": 1.0,
+}
 KINDS = {
     "dense": {},
     "recurrent": {"layer_types": ["gdn", "kda", "gdn2"], **DELTA},

@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 # Settings that would change the arithmetic, with the values at which they do not. Null always passes.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

@@ -12,7 +12,11 @@ from litcache.model.config import ATTENTION_TYPES, DELTA_TYPES, Config
 WeightLayout = Callable[[WeightTable, Config], None]
 BlockLayout = Callable[[WeightTable, Config, str, str], None]  # declares a part of one block
 
-ALWAYS_FLOAT32 = (".A_log", ".dt_bias")  # the endings of the parameters that no `precision` may round
+ALWAYS_FLOAT32 = (
+    ".A_log",
+    ".dt_bias",
+    ".selection_bias",
+)  # the endings of the parameters that no `precision` may round
 
 GATED_MLP = {"gate_proj": "fc_1", "up_proj": "fc_2", "down_proj": "proj"}
 NORMS_BEFORE = {"input_layernorm": "norm_1", "post_attention_layernorm": "norm_2"}
@@ -55,21 +59,25 @@ def llama_mlp(table: WeightTable, config: Config, source: str, target: str) -> N
     table.modules(source, target, GATED_MLP)
     table.modules(source, target, {"fc": "fc", "gate": "gate", "shared_expert_gate": "shared_expert_gate"})
     table.modules(source + "shared_expert.", target + "shared_expert.", GATED_MLP)
-    if target + "experts_proj" in table.ours:
-        _experts(table, config, source + "experts.", target + "experts_")
+    table.module(source + "shared_expert.fc", target + "shared_expert.fc")
+    table.modules(source, target, {"to_latent": "to_latent", "from_latent": "from_latent"})
+    if target + "experts_fc_1" in table.ours:
+        gated_experts(table, config, source + "experts.", target + "experts_")
 
 
-def _experts(table: WeightTable, config: Config, source: str, target: str) -> None:
-    """A file has either two stacks of all experts, or three modules for each."""
+def gated_experts(
+    table: WeightTable, config: Config, source: str, target: str, names: Mapping[str, str] = GATED_MLP
+) -> None:
+    """A file has either two stacks of all experts, or for each the three modules in `names`."""
     count = config.n_expert
     hidden = config.moe_intermediate_size
-    width = config.n_embd
+    width = config.moe_latent_size or config.n_embd
     if source + "gate_up_proj" in table.found:
         halves = [RowRun(target + name, 0, count * hidden) for name in ("fc_1", "fc_2")]
         table.tensor(source + "gate_up_proj", interleaved(halves, count), (count, 2 * hidden, width))
         table.tensor(source + "down_proj", target + "proj", (count, width, hidden))
         return
-    for theirs, ours in GATED_MLP.items():
+    for theirs, ours in names.items():
         rows = width if ours == "proj" else hidden
         for expert in range(count):
             table.tensor(f"{source}{expert}.{theirs}.weight", [RowRun(target + ours, expert * rows, rows)])

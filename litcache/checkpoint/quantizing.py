@@ -24,7 +24,7 @@ def quantized_specs(
         if isinstance(module, Linear) and not module.is_narrow and module not in routers:
             coded[id(module.weight)] = WeightSpec(bits=BITS[quantize])
         elif isinstance(module, MixtureOfExperts):
-            for experts in module.parameters(recurse=False):
+            for experts in module.stacks():
                 coded[id(experts)] = WeightSpec(bits=BITS[quantize], stack=model.config.n_expert)
     for end in (model.transformer.wte, model.lm_head):
         coded[id(end.weight)] = WeightSpec(bits=8)

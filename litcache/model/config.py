@@ -67,6 +67,9 @@ class Config:
     rope_scaling: dict[str, Any] | None = None  # a "rope_type" and its settings, as in transformers
     rope_local_base: float | None = None  # if set, sliding layers use it and rope_local_scaling
     rope_local_scaling: dict[str, Any] | None = None
+    nope_layers: Sequence[int] = ()  # the blocks that have no RoPE, in a model that has it
+    query_growth: float = 0.0  # queries are multiplied by 1 + this * log(1 + position // query_growth_interval)
+    query_growth_interval: int = 1
     learned_positions: bool = False  # add an embedding of each position to that of its token
 
     # Delta-rule layers
@@ -82,7 +85,7 @@ class Config:
     # MLPs and mixtures of experts
     intermediate_size: int = 0  # the hidden width of a dense MLP; 4 * n_embd if 0
     mlp_gated: bool = True  # the activation multiplies a second projection, as in SwiGLU
-    mlp_activation: str = "silu"  # or "gelu", or "gelu_tanh"
+    mlp_activation: str = "silu"  # or "gelu", "gelu_tanh" or "relu2"
     mlp_bias: bool = False
     n_expert: int = 0  # 0: every MLP is dense
     n_expert_per_token: int = 0
@@ -90,6 +93,20 @@ class Config:
     shared_expert_size: int = 0  # the hidden width of an expert that every token goes through; 0: none
     moe_renormalize: bool = True  # the shares of a token's chosen experts sum to 1
     dense_mlp_layers: Sequence[int] = ()  # the blocks that have a dense MLP, in a model with experts
+    shared_expert_gate: bool = True  # a sigmoid gate on the shared expert's output
+    moe_router: str = "softmax"  # or "sigmoid": what turns the router's scores into shares
+    moe_router_bias: bool = False  # in the router's projection
+    moe_selection_bias: bool = False  # a number for each expert that counts in the choice, but not in its share
+    moe_groups: int = 1  # of adjacent experts
+    moe_groups_per_token: int = 1  # a token's experts come from this many groups
+    moe_renormalize_eps: float = 1e-20  # is added to the sum that divides the shares
+    moe_scale: float = 1.0  # multiplies all shares
+    moe_expert_scales: bool = False  # a learned factor on each expert's share
+    moe_gated: bool = True  # as mlp_gated, for the experts and the shared one
+    moe_bias: bool = False  # in the experts' projections
+    moe_latent_size: int = 0  # the experts work at this width, between two projections; 0: at n_embd
+    moe_swiglu_limit: float | None = None  # if set, the experts' activation is gpt-oss's clamped SwiGLU
+    moe_swiglu_alpha: float = 1.702  # its slope
 
     # Soft caps, which turn x into cap * tanh(x / cap), and sinks
     attention_logit_softcapping: float | None = None  # of the scaled scores
@@ -105,6 +122,7 @@ class Config:
         pattern = self.layer_types
         self.layer_types = tuple(pattern[index % len(pattern)] for index in range(self.n_layer))
         self.dense_mlp_layers = tuple(self.dense_mlp_layers)
+        self.nope_layers = tuple(self.nope_layers)
         self._derive_sizes()
         self._check_together()
 
@@ -176,12 +194,16 @@ class Config:
             raise LitCacheError(f"layer_types must be a list such as ['gdn', 'attention'], not {self.layer_types!r}.")
         for layer_type in self.layer_types:
             check_choice("Each of layer_types", layer_type, LAYER_TYPES)
-        if not isinstance(self.dense_mlp_layers, list | tuple):
-            raise LitCacheError(f"dense_mlp_layers must be a list of block indices, not {self.dense_mlp_layers!r}.")
+        for name in ("dense_mlp_layers", "nope_layers"):
+            if not isinstance(getattr(self, name), list | tuple):
+                raise LitCacheError(f"{name} must be a list of block indices, not {getattr(self, name)!r}.")
+        for index in self.nope_layers:
+            check_integer("Each of nope_layers", index, minimum=0, maximum=self.n_layer - 1)
+        check_choice("moe_router", self.moe_router, ("softmax", "sigmoid"))
         check_choice("norm_class_name", self.norm_class_name, ("RMSNorm", "LayerNorm"))
         check_choice("norm_placement", self.norm_placement, ("pre", "post", "both"))
         check_choice("norm_qk", self.norm_qk, (None, "head", "all"))
-        check_choice("mlp_activation", self.mlp_activation, ("silu", "gelu", "gelu_tanh"))
+        check_choice("mlp_activation", self.mlp_activation, ("silu", "gelu", "gelu_tanh", "relu2"))
         check_choice("delta_output_gate", self.delta_output_gate, (None, "silu", "sigmoid"))
 
     def _check_together(self) -> None:
@@ -200,12 +222,22 @@ class Config:
                 "sliding_window_size is set, but no layer uses it. Put 'sliding_attention' in layer_types."
             )
         if self.n_expert:
-            check_integer("n_expert_per_token", self.n_expert_per_token, maximum=self.n_expert)
-            check_integer("moe_intermediate_size", self.moe_intermediate_size)
+            self._check_experts()
         for scaling in (self.rope_scaling, self.rope_local_scaling):
             check_scaling(scaling, self.rope_n_elem)
         if self.rope_local_scaling and self.rope_local_scaling["rope_type"] == "longrope":
             raise LitCacheError("rope_local_scaling cannot be longrope. Set it in rope_scaling, for all layers.")
+
+    def _check_experts(self) -> None:
+        check_integer("moe_intermediate_size", self.moe_intermediate_size)
+        self._check_multiple("n_expert", of="moe_groups")
+        check_integer("moe_groups_per_token", self.moe_groups_per_token, maximum=self.moe_groups)
+        group_size = self.n_expert // self.moe_groups
+        if self.moe_groups > 1 and group_size < 2:
+            raise LitCacheError("A group is ranked by its two best experts, but each has one. Lower moe_groups.")
+        check_integer("n_expert_per_token", self.n_expert_per_token, maximum=self.moe_groups_per_token * group_size)
+        if self.moe_swiglu_limit is not None and not self.moe_gated:
+            raise LitCacheError("moe_swiglu_limit is for gated experts. Unset it, or set moe_gated.")
 
     def _check_multiple(self, name: str, of: str) -> None:
         value = getattr(self, name)

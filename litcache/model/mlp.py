@@ -8,6 +8,7 @@ from litcache.model.config import Config
 from litcache.model.layers import Linear, init_normal
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shardable, Shards, channels
+from litcache.ops.experts import Clamp, Experts, Projection, Routing
 from litcache.ops.packed import as_weight
 
 
@@ -36,11 +37,11 @@ class GatedMLP(Shardable):
 class PlainMLP(Shardable):
     """proj(activation(fc(x))), as in GPT-2."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, hidden: int) -> None:
         super().__init__()
         self.activation = config.mlp_activation
-        self.fc = Linear(config.n_embd, config.intermediate_size, config.mlp_bias)
-        self.proj = Linear(config.intermediate_size, config.n_embd, config.mlp_bias)
+        self.fc = Linear(config.n_embd, hidden, config.mlp_bias)
+        self.proj = Linear(hidden, config.n_embd, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = ops.current().activate(self.fc(x), self.activation)
@@ -54,52 +55,102 @@ class PlainMLP(Shardable):
 
 @recordable
 class MixtureOfExperts(Shardable):
-    """Sends each token through the few gated MLPs that a router chooses. Their weights are stacked by rows."""
+    """Sends each token through the few MLPs that a router, `gate`, chooses. Their weights are stacked by rows.
+
+    Gated experts have `experts_fc_1`, `experts_fc_2` and `experts_proj`, and others `experts_fc` and `experts_proj`.
+    Each may have a bias, as in `experts_proj_bias`.
+    """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width = config.n_embd
-        self.activation = config.mlp_activation
-        self.top_k = config.n_expert_per_token
-        self.renormalize = config.moe_renormalize
+        count = config.n_expert
+        self.width = config.moe_latent_size or config.n_embd
         self.hidden = config.moe_intermediate_size
-        self.gate = Linear(width, config.n_expert, bias=False)
-        self.experts_fc_1 = nn.Parameter(torch.empty(config.n_expert * self.hidden, width))
-        self.experts_fc_2 = nn.Parameter(torch.empty(config.n_expert * self.hidden, width))
-        self.experts_proj = nn.Parameter(torch.empty(config.n_expert * width, self.hidden))
-        for weight in self.parameters(recurse=False):
-            init_normal(weight)
-        self.shared_expert = GatedMLP(config, config.shared_expert_size) if config.shared_expert_size else None
-        self.shared_expert_gate = Linear(width, 1, bias=False) if config.shared_expert_size else None
+        self.activation: str | Clamp = config.mlp_activation
+        if config.moe_swiglu_limit is not None:
+            self.activation = Clamp(config.moe_swiglu_limit, config.moe_swiglu_alpha)
+        self.routing = Routing(
+            top_k=config.n_expert_per_token,
+            renormalize=config.moe_renormalize,
+            eps=config.moe_renormalize_eps,
+            sigmoid=config.moe_router == "sigmoid",
+            scale=config.moe_scale,
+            groups=config.moe_groups,
+            top_groups=config.moe_groups_per_token,
+        )
+        self.gate = Linear(config.n_embd, count, config.moe_router_bias)
+        self.selection_bias = (
+            nn.Parameter(torch.zeros(count, dtype=torch.float32)) if config.moe_selection_bias else None
+        )
+        self.expert_scales = nn.Parameter(torch.ones(count)) if config.moe_expert_scales else None
 
-    def forward(self, x: Tensor) -> Tensor:
+        self.first_layers = ["experts_fc_1", "experts_fc_2"] if config.moe_gated else ["experts_fc"]
+        for name in self.first_layers:
+            self._add_stack(name, count * self.hidden, self.width, config.moe_bias)
+        self._add_stack("experts_proj", count * self.width, self.hidden, config.moe_bias)
+        self.adds_output_biases = True  # of several ranks only one does, so that their sum has each once
+
+        self.to_latent = Linear(config.n_embd, self.width, config.mlp_bias) if config.moe_latent_size else None
+        self.from_latent = Linear(self.width, config.n_embd, config.mlp_bias) if config.moe_latent_size else None
+        shared_class = GatedMLP if config.moe_gated else PlainMLP
+        self.shared_expert = shared_class(config, config.shared_expert_size) if config.shared_expert_size else None
+        has_shared_gate = config.shared_expert_size and config.shared_expert_gate
+        self.shared_expert_gate = Linear(config.n_embd, 1, bias=False) if has_shared_gate else None
+
+    def _add_stack(self, name: str, rows: int, columns: int, has_bias: bool) -> None:
+        weight = nn.Parameter(torch.empty(rows, columns))
+        init_normal(weight)
+        self.register_parameter(name, weight)
+        self.register_parameter(f"{name}_bias", nn.Parameter(torch.zeros(rows)) if has_bias else None)
+
+    def stacks(self) -> list[nn.Parameter]:
+        """The experts' matrices."""
+        return [self.get_parameter(name) for name in (*self.first_layers, "experts_proj")]
+
+    def forward(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        """The router reads x too, unless it is given an input of its own."""
         operators = ops.current()
-        width = x.size(-1)
-        weights = [
-            as_weight(self.experts_fc_1, self.hidden, width),
-            as_weight(self.experts_fc_2, self.hidden, width),
-            as_weight(self.experts_proj, width, self.hidden),
-        ]
-        y = operators.experts(x, self.gate(x), weights, self.activation, self.top_k, self.renormalize)
-        if self.shared_expert is not None and self.shared_expert_gate is not None:
-            shared = operators.activate(self.shared_expert_gate(x), "sigmoid", times=self.shared_expert(x))
+        scores = self.gate(x if router_input is None else router_input)
+        routing = self.routing._replace(selection_bias=self.selection_bias, expert_scales=self.expert_scales)
+        if self.to_latent is None or self.from_latent is None:
+            y = operators.experts(x, scores, self._experts(), routing)
+        else:
+            y = self.from_latent(operators.experts(self.to_latent(x), scores, self._experts(), routing))
+        if self.shared_expert is not None:
+            shared = self.shared_expert(x)
+            if self.shared_expert_gate is not None:
+                shared = operators.activate(self.shared_expert_gate(x), "sigmoid", times=shared)
             y = operators.add(y, shared)
         output: Tensor = self.sum_over_ranks(y)
         return output
 
+    def _experts(self) -> Experts:
+        def projection(name: str, outputs: int, inputs: int) -> Projection:
+            return Projection(as_weight(getattr(self, name), outputs, inputs), getattr(self, f"{name}_bias"))
+
+        *gates, up = (projection(name, self.hidden, self.width) for name in self.first_layers)
+        down = projection("experts_proj", self.width, self.hidden)
+        if not self.adds_output_biases:
+            down = Projection(down.weight)
+        return Experts(gates[0] if gates else None, up, down, self.activation)
+
     def shards(self, rank: Rank) -> Shards:
         units = rank.units(self.hidden)
         rows = [channels(units, 1, start) for start in range(0, self.gate.out_features * self.hidden, self.hidden)]
-        outputs = {"experts_fc_1": rows, "experts_fc_2": rows}
+        names = [name + ending for name in self.first_layers for ending in ("", "_bias")]
+        outputs = {name: rows for name in names if getattr(self, name) is not None}
         inputs = {"experts_proj": units}
+        if self.from_latent is not None:
+            inputs["from_latent"] = range(self.width)  # all of them, but its output is one part of a sum
         if self.shared_expert is not None:
             shared = self.shared_expert.shards(rank)
             outputs |= {f"shared_expert.{name}": list(kept) for name, kept in shared.outputs.items()}
             inputs |= {f"shared_expert.{name}": kept for name, kept in shared.inputs.items()}
-        return Shards(outputs, inputs, attributes={"hidden": len(units)})
+        return Shards(outputs, inputs, attributes={"hidden": len(units), "adds_output_biases": rank.number == 0})
 
 
 def make_mlp(config: Config, block_idx: int) -> nn.Module:
     if config.n_expert and block_idx not in config.dense_mlp_layers:
         return MixtureOfExperts(config)
-    return GatedMLP(config, config.intermediate_size) if config.mlp_gated else PlainMLP(config)
+    mlp_class = GatedMLP if config.mlp_gated else PlainMLP
+    return mlp_class(config, config.intermediate_size)

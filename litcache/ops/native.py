@@ -10,6 +10,7 @@ from litcache.ops.attention import AttentionOptions
 from litcache.ops.codec import FORMATS, Codec
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
+from litcache.ops.experts import Clamp, Experts, Projection, Routing
 from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
 from litcache.ops.program import Immediate
@@ -88,19 +89,19 @@ class NativeOperators(Operators):
         self._multiply("linear", out, self._activation(x), weight, bias)
         return out
 
-    def _multiply(self, kernel: str, out: Tensor, x: Tensor, weight: Weight, extra: Tensor | None) -> None:
-        """Emits a matrix product. `extra` is the kernel's last argument: a bias, or the experts' groups of rows.
+    def _multiply(self, kernel: str, out: Tensor, x: Tensor, weight: Weight, *extra: Tensor | None) -> None:
+        """Emits a matrix product. `extra` are the kernel's last arguments: a bias, and any experts' groups of rows.
 
         A quantised weight has kernels of its own, which take quantised rows of x.
         """
         work = x.numel() * out.size(-1)
         if isinstance(weight, Tensor):
-            self._emit(kernel, out, x, weight, extra, work=work)
+            self._emit(kernel, out, x, weight, *extra, work=work)
             return
         row_bytes = weight.codes.size(2) * _GROUP_BYTES[weight.bits]
         quantized = self._new(_rows(x), row_bytes, dtype=torch.uint8)
         self._emit(f"quantize_rows_{weight.bits}", quantized, x)
-        self._emit(f"{kernel}_{weight.bits}", out, quantized, weight.codes.flatten(2), extra, work=work)
+        self._emit(f"{kernel}_{weight.bits}", out, quantized, weight.codes.flatten(2), *extra, work=work)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         _require(a.size(-1) == b.size(-1) and a.numel() == b.numel(), "add", a, b)
@@ -190,6 +191,13 @@ class NativeOperators(Operators):
         self._emit("rope", out, self._activation(x), self._activation(rotation), head_size)
         return out
 
+    def scale_by_position(self, x: Tensor, positions: Tensor, rate: float, interval: int) -> Tensor:
+        fits = positions.shape == (_rows(x),) and positions.dtype == torch.int64 and interval > 0
+        _require(fits, "scale_by_position", x, positions)
+        out = self._new(*x.shape)
+        self._emit("scale_by_position", out, self._activation(x), positions, float(rate), interval)
+        return out
+
     def hadamard(self, x: Tensor) -> Tensor:
         out = self._new(*x.shape)
         block = x.size(-1) & -x.size(-1)  # the largest power of two that divides the size
@@ -214,37 +222,45 @@ class NativeOperators(Operators):
         self._emit("log_decay", out, *map(self._activation, (x, log_rate, bias)))
         return out
 
-    def experts(
-        self, x: Tensor, scores: Tensor, weights: Sequence[Weight], function: str, top_k: int, renormalize: bool
-    ) -> Tensor:
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
+        _require(gate.shape == up.shape, "clamped_swiglu", gate, up)
+        out = self._new(*gate.shape)
+        self._emit("clamped_swiglu", out, self._activation(gate), self._activation(up), *map(float, clamp))
+        return out
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, routing: Routing) -> Tensor:
         """Sorts the tokens' choices by expert, so that each projection is one grouped product, and mixes them back."""
-        gate, up, down = weights
         tokens = _rows(x)
         width = x.size(-1)
-        experts = scores.size(-1)
-        hidden_size = down.shape[1]
-        fits = (
-            _is_matrix(gate, experts, hidden_size, width)
-            and _is_matrix(up, experts, hidden_size, width)
-            and _is_matrix(down, experts, width, hidden_size)
-        )
-        _require(fits and _rows(scores) == tokens and 0 < top_k <= experts, "experts", x, scores, *weights)
+        count = scores.size(-1)
+        top_k = routing.top_k
+        vectors = (routing.selection_bias, routing.expert_scales)
+        fits = _rows(scores) == tokens and 0 < top_k <= count and all(_is_weight(each, count) for each in vectors)
+        _require(fits and routing.groups > 0 and count % routing.groups == 0, "experts", x, scores, *vectors)
 
         rows = tokens * top_k  # one for each choice
         sources = self._new(rows, dtype=torch.int64)  # the token of each row
         places = self._new(tokens, top_k, dtype=torch.int64)  # the row of each choice
         shares = self._new(tokens, top_k)  # the weight of each choice
-        groups = self._new(min(experts, rows), 3, dtype=torch.int64)  # each chosen expert, and its range of rows
-        self._emit("route", sources, places, shares, groups, self._activation(scores), renormalize)
+        groups = self._new(min(count, rows), 3, dtype=torch.int64)  # each chosen expert, and its range of rows
+        rule = (routing.sigmoid, routing.groups, routing.top_groups)
+        weighting = (routing.renormalize, float(routing.eps), float(routing.scale))
+        self._emit("route", sources, places, shares, groups, self._activation(scores), *vectors, *rule, *weighting)
 
-        def project(inputs: Tensor, weight: Weight, outputs: int) -> Tensor:
+        def project(inputs: Tensor, layer: Projection) -> Tensor:
+            weight, bias = layer
+            outputs = weight.rows if isinstance(weight, Packed) else len(weight) // count
+            fits = _is_matrix(weight, count, outputs, inputs.size(1)) and _is_weight(bias, count * outputs)
+            _require(fits, "experts", inputs, weight, bias)
             out = self._new(rows, outputs)
-            self._multiply("grouped_linear", out, inputs, weight, groups)
+            self._multiply(
+                "grouped_linear", out, inputs, weight, bias if bias is None else bias.view(count, -1), groups
+            )
             return out
 
         by_expert = self.lookup(self._activation(x).view(tokens, width), sources)
-        hidden = self.activate(project(by_expert, gate, hidden_size), function, project(by_expert, up, hidden_size))
-        results = project(hidden, down, width)
+        results = self.through_experts(by_expert, experts, project)
+        _require(results.size(1) == width, "experts", x, results)
         mixed = self._new(*x.shape)
         self._emit("mix_experts", mixed, results, places, shares)
         return mixed

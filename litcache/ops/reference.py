@@ -12,6 +12,7 @@ from torch import Tensor
 from litcache.ops.attention import AttentionOptions, attention, causal_attention, soft_cap
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates, delta_rule
+from litcache.ops.experts import Clamp, Experts, Projection, Routing, route
 from litcache.ops.low_rank import AdapterBank, AdapterChoices
 from litcache.ops.packed import Packed, Weight
 from litcache.ops.widening import widening_linear
@@ -25,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
 }
 
 
@@ -191,6 +193,11 @@ class Operators:
         rotated = torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1)
         return rotated.flatten(-2).to(x.dtype)
 
+    def scale_by_position(self, x: Tensor, positions: Tensor, rate: float, interval: int) -> Tensor:
+        """Multiplies each token by 1 + rate * log(1 + the number of whole intervals before its position)."""
+        factors = 1 + rate * (positions // interval).float().log1p()
+        return (x * factors.unsqueeze(-1)).to(x.dtype)
+
     def hadamard(self, x: Tensor) -> Tensor:
         """Spreads the outliers of [tokens, heads, size] over each head, and is its own inverse.
 
@@ -217,46 +224,65 @@ class Operators:
         step: Tensor = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))
         return (-log_rate.exp().unsqueeze(-1) * step).flatten(-2)
 
-    def experts(
-        self, x: Tensor, scores: Tensor, weights: Sequence[Weight], function: str, top_k: int, renormalize: bool
-    ) -> Tensor:
-        """Each token through its `top_k` gated MLPs. `weights` are gate, up and down, each stacked by rows."""
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
+        """(up + 1) * gate * sigmoid(alpha * gate), with the gate cut off above the limit, and up on both sides."""
+        gate = gate.clamp(max=clamp.limit)
+        return (up.clamp(-clamp.limit, clamp.limit) + 1) * gate * torch.sigmoid(clamp.alpha * gate)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        """Each token through the MLPs that its scores choose, and their results mixed."""
         tokens = x.flatten(0, -2)
         count = scores.size(-1)
-        probabilities = scores.flatten(0, -2).float().softmax(-1)
-        shares, chosen = probabilities.topk(top_k)
-        if renormalize:
-            shares = shares / shares.sum(-1, keepdim=True)
+        shares, chosen = route(scores.flatten(0, -2), routing)
         shares = shares.to(x.dtype)
-        if not x.is_cpu and chosen.numel() <= GATHERED_EXPERTS and not isinstance(weights[0], Packed):
-            return self._gathered_experts(tokens, shares, chosen, count, weights, function).view_as(x)
+        if not x.is_cpu and chosen.numel() <= GATHERED_EXPERTS and not isinstance(experts.up.weight, Packed):
+            return self._gathered_experts(tokens, shares, chosen, count, experts).view_as(x)
 
-        gates, ups, downs = (_unstack(weight, count) for weight in weights)
+        gates = [None] * count if experts.gate is None else _unstack(experts.gate, count)
+        ups = _unstack(experts.up, count)
+        downs = _unstack(experts.down, count)
         y = torch.zeros_like(tokens)
-        for expert in chosen.unique().tolist():
-            rows, rank = torch.where(chosen == expert)
-            own = tokens[rows]
-            hidden = self.activate(self.linear(own, gates[expert]), function, self.linear(own, ups[expert]))
-            y = y.index_add(0, rows, self.linear(hidden, downs[expert]) * shares[rows, rank, None])
+        for index in chosen.unique().tolist():
+            rows, rank = torch.where(chosen == index)
+            expert = Experts(gates[index], ups[index], downs[index], experts.activation)
+            result = self.through_experts(tokens[rows], expert, lambda x, layer: self.linear(x, *layer))
+            y = y.index_add(0, rows, result * shares[rows, rank, None])
         return y.view_as(x)
 
-    def _gathered_experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, count: int, weights: Sequence[Any], function: str
-    ) -> Tensor:
+    def through_experts(self, x: Tensor, experts: Experts, project: Callable[[Tensor, Projection], Tensor]) -> Tensor:
+        """The experts' MLP. `project` applies to each row the right expert's share of a projection."""
+        up = project(x, experts.up)
+        if experts.gate is None:
+            assert isinstance(experts.activation, str)
+            hidden = self.activate(up, experts.activation)
+        elif isinstance(experts.activation, Clamp):
+            hidden = self.clamped_swiglu(project(x, experts.gate), up, experts.activation)
+        else:
+            hidden = self.activate(project(x, experts.gate), experts.activation, times=up)
+        return project(hidden, experts.down)
+
+    def _gathered_experts(self, x: Tensor, shares: Tensor, chosen: Tensor, count: int, experts: Experts) -> Tensor:
         """Serves few tokens on an accelerator, by copying the weights of each token's experts.
 
         That costs less than waiting for the device to tell Python which experts were chosen.
         """
-        gate, up, down = (weight.unflatten(0, (count, -1))[chosen].to(x.dtype) for weight in weights)
-        columns = x[:, None, :, None]
-        hidden = self.activate(gate @ columns, function, up @ columns)
-        y: Tensor = ((down @ hidden).squeeze(-1) * shares.unsqueeze(-1)).sum(1)
-        return y
+
+        def project(inputs: Tensor, layer: Projection) -> Tensor:
+            assert isinstance(layer.weight, Tensor)
+            matrices: Tensor = layer.weight.unflatten(0, (count, -1))[chosen].to(x.dtype)
+            outputs = (matrices @ inputs.unsqueeze(-1)).squeeze(-1)
+            return outputs if layer.bias is None else outputs + layer.bias.view(count, -1)[chosen].to(x.dtype)
+
+        results = self.through_experts(x[:, None], experts, project)
+        return (results * shares.unsqueeze(-1)).sum(1)
 
 
-def _unstack(weight: Weight, count: int) -> Sequence[Weight]:
-    """Splits a stack of `count` matrices into views of each."""
-    if isinstance(weight, Packed):
-        return [weight._replace(codes=codes) for codes in weight.codes.split(1)]
-    matrices: Sequence[Tensor] = weight.unflatten(0, (count, -1)).unbind()
-    return matrices
+def _unstack(stack: Projection, count: int) -> Sequence[Projection]:
+    """Splits a stack of `count` layers into views of each."""
+    weights: Sequence[Weight]
+    if isinstance(stack.weight, Packed):
+        weights = [stack.weight._replace(codes=codes) for codes in stack.weight.codes.split(1)]
+    else:
+        weights = stack.weight.unflatten(0, (count, -1)).unbind()
+    biases = [None] * count if stack.bias is None else stack.bias.view(count, -1).unbind()
+    return [Projection(weight, bias) for weight, bias in zip(weights, biases, strict=True)]

@@ -1,6 +1,6 @@
 """The Hugging Face families, in a file for each mechanism. The defaults are those of transformers' config classes."""
 
-from litcache.checkpoint.families import delta, dense
+from litcache.checkpoint.families import delta, dense, experts, positions
 from litcache.checkpoint.family import ConfigJson, Family
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
@@ -8,6 +8,8 @@ from litcache.model.config import Config
 _GROUPS = (
     dense.FAMILIES,
     delta.FAMILIES,
+    experts.FAMILIES,
+    positions.FAMILIES,
 )
 FAMILIES = {family.model_type: family for group in _GROUPS for family in group}
 # Multimodal files, of which only the text model is read.

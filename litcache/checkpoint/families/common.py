@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from litcache.checkpoint.family import NEEDED, ConfigJson, LayerRule
+from litcache.checkpoint.family import NEEDED, ConfigJson, LayerRule, check_layer_count
 from litcache.errors import LitCacheError, check_integer
 
 # transformers' layer types, and for each kind of model the ones of ours that they stand for.
@@ -62,3 +62,14 @@ def silu_only(raw: ConfigJson) -> ConfigJson:
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise LitCacheError(f"hidden_act={raw['hidden_act']} is not supported in a model with delta-rule layers.")
     return raw
+
+
+def list_dense_layers(raw: ConfigJson) -> ConfigJson:
+    """Folds Qwen's two ways of saying which layers have no experts into one list."""
+    count = raw.get("num_hidden_layers", 1)
+    check_layer_count(count)
+    step = raw.get("decoder_sparse_step", 1)
+    check_integer("decoder_sparse_step", step)
+    listed = raw.get("mlp_only_layers") or ()
+    dense = [index for index in range(count) if index in listed or (index + 1) % step != 0]
+    return {**raw, "mlp_only_layers": dense}

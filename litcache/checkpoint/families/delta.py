@@ -10,11 +10,11 @@ from litcache.checkpoint.families.common import (
     LINEAR,
     context,
     full_attention_every,
+    list_dense_layers,
     silu_only,
     without,
 )
-from litcache.checkpoint.family import NEEDED, ConfigJson, Family, check_layer_count
-from litcache.errors import check_integer
+from litcache.checkpoint.family import NEEDED, Family
 
 _GDN_LAYERS = {FULL: "attention", LINEAR: "gdn"}
 DELTA = {
@@ -24,17 +24,6 @@ DELTA = {
     "linear_value_head_dim": ("delta_value_size", NEEDED),
     "linear_conv_kernel_dim": ("delta_conv_size", 4),
 }
-
-
-def _qwen3_next_settings(raw: ConfigJson) -> ConfigJson:
-    """Folds the two ways of saying which layers have no experts into one list."""
-    count = raw.get("num_hidden_layers", 1)
-    check_layer_count(count)
-    step = raw.get("decoder_sparse_step", 1)
-    check_integer("decoder_sparse_step", step)
-    listed = raw.get("mlp_only_layers") or ()
-    dense = [index for index in range(count) if index in listed or (index + 1) % step != 0]
-    return {**silu_only(raw), "mlp_only_layers": dense}
 
 
 QWEN3_5 = Family(
@@ -67,7 +56,7 @@ QWEN3_NEXT = replace(
         "norm_topk_prob": ("moe_renormalize", True),
         "mlp_only_layers": ("dense_mlp_layers", ()),
     },
-    prepare=_qwen3_next_settings,
+    prepare=lambda raw: list_dense_layers(silu_only(raw)),
 )
 OLMO_HYBRID = Family(
     model_type="olmo_hybrid",

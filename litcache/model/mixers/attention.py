@@ -39,7 +39,9 @@ class CausalSelfAttention(QKVMixer):
             softcap=config.attention_logit_softcapping,
         )
         self.caches = [layer]
-        self.rope = "local" if is_sliding else "global"
+        if block_idx not in config.nope_layers:
+            self.rope = "local" if is_sliding else "global"
+        self.query_growth = (config.query_growth, config.query_growth_interval) if config.query_growth else None
         self.norms_span_heads = config.norm_qk == "all"
         query_width, key_width, _ = self.widths
 
@@ -65,6 +67,8 @@ class CausalSelfAttention(QKVMixer):
         if step.rotation is not None:
             q = operators.rope(q, step.rotation, self.layer.key_size)
             k = operators.rope(k, step.rotation, self.layer.key_size)
+        if self.query_growth is not None:
+            q = operators.scale_by_position(q, step.positions, *self.query_growth)
         q, k, v = self.split_heads(q, k, v)
         layer = self.layer if self.sinks is None else replace(self.layer, sinks=self.sinks)
         y = step.mix(Inputs(q, k, v, x=x), layer)

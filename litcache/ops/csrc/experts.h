@@ -1,6 +1,8 @@
 // A mixture of experts: sort the tokens by expert, multiply each group by its expert's weights, and mix.
 #pragma once
 
+#include <numeric>
+
 #include "vec.h"
 
 namespace litcache {
@@ -10,15 +12,22 @@ namespace litcache {
 // rows) for each expert in use, then empty entries.
 struct Route {
   Matrix sources, places, shares, groups, scores;
-  Int renormalize;
+  Matrix selection_bias, expert_scales;  // these and the rest are as in `Routing` of experts.py
+  Int use_sigmoid, expert_groups, top_groups, renormalize;
+  double eps, factor;
 
-  Plan plan() const { return {1, 3 * scores.cols}; }
+  Plan plan() const { return {1, 7 * scores.cols}; }
 
   void run(Int, float* scratch) const {
     const Int experts = scores.cols;
     Int* next_row = reinterpret_cast<Int*>(scratch);
     std::fill_n(next_row, experts, 0);
-    for (Int token = 0; token < scores.rows; ++token) choose(token, scratch + 2 * experts, next_row);
+    float *biases = scratch + 2 * experts, *scales = biases + experts;
+    std::fill_n(biases, experts, 0.f);
+    std::fill_n(scales, experts, 1.f);
+    if (selection_bias) widen(selection_bias, 0, 0, experts, biases);
+    if (expert_scales) widen(expert_scales, 0, 0, experts, scales);
+    for (Int token = 0; token < scores.rows; ++token) choose(token, biases, scales, scales + experts, next_row);
 
     std::fill_n(groups.row<Int>(0), groups.rows * groups.stride, 0);
     for (Int expert = 0, used = 0, row = 0; expert < experts; ++expert) {
@@ -39,25 +48,56 @@ struct Route {
 
  private:
   // Leaves the chosen experts in `places`, and counts them.
-  void choose(Int token, float* odds, Int* counts) const {
-    const float *in = scores.row(token), peak = *std::max_element(in, in + scores.cols);
-    for_vectors(scores.cols, [&](Int i, auto n) { store(odds + i, exp(load(in + i, n) - peak), n); });
-    float all = 0, chosen = 0, *weights = shares.row(token);
-    for (Int expert = 0; expert < scores.cols; ++expert) all += odds[expert];
+  void choose(Int token, const float* biases, const float* scales, float* scratch, Int* counts) const {
+    const Int experts = scores.cols;
+    float *odds = scratch, *merits = odds + experts, *weights = shares.row(token);
+    find_odds(scores.row(token), odds);
+    for_vectors(experts, [&](Int i, auto n) { store(merits + i, load(odds + i, n) + load(biases + i, n), n); });
+    if (top_groups < expert_groups) close_worst_groups(merits, merits + experts);
+
+    float sum = 0;
     for (Int i = 0; i < places.cols; ++i) {
-      const Int expert = std::max_element(odds, odds + scores.cols) - odds;
-      chosen += weights[i] = std::exchange(odds[expert], -1.f);
+      const Int expert = std::max_element(merits, merits + experts) - merits;
+      merits[expert] = -INFINITY;
+      sum += odds[expert];
+      weights[i] = odds[expert] * scales[expert];
       places.row<Int>(token)[i] = expert;
       ++counts[expert];
     }
-    scale(weights, 1 / (renormalize ? chosen : all), places.cols, weights);
+    scale(weights, float(renormalize ? factor / (sum + eps) : factor), places.cols, weights);
+  }
+
+  void find_odds(const float* in, float* odds) const {
+    const Int experts = scores.cols;
+    if (use_sigmoid) return for_vectors(experts, [&](Int i, auto n) { store(odds + i, sigmoid(load(in + i, n)), n); });
+    const float peak = *std::max_element(in, in + experts);
+    for_vectors(experts, [&](Int i, auto n) { store(odds + i, exp(load(in + i, n) - peak), n); });
+    scale(odds, 1 / std::accumulate(odds, odds + experts, 0.f), experts, odds);
+  }
+
+  // A group is as good as the sum of its two best experts.
+  void close_worst_groups(float* merits, float* sums) const {
+    const Int size = scores.cols / expert_groups;
+    for (Int group = 0; group < expert_groups; ++group) {
+      float best = -INFINITY, second = -INFINITY;
+      for (Int i = group * size; i < (group + 1) * size; ++i) {
+        second = std::max(second, std::min(best, merits[i]));
+        best = std::max(best, merits[i]);
+      }
+      sums[group] = best + second;
+    }
+    for (Int open = expert_groups; open > top_groups; --open) {
+      const Int worst = std::min_element(sums, sums + expert_groups) - sums;
+      sums[worst] = INFINITY;
+      std::fill_n(merits + worst * size, size, -INFINITY);
+    }
   }
 };
 
-// Multiplies each group of rows by its expert's rows of `weight`.
+// Multiplies each group of rows by its expert's rows of `weight`, and adds its row of the optional `bias`.
 template <class Linear>
 struct GroupedLinear {
-  Matrix out, x, weight, groups;
+  Matrix out, x, weight, bias, groups;
 
   Int blocks() const { return ceil_div(out.cols, Linear::kLeastColumns); }
   Plan plan() const { return {groups.rows * blocks(), Linear::kScratch}; }
@@ -68,8 +108,25 @@ struct GroupedLinear {
     if (count == 0) return;
     const Int rows = Linear::weight_rows(out.cols);
     const Linear linear{out.row_range(row, count), x.row_range(row, count),
-                        weight.row_range(expert * rows, rows), {}};
+                        weight.row_range(expert * rows, rows), bias ? bias.row_range(expert, 1) : bias};
     if (task % blocks() < linear.tasks()) linear.run(task % blocks(), scratch);
+  }
+};
+
+// (up + 1) * gate * sigmoid(alpha * gate), with the gate cut off above the limit, and up on both sides.
+struct ClampedSwiglu {
+  Matrix out, gate, up;
+  double limit, alpha;
+
+  void row(Int r, float*) const {
+    const Vec top = splat(float(limit));
+    for_vectors(out.cols, [&](Int i, auto n) {
+      Vec g = load(gate.row(r) + i, n), u = load(up.row(r) + i, n);
+      g = g > top ? top : g;  // each comparison lets NaN through
+      u = u > top ? top : u;
+      u = u < -top ? -top : u;
+      store(out.row(r) + i, (u + 1.f) * g * sigmoid(g * float(alpha)), n);
+    });
   }
 };
 

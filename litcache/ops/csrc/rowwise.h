@@ -49,7 +49,7 @@ LITCACHE_INLINE Vec gelu(Vec x) {
 
 // out = factor * function(x) * times. `times` is optional; x may be a single column.
 struct Activate {
-  enum class Function : Int { identity, sigmoid, silu, gelu, gelu_tanh };
+  enum class Function : Int { identity, sigmoid, silu, gelu, gelu_tanh, relu2 };
 
   Matrix out, x, times;
   Function function;
@@ -63,6 +63,7 @@ struct Activate {
       case Function::gelu: return apply(r, [](Vec z) { return gelu(z); });
       case Function::gelu_tanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
         return apply(r, [](Vec z) { return z * sigmoid(1.59576912f * (z + 0.044715f * z * z * z)); });
+      case Function::relu2: return apply(r, [](Vec z) { return z < 0.f ? Vec{} : z * z; });
     }
   }
 
@@ -160,6 +161,18 @@ struct Rotation {
       const float angle = position * rates[i];
       out.row(r)[i] = std::cos(angle) * amplitude, out.row(r)[frequencies.cols + i] = std::sin(angle) * amplitude;
     }
+  }
+};
+
+// Multiplies each row by 1 + rate * log(1 + the number of whole intervals before its position).
+struct ScaleByPosition {
+  Matrix out, x, positions;
+  double rate;
+  Int interval;
+
+  void row(Int r, float*) const {
+    const double intervals = positions.row<Int>(0)[r] / interval;
+    scale(x.row(r), float(1 + rate * std::log1p(intervals)), out.cols, out.row(r));
   }
 };
 
