@@ -33,6 +33,25 @@ def test_a_command_that_we_lack_says_what_to_use(command, capsys):
         assert set(re.findall(r"--\w+", flags)) <= set(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("generate --checkpoint_dir x", "as MODEL"),
+        ("generate --compile true", "Leave it out"),
+        ("generate --speculative_k 3", "--draft_tokens"),
+        ("chat --multiline true", "--prompt_file"),
+        ("serve --openai_spec true", "always has"),
+        ("finetune --data JSON --data.json_path x", "--data FILE"),
+        ("finetune --data.val_split_fraction 0.1", "Use --val_split_fraction"),
+        ("finetune --train.max_tokens 9", "--train.max_steps"),
+        ("export --speculative_k 3", "--help lists"),
+    ],
+)
+def test_an_option_that_we_lack_says_what_to_use(line, advice, capsys):
+    assert main(line.split()) == 1
+    assert advice in capsys.readouterr().err
+
+
 def test_the_cache_methods_say_what_to_use_and_change_nothing():
     model = tiny.model("dense")
     memory = model.set_kv_caches()

@@ -1,4 +1,6 @@
-"""LitGPT's commands that litcache lacks, and what to use in place of each. docs/from-litgpt.md lists them too."""
+"""LitGPT's commands and options that litcache lacks, and what to use in place of each. See docs/from-litgpt.md."""
+
+from collections.abc import Collection
 
 from litcache.errors import LitCacheError
 
@@ -30,6 +32,27 @@ INSTEAD = {
         "To check training data, run `litcache finetune MODEL --data FILE --dry_run`."
     ),
 }
+
+# Each option, the one of ours that a command must have for the advice to hold, and the advice.
+_OPTIONS = {
+    "checkpoint_dir": ("model", "Give the folder as MODEL, right after the command."),
+    "compile": ("model", "Leave it out."),
+    "multiline": (
+        "sys_prompt",
+        "Leave it out. For a prompt of many lines, use `litcache generate --prompt_file FILE`.",
+    ),
+    "speculative_k": ("draft_tokens", "Use --draft_tokens."),
+    "openai_spec": ("port", "Leave it out: the server always has OpenAI's routes."),
+    "data.json_path": ("data", "Give the file as --data FILE."),
+    "data.val_split_fraction": ("val_split_fraction", "Use --val_split_fraction."),
+    "train.max_tokens": ("train.max_steps", "Limit the run with --train.max_steps or --train.epochs."),
+}
+
+
+def advice_on_option(name: str, known: Collection[str]) -> str:
+    """Sentences to append to the refusal of an option, for a command with the `known` ones. Empty if there are none."""
+    ours, advice = _OPTIONS.get(name, (None, ""))
+    return f" It is one of LitGPT's. {advice}" if ours in known else ""
 
 
 def refuse_litgpt_command(name: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import docstring_parser
 from jsonargparse import ArgumentParser
 
+from litcache.cli.litgpt import advice_on_option
 from litcache.cli.local_modules import import_local_modules
 from litcache.errors import LitCacheError, suggestion
 from litcache.files import as_path, read_yaml_mapping
@@ -154,7 +155,8 @@ class Command:
         name = typed.lstrip("-").replace("-", "_")
         if name not in self._flags and name != "config":
             known = [f"--{other}" for other in self._flags]
-            raise LitCacheError(f"Unknown option {typed}.{suggestion(f'--{name}', known)}")
+            remedy = advice_on_option(name, self._flags) or suggestion(f"--{name}", known)
+            raise LitCacheError(f"Unknown option {typed}.{remedy or ' --help lists the options.'}")
         if equals:
             return name, value
         is_boolean = name in self._flags and bool in self._flags[name].types
@@ -169,7 +171,8 @@ class Command:
         as_written = self._flatten(read_yaml_mapping(path, as_text=True))
         for name, value in values.items():
             if name not in self._flags:
-                raise LitCacheError(f"{path} has the unknown option {name!r}.{suggestion(name, self._flags)}")
+                remedy = advice_on_option(name, self._flags) or suggestion(name, self._flags)
+                raise LitCacheError(f"{path} has the unknown option {name!r}.{remedy}")
             flag = self._flags[name]
             if not flag.is_text or isinstance(value, _STRUCTURED.get(name, ())):
                 continue
