@@ -67,6 +67,13 @@ def test_ctrl_c_saves_the_step_and_resuming_is_exact(command, flags, tmp_path, m
     assert_same_tensors(tmp_path / "whole", tmp_path / "broken")
 
 
+def test_loading_a_stopped_run_says_how_to_finish_it(flags, tmp_path, monkeypatch):
+    signal_in_step(monkeypatch, 1, signal.SIGINT)
+    assert main(["finetune", *flags, "--train.max_steps", "6", "--out_dir", str(tmp_path / "run")]) == 130
+    with pytest.raises(LitCacheError, match=r"has not finished.*--resume"):
+        LLM.load(tmp_path / "run")
+
+
 def test_a_programs_own_handler_runs_once_the_step_is_saved(folder, tmp_path, monkeypatch):
     seen = []
     signal_in_step(monkeypatch, 1, signal.SIGTERM)

@@ -15,6 +15,7 @@ ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 ADAPTER_TORCH_FILE = "adapter_model.bin"
 DRAFT_VOCABULARY_FILE = "draft_vocabulary.json"
+TRAINING_STATE_FILE = "training_state.safetensors"
 TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",

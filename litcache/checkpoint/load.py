@@ -8,7 +8,7 @@ import torch
 from litcache.checkpoint import layouts, litgpt, nvlabs
 from litcache.checkpoint.families import MULTIMODAL, read_config
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
+from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, locate
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, plan_model
@@ -126,6 +126,11 @@ def _find_torch_file(path: Path) -> Path:
             raise LitCacheError(f"{path} is a file of a kind that cannot be loaded. Give a model's folder.")
         return path
     files = list(path.glob(litgpt.WEIGHTS_FILE)) or sorted(path.glob("*.pth"))
+    if not files and (path / TRAINING_STATE_FILE).is_file():
+        raise LitCacheError(
+            f"{path} holds a training run that has not finished, and no result yet. "
+            "Run the command that began it again, with --resume."
+        )
     if not files:
         raise LitCacheError(f"{path} has no {CONFIG_FILE} and no {litgpt.WEIGHTS_FILE}. Give the model's own folder.")
     if len(files) > 1:

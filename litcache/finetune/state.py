@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from litcache.checkpoint.hub import TRAINING_STATE_FILE
 from litcache.errors import LitCacheError, first_line
 from litcache.files import replacing
 
 FORMAT = "litcache.training"
 VERSION = 1
 
-STATE_FILE = "training_state.safetensors"
 LOG_FILE = "logs/metrics.csv"
 WEIGHTS_PREFIX = "weights."
 
@@ -48,15 +48,15 @@ class RunFolder:
         if path.exists() and not path.is_dir():
             raise LitCacheError(f"out_dir {path} is a file. Choose another path.")
         found = {entry.name for entry in self._entries()}
-        resumable = STATE_FILE in found or all(name == "logs" or _is_temporary(name) for name in found)
+        resumable = TRAINING_STATE_FILE in found or all(name == "logs" or _is_temporary(name) for name in found)
         if found and not (resume and resumable):
-            cause = f"has no {STATE_FILE} to resume from" if resume else "is not empty"
+            cause = f"has no {TRAINING_STATE_FILE} to resume from" if resume else "is not empty"
             resuming = "; to carry on that run, add --resume" if resumable else ""
             raise LitCacheError(f"out_dir {path} {cause}. Choose another, or delete it{resuming}.")
 
     def read_state(self, identity: Mapping[str, Any]) -> TrainingState | None:
         """Returns None if nothing is saved, and refuses the state of a run with another `identity`."""
-        path = self.path / STATE_FILE
+        path = self.path / TRAINING_STATE_FILE
         if not path.exists():
             return None
         try:
@@ -84,7 +84,7 @@ class RunFolder:
             "scaler": json.dumps(state.scaler),
         }
         try:
-            with replacing(self.path / STATE_FILE) as temporary:
+            with replacing(self.path / TRAINING_STATE_FILE) as temporary:
                 save_file(state.tensors, temporary, metadata)
         except SafetensorError as error:
             raise LitCacheError(f"Cannot write in {self.path}: {first_line(error)}. Make room.") from error
