@@ -184,6 +184,7 @@ def test_nothing_is_overwritten(folder, data, tmp_path, capsys):
     [
         ({"lora_targets": "q_proj,nothing"}, "'nothing', which matches no"),
         ({"max_steps": 3}, "is an option of train"),
+        ({"dry_run": True}, "litcache finetune MODEL --data FILE --dry_run"),
         ({"train": {"epoch": 3}}, "Did you mean 'epochs'"),
         ({"method": "qlora"}, "method must be"),
         ({"lr": -1}, "lr must be"),

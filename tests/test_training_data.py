@@ -51,6 +51,10 @@ def test_records(record, tmp_path):
         ("a.json", f"{LINE}\n\n{LINE}\n"),
         ("a.jsonl", json.dumps([ALPACA] * 2, indent=2)),
         ("a.json", json.dumps({"data": [ALPACA] * 2})),
+        ("a.json", json.dumps({name: {"0": cell, "7": cell} for name, cell in ALPACA.items()})),
+        ("a.json", json.dumps({name: [cell] * 2 for name, cell in ALPACA.items()})),
+        ("a.json", json.dumps({"messages": {"0": PAIR, "1": PAIR}})),
+        ("a.json", json.dumps({"messages": [PAIR] * 2})),
         ("a.jsonl", f"{LINE}\r\n{LINE}".encode("utf-8-sig")),
         ("a.txt", f"{LINE}\n{LINE}".encode("utf-16")),
         ("a.csv", ("prompt,completion\r\n" + 'Café?,"Yes,\r\nplease"\r\n' * 2).encode("utf-8-sig")),
@@ -153,3 +157,42 @@ def test_only_whole_words_sort_a_folder(tmp_path):
     for name in ("alice.txt", "constraints.txt", "interval.txt"):
         (tmp_path / name).write_text(name)
     assert len(read_rows(tmp_path, DataArgs()).train) == 3
+
+
+def test_the_cells_of_columns_are_matched_by_their_keys(tmp_path):
+    table = {"prompt": {"x": "a", "y": "b"}, "completion": {"y": "B", "x": "A"}}
+    rows = read(tmp_path, "a.json", json.dumps(table))
+    assert [[message["content"] for message in row.messages] for row in rows] == [["a", "A"], ["b", "B"]]
+
+
+@pytest.mark.filterwarnings("ignore:These fields")
+@pytest.mark.parametrize(
+    "record", [{"prompt": PAIR[:1], "completion": PAIR[1:]}, {"messages": PAIR, "tags": ["food", "short"]}]
+)
+def test_a_lone_record_of_lists_is_not_taken_for_columns(record, tmp_path):
+    assert [row.messages for row in read(tmp_path, "a.jsonl", json.dumps(record))] == [PAIR]
+
+
+def test_a_table_in_a_text_file_is_named(tmp_path, recwarn):
+    read(tmp_path, "a.txt", "Question, she said, and I will answer\nif I can.")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="begins like a table"):
+        read(tmp_path, "a.txt", "Prompt\tCompletion\r\na\tb\r\n".encode("utf-16"))
+
+
+@pytest.mark.parametrize(
+    ("given", "lacking"), [("prompt_column", "response_column"), ("response_column", "prompt_column")]
+)
+def test_naming_one_column_of_a_pair_asks_for_the_other(given, lacking, tmp_path):
+    with pytest.raises(LitCacheError, match=f"must have 'review' and .*{lacking}"):
+        read(tmp_path, "a.csv", "review,label\nCold soup,bad\n", **{given: "review"})
+
+
+def test_a_cell_that_python_printed_says_how_to_save_it(tmp_path):
+    with pytest.raises(LitCacheError, match=r"line 2, field 'messages' is written as Python.*json\.dumps"):
+        read(tmp_path, "a.csv", f'id,messages\n1,"{PAIR}"\n')
+
+
+def test_data_that_is_no_list_says_how_to_make_one():
+    with pytest.raises(LitCacheError, match=r"list of rows, not generator.*list\(data\)"):
+        read_rows((row for row in [ALPACA]), DataArgs())

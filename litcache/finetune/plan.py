@@ -87,6 +87,8 @@ def _field_names(groups: Sequence[type[Any]]) -> list[str]:
 
 
 def _refuse_unknown(remaining: Mapping[str, Any], groups: Sequence[type[Any]], prefix: str) -> None:
+    if "dry_run" in remaining:
+        raise LitCacheError("dry_run is for the command alone. Run `litcache finetune MODEL --data FILE --dry_run`.")
     if remaining:
         name = next(iter(remaining))
         raise LitCacheError(f"There is no option {prefix}{name}.{suggestion(name, _field_names(groups))}")

@@ -15,7 +15,7 @@ from litcache.finetune.progress import ProgressReport
 from litcache.finetune.rows import RowList, RowTally, TrainingRows, name_places
 from litcache.finetune.shapes import NothingToLearnError, RecordReader
 from litcache.text.messages import is_conversation
-from litcache.text.records import JSON_SUFFIXES, each_json_record, looks_like_json
+from litcache.text.records import JSON_SUFFIXES, each_json_record, field_name, looks_like_json
 from litcache.text.tables import table_records
 
 Data = str | os.PathLike[str] | Sequence[Any]
@@ -24,6 +24,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _PARQUET_SUFFIX = ".parquet"
 _SUFFIXES = (*JSON_SUFFIXES, *_TABLE_SUFFIXES, _PARQUET_SUFFIX, ".txt", ".md")
 _REFUSED_SUFFIXES = (".xlsx", ".xls", ".arrow", ".gz", ".zip", ".pdf", ".docx")
+_LONGEST_HEADER = 4096
 
 
 def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> TrainingRows:
@@ -33,8 +34,13 @@ def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> Train
         train = RowList()
         records = ((f"data, item {number}", record) for number, record in enumerate(data, start=1))
         _add_rows(train, records, "data", RecordReader(options, need_replies))
+    elif not isinstance(data, str | os.PathLike):
+        raise LitCacheError(
+            f"data must be a path or a list of rows, not {type(data).__name__}. "
+            'For a DataFrame, give data.to_dict("records"); for a Dataset or an iterator, list(data).'
+        )
     else:
-        path = as_path(data)  # type: ignore[arg-type]
+        path = as_path(data)
         train_files = [path]
         if path.is_dir():
             train_files, validation_files = _sort_folder(path)
@@ -92,7 +98,19 @@ def _records(path: Path, encoding: str | None, reader: RecordReader) -> Iterable
         return each_json_record(text, str(path), is_conversation)
     if suffix in _TABLE_SUFFIXES or reader.named_columns:
         return table_records(text, str(path), reader.is_header, reader.header_remedy()).items()
+    if _begins_with_header(text, reader):
+        warnings.warn(
+            f"{path} begins like a table, but is taken as plain text. To train on its rows, rename it to .tsv or .csv.",
+            stacklevel=2,
+        )
     return [(str(path), text)]
+
+
+def _begins_with_header(text: str, reader: RecordReader) -> bool:
+    """Excel saves a table with tabs as .txt."""
+    first_line = text[:_LONGEST_HEADER].partition("\n")[0]
+    names = [field_name(cell.strip('"')) for cell in re.split("[\t,;]", first_line)]
+    return len(names) > 1 and reader.is_header(names, below_data=True)
 
 
 def _add_rows(rows: RowList, records: Iterable[tuple[str, Any]], source: str, reader: RecordReader) -> None:

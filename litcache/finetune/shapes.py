@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _NAMED_FIELDS = 8
+_PYTHON_LITERAL = re.compile(r"[\[{(]+'")  # what pandas writes in a CSV for a list or a dict
 
 
 class NothingToLearnError(Exception):
@@ -41,6 +43,7 @@ class RecordReader:
         self._replies = _names_to_try(options.response_column, _REPLIES)
         (self._text,) = _names_to_try(options.text_column, ("text",))
         self._only_text = options.text_column is not None
+        self._unnamed_side = _unnamed_side(options, need_replies)
         self._beside_text: set[str] = set()
         self._beside_messages: set[str] = set()
 
@@ -55,7 +58,7 @@ class RecordReader:
 
     def header_remedy(self) -> str:
         if self.named_columns:
-            return f"It must have {' and '.join(map(repr, self.named_columns))}."
+            return f"It must have {' and '.join([*map(repr, self.named_columns), *self._unnamed_side])}."
         return "Choose from them with prompt_column and response_column, or text_column."
 
     def row(self, given: Any, place: str) -> TrainingRow:
@@ -162,6 +165,11 @@ class _Record:
     def data(self, name: str) -> Any:
         """A field that holds a list or an object, which a table can have only as JSON in a cell."""
         value = self.value(name)
+        if isinstance(value, str) and _PYTHON_LITERAL.match(value):
+            raise LitCacheError(
+                f"{self.place_of(name)} is written as Python prints it, with single quotes, which is not JSON. "
+                "Save the data as JSONL or Parquet, or put this column through json.dumps."
+            )
         return parse_json(value, self.place_of(name)) if isinstance(value, str) else value
 
     def text(self, name: str) -> str:
@@ -184,6 +192,17 @@ class _Record:
 
 def _names_to_try(column: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
     return usual if column is None else (field_name(column),)
+
+
+def _unnamed_side(options: DataArgs, need_replies: bool) -> list[str]:
+    """What else a table needs if only one side of a pair was named, in words."""
+    if options.text_column is not None:
+        return []
+    if options.prompt_column is None:
+        return ["a column of prompts, which prompt_column can name"]
+    if options.response_column is None and need_replies:
+        return ["a column of replies, which response_column can name"]
+    return []
 
 
 def _listed(names: Collection[str]) -> str:

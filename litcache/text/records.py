@@ -30,7 +30,10 @@ def field_name(name: str) -> str:
 
 
 def json_records(text: str, name: str, is_one: Callable[[list[Any]], bool]) -> dict[str, Any]:
-    """The records of JSON lines, of a list, or of a list in a wrapper. `is_one` tells a list that is one record."""
+    """The records of JSON lines, of a list, perhaps in a wrapper, or of a table that is stored column by column.
+
+    `is_one` tells a list that is one record.
+    """
     return dict(each_json_record(text, name, is_one))
 
 
@@ -44,6 +47,9 @@ def each_json_record(text: str, name: str, is_one: Callable[[list[Any]], bool]) 
         return ((place, parse_json(line, place)) for place, line in _placed_lines(text, name))
 
     records, opening = _unwrap(whole, text, name)
+    if columns := _columns(records, is_one):
+        rows = enumerate(zip(*columns.values(), strict=True), start=1)
+        return ((f"{name}, row {number}", dict(zip(columns, cells, strict=True))) for number, cells in rows)
     if not isinstance(records, list) or is_one(records):
         return [(f"{name}, line 1", records)]
     numbered = enumerate(zip(records, _item_lines(text, opening), strict=False), start=1)
@@ -88,6 +94,24 @@ def _unwrap(whole: Any, text: str, name: str) -> tuple[Any, int]:
                 opening = re.search(rf'"{key}"\s*:\s*\[', text)
                 return whole[key], opening.end() - 1 if opening else text.find("[")
     return whole, text.find("[")
+
+
+def _columns(whole: Any, is_one: Callable[[list[Any]], bool]) -> dict[str, list[Any]] | None:
+    """The cells of each column, if this is a table as pandas' `to_json` or a dict of lists has it."""
+    if not isinstance(whole, dict) or not whole:
+        return None
+    values = list(whole.values())
+    first = values[0]
+    if all(isinstance(value, dict) and value.keys() == first.keys() for value in values):
+        if is_one(values):  # each is a message
+            return None
+        return {name: [cells[key] for key in first] for name, cells in whole.items()}
+    if all(isinstance(value, list) and len(value) == len(first) for value in values):
+        # A conversation, or token ids with no text beside them, is a field of one record.
+        has_cells = any(isinstance(cell, str | list) for value in values for cell in value)
+        has_conversation = any(is_one(value) and isinstance(value[0], dict) for value in values if value)
+        return whole if has_cells and not has_conversation else None
+    return None
 
 
 def _item_lines(text: str, opening: int) -> Iterator[int]:
