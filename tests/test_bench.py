@@ -254,3 +254,12 @@ def test_a_policy_by_import_path_from_flags_and_from_yaml(folder, tmp_path, caps
     for given in (flags, ["--config", str(tmp_path / "c.yaml")]):
         assert main(["generate", str(folder), "--prompt", TEXT, "--max_new_tokens", "12", "--json", *given]) == 0
         assert json.loads(capsys.readouterr().out)["token_ids"] == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [("5", "It is 5.", "3.5"), ("1", "1, I think", "1,000"), ("ber", "(ber)", "über"), ("东京", "是东京。", "东")],
+)
+def test_an_answer_counts_only_as_a_whole_word_or_number(answer, right, wrong):
+    query = Query("", [], (answer,), 1)
+    assert query.is_answered_by(right) and not query.is_answered_by(wrong)

@@ -338,3 +338,12 @@ def test_version_2_of_the_saved_cache_opens(backend):
     llm.memory.load(0, FIXTURES / "cache-v2.safetensors")
     assert [head.tolist() for head in llm.memory.kept(0, expected["block"])] == expected["kept"]
     assert_close(llm.model.step({0: expected["tokens"]})[0][-1], torch.tensor(expected["logits"]), 2e-2)
+
+
+@pytest.mark.parametrize("across", ["heads", "layers"])
+def test_ties_go_to_the_latest_entries_of_every_head(across):
+    model = tiny.model("dense", n_layer=2)
+    memory = model.set_kv_caches()
+    model.step({0: IDS[:120]})
+    memory.compress(0, f"snapkv(across={across})", keep=0.25)
+    assert [head.tolist() for block in range(2) for head in memory.kept(0, block)] == [list(range(90, 120))] * 4

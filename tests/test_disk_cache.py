@@ -133,6 +133,8 @@ def test_other_weights_options_and_code_find_nothing(tmp_path):
 
     assert [cached(), cached(kv_dtype="float16"), cached(quantize="int8")] == [0, 0, 0]
     assert cached(lambda model: model.transformer.wte.weight[DOCUMENT[0], 5].add_(1)) == 0
+    rows = DOCUMENT[:2]
+    assert cached(lambda model: (weight := model.transformer.wte.weight).__setitem__(rows, weight[rows[::-1]])) == 0
     with pytest.warns(UserWarning, match="cache_dir is not used"):
         assert cached(lambda model: model.transformer.h[0].register_forward_hook(lambda module, x, y: y * 2)) == 0
     assert cached() > 500

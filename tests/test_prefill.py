@@ -4,6 +4,7 @@ import json
 
 import pytest
 import tiny
+from test_reuse import computed  # noqa: F401
 
 from litcache import LLM, CacheError, LitCacheError
 from litcache.cli import main
@@ -80,6 +81,15 @@ def test_a_compressed_prefix_is_saved_and_serves_several_questions(folder, tmp_p
     for question in questions:
         reply = later.complete(question, **GREEDY)
         assert (reply.cached_tokens, reply.token_ids) == (300, llm.complete(question, **GREEDY).token_ids)
+
+
+def test_a_hybrid_reads_a_prefix_only_once(computed):  # noqa: F811
+    llm = tiny.llm("hybrid")
+    llm.prefill(IDS)
+    assert [llm.complete(prompt, **GREEDY).cached_tokens for prompt in (IDS, [*IDS[:-10], 1])] == [299, 284]
+    computed.clear()
+    tiny.llm("hybrid").prefill(IDS, compress="snapkv")
+    assert sum(computed) == 300 + 64
 
 
 def test_a_prefix_goes_with_the_caches():

@@ -14,6 +14,7 @@ from litcache.errors import LitCacheError
 from litcache.files import replacing
 
 _JSON = "bench.json"
+_PLOTS = ("bench.png", "kept.png", "bars.png")
 
 
 class ResultFolder:
@@ -22,8 +23,9 @@ class ResultFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
         self.can_plot = importlib.util.find_spec("matplotlib") is not None
-        if (path / _JSON).exists() and not overwrite:
-            raise LitCacheError(f"{path / _JSON} exists. Choose another --out_dir, or add --overwrite.")
+        for name in (_JSON, *_PLOTS):
+            if (path / name).exists() and not overwrite:
+                raise LitCacheError(f"{path / name} exists. Choose another --out_dir, or add --overwrite.")
         nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         try:
             tempfile.TemporaryFile(dir=nearest).close()
@@ -42,11 +44,8 @@ class ResultFolder:
             return []
         from litcache.bench import plots
 
-        figures = {
-            self.path / "bench.png": plots.curves(rows, title),
-            self.path / "kept.png": plots.kept_maps(rows, mapped, title),
-            self.path / "bars.png": plots.bars(rows, title),
-        }
+        drawn = (plots.curves(rows, title), plots.kept_maps(rows, mapped, title), plots.bars(rows, title))
+        figures = {self.path / name: figure for name, figure in zip(_PLOTS, drawn, strict=True)}
         for path, figure in figures.items():
             if figure is None:
                 path.unlink(missing_ok=True)  # or an earlier run's would pass for this one's

@@ -23,6 +23,9 @@ _SPARE_REPLY_TOKENS = 3  # for a reply that puts a key in quotes or in bold
 _SHORTEST_PASSAGE = 8
 _SENTENCE_SEARCH = 48  # tokens
 _SENTENCE_END = re.compile(r"[.!?\u3002][\"'\u201d]?$")
+_LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"  # Thai, Japanese and Chinese put no spaces between words
+_BEFORE_ANSWER = rf"(?<!{_LETTER})(?!(?<=\d[.,])\d)"
+_AFTER_ANSWER = rf"(?!{_LETTER})(?!(?<=\d)[.,]\d)"
 _AFTER_A_PASSKEY = 4  # tokens that the text always has after the last key
 
 
@@ -37,7 +40,7 @@ class Query:
 
     def is_answered_by(self, reply: str) -> bool:
         """Whether the reply has one of the answers in it, and not just as a part of a longer word or number."""
-        patterns = [rf"(?<![a-z0-9]){re.escape(_plain(answer))}(?![a-z0-9])" for answer in self.answers]
+        patterns = [_BEFORE_ANSWER + re.escape(_plain(answer)) + _AFTER_ANSWER for answer in self.answers]
         return any(re.search(pattern, _plain(reply)) for pattern in patterns)
 
 

@@ -40,7 +40,7 @@ class Entries:
         self._observation = observation
         self.layer = state.layer
         self.length = length
-        self.span = observation.span or range(length)
+        self.span = range(length) if observation.span is None else observation.span
 
     @cached_property
     def positions(self) -> Tensor:

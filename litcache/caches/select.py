@@ -72,6 +72,16 @@ def resolve(name: str) -> CacheChoice:
     return found
 
 
+def as_option(strategy: KVCache) -> str:
+    """The text of `kv_cache` that gives a strategy like this one, apart from its budget."""
+    kind = type(strategy)
+    names = {built_in: name for name, built_in in _BUILT_IN.items()}
+    name = names.get(kind, f"{kind.__module__}.{kind.__qualname__}")
+    accepted = inspect.signature(kind).parameters.keys() - {"budget"}
+    arguments = [f"{option}={value!r}" for option, value in strategy.options().items() if option in accepted]
+    return f"{name}({', '.join(arguments)})" if arguments else name
+
+
 def is_built_in(name: str) -> bool:
     """Whether this text, with any arguments in brackets, names a strategy that needs no import."""
     return name.partition("(")[0].strip() in _BUILT_IN

@@ -41,6 +41,6 @@ def describe(compressor: Compressor, keep: object) -> str:
     listed = [
         f"{name}={value}"
         for name, value in sorted(settings.items())
-        if not name.startswith("_") and isinstance(value, bool | int | float | str | list)
+        if not name.startswith("_") and isinstance(value, bool | int | float | str | list | tuple | dict)
     ]
     return f"{type(compressor).__name__}({', '.join(listed)})"

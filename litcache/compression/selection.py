@@ -37,27 +37,23 @@ def _checked_share(share: Any) -> float:
 def select_highest(scores: Sequence[Tensor], keep: Keep, across: str) -> list[Tensor]:
     """Masks of the highest scores. With a share for each layer, the layers have nothing left to compete for."""
     if across == "layers" and not isinstance(keep, Sequence):
-        return _across_layers(scores, keep)
+        return _highest(scores, _quota(torch.cat([layer.flatten() for layer in scores]), keep))
     shares = keep if isinstance(keep, Sequence) else [keep] * len(scores)
     select = _in_each_head if across == "head" else _across_heads
     return [select(layer, share) for layer, share in zip(scores, shares, strict=True)]
 
 
 def _in_each_head(scores: Tensor, share: float) -> Tensor:
-    return torch.stack([_highest(head, _quota(head, share)) for head in scores])
+    return torch.cat([_highest([head], _quota(head, share))[0] for head in scores.split(1)])
 
 
 def _across_heads(scores: Tensor, share: float) -> Tensor:
-    quotas = [_quota(head, share) for head in scores]
-    guaranteed = [_highest(head, max(1, int(quota * _GUARANTEED))) for head, quota in zip(scores, quotas, strict=True)]
-    raised = scores.masked_fill(torch.stack(guaranteed), math.inf)
-    return _highest(raised.flatten(), sum(quotas)).view(scores.shape)
-
-
-def _across_layers(scores: Sequence[Tensor], share: float) -> list[Tensor]:
-    everything = torch.cat([layer.flatten() for layer in scores])
-    masks = _highest(everything, _quota(everything, share)).split([layer.numel() for layer in scores])
-    return [mask.view(layer.shape) for mask, layer in zip(masks, scores, strict=True)]
+    heads = scores.split(1)
+    quotas = [_quota(head, share) for head in heads]
+    minimums = [max(1, int(quota * _GUARANTEED)) for quota in quotas]
+    guaranteed = torch.cat([_highest([head], count)[0] for head, count in zip(heads, minimums, strict=True)])
+    (won,) = _highest([scores.masked_fill(guaranteed, -math.inf)], sum(quotas) - int(guaranteed.sum()))
+    return guaranteed | won
 
 
 def _quota(scores: Tensor, share: float) -> int:
@@ -66,8 +62,14 @@ def _quota(scores: Tensor, share: float) -> int:
     return max(1, math.floor(entries * share + 1e-6))  # 0.29 of 100 is 29, though the product is just below
 
 
-def _highest(scores: Tensor, count: int) -> Tensor:
-    """A mask of the highest of a vector's scores; of equal ones, the later."""
+def _highest(layers: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Masks of the highest scores among all these [heads, entries]. Of equal ones, those nearest their head's end."""
+    scores = torch.cat([layer.flatten() for layer in layers])
+    places = [torch.arange(-layer.size(1), 0, device=scores.device).repeat(len(layer)) for layer in layers]
+    oldest_first = torch.cat(places).argsort(stable=True)
+    lowest_first = oldest_first[scores[oldest_first].argsort(stable=True)]
     mask = torch.zeros_like(scores, dtype=torch.bool)
-    mask[scores.argsort(stable=True)[-count:]] = True
-    return mask & (scores > -math.inf)
+    mask[lowest_first[max(0, len(scores) - count) :]] = True
+    mask &= scores > -math.inf
+    parts = mask.split([layer.numel() for layer in layers])
+    return [part.view(layer.shape) for part, layer in zip(parts, layers, strict=True)]

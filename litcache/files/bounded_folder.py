@@ -22,6 +22,7 @@ from torch import Tensor
 from litcache.errors import LitCacheError, first_line
 
 _MAX_PENDING_BYTES = 2**28  # beyond, whoever adds a file waits for the disk
+_SLACK = 1 / 32  # of the budget is freed beyond what is needed, so that a full folder is not listed for each file
 _CHECKSUM_BYTES = 4
 _TEMPORARY = ".tmp"
 _ABANDONED_SECONDS = 600  # after which a temporary file is taken for a killed writer's
@@ -171,13 +172,14 @@ class BoundedFolder:
         listed[:] = sorted(self._list(), reverse=True)  # some may have been used or removed since
         total = sum(each.nbytes for each in listed)
         newer = sum(each.nbytes for each in listed if each.used_at > new.used_at)
-        room_needed = new.nbytes if newer + new.nbytes <= self._max_bytes else 0
-        while listed and total + room_needed > self._max_bytes:
+        fits = newer + new.nbytes <= self._max_bytes
+        target = max(newer, self._max_bytes * (1 - _SLACK) - new.nbytes) if fits else self._max_bytes
+        while total > target:
             oldest = listed.pop()
             total -= oldest.nbytes
             with suppress(OSError):
                 (self._path / oldest.name).unlink()
-        return room_needed > 0
+        return fits
 
     def _list(self) -> list[_Listed]:
         """The files that are there, once what killed writers have left is removed."""

@@ -13,6 +13,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.layout import Layout
 from litcache.caches.naming import without_argument
 from litcache.caches.remembered import RememberedCache
+from litcache.caches.select import as_option
 from litcache.errors import LitCacheError
 from litcache.finetune.carried import CarriedSlot, SlotState, carried_slot
 from litcache.finetune.examples import Example
@@ -62,15 +63,14 @@ class TrainingCache:
         return ", ".join(dict.fromkeys(described)) or "exact"
 
     def to_remember(self) -> RememberedCache | None:
-        """A cache that was given as an object is remembered by the import path of its class."""
+        """A cache that was given as an object is remembered by its name or import path, with its options."""
         if self.budget is None:
             return None
         name = self._options.kv_cache
         if isinstance(name, str):
             name = without_argument("kv_cache", name, "budget")  # or no kv_budget could override it
         else:
-            policy_class = type(self.policies[0])
-            name = f"{policy_class.__module__}.{policy_class.__qualname__}"
+            name = as_option(self.policies[0])
         return RememberedCache(name, self.budget)
 
     def layout(self, model: GPT) -> Layout:

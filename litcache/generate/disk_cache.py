@@ -25,6 +25,7 @@ from litcache.runtime.scope import scope_of
 
 FOLDER_NAME = "litcache-prefixes-v1"  # a later format gets a folder of its own
 IDLE_SECONDS = 3.0
+_LOCK_SECONDS = 30
 
 # The kinds of file. A conversation's next turn replaces the states of its last, but those at branch points stay.
 _BLOCK = ".block"
@@ -33,7 +34,7 @@ _BRANCH = ".branch"
 _SAME_TURN = "same_turn"  # a tensor in a turn's files: the hashes of all of them, for the next turn to replace
 
 _SHORTEST = 64  # tokens; fewer are computed about as quickly as a state is read
-MIN_GAIN = 16  # tokens that a state must add to the one before it, or to what memory has
+_MIN_GAIN = 16  # tokens that a state must add to the one before it, or to what memory has
 _QUESTION_LENGTHS = (32, 256)  # a long new text may be a document and then a question of up to so many tokens
 _LONG_TEXT = 256
 
@@ -42,13 +43,9 @@ class Found(NamedTuple):
     """What the disk has of a prompt."""
 
     hashes: PrefixHashes
-    in_blocks: int  # the tokens that whole blocks hold
-    length: int = 0  # the longest beginning that can be resumed from
-    kind: str = _BLOCK  # of the file that ends there
-
-    @property
-    def is_branch_point(self) -> bool:
-        return self.kind == _BRANCH
+    length: int  # the longest beginning that can be resumed from, or 0 if that is no gain
+    kind: str  # of the file that ends there
+    branch_point: int  # where the prompt parts from a text on disk, or 0 if that is not known
 
 
 class _Unsaved(NamedTuple):
@@ -73,24 +70,34 @@ class DiskCache:
 
     # Reading
 
-    def find(self, tokens: Sequence[int], adapter: str | None, beyond: int) -> Found | None:
-        """Looks for a beginning longer than `beyond`, and leaves at least the last token to be computed."""
+    def find(self, tokens: Sequence[int], adapter: str | None, in_memory: int) -> Found | None:
+        """Looks for more of a prompt than is `in_memory`. At least its last token is left to be computed."""
         scope = self._scope(adapter)
-        if scope is None or len(tokens) <= max(beyond, _SHORTEST):
+        if scope is None or len(tokens) <= max(in_memory + _MIN_GAIN, _SHORTEST):
             return None
         hashes = _hashes(scope, tokens[:-1], is_long(len(tokens), self._executor.long_rope_after))
         in_blocks = 0
         while in_blocks + BLOCK_TOKENS < len(tokens) and self._folder.has(hashes.at(in_blocks + BLOCK_TOKENS) + _BLOCK):
             in_blocks += BLOCK_TOKENS
+        candidates = range(in_memory + _MIN_GAIN, min(len(tokens), in_blocks + BLOCK_TOKENS))
+        length, kind = self._last_resume_point(hashes, candidates, in_blocks)
+
+        lacks_a_state = in_blocks >= max(length, in_memory) + BLOCK_TOKENS
+        if lacks_a_state:
+            return Found(hashes, length, kind, branch_point=in_blocks)
+        return Found(hashes, length, kind, branch_point=length if kind == _BRANCH else 0)
+
+    def _last_resume_point(self, hashes: PrefixHashes, candidates: range, in_blocks: int) -> tuple[int, str]:
+        """Its length and kind of file. A model whose caches are all append-only can also resume after any block."""
         needs_state = bool(self._executor.pool.layout.overwritten)
-        for length in range(min(len(tokens), in_blocks + BLOCK_TOKENS) - 1, beyond, -1):
+        for length in reversed(candidates):
             name = hashes.at(length)
             for kind in (_BRANCH, _TURN):
                 if self._folder.has(name + kind):
-                    return Found(hashes, in_blocks, length, kind)
+                    return length, kind
             if length == in_blocks and not needs_state:
-                return Found(hashes, in_blocks, length)
-        return Found(hashes, in_blocks)
+                return length, _BLOCK
+        return 0, _BLOCK
 
     def restore(
         self, found: Found, key: str, tokens: Sequence[int], adapter: str | None, closest: CachedSequence | None
@@ -187,12 +194,20 @@ class DiskCache:
         self._turn_hashes[state] = turn_hashes
 
     def close(self) -> None:
-        """Writes all that is warm, and waits for the disk. It takes the lock itself."""
-        with self._executor.lock, without_autograd():
-            if self._timer is not None:
-                self._timer.cancel()
-                self._timer = None
-            self.save_idle(seconds=0)
+        """Writes all that is warm, and waits for the disk.
+
+        It takes the lock itself. The garbage collector may call it in any thread, even one that the lock's holder is
+        waiting for, so it does not wait for ever.
+        """
+        if self._unsaved and self._executor.lock.acquire(timeout=_LOCK_SECONDS):
+            try:
+                with without_autograd():
+                    self.save_idle(seconds=0)
+            finally:
+                self._executor.lock.release()
+        if (timer := self._timer) is not None:
+            timer.cancel()
+            self._timer = None
         self._folder.wait()
 
     def _resume_points(self, sequence: CachedSequence, history: History) -> dict[int, str]:
@@ -207,9 +222,9 @@ class DiskCache:
                 branch_points.add(document)
 
         points = {}
-        previous = _SHORTEST - MIN_GAIN
+        previous = _SHORTEST - _MIN_GAIN
         for length in sorted({*branch_points, turn_checkpoint(sequence, history), end}):
-            if length - previous >= MIN_GAIN:
+            if length - previous >= _MIN_GAIN:
                 points[length] = _BRANCH if length in branch_points else _TURN
                 previous = length
         return points

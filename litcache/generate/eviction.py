@@ -14,6 +14,7 @@ from litcache.generate.prefix_cache import REWRITTEN_TAIL, CachedSequence, Prefi
 from litcache.generate.prefix_tree import Node
 
 _MOST_USES = 8  # that count, so that a prefix that was once popular does not stay for ever
+_CHANCE_OF_REWINDING = 0.5  # that a next turn needs a checkpoint, rather than carrying on from the reply
 _SLACK = 1 / 16  # of the budget is freed beyond what is needed, so that ranking all entries is rare
 
 
@@ -117,8 +118,6 @@ class EvictionPolicy:
         branch_points = {
             history.reachable(node.length): node for node in self._cache.path(sequence) if node.is_branch_point
         }
-        if history.compression is not None:  # there is no other way back to it
-            branch_points[history.compression.length] = Node([], 0, uses=_MOST_USES, last_used=sequence.last_used)
         turn = turn_checkpoint(sequence, history)
         up_to_turn = len([length for length in lengths if length <= turn])
 
@@ -126,7 +125,9 @@ class EvictionPolicy:
         fallback = 0  # where a prompt would start from without the checkpoint
         for index, length in enumerate(lengths):
             places_before_turn = max(0, up_to_turn - 1 - index)
-            chance = 1 / (2 * (1 + places_before_turn) ** 2)
+            chance = _CHANCE_OF_REWINDING / (1 + places_before_turn) ** 2  # edits further back are ever rarer
+            if history.compression is not None and length == history.compression.length:
+                chance = _MOST_USES  # there is no other way back to a compressed prefix
             worths[length] = self._discounted(chance * (length - fallback), sequence.last_used)
             if length in branch_points:
                 worths[length] = max(worths[length], self._at_branch_point(length - fallback, branch_points[length]))

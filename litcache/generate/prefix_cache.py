@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from litcache.caches.history import Compression, History, SequenceKey, common_length, is_users
@@ -92,18 +93,23 @@ class PrefixCache:
     def match(self, tokens: list[int], view: PoolView, exact: bool = False, adapter: str | None = None) -> Match:
         """The sequence to carry on from, among those that this `adapter` computed.
 
-        Unless it must be `exact`, the latest compression that fits comes first. So a reply does not depend on whether
-        an exact copy of a compressed prefix happens to be warm.
+        Unless it must be `exact`, a compression that fits comes first: the longest, and of equals the latest. So a
+        reply does not depend on whether an exact copy of a compressed prefix happens to be warm.
         """
         if not self.reuse:
             return Match()
-        compressions = [x.compression for x in self._trees if x.adapter == adapter and x.compression is not None]
-        usable = [] if exact else [each for each in compressions if each not in self._unpinned]
-        for compression in sorted(usable, reverse=True):
+        compressions = [] if exact else self._compressions(adapter)
+        for compression in compressions:
             match = self._match_within(Lineage(adapter, compression), tokens, view)
             if match.source is not None:
                 return match
         return self._match_within(Lineage(adapter), tokens, view)
+
+    def _compressions(self, adapter: str | None) -> list[Compression]:
+        """Those that new prompts may use, in order of preference."""
+        held = {lineage.compression for lineage in self._trees if lineage.adapter == adapter}
+        usable = [compression for compression in held - self._unpinned if compression is not None]
+        return sorted(usable, key=attrgetter("length", "number"), reverse=True)
 
     def _match_within(self, lineage: Lineage, tokens: list[int], view: PoolView) -> Match:
         best = Match()
@@ -237,12 +243,15 @@ class PrefixCache:
         for sequence in [each for each in self.sequences.values() if each.lineage == lineage and each.is_idle]:
             self.forget(sequence)
 
-    def forgotten(self, keys: Iterable[SequenceKey]) -> list[SequenceKey]:
+    def strays(self, keys: Iterable[SequenceKey]) -> list[SequenceKey]:
         """Which of the pool's sequences are neither a user's nor kept by it any more, and so are to be freed."""
         return [key for key in keys if not is_users(key) and key not in self.sequences]
 
     def _forget_useless(self, view: PoolView) -> None:
-        """The pool drops its sequences all at once, as in a reset, or the oldest first. So the oldest tells."""
+        """Forgets the warm sequences that the pool has dropped, or with reuse off all of them.
+
+        A reset drops all at once, so as long as the oldest is still there, the others need not be looked at.
+        """
         warm = (sequence for sequence in self.sequences.values() if sequence.request is None)
         oldest = next(warm, None)
         if oldest is None or (self.reuse and not self._fixed and view[oldest.key].tokens):

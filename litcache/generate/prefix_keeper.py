@@ -2,27 +2,27 @@
 
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from litcache.caches.blocks import BLOCK_TOKENS
 from litcache.caches.history import SequenceKey
 from litcache.caches.saved import LoadedCache
 from litcache.compression.base import Compressor
 from litcache.compression.selection import Keep, checked_keep
 from litcache.errors import CacheError
-from litcache.generate.disk_cache import MIN_GAIN, DiskCache
+from litcache.generate.disk_cache import DiskCache, Found
 from litcache.generate.eviction import DropCheckpoint, Eviction, EvictionPolicy
 from litcache.generate.ledger import Ledger
 from litcache.generate.pool_view import PoolView
 from litcache.generate.prefix_cache import CachedSequence, PrefixCache
 from litcache.generate.prefix_options import DEFAULT_DIR_BYTES, PrefixOptions
 from litcache.generate.scheduled import ScheduledRequest
-from litcache.runtime.compress import compress, compressible_slots
+from litcache.runtime.compress import compress, compressible_slots, tokens_observed
 from litcache.runtime.executor import Executor
 from litcache.runtime.plan import Append, Plan, Reuse
 
 _MIN_CACHE_BYTES = 2 * 2**30
+_PIN_CHECKPOINTS = (1, 16)  # tokens before its end
 _READ_ATTEMPTS = 4  # after a damaged file, a shorter beginning may still be whole
 
 
@@ -60,7 +60,8 @@ class PrefixKeeper:
         for request in requests:
             if not request.has_searched_disk:
                 request.has_searched_disk = True
-                request.disk_branch_point = self._fetch(request.tokens, request.adapter)
+                if (found := self._restore_from_disk(request.tokens, request.adapter)) is not None:
+                    request.disk_branch_point = found.branch_point
 
     def before_running(self, plan: Plan) -> None:
         self._note_changed(plan.checkpoints)
@@ -86,15 +87,11 @@ class PrefixKeeper:
         if compressor is not None:
             checked_keep(keep, len(compressible_slots(self.executor)))
 
-        as_prompt = [*tokens, 0]  # a prompt's last token is never reused
-        self._fetch(as_prompt, adapter, exact=True)
-        match = self.cache.match(as_prompt, self._view(), exact=True, adapter=adapter)
+        # A hybrid needs a checkpoint for a prompt that is just the prefix, or for the tokens that a method observes.
+        from_the_end = _PIN_CHECKPOINTS if compressor is None else [tokens_observed(compressor, len(tokens))]
         pinned = self.cache.new_sequence(is_pinned=True)
-        reuses = [] if match.source is None else [Reuse(match.source.key, pinned.key, match.reusable)]
-        plan = Plan(reuses=reuses, appends={pinned.key: Append(tokens[match.reusable :], adapter=adapter)})
-        self.before_running(plan)
         try:
-            self.executor.run(plan)
+            self._read_into(pinned.key, tokens, adapter, [len(tokens) - count for count in from_the_end if count])
             if compressor is not None:
                 compress(self.executor, pinned.key, compressor, keep)
                 pool.checkpoint(pinned.key)  # which its forks take along, and so can go back to it
@@ -107,13 +104,28 @@ class PrefixKeeper:
         self._evict()
         return pinned.key
 
+    def _read_into(self, key: str, tokens: list[int], adapter: str | None, checkpoint_at: Sequence[int]) -> None:
+        """Makes a sequence of exactly these tokens, from as many of them as are warm."""
+        as_prompt = [*tokens, 0]  # a prompt's last token is never reused
+        self._restore_from_disk(as_prompt, adapter, exact=True)
+        match = self.cache.match(as_prompt, self._view(), exact=True, adapter=adapter)
+        if match.source is not None:
+            self._note_changed([match.source.key])
+            self.executor.run(Plan(reuses=[Reuse(match.source.key, key, match.reusable)]))
+        start = match.reusable
+        for stop in sorted({*checkpoint_at, len(tokens)}):
+            if stop > start:
+                appends: dict[SequenceKey, Append] = {key: Append(tokens[start:stop], adapter=adapter)}
+                self.executor.run(Plan(appends=appends, checkpoints=[key] if stop in checkpoint_at else []))
+                start = stop
+
     def unpin(self, key: str) -> None:
         if self._disk is not None:
             self._disk.save(key)
         self.cache.unpin(key)
-        for forgotten in self.cache.forgotten(self.executor.pool.sequences):
-            self.executor.pool.free(forgotten)
-            self._note_changed([forgotten])
+        for stray in self.cache.strays(self.executor.pool.sequences):
+            self.executor.pool.free(stray)
+            self._note_changed([stray])
 
     # Saved caches
 
@@ -139,30 +151,25 @@ class PrefixKeeper:
 
     # The disk tier
 
-    def _fetch(self, tokens: list[int], adapter: str | None, exact: bool = False) -> int:
-        """Restores the longest beginning on disk, if memory has less. Returns a branch point that it found, or 0."""
+    def _restore_from_disk(self, tokens: list[int], adapter: str | None, exact: bool = False) -> Found | None:
+        """Brings in the longest beginning on disk, if memory has less. Returns what the disk has."""
         if self._disk is None:
-            return 0
+            return None
         match = self.cache.match(tokens, self._view(), exact, adapter)
         if match.source is not None and match.source.lineage.compression is not None:
-            return 0
+            return None
+        self._note_changed([] if match.closest is None else [match.closest.key])  # it may share its tail
         for _ in range(_READ_ATTEMPTS):
-            found = self._disk.find(tokens, adapter, beyond=match.reusable + MIN_GAIN - 1)
-            if found is None:
-                return 0
-            if found.length > 0:
-                sequence = self.cache.new_sequence()
-                self._note_changed([] if match.closest is None else [match.closest.key])
-                if not self._disk.restore(found, sequence.key, tokens, adapter, match.closest):
-                    continue
+            found = self._disk.find(tokens, adapter, in_memory=match.reusable)
+            if found is None or found.length == 0:
+                return found
+            sequence = self.cache.new_sequence()
+            if self._disk.restore(found, sequence.key, tokens, adapter, match.closest):
                 self._adopt(sequence)
-                if found.is_branch_point:
+                if found.branch_point == found.length:
                     self.executor.pool.checkpoint(sequence.key)
-            lacks_a_state = found.in_blocks >= max(found.length, match.reusable) + BLOCK_TOKENS
-            if lacks_a_state:
-                return found.in_blocks
-            return found.length if found.is_branch_point else 0
-        return 0
+                return found
+        return None
 
     # The budget
 

@@ -81,7 +81,7 @@ class Scheduler(Generic[AnyRequest]):
 
     def _realign(self, view: PoolView) -> None:
         """The last step was cut short, so a sequence may hold too much, or even the text of its former request."""
-        for key in self.prefix_cache.forgotten(view.keys()):
+        for key in self.prefix_cache.strays(view.keys()):
             view.free(key)
         for request in self.requests:
             if request.key is None:

@@ -13,7 +13,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.store import Store
 from litcache.compression.base import Compressor
 from litcache.compression.choice import describe
-from litcache.compression.probes import Probe, ProbeContext, repetitions
+from litcache.compression.probes import Probe, ProbeContext, in_span, repetitions
 from litcache.compression.selection import ACROSS, Keep, checked_keep
 from litcache.errors import CacheError, check_choice, check_integer, token_list
 from litcache.runtime.executor import Executor
@@ -45,6 +45,16 @@ def compress(executor: Executor, key: SequenceKey, compressor: Compressor, keep:
     ScoredSequence(executor, key, compressor).compress_into(key, keep)
 
 
+def tokens_observed(compressor: Compressor, length: int) -> int:
+    """How many of a sequence's latest tokens are computed again for a method that has no probes."""
+    if compressor.uses_received:
+        return length
+    if compressor.uses_queries or compressor.uses_attention or compressor.uses_inputs:
+        check_integer("observed_tokens", compressor.observed_tokens, error=CacheError)
+        return min(length, compressor.observed_tokens)
+    return 0
+
+
 class ScoredSequence:
     """A sequence whose entries a compressor has scored. While it stays as it is, the scores serve any share."""
 
@@ -61,7 +71,7 @@ class ScoredSequence:
         self._sequence = executor.pool.sequences[key]
         self._length = len(self._sequence)
         self._rewrites = compressor.refit or type(compressor).rewrite is not Compressor.rewrite
-        self._kept_for_rewriting: list[Observations] = []
+        self._reference_queries: list[Observations] = []
         self._scores = self._observe_and_score()
 
     def _observe_and_score(self) -> dict[int, Tensor]:
@@ -69,7 +79,7 @@ class ScoredSequence:
         scores = self._score(map(self._observe_probe, probes) if probes else iter([self._observe_latest()]))
         if self._compressor.refit and not probes:  # repeating the text gives the reference queries
             observations = map(self._observe_probe, repetitions(self._context()))
-            self._kept_for_rewriting = list(map(_only_queries, observations))
+            self._reference_queries = list(map(_only_queries, observations))
         return scores
 
     def compress_into(self, target: SequenceKey, keep: Keep) -> None:
@@ -93,11 +103,11 @@ class ScoredSequence:
             for slot in self._slots:
                 entries = self._entries(slot, observations)
                 given = self._checked("score", self._compressor.score(entries), entries.positions.shape, entries.held)
-                own = given.clamp(min=lowest).masked_fill(~_in_span(entries), lowest)
+                own = given.clamp(min=lowest).masked_fill(~in_span(entries), lowest)
                 own = own.masked_fill(~entries.held, -math.inf)
                 scores[slot] = torch.maximum(scores[slot], own) if slot in scores else own
             if self._rewrites:
-                self._kept_for_rewriting.append(_only_queries(observations))
+                self._reference_queries.append(_only_queries(observations))
         return scores
 
     def _select(self, scores: Mapping[int, Tensor], keep: Keep) -> dict[int, Tensor]:
@@ -111,14 +121,14 @@ class ScoredSequence:
     def _rewrite(self, slot: int, kept: Tensor) -> tuple[Tensor, Tensor] | None:
         """All of a slot's values and biases, with each observation's span as the method rewrote it; or None."""
         rewritten = None
-        for observations in self._kept_for_rewriting:
+        for observations in self._reference_queries:
             entries = self._entries(slot, observations)
             given = self._compressor.rewrite(entries, kept)
             if given is None:
                 continue
             if not isinstance(given, tuple) or len(given) != 2:
                 raise CacheError(f"{self._name}.rewrite must return None, or values and biases.")
-            used = kept & _in_span(entries)
+            used = kept & in_span(entries)
             values = self._checked("rewrite", given[0], entries.values.shape, used, finite=True)
             biases = self._checked("rewrite", given[1], entries.biases.shape, used, finite=True)
             old_values, old_biases = rewritten or (entries.values, entries.biases)
@@ -150,13 +160,7 @@ class ScoredSequence:
 
     def _observe_latest(self) -> Observations:
         """Computes the latest tokens again, if the method reads anything of theirs."""
-        compressor = self._compressor
-        count = 0
-        if compressor.uses_received:
-            count = self._length
-        elif compressor.uses_queries or compressor.uses_attention or compressor.uses_inputs:
-            check_integer("observed_tokens", compressor.observed_tokens, error=CacheError)
-            count = min(self._length, compressor.observed_tokens)
+        count = tokens_observed(self._compressor, self._length)
         if count == 0:
             return dict.fromkeys(self._slots, Observation(self._length))
         start = self._length - count
@@ -190,10 +194,6 @@ class ScoredSequence:
             pool.free(_SCRATCH)
             self._sequence.tentative = tentative  # which a fork settles
         return {slot: Inputs.joined(parts.pop(slot)) for slot in self._slots}
-
-
-def _in_span(entries: Entries) -> Tensor:
-    return (entries.positions >= entries.span.start) & (entries.positions < entries.span.stop)
 
 
 def _only_queries(observations: Observations) -> Observations:

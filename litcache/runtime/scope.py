@@ -1,8 +1,10 @@
 """All that decides what a sequence's caches hold, beside its tokens. The disk cache is keyed by it."""
 
+import hashlib
 import inspect
 import secrets
 import sys
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from litcache.caches.layout import Layout
 from litcache.caches.saved import describe_cache
 from litcache.runtime.executor import Executor
 
+_COLUMNS = 2039  # a prime, so that the rows of a weight do not line up with those of the table
 _THIS_PROCESS = secrets.token_hex(16)
 
 
@@ -22,23 +25,28 @@ def scope_of(executor: Executor, adapter: str | None) -> str | None:
     parts = [executor.identity(adapter).fingerprint, describe_cache(layout), *_key_bases(layout)]
     parts += _source_of_own_caches(layout)
     # The fingerprint only samples the weights. A file that is found unasked must not survive even a small edit.
-    sums = sorted(_checksum(weight) for weight in executor.network.parameters())
-    return "\n".join([*parts, " ".join(map(str, sums))])
+    weights = sorted(executor.network.named_parameters(), key=itemgetter(0))
+    return "\n".join([*parts, *(_checksum(weight) for _, weight in weights)])
 
 
-def _checksum(weight: Tensor) -> int:
-    """The sum of its bytes as 64-bit words, which takes no longer than one token does."""
-    data = weight.detach().reshape(-1).view(torch.uint8)
+def _checksum(tensor: Tensor) -> str:
+    """Lays its bytes out as a table of 64-bit words, and hashes the sums of the rows and of the columns.
+
+    That notices values that have changed or moved, at the speed of memory. Hashing every byte would take seconds.
+    """
+    data = tensor.detach().reshape(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
-    whole = len(data) - len(data) % 8
-    return int(data[:whole].view(torch.int64).sum() + data[whole:].sum())
+    whole = len(data) - len(data) % (8 * _COLUMNS)
+    table = data[:whole].view(torch.int64).view(-1, _COLUMNS)
+    parts = (table.sum(0), table.sum(1), data[whole:])
+    return hashlib.sha256(b"".join(part.cpu().numpy().tobytes() for part in parts)).hexdigest()
 
 
 def _key_bases(layout: Layout) -> list[str]:
     """Quantised keys mean nothing in another basis, and the basis depends on more than the weights."""
     bases = [driver.layer.key_basis for driver in layout.drivers]
-    return [str(_checksum(basis.for_keys)) for basis in bases if basis is not None]
+    return [_checksum(basis.for_keys) for basis in bases if basis is not None]
 
 
 def _source_of_own_caches(layout: Layout) -> list[str]:
