@@ -16,7 +16,7 @@ from litcache.generate.grammar import Schema
 from litcache.generate.job import Prompt
 from litcache.generate.options import AdapterNames, GenerationOptions
 from litcache.generate.prefix import PinnedPrefix
-from litcache.generate.prefix_options import PrefixOptions
+from litcache.generate.prefix_options import PrefixOptions, read_cache_dir
 from litcache.generate.sampling import LogitsProcessor
 from litcache.gpt import GPT
 from litcache.load_options import LoadOptions, Placement
@@ -96,8 +96,8 @@ class LLM:
                 only cache_bytes bounds them.
             revision: The branch, tag or commit of a model that is given by its Hugging Face id.
             adapters: LoRAs by name, each a folder or Hugging Face id. A call chooses one, in place of `adapter`.
-            cache_bytes: The budget for all that is kept warm for later prompts. Defaults to a quarter of the weights,
-                and at least 2 GiB.
+            cache_bytes: The bytes for all that is kept warm for later prompts, as in 2000000000. Defaults to a quarter
+                of the weights, and at least 2 GiB.
             cache_dir: A folder in which prompts stay computed, for any later process. What it holds is as private as
                 their text.
             cache_dir_bytes: The budget for that folder. Defaults to 10 GiB.
@@ -122,7 +122,7 @@ class LLM:
             prefixes=PrefixOptions(
                 prefix_reuse=prefix_reuse,
                 cache_bytes=cache_bytes,
-                cache_dir=None if cache_dir is None else as_path(cache_dir).absolute(),
+                cache_dir=read_cache_dir(cache_dir),
                 cache_dir_bytes=cache_dir_bytes,
             ),
             checkpoint_bytes=checkpoint_bytes,

@@ -11,6 +11,7 @@ from litcache.caches.select import CacheChoice, DTypeChoice
 from litcache.checkpoint.quantizing import BITS
 from litcache.drafters.base import MAX_DRAFT
 from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.files import as_path
 from litcache.generate.prefix_options import PrefixOptions
 from litcache.parallel.joining import count_devices
 from litcache.parallel.spread import STRATEGIES
@@ -55,6 +56,15 @@ class LoadOptions:
             raise LitCacheError(
                 f"adapters must be a dict from a name to a folder or Hugging Face id, such as {{'sql': 'out/sql'}}, "
                 f"not {repr(self.adapters)[:100]}."
+            )
+        if self.adapters and self.adapter is not None and not as_path(self.adapter).exists():
+            self._check_adapter_is_no_name(str(self.adapter), list(self.adapters))
+
+    def _check_adapter_is_no_name(self, adapter: str, names: list[str]) -> None:
+        if "/" not in adapter:  # so it is no Hugging Face id either
+            raise LitCacheError(
+                f"There is no adapter folder {adapter!r}. To use one of the named adapters, {', '.join(names)}, give "
+                "its name to the call that generates, or on the command line to --adapter."
             )
 
 

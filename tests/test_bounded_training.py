@@ -18,6 +18,7 @@ from tiny import assert_close
 
 from litcache import LLM, LitCacheError
 from litcache.attention import MultiHeadSelfAttention
+from litcache.caches.policies import WindowKVCache
 from litcache.cli import main
 from litcache.finetune import bounded, recomputing
 from litcache.finetune.examples import Example
@@ -264,6 +265,12 @@ def test_text_is_cut_into_pieces_of_four_budgets(folder, tmp_path, capsys):
     flags = ["--data", str(tmp_path / "text.txt"), "--kv_cache", "h2o", "--kv_budget", "100", "--dry_run"]
     assert main(["finetune", str(folder), *flags]) == 0
     assert len(json.loads(capsys.readouterr().out.splitlines()[0])["tokens"]) == 400
+
+
+def test_a_built_in_object_is_remembered_with_its_options(folder, tmp_path):
+    load(folder).finetune(ROWS, tmp_path / "out", kv_cache=WindowKVCache(BUDGET, pinned=6), **SHORT)
+    assert same_replies(load(tmp_path / "out"), load(tmp_path / "out", kv_cache="window(pinned=6)"))
+    assert not same_replies(load(tmp_path / "out"), load(tmp_path / "out", kv_cache="window"))
 
 
 def test_a_remembered_import_path_is_only_reported(folder, tmp_path, monkeypatch):

@@ -140,3 +140,9 @@ def test_a_window_keeps_the_system_prompt(talk, tmp_path):
 def test_a_system_prompt_that_does_not_fit_the_window_is_refused(folder, capsys):
     assert main(["chat", str(folder), "--kv_cache", "window", *WINDOW, "--sys_prompt", "x" * 40]) != 0
     assert "takes 56 tokens" in capsys.readouterr().err
+
+
+def test_saving_does_not_cost_a_bounded_chat_its_cache(talk, tmp_path):
+    lines = ["x" * 100, f"/save {tmp_path}/chat", "Hi", f"/load {tmp_path}/chat", "Hi"]
+    printed = "\n".join(talk(lines, "--kv_cache", "window", *WINDOW))
+    assert [int(cached) > 100 for _, cached in re.findall(STATISTICS, printed)] == [False, True, True]

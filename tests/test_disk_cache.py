@@ -72,6 +72,10 @@ def test_every_cache_takes_part(kind, options, tmp_path):
     assert warm.logprobs[0].logprob == pytest.approx(cold.logprobs[0].logprob, abs=0.02)
 
 
+def test_the_same_prompt_is_found_again_and_again(tmp_path):
+    assert [run_once("hybrid", tmp_path, DOCUMENT[:250]).cached_tokens for _ in range(4)] == [0, 234, 234, 234]
+
+
 def test_fixed_storage_takes_part(tmp_path):
     llm = tiny.llm("hybrid", cache_dir=tmp_path, batch_size=1)
     llm.distribute("cpu", fixed_kv_cache_size=700)

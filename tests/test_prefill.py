@@ -1,6 +1,7 @@
 """Prefixes that are read once, pinned, and perhaps compressed."""
 
 import json
+import sys
 
 import pytest
 import tiny
@@ -92,6 +93,21 @@ def test_a_hybrid_reads_a_prefix_only_once(computed):  # noqa: F811
     assert sum(computed) == 300 + 64
 
 
+def test_the_later_of_an_exact_and_a_compressed_pin_serves():
+    llm = tiny.llm("dense")
+
+    def compressed_tokens():
+        return llm.complete([*IDS, 1], **GREEDY).compressed_tokens
+
+    llm.prefill(IDS)
+    llm.prefill(IDS[:200], compress="keydiff")
+    assert compressed_tokens() == 200
+    exact = llm.prefill(IDS)
+    assert compressed_tokens() == 0
+    exact.release()
+    assert compressed_tokens() == 200
+
+
 def test_a_prefix_goes_with_the_caches():
     llm = tiny.llm("dense")
     prefix = llm.prefill(IDS)
@@ -149,6 +165,18 @@ def test_the_command_compresses_the_file_and_keeps_it(ask, folder, tmp_path):
     assert "is compressed" in ask("--prompt_cache", cache)[1] and cache.read_bytes() == saved
     assert "compressed" in ask("--keep", 0.6, "--prompt_cache", cache)[1] and len(cache.read_bytes()) > len(saved)
     assert ask(*flags, question=None)[0]["cached_tokens"] > len(TEXT) - 3
+
+
+def test_an_edited_compressor_does_not_get_its_old_file(ask, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    lines = ["from litcache.kvcache import Compressor", "class Mine(Compressor):"]
+    compressed = []
+    for sign in ("", "", "-"):
+        (tmp_path / "changed.py").write_text("\n".join([*lines, f"    def score(self, x): return {sign}x.positions"]))
+        monkeypatch.delitem(sys.modules, "changed", raising=False)
+        _, err = ask("--compress", "changed.Mine", "--prompt_cache", tmp_path / "cache")
+        compressed.append(("read and compressed" in err, "in place of" in err))
+    assert compressed == [(True, False), (False, False), (True, True)]
 
 
 def test_the_command_needs_a_text_to_compress(folder, capsys):

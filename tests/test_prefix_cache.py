@@ -133,7 +133,9 @@ def test_a_reply_says_why_reuse_stopped():
     ("options", "message"),
     [
         ({"cache_bytes": -1}, "cache_bytes must be"),
-        ({"cache_dir_bytes": 1000}, "Give cache_dir too"),
+        ({"cache_dir_bytes": 10**9}, "Give cache_dir too"),
+        ({"cache_dir": "unused", "cache_dir_bytes": 10}, "counts bytes"),
+        ({"cache_dir": ""}, "cache_dir is empty"),
         ({"cache_dir": "unused", "prefix_reuse": False}, "prefix_reuse is off"),
         ({"cache_dir": __file__}, "Give another cache_dir"),
     ],

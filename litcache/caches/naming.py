@@ -3,6 +3,7 @@
 import ast
 import pkgutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from litcache.errors import CacheError, first_line, suggestion
@@ -46,6 +47,8 @@ def without_argument(option: str, text: str, unwanted: str) -> str:
 
 
 def _import(option: str, path: str, built_in: Mapping[str, Any]) -> Any:
+    if path.endswith(".py"):
+        raise CacheError(f"{option} takes a class, not a file. Write it as {Path(path).stem}.ClassName.")
     if "." not in path and ":" not in path:
         raise CacheError(
             f"{option} {path!r} is neither one of {', '.join(built_in)} nor an import path such as "

@@ -164,7 +164,8 @@ def load(pool: Pool, key: SequenceKey, path: Path, model: ModelIdentity, ranks: 
         _change_basis(pool.layout, tensors, contents, path)
     except (SafetensorError, OSError, LookupError, ValueError, TypeError, RecursionError) as error:
         raise CacheError(
-            f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Delete it, or use another path."
+            f"{path} is cut off, damaged, or not a saved cache ({first_line(error)}). Use another path, or delete it "
+            "if it was a cache."
         ) from error
 
     if contents.compressed and (pool.fixed or ranks.count > 1):

@@ -96,6 +96,8 @@ def _instantiate(choice: Any, budget: int | None) -> Any:
     arguments: dict[str, Any] = {}
     if isinstance(choice, str):
         choice, arguments = look_up("kv_cache", choice, _BUILT_IN)
+    if isinstance(choice, type) and hasattr(choice, "score") and not issubclass(choice, KVCache):
+        raise CacheError(f"{choice.__name__} is not a KVCache. Give a Compressor as compress, not as kv_cache.")
     if budget is not None and not takes_budget(choice):
         raise CacheError(
             "kv_budget needs a kv_cache that takes one: window, h2o, snapkv, or a class with a budget argument. "

@@ -155,12 +155,12 @@ class Chat:
         if not name:
             raise LitCacheError("Name the file: /save FILE")
         self._require_turn("save")
-        # The cache may still hold a turn that was undone. This makes one of the conversation as it stands.
-        prefill = replace(self._options, max_new_tokens=1)
+        # The cache may still hold a turn that was undone. This makes one of all that the next turn will begin with.
         try:
-            self._session.complete(self._messages, prefill)
+            ids = self._session.prefix_ids(self._messages, self._options)
         except PromptTooLongError:  # it has filled the context, so the last reply is left out of the cache
-            self._session.complete(self._messages[:-1], prefill)
+            ids = self._session.prefix_ids(self._messages[:-1], self._options)
+        self._session.complete(ids, GenerationOptions(max_new_tokens=1, temperature=0, adapter=self._options.adapter))
         self._session.save_cache(_typed_path(name), json.dumps(self._messages).encode())
         shared.report(f"Saved {len(self._messages)} messages to {name}.")
 

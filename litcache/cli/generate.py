@@ -110,8 +110,10 @@ def main(argv: Sequence[str]) -> None:
         return
     document = prompt.document if isinstance(prompt, Question) else str(prompt)
     is_new = compression.apply(session, job, document, cache.loaded if cache else None)
+    if cache is None and command.values["cache_dir"] is not None:
+        shared.report("litcache: --cache_dir keeps no compressed text. To compress only once, add --prompt_cache FILE.")
     if cache is not None and is_new:
-        cache.save()  # before the question, which would only add to its size
+        cache.save_compressed()  # before the question, which would only add to its size
     _reply(session, job, io.json)
 
 

@@ -103,6 +103,11 @@ class PromptCache:
         if self._may_write:
             self._session.save_cache(self._path)
 
+    def save_compressed(self) -> None:
+        self.save()
+        if self._may_write and self.loaded is not None:
+            shared.report(f"litcache: {self._path} now holds this compression, in place of what it had.")
+
     def _keep_if_worth_more(self, loaded: LoadedCache, job: Job) -> None:
         length = len(loaded.tokens)
         if loaded.adapter != job.options.adapter:

@@ -114,6 +114,8 @@ def statistics(reply: Completion, drafting: bool) -> str:
 
 
 def _reuse(reply: Completion) -> str:
+    if reply.compressed_tokens:
+        return f"{reply.cached_tokens} cached, {reply.compressed_tokens} of them lossy"
     if reply.missed_tokens < _NOTABLE_MISS:
         return f"{reply.cached_tokens} cached"
     return f"{reply.cached_tokens} cached, {reply.missed_tokens} computed again: {reply.miss_reason.replace('_', ' ')}"

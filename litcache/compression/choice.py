@@ -3,6 +3,7 @@
 from typing import Any
 
 from litcache.caches.naming import look_up
+from litcache.caches.sources import sources_of
 from litcache.compression.base import Compressor
 from litcache.compression.methods import BestCompressor, ExpectedAttention, KeyDiff, KVzip, SnapKV
 from litcache.errors import CacheError, first_line
@@ -43,4 +44,4 @@ def describe(compressor: Compressor, keep: object) -> str:
         for name, value in sorted(settings.items())
         if not name.startswith("_") and isinstance(value, bool | int | float | str | list | tuple | dict)
     ]
-    return f"{type(compressor).__name__}({', '.join(listed)})"
+    return " ".join([f"{type(compressor).__name__}({', '.join(listed)})", *sources_of([type(compressor)])])

@@ -56,6 +56,7 @@ class BoundedFolder:
         self._pending: dict[str, _Pending] = {}
         self._changed = threading.Condition()
         self._writer: threading.Thread | None = None
+        self._writers: list[threading.Thread] = []  # that one, and any that have not quite ended
         self._has_warned = False
         make_private(path)
 
@@ -99,10 +100,17 @@ class BoundedFolder:
         with self._changed:
             self._pending[name] = _Pending(tensors, used_at, sum(tensor.nbytes for tensor in tensors.values()))
             self._start_writer()
-        self.wait(_MAX_PENDING_BYTES)
+        self._wait(_MAX_PENDING_BYTES)
 
-    def wait(self, pending_bytes: int = -1) -> None:
-        """Returns once at most so many bytes are left to write; by default, once all files are on disk."""
+    def flush(self) -> None:
+        """Returns once all files are on disk and the writer has ended, or Python could abort while it exits."""
+        self._wait(pending_bytes=-1)
+        for writer in self._writers:
+            if writer is not threading.current_thread() and writer.is_alive():
+                writer.join()
+
+    def _wait(self, pending_bytes: int) -> None:
+        """Returns once at most so many bytes are left to write."""
 
         def is_far_enough() -> bool:
             return not self._pending or sum(each.nbytes for each in self._pending.values()) <= pending_bytes
@@ -122,7 +130,8 @@ class BoundedFolder:
     def _start_writer(self) -> None:
         if self._writer is None or not self._writer.is_alive():
             self._writer = threading.Thread(target=self._write_pending, name="litcache-disk", daemon=False)
-            with suppress(RuntimeError):  # Python is exiting, so `wait` will do the writing
+            self._writers = [*(writer for writer in self._writers if writer.is_alive()), self._writer]
+            with suppress(RuntimeError):  # Python is exiting, so `flush` will do the writing
                 self._writer.start()
 
     def _write_pending(self) -> None:

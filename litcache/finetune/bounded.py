@@ -66,12 +66,11 @@ class TrainingCache:
         """A cache that was given as an object is remembered by its name or import path, with its options."""
         if self.budget is None:
             return None
-        name = self._options.kv_cache
-        if isinstance(name, str):
-            name = without_argument("kv_cache", name, "budget")  # or no kv_budget could override it
-        else:
-            name = as_option(self.policies[0])
-        return RememberedCache(name, self.budget)
+        choice = self._options.kv_cache
+        if not isinstance(choice, str):
+            return RememberedCache(as_option(self.policies[0]), self.budget)
+        # With a budget in its brackets, no kv_budget could override it.
+        return RememberedCache(without_argument("kv_cache", choice, "budget"), self.budget)
 
     def layout(self, model: GPT) -> Layout:
         """The slots of this model, on the device where it now is."""

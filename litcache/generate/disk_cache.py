@@ -199,16 +199,17 @@ class DiskCache:
         It takes the lock itself. The garbage collector may call it in any thread, even one that the lock's holder is
         waiting for, so it does not wait for ever.
         """
-        if self._unsaved and self._executor.lock.acquire(timeout=_LOCK_SECONDS):
+        has_work = bool(self._unsaved) or self._timer is not None
+        if has_work and self._executor.lock.acquire(timeout=_LOCK_SECONDS):
             try:
+                if self._timer is not None:
+                    self._timer.cancel()
+                    self._timer = None
                 with without_autograd():
                     self.save_idle(seconds=0)
             finally:
                 self._executor.lock.release()
-        if (timer := self._timer) is not None:
-            timer.cancel()
-            self._timer = None
-        self._folder.wait()
+        self._folder.flush()
 
     def _resume_points(self, sequence: CachedSequence, history: History) -> dict[int, str]:
         """The few lengths whose states are worth their size, ascending, each with its kind of file."""
@@ -237,9 +238,14 @@ class DiskCache:
             self._timer.start()
 
     def _on_timer(self) -> None:
-        with self._executor.lock, without_autograd():
-            self._timer = None
-            self.save_idle()
+        with self._executor.lock:
+            if self._timer is not threading.current_thread():  # it was cancelled while it waited for the lock
+                return
+            try:
+                with without_autograd():
+                    self.save_idle()
+            finally:
+                self._timer = None  # only now, so that `close` waits for this
             self._set_timer()
 
     def _scope(self, adapter: str | None) -> str | None:

@@ -43,6 +43,8 @@ def beginning_of(
 ) -> list[int]:
     """The ids that later prompts begin with, if they carry on from this one. Ids are taken as they are."""
     prompt = _as_list(prompt)
+    if prompt == "" and options.sys_prompt:
+        raise LitCacheError('To prefill only a system prompt, give [{"role": "system", "content": ...}].')
     if not is_single(prompt):
         raise LitCacheError("prefill takes one prompt, not a batch. Call it for each.")
     job = Job(prompt, options, assets_of, vocab_size, max_seq_length)  # checks it as any prompt

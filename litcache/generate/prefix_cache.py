@@ -36,6 +36,7 @@ class CachedSequence:
     last_used: int = 0
     request: ScheduledRequest | None = None
     is_pinned: bool = False  # then it is only ever forked, and never evicted
+    overrides: frozenset[Compression] = frozenset()  # earlier compressions of what it has pinned exactly
 
     @property
     def is_idle(self) -> bool:
@@ -108,8 +109,19 @@ class PrefixCache:
     def _compressions(self, adapter: str | None) -> list[Compression]:
         """Those that new prompts may use, in order of preference."""
         held = {lineage.compression for lineage in self._trees if lineage.adapter == adapter}
-        usable = [compression for compression in held - self._unpinned if compression is not None]
+        usable = {compression for compression in held - self._unpinned if compression is not None}
+        if usable:
+            usable.difference_update(*(sequence.overrides for sequence in self.sequences.values()))
         return sorted(usable, key=attrgetter("length", "number"), reverse=True)
+
+    def compressions_within(self, tokens: list[int], adapter: str | None) -> frozenset[Compression]:
+        """Those whose whole text these tokens begin with."""
+        found = set()
+        for lineage, tree in self._trees.items():
+            compression = lineage.compression
+            if lineage.adapter == adapter and compression and tree.longest_common(tokens) >= compression.length:
+                found.add(compression)
+        return frozenset(found)
 
     def _match_within(self, lineage: Lineage, tokens: list[int], view: PoolView) -> Match:
         best = Match()
@@ -163,6 +175,8 @@ class PrefixCache:
             sequence = self._vacancy(view, capacity, spare=source)
         view.reuse((source or sequence).key, sequence.key, match.reusable)
         self.keep(sequence, view[sequence.key]._replace(tokens=request.tokens, adapter=request.adapter))
+        if sequence.lineage.compression is not None:
+            request.compressed_tokens = sequence.lineage.compression.length
         sequence.prompt_length = request.prompt_length
         sequence.reused_length = match.reusable
         sequence.request = request

@@ -100,6 +100,8 @@ class PrefixKeeper:
             raise
         pool.sequences[pinned.key].is_pinned = True
         self._adopt(pinned)
+        if compressor is None:
+            pinned.overrides = self.cache.compressions_within(tokens, adapter)
         self._note_warm(pinned)
         self._evict()
         return pinned.key
@@ -166,8 +168,7 @@ class PrefixKeeper:
             sequence = self.cache.new_sequence()
             if self._disk.restore(found, sequence.key, tokens, adapter, match.closest):
                 self._adopt(sequence)
-                if found.branch_point == found.length:
-                    self.executor.pool.checkpoint(sequence.key)
+                self.executor.pool.checkpoint(sequence.key)  # a length that served once may well serve again
                 return found
         return None
 

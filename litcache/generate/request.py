@@ -30,6 +30,7 @@ class Completion:
         miss_reason: Why reuse stopped at `cached_tokens`: "new_text", "evicted", "no_checkpoint", "other_adapter" or
             "reuse_off".
         missed_tokens: How many further tokens had been computed before, and were computed again for that reason.
+        compressed_tokens: How many of the cached tokens were compressed. If any were, the reply is approximate.
     """
 
     text: str
@@ -44,6 +45,7 @@ class Completion:
     backend: str
     miss_reason: MissReason = "new_text"
     missed_tokens: int = 0
+    compressed_tokens: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -114,4 +116,5 @@ class Request(ScheduledRequest):
             backend=self.backend,
             miss_reason=self.miss.reason,
             missed_tokens=self.miss.tokens,
+            compressed_tokens=self.compressed_tokens,
         )

@@ -22,6 +22,7 @@ class ScheduledRequest:
     key: str | None = None  # of its sequence in the pool, while it has one
     checkpoint_at: set[int] = field(default_factory=set)  # lengths at which its steps end, for later prompts to reuse
     cached_tokens: int | None = None
+    compressed_tokens: int = 0
     miss: Miss = Miss()  # noqa: RUF009  (immutable)
     has_searched_disk: bool = False
     disk_branch_point: int = 0  # where it parts from a text on disk, if that is known

@@ -137,7 +137,10 @@ class ScoredSequence:
 
     def _checked(self, method: str, given: object, shape: torch.Size, used: Tensor, finite: bool = False) -> Tensor:
         if not isinstance(given, Tensor) or given.shape != shape:
-            raise CacheError(f"{self._name}.{method} must return a tensor of {list(shape)}.")
+            found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
+            raise CacheError(
+                f"{self._name}.{method} must return a tensor of {list(shape)}, by KV head and entry, not {found}."
+            )
         result = given.to(used.device, torch.float32)
         if result[used].isnan().any() or (finite and result[used].isinf().any()):
             raise CacheError(f"{self._name}.{method} gave values that are not numbers, so nothing was compressed.")
@@ -170,6 +173,8 @@ class ScoredSequence:
     def _observe_probe(self, probe: Probe) -> Observations:
         if not isinstance(probe, Probe):
             raise CacheError(f"{self._name}.probes must give Probe objects, not {str(probe)[:60]}.")
+        if probe.span is not None and not isinstance(probe.span, range):
+            raise CacheError(f"A probe's span must be a range of positions, such as range(10), not {probe.span!r}.")
         tokens = token_list(probe.tokens, self._executor.vocab_size, f"A probe of {self._name}")
         if len(tokens) > (room := self._context().room):
             raise CacheError(f"A probe of {self._name} has {len(tokens)} tokens, but there is room for only {room}.")

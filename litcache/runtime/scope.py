@@ -1,9 +1,6 @@
 """All that decides what a sequence's caches hold, beside its tokens. The disk cache is keyed by it."""
 
 import hashlib
-import inspect
-import secrets
-import sys
 from operator import itemgetter
 
 import torch
@@ -11,10 +8,10 @@ from torch import Tensor
 
 from litcache.caches.layout import Layout
 from litcache.caches.saved import describe_cache
+from litcache.caches.sources import sources_of
 from litcache.runtime.executor import Executor
 
 _COLUMNS = 2039  # a prime, so that the rows of a weight do not line up with those of the table
-_THIS_PROCESS = secrets.token_hex(16)
 
 
 def scope_of(executor: Executor, adapter: str | None) -> str | None:
@@ -23,7 +20,7 @@ def scope_of(executor: Executor, adapter: str | None) -> str | None:
         return None
     layout = executor.pool.layout
     parts = [executor.identity(adapter).fingerprint, describe_cache(layout), *_key_bases(layout)]
-    parts += _source_of_own_caches(layout)
+    parts += sources_of(type(driver.strategy) for driver in layout.drivers)
     # The fingerprint only samples the weights. A file that is found unasked must not survive even a small edit.
     weights = sorted(executor.network.named_parameters(), key=itemgetter(0))
     return "\n".join([*parts, *(_checksum(weight) for _, weight in weights)])
@@ -47,17 +44,3 @@ def _key_bases(layout: Layout) -> list[str]:
     """Quantised keys mean nothing in another basis, and the basis depends on more than the weights."""
     bases = [driver.layer.key_basis for driver in layout.drivers]
     return [_checksum(basis.for_keys) for basis in bases if basis is not None]
-
-
-def _source_of_own_caches(layout: Layout) -> list[str]:
-    """The modules that define a user's strategies, so that editing one starts afresh."""
-    classes = {each for driver in layout.drivers for each in type(driver.strategy).__mro__}
-    names = {each.__module__ for each in classes} - {"abc", "builtins"}
-    return [_source_of(name) for name in sorted(names) if not name.startswith("litcache.")]
-
-
-def _source_of(module: str) -> str:
-    try:
-        return inspect.getsource(sys.modules[module])
-    except (KeyError, OSError, TypeError):  # as in a notebook
-        return _THIS_PROCESS
