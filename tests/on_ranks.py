@@ -38,7 +38,19 @@ def exercise(llm):
 
 
 def check_logits(strategy):
-    for name in ("dense", "hybrid", "gdn2", "experts", "routed", "olmo", "neox", "lora", "dora", "adapter_v2"):
+    for name in (
+        "dense",
+        "hybrid",
+        "gdn2",
+        "experts",
+        "routed",
+        "capped",
+        "olmo",
+        "neox",
+        "lora",
+        "dora",
+        "adapter_v2",
+    ):
         one, many = pair(name, strategy, backend="torch" if name == "gdn2" else "auto")
         assert_close(exercise(many), exercise(one))
     assert_close(tiny.uncached(many.model, IDS), tiny.uncached(one.model, IDS))
@@ -51,6 +63,9 @@ def check_families():
                 pair(folder, "tensor_parallel")
         else:
             one, many = pair(folder, "tensor_parallel")
+            assert_close(exercise(many), exercise(one))
+        if folder.name in ("gemma4_text", "gpt_oss"):  # for their shared caches and their sinks
+            one, many = pair(folder, "sequential")
             assert_close(exercise(many), exercise(one))
 
 

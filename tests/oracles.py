@@ -50,6 +50,14 @@ OLMO_ROPE = {
     "full_attention": {"rope_type": "yarn", "factor": 8.0, "rope_theta": 9000.0, "attention_factor": 1.2, **ORIGINAL},
     "sliding_attention": {"rope_type": "default", "rope_theta": 5e5},
 }
+GEMMA4 = GROUPED | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 7,
+    "global_head_dim": 24,
+    "vocab_size_per_layer_input": tiny.VOCAB,
+    "final_logit_softcapping": 3.0,
+}
 
 # One line for each family, and for each variant of one: transformers' config class, and its settings.
 FAMILIES = {
@@ -72,6 +80,36 @@ FAMILIES = {
         "Gemma3Text",
         GROUPED
         | {"sliding_window": 7, "sliding_window_pattern": 3, "query_pre_attn_scalar": 9, "rope_parameters": GEMMA_ROPE},
+    ),
+    "gemma2": (
+        "Gemma2",
+        GROUPED
+        | {
+            "sliding_window": 7,
+            "query_pre_attn_scalar": 9,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma4_text": (
+        "Gemma4Text",
+        GEMMA4
+        | {
+            "num_key_value_heads": 1,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 6,
+        },
+    ),
+    "gemma4_text-moe": (
+        "Gemma4Text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 20},
+    ),
+    "gpt_oss": (
+        "GptOss",
+        GROUPED | {"sliding_window": 7, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
     ),
     "phi3": ("Phi3", SIZES | {"num_key_value_heads": 2, "sliding_window": 7}),
     "phi3-longrope": ("Phi3", SIZES | {"hidden_size": 64} | LONGROPE | ORIGINAL),
@@ -130,6 +168,8 @@ def randomized(config):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, 0.2, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2, generator=generator)
     return tiny.randomize(model)
 
 

@@ -40,6 +40,7 @@ def test_ranks_equal_one_process(devices, tmp_path):
         "dense": tiny.config("dense", n_layer=5, attn_bias=True, attn_proj_bias=True, mlp_bias=True),
         "hybrid": tiny.config("hybrid", attn_bias=True),
         "gdn2": tiny.config("windowed_hybrid", layer_types=["gdn2", "sliding_attention", "kda", "attention"]),
+        "capped": tiny.config("dense", n_query_groups=1, attention_sinks=True, attention_logit_softcapping=2.0),
         "routed": tiny.config("dense", **tiny.ROUTED, mlp_bias=True),
     }
     for name, config in configs.items():
@@ -48,7 +49,7 @@ def test_ranks_equal_one_process(devices, tmp_path):
         llm.save(tmp_path / name)
     for name, family in {"experts": "qwen3_next", "olmo": "olmo_hybrid", "neox": "gpt_neox"}.items():
         oracles.make(family).save_pretrained(tmp_path / name)
-    for family in oracles.one_of_each_family() if devices == 2 else ():
+    for family in [*oracles.one_of_each_family(), "gemma4_text-moe"] if devices == 2 else ():
         oracles.make(family).save_pretrained(tmp_path / "families" / family)
         (tmp_path / "families" / family / "refusal").write_text(
             oracles.REFUSED.get(family, {}).get("tensor_parallel", "")

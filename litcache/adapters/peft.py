@@ -89,6 +89,7 @@ class LoRA(Adapter):
             alphas[name_in_base] = _whole_if_close(pair.scale * len(pair.down))
         rank = next(iter(ranks.values()))
         alpha = next(iter(alphas.values()))
+        short_names = [] if base.multimodal_class else self._short_names()  # a vision tower has a q_proj too
         settings = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -96,7 +97,7 @@ class LoRA(Adapter):
             "r": rank,
             "lora_alpha": alpha,
             "lora_dropout": self._dropout,
-            "target_modules": self._short_names() or list(ranks),
+            "target_modules": short_names or list(ranks),
             "rank_pattern": {name: value for name, value in ranks.items() if value != rank},
             "alpha_pattern": {name: value for name, value in alphas.items() if value != alpha},
             "fan_in_fan_out": any(pair.target.transposed for pair in self.pairs.values()),

@@ -38,8 +38,7 @@ class Prefix(Float32Module):
         """Adds to `y`, the result of `owner`'s attention. `y` and `query` are [batch, tokens, heads, size]."""
 
         def project() -> tuple[Tensor, Tensor, Tensor]:
-            projected = owner.qkv(self.adapter_wte.to(y.dtype)[None])
-            _, keys, values = owner.split_heads(*projected.split(owner.widths, dim=-1))
+            _, keys, values = owner.split_heads(*owner.project(self.adapter_wte.to(y.dtype)[None]))
             gates = self.gating_factor.flatten().repeat_interleave(y.size(-1))
             return keys.transpose(1, 2), values.transpose(1, 2), gates
 

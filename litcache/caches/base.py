@@ -51,6 +51,7 @@ class LayerSpec:
     movable_keys: bool = False  # whether a stored key can be moved to another position
     rope: RopeSpec | None = field(default=None, compare=False, repr=False)
     output_weight: Weight | None = field(default=None, compare=False, repr=False)  # projects the attention's output
+    is_shared: bool = False  # whether later blocks attend to it too
     softcap: float | None = None  # see `AttentionOptions`
     sinks: Tensor | None = field(default=None, compare=False, repr=False)  # the mixer's parameter itself
     shard: HeadShard | None = field(default=None, compare=False, repr=False)  # if other ranks have the other heads

@@ -13,6 +13,7 @@ from litcache.ops.tiles import whole_tiles
 # A ring's slack beyond its window is the most tokens that it can take at once, or take back.
 _MIN_SLACK = 16
 _MAX_SLACK = 128
+_SHARED_SLACK = 512  # later blocks need all of a step's windows at once, so less would shorten every step
 
 
 class DenseKVCache(KVCache):
@@ -23,12 +24,16 @@ class DenseKVCache(KVCache):
         if not layer.window:
             return {name: AppendOnly(tensor, dim=1) for name, tensor in allocate_tail(layer, capacity).items()}
         slack = min(max(layer.window // 8, _MIN_SLACK), _MAX_SLACK)
-        ring = whole_tiles(layer.window + slack)
+        ring = whole_tiles(layer.window + (_SHARED_SLACK if layer.is_shared else slack))
         tail = allocate_tail(layer, min(capacity, ring))
         return {name: Ring(tensor, layer.window, ring) for name, tensor in tail.items()}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor) -> Tensor:
         return in_stored_basis(ops.REFERENCE, state.layer, q, k, v, Store(state).attend)
+
+    def attend_again(self, q: Tensor, state: State, positions: Tensor) -> Tensor:
+        """Attends with a later block's queries, for the tokens that `attend` has just stored."""
+        return queries_in_stored_basis(ops.REFERENCE, state.layer, q, Store(state).attend_again)
 
 
 def in_stored_basis(
@@ -44,3 +49,10 @@ def in_stored_basis(
     k = stored_keys(operators, layer, k)
     v = change_basis(operators, layer, Side.VALUES, v)
     return change_basis(operators, layer, Side.VALUES, attend(q, k, v))
+
+
+def queries_in_stored_basis(
+    operators: ops.Operators, layer: LayerSpec, q: Tensor, attend: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The same for an `attend` that stores nothing."""
+    return change_basis(operators, layer, Side.VALUES, attend(stored_queries(operators, layer, q)))

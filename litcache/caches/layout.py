@@ -1,5 +1,6 @@
 """A model's cache slots, and what their tensors imply for every sequence."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class Layout:
         own_slots = [slot for slot, layer in enumerate(layers) if layer.device == device]
         self.evicting_slots = [slot for slot in own_slots if self.drivers[slot].evicts]
         self.limited_slots = [slot for slot in own_slots if self.drivers[slot].evicts or self.drivers[slot].ring]
+        self._shared = [driver for driver in self.drivers if driver.layer.is_shared]
         self._rings = {(driver.ring.window, driver.ring.capacity) for driver in self.drivers if driver.ring}
 
     def slot_of(self, layer: LayerSpec) -> int:
@@ -57,6 +59,14 @@ class Layout:
         if (layer.index, layer.part) not in self._slots:
             raise CacheError(f"Block {layer.index} has no cache. Call set_kv_caches again.")
         return self._slots[layer.index, layer.part]
+
+    def longest_span(self, past: int) -> float:
+        """The most tokens after `past` that one pass may take.
+
+        Other slots cut a span into pieces as they need. One that later blocks read must hold all that any of its
+        tokens sees, so the pass itself ends where that slot would evict or overwrite.
+        """
+        return min((driver.room(past) for driver in self._shared), default=math.inf)
 
     def min_rewind_length(self, length: int) -> int:
         """The shortest length whose windows are still whole in every ring, once `length` tokens have been written."""

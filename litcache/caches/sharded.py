@@ -7,7 +7,7 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import LayerSpec, Marks, State
-from litcache.caches.dense import DenseKVCache, in_stored_basis
+from litcache.caches.dense import DenseKVCache, in_stored_basis, queries_in_stored_basis
 from litcache.caches.tail import Side, Tail
 from litcache.collectives import PeerGroup
 from litcache.ops.attention import attention_weights, share_beside_sinks
@@ -34,15 +34,22 @@ class ShardedKVCache(DenseKVCache):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor) -> Tensor:
         def attend_as_stored(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self._append(k, v, state)
-            results = self.peers.stacked(self._attend_for_all(q, state, positions))[:, self.peers.index]
-            outputs = results[..., :-1]
-            log_sums = results[..., -1:]
-            merged = (log_sums.softmax(0) * outputs).sum(0)
-            if state.layer.sinks is not None:
-                merged = merged * share_beside_sinks(log_sums.logsumexp(0), state.layer.sinks[:, None])
-            return merged.to(q.dtype)
+            return self._merged(q, state, positions)
 
         return in_stored_basis(ops.REFERENCE, state.layer, q, k, v, attend_as_stored)
+
+    def attend_again(self, q: Tensor, state: State, positions: Tensor) -> Tensor:
+        return queries_in_stored_basis(ops.REFERENCE, state.layer, q, lambda q: self._merged(q, state, positions))
+
+    def _merged(self, q: Tensor, state: State, positions: Tensor) -> Tensor:
+        """The output for this rank's queries, over the entries of all peers."""
+        results = self.peers.stacked(self._attend_for_all(q, state, positions))[:, self.peers.index]
+        outputs = results[..., :-1]
+        log_sums = results[..., -1:]
+        merged = (log_sums.softmax(0) * outputs).sum(0)
+        if state.layer.sinks is not None:
+            merged = merged * share_beside_sinks(log_sums.logsumexp(0), state.layer.sinks[:, None])
+        return merged.to(q.dtype)
 
     def _append(self, k: Tensor, v: Tensor, state: State) -> None:
         own_rows = slice((self.peers.index - state.length) % self.peers.count, None, self.peers.count)

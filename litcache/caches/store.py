@@ -53,7 +53,14 @@ class Store:
             raise CacheError("A bounded cache evicts only as a block's own strategy. Subclass it, rather than call it.")
         self.tail.encode(Side.KEYS, start, k.transpose(0, 1))
         self.tail.encode(Side.VALUES, start, v.transpose(0, 1))
+        return self.attend_again(q)
 
+    def attend_again(self, q: Tensor) -> Tensor:
+        """Attends for a step whose tokens have been appended."""
+        layer = self._state.layer
+        start = self.tail_entries(self._state.length)
+        end = start + len(q)
+        oldest = oldest_visible(layer.window, start)
         queries = q.transpose(0, 1)[None]
         keys = self.decode(Side.KEYS, oldest, end)[None]
         values = self.decode(Side.VALUES, oldest, end)[None]

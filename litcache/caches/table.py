@@ -9,6 +9,7 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import LayerSpec
+from litcache.caches.drivers.dense import DenseDriver
 from litcache.caches.inputs import Inputs
 from litcache.caches.layout import Layout
 from litcache.caches.span import Span, attend_in_pieces
@@ -91,6 +92,28 @@ class SequenceTable:
             return attend_in_pieces(driver, slot, self.spans, hollow.with_tensors(tensors), self.positions)
 
         return operators.call(in_python, inputs.per_token(), (self.size, *driver.output_shape))
+
+    def attend_again(self, q: Tensor, layer: LayerSpec) -> Tensor:
+        """Attends with a later block's queries to a shared slot, which `attend` has given this step in one piece."""
+        slot = self._layout.slot_of(layer)
+        driver = self._layout.drivers[slot]
+        assert isinstance(driver, DenseDriver) and slot not in self.overflowing_slots
+        if q.shape != (self.size, driver.layer.query_heads, driver.layer.key_size):
+            raise CacheError(f"These queries, {list(q.shape)}, do not fit the cache of block {layer.index}.")
+        operators = ops.current()
+        if driver.uses_kernels(operators, self.size):
+            return driver.run_kernels_again(operators, q, self.rows, slot)
+
+        def in_python(q: Tensor) -> Tensor:
+            counts = [len(span.tokens) for span in self.spans]
+            outputs = []
+            for span, own, positions in zip(self.spans, q.split(counts), self.positions.split(counts), strict=True):
+                state = span.storage.states[slot]
+                state.length = span.past
+                outputs.append(driver.strategy.attend_again(own, state, positions))
+            return torch.cat(outputs)
+
+        return operators.call(in_python, [q], (self.size, *driver.output_shape))
 
     def _fill(self, spans: Sequence[Span]) -> None:
         self.spans = spans

@@ -57,6 +57,7 @@ class Family:
         finish: Adds to a config.json that is being written.
         renames: Patterns and replacements that turn the tensor names of other files into the layout's.
         skipped: A pattern for the tensors that are no part of the language model.
+        also_skipped: Gives more such patterns, which depend on the config.
     """
 
     model_type: str
@@ -71,6 +72,7 @@ class Family:
     finish: Callable[[ConfigJson], ConfigJson] = dict
     renames: Sequence[tuple[str, str]] = ()
     skipped: str = r"rotary_emb\.inv_freq$"
+    also_skipped: Callable[[Config], Sequence[str]] = lambda config: ()
 
     def canonical_name(self, name: str) -> str | None:
         """The layout's name for a tensor of a file, or None if the tensor is to be skipped."""
@@ -108,7 +110,7 @@ class Family:
         return dict(self.finish(raw))
 
     def _refuse_unsupported(self, raw: ConfigJson) -> None:
-        neutral = dict(_NEUTRAL)
+        neutral = {key: values for key, values in _NEUTRAL.items() if key not in self.settings}
         neutral["attn_output_gate"] = (self.fixed.get("attn_output_gate", False),)
         if "sliding_window" not in self.settings:
             neutral["sliding_window"] = ()

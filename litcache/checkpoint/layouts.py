@@ -43,10 +43,14 @@ def blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, str]]:
 
 
 def llama_attention(table: WeightTable, config: Config, source: str, target: str) -> None:
+    block_idx = int(target.split(".")[2])  # as in transformer.h.0.
     source += "self_attn."
     target += "attn."
-    widths = attention_widths(config)
-    table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", widths)
+    kv_heads, head_size = config.attention_sizes(block_idx)
+    widths = [config.n_head * head_size, kv_heads * head_size, kv_heads * head_size]
+    parts = "qk" if config.has_values_from_keys(block_idx) else "qkv"
+    table.stacked([f"{source}{part}_proj" for part in parts], target + "qkv", widths[: len(parts)])
+    table.module(source + "q_proj", target + "query")  # in a block that reads another's cache
     if config.attn_output_gate:  # q_proj then has, for each head, its query and then its gate
         halves = [RowRun(target + name, 0, widths[0]) for name in ("qkv", "gate")]
         table.module(source + "q_proj", interleaved(halves, config.n_head))
@@ -73,14 +77,40 @@ def gated_experts(
     hidden = config.moe_intermediate_size
     width = config.moe_latent_size or config.n_embd
     if source + "gate_up_proj" in table.found:
-        halves = [RowRun(target + name, 0, count * hidden) for name in ("fc_1", "fc_2")]
-        table.tensor(source + "gate_up_proj", interleaved(halves, count), (count, 2 * hidden, width))
-        table.tensor(source + "down_proj", target + "proj", (count, width, hidden))
+        shapes = (table.found[source + "gate_up_proj"], table.found.get(source + "down_proj"))
+        transposed = shapes == ((count, width, 2 * hidden), (count, hidden, width))  # as in Qwen3-VL's own files
+        stacked_experts(table, config, source, target, transposed)
         return
     for theirs, ours in names.items():
         rows = width if ours == "proj" else hidden
         for expert in range(count):
             table.tensor(f"{source}{expert}.{theirs}.weight", [RowRun(target + ours, expert * rows, rows)])
+
+
+def stacked_experts(
+    table: WeightTable, config: Config, source: str, target: str, transposed: bool = False, alternating: bool = False
+) -> None:
+    """Two stacks of all experts, with their biases if they have any.
+
+    In `gate_up_proj`, an expert's gate comes before its up projection, unless their rows are `alternating`.
+    """
+    count = config.n_expert
+    hidden = config.moe_intermediate_size
+    width = config.moe_latent_size or config.n_embd
+
+    def declare(name: str, parts: list[str], rows: int, columns: int) -> None:
+        def runs(ending: str) -> list[RowRun]:
+            return interleaved([RowRun(target + part + ending, 0, count * rows) for part in parts], count)
+
+        outputs = len(parts) * rows
+        takes_turns = alternating and len(parts) == 2
+        shape = (count, columns, outputs) if transposed else (count, outputs, columns)
+        table.tensor(source + name, runs(""), shape, transposed, takes_turns)
+        if config.moe_bias:
+            table.tensor(f"{source}{name}_bias", runs("_bias"), (count, outputs), alternating=takes_turns)
+
+    declare("gate_up_proj", ["fc_1", "fc_2"], hidden, width)
+    declare("down_proj", ["proj"], width, hidden)
 
 
 def delta_tensors(table: WeightTable, config: Config, source: str, target: str, separate_convolutions: bool) -> None:

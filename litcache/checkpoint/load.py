@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from litcache.checkpoint import layouts, litgpt, nvlabs
-from litcache.checkpoint.families import MULTIMODAL, read_config
+from litcache.checkpoint.families import read_config, wrapper_of
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, locate
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
@@ -64,8 +64,8 @@ def load_pretrained(
     else:
         model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
     opened = OpenedModel(model, stored, path, family)
-    if family and read_json_object(path / CONFIG_FILE)["model_type"] in MULTIMODAL:
-        opened.multimodal_class = family.architecture.replace("ForCausalLM", "ForConditionalGeneration")
+    if family and (wrapper := wrapper_of(read_json_object(path / CONFIG_FILE))):
+        opened.multimodal_class = wrapper.architecture
     return opened
 
 

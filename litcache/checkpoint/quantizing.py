@@ -29,6 +29,9 @@ def quantized_specs(
     for end in (model.transformer.wte, model.lm_head):
         coded[id(end.weight)] = WeightSpec(bits=8)
     model.transformer.wte.remember_type()
+    if model.transformer.layer_embeddings is not None:
+        coded[id(model.transformer.layer_embeddings.table.weight)] = WeightSpec(bits=8)
+        model.transformer.layer_embeddings.table.remember_type()
 
     result = dict(specs)
     for name, weight in model.named_parameters():

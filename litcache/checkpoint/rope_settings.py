@@ -73,6 +73,8 @@ def _read(
             raise LitCacheError(f"RoPE has {', '.join(sorted(unknown))}, but no rope_type that uses it. Give one.")
         return _RopeSettings(base, share, None)
 
+    if rope_type == "proportional":  # its pairs span the whole head, whatever share of them turns
+        return _RopeSettings(base, 1.0, scaling | {"rope_type": rope_type, "partial_rotary_factor": share})
     if rope_type != "linear":
         scaling[ORIGINAL_LENGTH] = raw.get(ORIGINAL_LENGTH) or scaling.get(ORIGINAL_LENGTH) or context_length
     if rope_type in ("yarn", "longrope"):

@@ -26,7 +26,8 @@ class TableEntry(NamedTuple):
 
     runs: Sequence[RowRun]  # in the order of the checkpoint's rows
     shape: Shape  # in the checkpoint
-    transposed: bool = False
+    transposed: bool = False  # in a stack of experts, each matrix is
+    alternating: bool = False  # each item of a stack takes its rows from two runs in turn
 
     @property
     def rows(self) -> int:
@@ -36,13 +37,17 @@ class TableEntry(NamedTuple):
         """Puts the checkpoint's tensor together from our weights."""
         parts = [weights[run.target][run.start : run.stop].detach().cpu() for run in self.runs]
         rows = torch.cat(parts)  # a copy even of one part, since safetensors refuses tensors that share memory
+        if self.alternating:
+            rows = rows.unflatten(0, (self.shape[0], 2, -1)).transpose(1, 2)
         if self.transposed:
-            return rows.T.contiguous()
+            return rows.reshape(*self.shape[:-2], self.shape[-1], self.shape[-2]).mT.contiguous()
         return rows.reshape(self.shape).contiguous()
 
     def scatter(self, tensor: Tensor, weights: Mapping[str, Tensor]) -> None:
         """Copies the checkpoint's tensor into our weights."""
-        rows = tensor.T if self.transposed else tensor.reshape(self.rows, -1)
+        rows = (tensor.mT if self.transposed else tensor).reshape(self.rows, -1)
+        if self.alternating:
+            rows = rows.unflatten(0, (self.shape[0], -1, 2)).transpose(1, 2).flatten(0, 2)
         for run, part in zip(self.runs, rows.split([run.size for run in self.runs]), strict=True):
             destination = weights[run.target].detach()[run.start : run.stop]
             destination.copy_(part.reshape(destination.shape))
@@ -62,7 +67,12 @@ class WeightTable:
         self.entries: dict[str, TableEntry] = {}
 
     def tensor(
-        self, source: str, target: str | Sequence[RowRun], shape: Shape | None = None, transposed: bool = False
+        self,
+        source: str,
+        target: str | Sequence[RowRun],
+        shape: Shape | None = None,
+        transposed: bool = False,
+        alternating: bool = False,
     ) -> None:
         """Declares one tensor. Give its `shape` in the checkpoint if that is not simply rows of ours."""
         runs = [RowRun(target, 0, self.ours[target][0])] if isinstance(target, str) else target
@@ -70,7 +80,7 @@ class WeightTable:
             shape = (sum(run.size for run in runs), *self.ours[runs[0].target][1:])
             if transposed:
                 shape = shape[::-1]
-        self.entries[source] = TableEntry(runs, shape, transposed)
+        self.entries[source] = TableEntry(runs, shape, transposed, alternating)
 
     def module(self, source: str, target: str | Sequence[RowRun], transposed: bool = False) -> None:
         """Declares a module's weight and bias, as far as our model has them."""

@@ -33,11 +33,19 @@ class _StoredRun(NamedTuple):
         """Reads our rows [start, stop), which must lie within the run, as [rows, the rest]."""
         begin = self.offset + start - self.run.start
         end = self.offset + stop - self.run.start
-        if self.entry.transposed:
+        if self.entry.transposed and len(self.entry.shape) == 2:
             return self.source.read(self.name, 0, self.entry.shape[0]).T[begin:end]
         # A file is read along its first dimension. In a stack of experts, each item there has many rows.
         rows_per_item = self.entry.rows // self.entry.shape[0]
         first_item = begin // rows_per_item
+        if self.entry.transposed or self.entry.alternating:  # then a run lies within one item
+            item = self.source.read(self.name, first_item, first_item + 1)[0]
+            rows = item.T if self.entry.transposed else item.reshape(rows_per_item, -1)
+            begin %= rows_per_item
+            if self.entry.alternating:
+                turn, begin = divmod(begin, rows_per_item // 2)
+                rows = rows[turn::2]
+            return rows[begin : begin + stop - start]
         last_item = -(-end // rows_per_item)
         items = self.source.read(self.name, first_item, last_item)
         rows = items.reshape((last_item - first_item) * rows_per_item, -1)

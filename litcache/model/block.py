@@ -9,9 +9,11 @@ from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
 from litcache.caches.base import KVCache
 from litcache.model.config import Config
+from litcache.model.layer_embeddings import LayerInput
 from litcache.model.layers import Norm
 from litcache.model.mixers import MIXERS
-from litcache.model.mlp import make_mlp
+from litcache.model.mixers.reading import ReadingAttention
+from litcache.model.mlp import NormedExperts, has_experts, make_mlp
 from litcache.model.recordable import recordable
 from litcache.model.step import Step
 
@@ -22,7 +24,7 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
         super().__init__()
-        mixer_class = MIXERS[config.layer_types[block_idx]]
+        mixer_class = ReadingAttention if block_idx in config.kv_sources else MIXERS[config.layer_types[block_idx]]
         placement = "pre" if mixer_class.always_pre_norm else config.norm_placement
 
         def norm(side: str) -> nn.Module:
@@ -36,6 +38,12 @@ class Block(nn.Module):
         self.mlp = make_mlp(config, block_idx)
         self.post_mlp_norm = norm("post")
 
+        has_experts_beside = config.moe_beside_mlp and has_experts(config, block_idx)
+        self.experts = NormedExperts(config) if has_experts_beside else None
+        self.dense_mlp_norm = Norm.of(config, config.n_embd) if has_experts_beside else nn.Identity()
+        self.layer_input = LayerInput(config, block_idx) if config.layer_embedding_size else None
+        self.scale = nn.Parameter(torch.ones(1)) if config.block_scales else None
+
     def forward(
         self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Step | None = None
     ) -> Tensor:
@@ -48,4 +56,15 @@ class Block(nn.Module):
         attended = self.attn(self.norm_1(x), step)
         h = add(x, self.post_attention_norm(attended))
         transformed = self.mlp(self.norm_2(x if self.parallel_residual else h))
-        return add(h, self.post_mlp_norm(transformed))
+        if self.experts is not None:
+            transformed = add(self.dense_mlp_norm(transformed), self.experts(h))
+        return self._finished(add(h, self.post_mlp_norm(transformed)), step)
+
+    def _finished(self, h: Tensor, step: Step) -> Tensor:
+        """Adds the block's own embedding, and applies its scale, if it has those."""
+        operators = ops.current()
+        if self.layer_input is not None:
+            h = operators.add(h, self.layer_input(h, step.layer_embeddings))
+        if (scale := self.scale) is not None:
+            h = operators.affine(h, ops.constant(self, lambda: scale.float().repeat(h.size(-1))))
+        return h

@@ -113,6 +113,19 @@ class Config:
     final_logit_softcapping: float | None = None
     attention_sinks: bool = False  # each head learns one more score, which takes attention but has no value
 
+    # Layers that differ in size, or share caches
+    global_head_size: int = 0  # of the layers of the type "attention"; head_size if 0, which also sets their scale
+    global_query_groups: int = 0  # their KV heads; n_query_groups if 0
+    global_values_from_keys: bool = False  # their values are their keys, before the norm and RoPE
+    norm_v: bool = False  # normalise values over each head, with no weight
+    kv_shared_layers: int = 0  # the last so many blocks read the cache of the last block of their type before those
+    kv_shared_double_mlp: bool = False  # their dense MLP is twice as wide
+
+    # Further parts of a block
+    layer_embedding_size: int = 0  # each block also takes an embedding of the token, this wide
+    block_scales: bool = False  # a learned number multiplies each block's output
+    moe_beside_mlp: bool = False  # the experts are added to the dense MLP, each with norms of its own
+
     def __post_init__(self) -> None:
         self._check_numbers_and_flags()
         if isinstance(self.layer_types, str):
@@ -158,6 +171,30 @@ class Config:
     def rope_n_elem(self) -> int:
         """How many dimensions of each head are rotated."""
         return 0 if self.rope_base is None else int(self.head_size * self.rotary_percentage)
+
+    def attention_sizes(self, block_idx: int) -> tuple[int, int]:
+        """The KV heads of a block's attention, and the size of a head."""
+        if self.layer_types[block_idx] != "attention":
+            return self.n_query_groups, self.head_size
+        return self.global_query_groups or self.n_query_groups, self.global_head_size or self.head_size
+
+    def has_values_from_keys(self, block_idx: int) -> bool:
+        return self.global_values_from_keys and self.layer_types[block_idx] == "attention"
+
+    @property
+    def global_rope_n_elem(self) -> int:
+        """`rope_n_elem` for the layers that have `global_head_size`."""
+        size = self.global_head_size or self.head_size
+        return 0 if self.rope_base is None else int(size * self.rotary_percentage)
+
+    @property
+    def kv_sources(self) -> dict[int, int]:
+        """For each block that has no cache of its own, the block whose cache it reads."""
+        if not self.kv_shared_layers:
+            return {}
+        first = self.n_layer - self.kv_shared_layers
+        last_of_type = {layer_type: index for index, layer_type in enumerate(self.layer_types[:first])}
+        return {index: last_of_type[self.layer_types[index]] for index in range(first, self.n_layer)}
 
     def _derive_sizes(self) -> None:
         """Fills in the sizes that were left at 0."""
@@ -211,10 +248,12 @@ class Config:
         check_integer("head_size", self.head_size)
         self._check_multiple("n_head", of="n_query_groups")
         self._check_multiple("delta_value_heads", of="delta_key_heads")
-        if self.rope_n_elem % 2:
-            raise LitCacheError(
-                f"RoPE turns pairs, but head_size * rotary_percentage is {self.rope_n_elem}. Make it even."
-            )
+        self._check_multiple("n_head", of="global_query_groups")
+        for name, rotated in (("head_size", self.rope_n_elem), ("global_head_size", self.global_rope_n_elem)):
+            if rotated % 2:
+                raise LitCacheError(f"RoPE turns pairs, but {name} * rotary_percentage is {rotated}. Make it even.")
+        if self.kv_shared_layers:
+            self._check_sharing()
         if "sliding_attention" in self.layer_types:
             check_integer("sliding_window_size", self.sliding_window_size)
         elif self.sliding_window_size is not None:
@@ -225,6 +264,7 @@ class Config:
             self._check_experts()
         for scaling in (self.rope_scaling, self.rope_local_scaling):
             check_scaling(scaling, self.rope_n_elem)
+        check_scaling(self.rope_scaling, self.global_rope_n_elem)
         if self.rope_local_scaling and self.rope_local_scaling["rope_type"] == "longrope":
             raise LitCacheError("rope_local_scaling cannot be longrope. Set it in rope_scaling, for all layers.")
 
@@ -238,6 +278,20 @@ class Config:
         check_integer("n_expert_per_token", self.n_expert_per_token, maximum=self.moe_groups_per_token * group_size)
         if self.moe_swiglu_limit is not None and not self.moe_gated:
             raise LitCacheError("moe_swiglu_limit is for gated experts. Unset it, or set moe_gated.")
+
+    def _check_sharing(self) -> None:
+        check_integer("kv_shared_layers", self.kv_shared_layers, maximum=self.n_layer - 1)
+        first = self.n_layer - self.kv_shared_layers
+        if orphans := set(self.layer_types[first:]) - (set(self.layer_types[:first]) & set(ATTENTION_TYPES)):
+            raise LitCacheError(
+                f"kv_shared_layers={self.kv_shared_layers} takes in a layer of the type {min(orphans)!r}, but no "
+                "earlier layer of that type has keys and values. Lower it."
+            )
+        for name in ("attention_sinks", "attn_output_gate", "nope_layers", "query_growth"):
+            if getattr(self, name):
+                raise LitCacheError(f"kv_shared_layers cannot go with {name}. Unset one of them.")
+        if self.norm_qk == "all":
+            raise LitCacheError("kv_shared_layers cannot go with norm_qk='all'. Use 'head'.")
 
     def _check_multiple(self, name: str, of: str) -> None:
         value = getattr(self, name)

@@ -66,6 +66,20 @@ class Embedding(nn.Embedding, Adaptable):
 
 
 @recordable
+class WeightlessNorm(nn.Module):
+    """RMSNorm over each group of `size` features, with nothing learned."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.size = size
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        ones = ops.constant(self, lambda: torch.ones(self.size, dtype=torch.float32, device=x.device))
+        return ops.current().norm(x, ones, None, self.eps)
+
+
+@recordable
 class Norm(nn.Module):
     """RMSNorm or LayerNorm over each group of `size` features."""
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.model.config import Config
-from litcache.model.layers import Linear, init_normal
+from litcache.model.layers import Linear, Norm, init_normal
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shardable, Shards, channels
 from litcache.ops.experts import Clamp, Experts, Projection, Routing
@@ -149,8 +149,30 @@ class MixtureOfExperts(Shardable):
         return Shards(outputs, inputs, attributes={"hidden": len(units), "adds_output_biases": rank.number == 0})
 
 
+@recordable
+class NormedExperts(MixtureOfExperts):
+    """The experts that go beside a dense MLP. They take the residual stream itself, and so have their own norms."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.router_norm = Norm.of(config, config.n_embd)
+        self.norm_before = Norm.of(config, config.n_embd)
+        self.norm_after = Norm.of(config, config.n_embd)
+
+    def forward(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        routed = self.router_norm(x if router_input is None else router_input)
+        routed = ops.current().activate(routed, "identity", factor=x.size(-1) ** -0.5)
+        output: Tensor = self.norm_after(super().forward(self.norm_before(x), routed))
+        return output
+
+
+def has_experts(config: Config, block_idx: int) -> bool:
+    return config.n_expert > 0 and block_idx not in config.dense_mlp_layers
+
+
 def make_mlp(config: Config, block_idx: int) -> nn.Module:
-    if config.n_expert and block_idx not in config.dense_mlp_layers:
+    if has_experts(config, block_idx) and not config.moe_beside_mlp:
         return MixtureOfExperts(config)
     mlp_class = GatedMLP if config.mlp_gated else PlainMLP
-    return mlp_class(config, config.intermediate_size)
+    is_double = config.kv_shared_double_mlp and block_idx in config.kv_sources
+    return mlp_class(config, 2 * config.intermediate_size if is_double else config.intermediate_size)

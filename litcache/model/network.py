@@ -1,6 +1,7 @@
 """One definition of the network, for training, for cached decoding and for recording."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from litcache.collectives import Ranks
 from litcache.errors import LitCacheError, check_integer
 from litcache.model.block import Block
 from litcache.model.config import Config
+from litcache.model.layer_embeddings import LayerEmbeddings
 from litcache.model.layers import Embedding, Linear, Norm
 from litcache.model.mixers import Mixer
 from litcache.model.origin import Origin
@@ -35,6 +37,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = Embedding(config.block_size, config.n_embd) if config.learned_positions else None
+        self.layer_embeddings = LayerEmbeddings(config) if config.layer_embedding_size else None
         self.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
         self.ln_f = Norm.of(config, config.n_embd)
 
@@ -133,6 +136,10 @@ class Network(nn.Module):
     def run_blocks(self, step: Step) -> tuple[Tensor, list[Tensor]]:
         """The output of the last block, and those of the step's `hidden_layers`."""
         x = self._embed(step)
+        if self.transformer.layer_embeddings is not None:
+            shape = (*step.tokens.shape, self.config.n_layer * self.config.layer_embedding_size)
+            embeddings = step.call(self.transformer.layer_embeddings, x, step.tokens, shape=shape)
+            step = replace(step, layer_embeddings=embeddings)
         rotations = {rope: rope.rotation(step.positions, step.long_rope) for rope in set(self.ropes) if rope}
         outputs = {}
         for index, (block, rope) in enumerate(zip(self.transformer.h, self.ropes, strict=True)):
@@ -181,6 +188,8 @@ def make_ropes(config: Config, mixers: Sequence[Mixer]) -> list[Rope | None]:
     if config.rope_base is None or not config.rope_n_elem:
         return [None] * len(mixers)
     ropes = dict.fromkeys(("global", "local"), Rope(config.rope_n_elem, config.rope_base, config.rope_scaling))
+    if config.global_head_size:
+        ropes["global"] = Rope(config.global_rope_n_elem, config.rope_base, config.rope_scaling)
     if config.rope_local_base is not None:
         ropes["local"] = Rope(config.rope_n_elem, config.rope_local_base, config.rope_local_scaling)
     return [None if mixer.rope is None else ropes[mixer.rope] for mixer in mixers]

@@ -20,6 +20,7 @@ _SETTINGS = {
         {"factor", ORIGINAL_LENGTH},
         {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
     ),
+    "proportional": (set(), {"factor", "partial_rotary_factor"}),
     "longrope": ({"factor", "short_factor", "long_factor", ORIGINAL_LENGTH}, {"attention_factor"}),
 }
 
@@ -47,8 +48,10 @@ def check_scaling(scaling: Mapping[str, Any] | None, dimensions: int) -> None:
             check_integer(name, value, minimum=2)
         elif name == "truncate":
             check_choice("RoPE's truncate", value, (True, False))
+        elif name == "partial_rotary_factor":
+            check_number(f"RoPE's {name}", value, maximum=1)
         elif name != "rope_type":
-            check_number(f"RoPE's {name}", value, above=name in required)
+            check_number(f"RoPE's {name}", value, above=name in required or name == "factor")
 
 
 class Rope:
@@ -66,6 +69,9 @@ class Rope:
         match scaling.get("rope_type"):
             case "linear":
                 frequencies = frequencies / scaling["factor"]
+            case "proportional":  # the slowest pairs stand still, and the others turn as in a whole head
+                frequencies = frequencies / scaling.get("factor", 1)
+                frequencies[int(scaling.get("partial_rotary_factor", 1) * dimensions // 2) :] = 0
             case "llama3":
                 turns = frequencies * scaling[ORIGINAL_LENGTH] / math.tau
                 low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]

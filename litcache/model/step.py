@@ -1,7 +1,7 @@
 """One pass through the network: what goes in, and what comes out."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from litcache.attention import MultiHeadSelfAttention
 from litcache.caches.base import LayerSpec
 from litcache.caches.inputs import Inputs
 from litcache.caches.table import SequenceTable
+from litcache.errors import LitCacheError
 
 
 class Output(NamedTuple):
@@ -58,6 +59,8 @@ class Step:
     padding: _Padding | None = None
     unrecordable: Collection[nn.Module] = ()  # parts of the network that must run as Python
     recompute_blocks: bool = False  # activation checkpointing
+    layer_embeddings: Tensor | None = None  # [rows, tokens, blocks * size], if the model has them
+    shared: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # see `share`
 
     # Each block sets these for its mixer.
     mha: MultiHeadSelfAttention | None = None
@@ -107,6 +110,19 @@ class Step:
         if self.padding is None:
             return self.mha(inputs, layer, self.table)
         return self.padding.unpad(self.mha(inputs.map(self.padding.pad), layer, None))
+
+    def share(self, k: Tensor, v: Tensor, layer: LayerSpec) -> None:
+        """Keeps a shared slot's keys and values for `attend_again`, where there is no cache that does."""
+        if self.table is None:
+            self.shared.setdefault(layer.index, (k, v))  # a checkpointed block comes a second time
+
+    def attend_again(self, q: Tensor, layer: LayerSpec) -> Tensor:
+        """Attention over an earlier block's shared slot, to which it adds nothing."""
+        if self.table is not None:
+            return self.table.attend_again(q[0], layer)[None]
+        if layer.index not in self.shared:
+            raise LitCacheError(f"A block that reads block {layer.index}'s keys cannot run alone. Call the model.")
+        return self.mix(Inputs(q, *self.shared[layer.index]), layer)
 
     def call(self, module: nn.Module, x: Tensor, *arguments: object, shape: Sequence[int] | None = None) -> Tensor:
         """Calls a part of the network. A recording puts off one that it cannot hold, so it must know the `shape`."""

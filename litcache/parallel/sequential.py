@@ -43,13 +43,30 @@ def _on_meta_device(mixer: Mixer, layer: LayerSpec) -> LayerSpec:
 
 
 def check_block_count(config: Config, count: int) -> None:
+    most = _first_shared(config) + 1
+    if config.kv_sources and count > most:
+        raise LitCacheError(f"The blocks from {most - 1} on share caches, and so a device. Use 1 to {most} devices.")
     if count > config.n_layer:
         raise LitCacheError(f"{config.n_layer} blocks cannot go on {count} devices. Use 1 to {config.n_layer}.")
 
 
+def _first_shared(config: Config) -> int:
+    """The first block whose cache later ones read, or the number of blocks."""
+    return min(config.kv_sources.values(), default=config.n_layer)
+
+
+def _block_owners(config: Config, count: int) -> list[int]:
+    """Even runs, unless the last rank must take more to have all the blocks that share caches."""
+    owners = [index * count // config.n_layer for index in range(config.n_layer)]
+    first = _first_shared(config)
+    if first >= owners.index(count - 1):
+        return owners
+    return [index * (count - 1) // first for index in range(first)] + [count - 1] * (config.n_layer - first)
+
+
 def keep_own_blocks(model: Network, ranks: Ranks) -> None:
     blocks = model.transformer.h
-    model.block_owners = [index * ranks.count // len(blocks) for index in range(len(blocks))]
+    model.block_owners = _block_owners(model.config, ranks.count)
     for index, owner in enumerate(model.block_owners):
         if owner != ranks.index:
             mixers = [module for module in blocks[index].modules() if isinstance(module, Mixer)]

@@ -97,8 +97,10 @@ def _sort_modules(model: Network) -> tuple[list[Shardable], list[str]]:
         if not isinstance(block, Block) or is_foreign(block):
             whole.append(f"transformer.h.{index}")
             continue
-        for name in ("attn", "mlp"):
-            module = block.get_submodule(name)
+        for name in ("attn", "mlp", "experts"):
+            module = getattr(block, name)
+            if module is None:
+                continue
             has_users_code = is_foreign(module) or any(map(needs_python, module.children()))
             if isinstance(module, Shardable) and not has_users_code:
                 modules.append(module)

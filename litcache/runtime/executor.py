@@ -233,7 +233,11 @@ class Executor:
         self, appends: Appends, hidden_layers: tuple[int, ...], started: set[SequenceKey], borrow_logits: bool = False
     ) -> dict[SequenceKey, Output]:
         """Runs the appends. Each key is added to `started` before its sequence changes, in case a pass fails."""
-        micro_batches = split_into_micro_batches(appends)
+
+        def longest_span(key: SequenceKey, done: int) -> float:
+            return self.pool.layout.longest_span(len(self.pool.sequences[key]) + done)
+
+        micro_batches = split_into_micro_batches(appends, longest_span)
         parts: defaultdict[SequenceKey, list[Output]] = defaultdict(list)
         for micro_batch in micro_batches:
             started.update(micro_batch)

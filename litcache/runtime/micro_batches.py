@@ -1,6 +1,6 @@
 """Cutting a plan's appends into passes through the network, and joining what the passes give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,18 +12,23 @@ from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append
 Appends = Mapping[SequenceKey, Append]
 
 
-def split_into_micro_batches(appends: Appends) -> list[dict[SequenceKey, Append]]:
-    """Fills one pass after another, so the memory for activations does not grow with the input."""
+def split_into_micro_batches(
+    appends: Appends, longest_span: Callable[[SequenceKey, int], float]
+) -> list[dict[SequenceKey, Append]]:
+    """Fills one pass after another, so the memory for activations does not grow with the input.
+
+    `longest_span` says how many tokens of a sequence one pass may take, once so many of its append have run.
+    """
     micro_batches: list[dict[SequenceKey, Append]] = []
     room = 0
     for key, append in appends.items():
         first_logit = len(append.tokens) - append.logit_count
         start = 0
         while start < len(append.tokens):
-            if room == 0:
+            if room == 0 or key in micro_batches[-1]:
                 micro_batches.append({})
                 room = MICRO_BATCH_TOKENS
-            stop = min(len(append.tokens), start + room)
+            stop = int(min(len(append.tokens), start + room, start + longest_span(key, start)))
             logit_count = max(0, stop - max(start, first_logit))
             micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative, append.adapter)
             room -= stop - start

@@ -192,11 +192,18 @@ def _default_dtype(network: Network) -> torch.dtype:
 
 def _check_serves_all_options(strategy: KVCache, layer: LayerSpec) -> None:
     """Refuses a user's own `attend` where attention is more than it has been told to compute."""
-    if layer.attention_options.is_plain or (_attends_by_itself(strategy) and "attend" not in vars(strategy)):
+    if _attends_by_itself(strategy) and "attend" not in vars(strategy):
         return
-    option = "soft cap" if layer.softcap is not None else "attention sinks"
+    if layer.softcap is not None:
+        ignored = f"block {layer.index}'s soft cap"
+    elif layer.sinks is not None:
+        ignored = f"block {layer.index}'s attention sinks"
+    elif layer.is_shared:
+        ignored = f"the later blocks that read block {layer.index}'s cache"
+    else:
+        return
     raise CacheError(
-        f"kv_cache {type(strategy).__name__} has its own attend, which would ignore block {layer.index}'s {option}. "
+        f"kv_cache {type(strategy).__name__} has its own attend, which would ignore {ignored}. "
         "Use a built-in cache, or an EvictingKVCache that writes only score."
     )
 

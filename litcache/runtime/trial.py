@@ -44,6 +44,7 @@ def _trial_logits(network: Network, layout: Layout, runner: Runner) -> Tensor:
     for wanted in _TRIAL_STEPS:
         past = len(sequence)
         count = min(wanted, math.ceil((layout.max_length - past) * 0.9))  # leaves room for the later steps
+        count = int(min(count, layout.longest_span(past)))
         if count == 0:
             break
         tokens = [(7 * position + 3) % network.config.vocab_size for position in range(past, past + count)]

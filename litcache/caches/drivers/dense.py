@@ -8,7 +8,7 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import State
-from litcache.caches.dense import DenseKVCache, in_stored_basis
+from litcache.caches.dense import DenseKVCache, in_stored_basis, queries_in_stored_basis
 from litcache.caches.drivers.base import Driver, Methods
 from litcache.caches.inputs import Inputs
 from litcache.caches.segment import STORED_NAMES
@@ -23,6 +23,7 @@ class DenseDriver(Driver):
 
     strategy_class: ClassVar[type] = DenseKVCache
     kernel_methods: ClassVar[Methods] = (DenseKVCache.allocate, DenseKVCache.attend)
+    strategy: DenseKVCache
 
     def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
         layer = self.layer
@@ -31,6 +32,15 @@ class DenseDriver(Driver):
             return operators.cached_attention(q, k, v, table, slot, layer.attention_options, layer.codecs)
 
         return in_stored_basis(operators, layer, inputs.q, inputs.k, inputs.v, attend_as_stored)
+
+    def run_kernels_again(self, operators: ops.Operators, q: Tensor, table: Tensor, slot: int) -> Tensor:
+        """Attends with a later block's queries, for the step that `run_kernels` has just stored."""
+        layer = self.layer
+
+        def attend_as_stored(q: Tensor) -> Tensor:
+            return operators.stored_attention(q, layer.key_heads, table, slot, layer.attention_options, layer.codecs)
+
+        return queries_in_stored_basis(operators, layer, q, attend_as_stored)
 
     def rows(self, state: State) -> SlotRows:
         return Store(state).rows()

@@ -1,6 +1,9 @@
 """The Hugging Face families, in a file for each mechanism. The defaults are those of transformers' config classes."""
 
-from litcache.checkpoint.families import delta, dense, experts, positions
+from dataclasses import replace
+
+from litcache.checkpoint.families import capped, delta, dense, experts, gemma4, positions
+from litcache.checkpoint.families.wrappers import WRAPPERS, Wrapper
 from litcache.checkpoint.family import ConfigJson, Family
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
@@ -10,26 +13,49 @@ _GROUPS = (
     delta.FAMILIES,
     experts.FAMILIES,
     positions.FAMILIES,
+    capped.FAMILIES,
+    gemma4.FAMILIES,
 )
 FAMILIES = {family.model_type: family for group in _GROUPS for family in group}
-# Multimodal files, of which only the text model is read.
-MULTIMODAL = {"qwen3_5": delta.QWEN3_5, "qwen3_5_moe": delta.QWEN3_5_MOE}
+
+
+def wrapper_of(raw: ConfigJson) -> Wrapper | None:
+    """What holds the text model, if this is the config.json of a multimodal file."""
+    model_type = raw["model_type"]
+    if model_type not in FAMILIES:
+        return WRAPPERS[model_type]
+    if not raw.get("text_config"):
+        return None
+    # Some files give the outer model the inner one's type.
+    holders = (wrapper for wrapper in WRAPPERS.values() if FAMILIES[model_type] in wrapper.families)
+    return next(holders, Wrapper(None, [FAMILIES[model_type]]))
 
 
 def read_config(raw: ConfigJson) -> tuple[Family, Config]:
     """Finds the family of a config.json, and reads the file by it."""
-    known = FAMILIES | MULTIMODAL
+    known = sorted({*FAMILIES, *WRAPPERS})
     model_type = raw.get("model_type")
-    if not isinstance(model_type, str) or model_type not in known:
-        raise LitCacheError(f"model_type {model_type!r} is not supported. These are: {', '.join(sorted(known))}.")
-    family = known[model_type]
+    if model_type not in known:
+        raise LitCacheError(f"model_type {model_type!r} is not supported. These are: {', '.join(known)}.")
     try:
-        text_settings = raw.get("text_config") or raw
-        for key in ("quantization_config", "quantization", "compression_config"):
-            if raw.get(key) or text_settings.get(key):
-                raise LitCacheError(f"it has a {key}: quantised checkpoints are not supported. Use the original model.")
-        if raw.get("tie_word_embeddings"):  # a multimodal file may have it at either level
-            text_settings = {**text_settings, "tie_word_embeddings": raw["tie_word_embeddings"]}
-        return family, family.read(text_settings)
+        if wrapper := wrapper_of(raw):
+            family, settings = wrapper.unwrap(raw)
+        else:
+            family = FAMILIES[raw["model_type"]]
+            settings = raw
+        _refuse_quantised(raw)
+        _refuse_quantised(settings)
+        config = family.read(settings)
+        if patterns := family.also_skipped(config):
+            family = replace(family, skipped="|".join([family.skipped, *patterns]))
+        return family, config
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise LitCacheError(f"a setting has the wrong type ({error}). Restore the original file.") from error
+
+
+def _refuse_quantised(raw: ConfigJson) -> None:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if described := raw.get(key):
+            method = described.get("quant_method") if isinstance(described, dict) else None
+            what = f"{key} ({str(method)[:40]})" if method else key
+            raise LitCacheError(f"it has a {what}: quantised checkpoints are not supported. Use float weights.")

@@ -11,7 +11,7 @@ from litcache.caches.base import KVCache, LayerSpec
 from litcache.caches.inputs import Inputs
 from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
-from litcache.model.layers import Linear, Norm
+from litcache.model.layers import Linear, Norm, WeightlessNorm
 from litcache.model.mixers.base import LoRARole
 from litcache.model.mixers.qkv import QKVMixer
 from litcache.model.recordable import recordable
@@ -20,27 +20,34 @@ from litcache.model.step import Step
 from litcache.ops.packed import Weight
 
 
+def attention_slot(config: Config, block_idx: int) -> LayerSpec:
+    """The cache slot of an attention block that has keys and values of its own."""
+    kv_heads, head_size = config.attention_sizes(block_idx)
+    is_sliding = config.layer_types[block_idx] == "sliding_attention"
+    return LayerSpec(
+        index=block_idx,
+        kind="attention",
+        query_heads=config.n_head,
+        key_heads=kv_heads,
+        value_heads=kv_heads,
+        key_size=head_size,
+        value_size=head_size,
+        window=config.sliding_window_size if is_sliding else None,
+        softcap=config.attention_logit_softcapping,
+        is_shared=block_idx in config.kv_sources.values(),
+    )
+
+
 @recordable
 class CausalSelfAttention(QKVMixer):
     """Grouped-query attention, full or sliding, with optional norms on q and k and an optional output gate."""
 
     def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
         super().__init__(config, block_idx, kv_cache)
-        is_sliding = config.layer_types[block_idx] == "sliding_attention"
-        layer = LayerSpec(
-            index=block_idx,
-            kind="attention",
-            query_heads=config.n_head,
-            key_heads=config.n_query_groups,
-            value_heads=config.n_query_groups,
-            key_size=config.head_size,
-            value_size=config.head_size,
-            window=config.sliding_window_size if is_sliding else None,
-            softcap=config.attention_logit_softcapping,
-        )
+        layer = attention_slot(config, block_idx)
         self.caches = [layer]
         if block_idx not in config.nope_layers:
-            self.rope = "local" if is_sliding else "global"
+            self.rope = "local" if layer.window else "global"
         self.query_growth = (config.query_growth, config.query_growth_interval) if config.query_growth else None
         self.norms_span_heads = config.norm_qk == "all"
         query_width, key_width, _ = self.widths
@@ -48,28 +55,38 @@ class CausalSelfAttention(QKVMixer):
         def norm(width: int) -> nn.Module:
             if config.norm_qk is None:
                 return nn.Identity()
-            return Norm.of(config, width if self.norms_span_heads else config.head_size)
+            return Norm.of(config, width if self.norms_span_heads else layer.key_size)
 
-        self.qkv = Linear(config.n_embd, sum(self.widths), config.attn_bias)
+        self.parts = 2 if config.has_values_from_keys(block_idx) else 3  # how many of q, k and v are in `qkv`
+        self.qkv = Linear(config.n_embd, sum(self.widths[: self.parts]), config.attn_bias)
         self.norm_q = norm(query_width)
         self.norm_k = norm(key_width)
+        self.norm_v = WeightlessNorm(layer.value_size, config.norm_eps) if config.norm_v else nn.Identity()
         self.gate = Linear(config.n_embd, query_width, config.attn_bias) if config.attn_output_gate else None
         self.proj = Linear(query_width, config.n_embd, config.attn_proj_bias)
         self.sinks = nn.Parameter(torch.zeros(config.n_head)) if config.attention_sinks else None
         self.adapter: nn.Module | None  # adds to the attention's result
         self.register_module("adapter", None)
 
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v before their norms and RoPE, with the heads side by side."""
+        parts = self.qkv(x).split(self.widths[: self.parts], dim=-1)
+        return parts[0], parts[1], parts[-1]
+
     def forward(self, x: Tensor, step: Step) -> Tensor:
         operators = ops.current()
-        q, k, v = self.qkv(x).split(self.widths, dim=-1)
+        q, k, v = self.project(x)
         q = self.norm_q(q)
         k = self.norm_k(k)
+        v = self.norm_v(v)
         if step.rotation is not None:
             q = operators.rope(q, step.rotation, self.layer.key_size)
             k = operators.rope(k, step.rotation, self.layer.key_size)
         if self.query_growth is not None:
             q = operators.scale_by_position(q, step.positions, *self.query_growth)
         q, k, v = self.split_heads(q, k, v)
+        if self.layer.is_shared:
+            step.share(k, v, self.layer)
         layer = self.layer if self.sinks is None else replace(self.layer, sinks=self.sinks)
         y = step.mix(Inputs(q, k, v, x=x), layer)
         if self.adapter is not None:
@@ -86,7 +103,7 @@ class CausalSelfAttention(QKVMixer):
         kv_heads = rank.heads(layer.key_heads, may_share=True)
         rows = self.qkv_rows(query_heads, kv_heads, kv_heads)
         queries = channels(query_heads, layer.key_size)
-        outputs: dict[str, Sequence[range]] = {"qkv": rows}
+        outputs: dict[str, Sequence[range]] = {"qkv": rows[: self.parts]}
         if self.gate is not None:
             outputs["gate"] = [queries]
         if self.sinks is not None:
@@ -104,6 +121,8 @@ class CausalSelfAttention(QKVMixer):
         return self.sinks
 
     def query_key_projection(self, layer: LayerSpec) -> Linear | None:
+        if layer.is_shared:  # other blocks' queries would have to suit the basis too
+            return None
         return self.qkv if isinstance(self.qkv, Linear) and isinstance(self.norm_k, nn.Identity) else None
 
     def lora_roles(self) -> dict[str, list[LoRARole]]:
