@@ -1,7 +1,10 @@
-"""Time to the first token of a new question on a long document: cold, warm, and from a saved cache."""
+"""What reusing a long document saves: time to the first token, and memory for many samples. See docs/performance.md."""
 
+import os
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from jsonargparse import auto_cli
@@ -15,36 +18,77 @@ QUESTIONS = [
 ]
 
 
-def main(model: str, text: Path, tokens: int = 2048) -> None:
-    """
+def drop_from_page_cache(folder: Path) -> int:
+    """So that reading really goes to the disk, where the system allows that. Returns the bytes in the folder."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return sum(path.stat().st_size for path in files)
+
+
+def first_token(model: str, text: Path, tokens: int = 2048, runs: int = 3) -> None:
+    """A new question on a document: cold, warm, and from the disk in a model that has just been loaded.
+
     Args:
         text: A UTF-8 file, of which the first `tokens` are the document.
     """
-    llm = LLM.load(model)
-    ids = llm.tokenizer.encode(text.read_text(encoding="utf-8"))
-    document = llm.tokenizer.decode(ids[:tokens])
+    tokenizer = LLM.load(model, distribute=None).tokenizer
+    document = tokenizer.decode(tokenizer.encode(text.read_text(encoding="utf-8"))[:tokens])
+    seconds = defaultdict(list)
+    cached = {}
 
-    def ask(question: str) -> tuple[float, str]:
+    def ask(llm: LLM, case: str, question: str) -> None:
         start = time.perf_counter()
         reply = llm.complete(f"{document}\n\n{question}", max_new_tokens=1)
-        return time.perf_counter() - start, f"{reply.cached_tokens} of {reply.prompt_tokens}"
+        seconds[case].append(time.perf_counter() - start)
+        cached[case] = f"{reply.cached_tokens} of {reply.prompt_tokens}"
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "document.cache")
-        results = {"cold": ask(QUESTIONS[0])}
-        llm.save_cache(path)
-        results["same process"] = ask(QUESTIONS[1])
+    for _ in range(runs):
         llm = LLM.load(model)
-        start = time.perf_counter()
-        llm.load_cache(path)
-        loading = time.perf_counter() - start
-        seconds, cached = ask(QUESTIONS[2])
-        results["after load_cache"] = seconds, cached
-        results[f"with load_cache itself ({path.stat().st_size / 1e6:.0f} MB)"] = loading + seconds, cached
+        ask(llm, "Cold", QUESTIONS[0])
+        ask(llm, "In the same process", QUESTIONS[1])
+    with tempfile.TemporaryDirectory() as folder:
+        llm = LLM.load(model, cache_dir=folder)
+        ask(llm, "Cold, with cache_dir", QUESTIONS[0])
+        del llm
+        first_run = set(Path(folder).rglob("*"))
+        for _ in range(runs):
+            megabytes = drop_from_page_cache(Path(folder)) / 1e6
+            ask(LLM.load(model, cache_dir=folder), f"From cache_dir ({megabytes:.0f} MB)", QUESTIONS[2])
+            for path in set(Path(folder).rglob("*")) - first_run:  # or the next run would know this question
+                path.unlink()
+
     print("| Question | Seconds | Cached tokens | Sooner |\n" + "|---" * 4 + "|")
-    for name, (seconds, cached) in results.items():
-        print(f"| {name} | {seconds:.2f} | {cached} | {results['cold'][0] / seconds:.0f}x |")
+    cold = statistics.median(seconds["Cold"])
+    for case, each in seconds.items():
+        print(f"| {case} | {statistics.median(each):.2f} | {cached[case]} | {cold / statistics.median(each):.0f}x |")
+
+
+def samples(model: str, count: int = 64, tokens: int = 2000) -> None:
+    """The bytes that samples of one prompt hold while they all run, beside one copy of the prompt."""
+    llm = LLM.load(model, batch_size=count)
+    prompt = [token % llm.config.vocab_size for token in range(tokens)]
+    peak = 0
+
+    def watch(ids, logits):
+        nonlocal peak
+        peak = max(peak, llm.memory.nbytes)
+        return logits
+
+    llm.complete(prompt, max_new_tokens=3, temperature=1.0, num_samples=count, logits_processor=watch, ignore_eos=True)
+    llm.memory.reset()
+    llm.model.step({0: prompt[:1]}, logits="none")
+    own = llm.memory.nbytes  # a sample's state, and its first room for tokens
+    llm.model.step({0: prompt[1:]}, logits="none")
+    one_copy = llm.memory.nbytes
+    print(
+        f"{count} samples take {peak / 1e6:.0f} MB, of which {count * own / 1e6:.0f} are their own tokens and states."
+    )
+    print(f"The rest is {(peak - count * own) / one_copy:.2f} times one copy of the prompt ({one_copy / 1e6:.0f} MB).")
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli([first_token, samples])

@@ -24,7 +24,11 @@ class Work(NamedTuple):
     prompt: int
     steps: int
     sequences: int = 1
-    variant: str = "dense"  # or "sliding", or the name of a bounded cache
+    variant: str = "dense"  # or "sliding", "shared", "python", or the name of a bounded cache
+
+    @property
+    def is_beside_dense(self) -> bool:
+        return self.variant not in ("dense", "shared")
 
 
 DENSE_WORK = {
@@ -33,7 +37,11 @@ DENSE_WORK = {
     "batch": Work(1, 16, sequences=8),
     "prefill": Work(512, 0),
 }
-WORK = DENSE_WORK | {name: Work(512, 0, variant=name) for name in ("sliding", "window", "h2o", "snapkv")}
+WORK = DENSE_WORK | {
+    **{name: Work(512, 0, variant=name) for name in ("sliding", "window", "h2o", "snapkv", "python")},
+    "python_decode": Work(512, 32, variant="python"),
+    "shared": Work(4096, 16, sequences=8, variant="shared"),
+}
 GGUF_SUFFIXES = {"16-bit": "", "int8": "-Q8_0", "int4": "-Q4_0"}
 PAUSE_SECONDS = 0.1  # for the threads of the side that ran last to stop spinning
 
@@ -69,7 +77,7 @@ class Worker:
 @contextmanager
 def start_worker(checkout: Path, model: str, width: str) -> Iterator[Worker]:
     command = [sys.executable, HERE / "speed_worker.py", model, width, str(torch.get_num_threads())]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(HERE.parent / "extensions")])}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
         yield Worker(checkout, process)
@@ -141,13 +149,13 @@ def beside_checkouts(workers: dict[str, Worker], row: str, runs: int) -> dict[st
     dense_speeds = {side: [] for side in workers}
     for worker in workers.values():
         worker.warm_up(work)
-        if work.variant != "dense":
+        if work.is_beside_dense:
             worker.warm_up(work._replace(variant="dense"))
     order = list(workers)
     for _ in range(runs):
         for side in order:
             speeds[side].append(workers[side].speed(work))
-            if work.variant != "dense":
+            if work.is_beside_dense:
                 dense_speeds[side].append(workers[side].speed(work._replace(variant="dense")))
         order.reverse()
 
@@ -155,7 +163,7 @@ def beside_checkouts(workers: dict[str, Worker], row: str, runs: int) -> dict[st
     if "baseline" in workers:
         to_baseline = ratios(speeds["litcache"], speeds["baseline"])
         result |= {"ratio": statistics.median(to_baseline), "lowest": min(to_baseline), "highest": max(to_baseline)}
-    if work.variant != "dense":
+    if work.is_beside_dense:
         for side in workers:
             result[f"{side}_to_dense"] = statistics.median(ratios(speeds[side], dense_speeds[side]))
     return {name: round(value, 3) for name, value in result.items()}
@@ -178,7 +186,8 @@ def main(
         gguf: The same model as F16, as in smol.gguf, with smol-Q8_0.gguf and smol-Q4_0.gguf beside it.
         llama_cpp: The folder of llama-bench and llama-batched-bench.
         baseline: Another checkout of litcache, with its kernels built, to compare with instead of llama.cpp.
-        rows: Of decode, deep, batch and prefill. Without llama.cpp, also sliding, window, h2o and snapkv.
+        rows: Of decode, deep, batch and prefill. Without llama.cpp, also sliding, window, h2o, snapkv, python,
+            python_decode and shared.
     """
     known_rows = DENSE_WORK if llama_cpp else WORK
     if not set(rows) <= set(known_rows):

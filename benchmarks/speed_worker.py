@@ -37,6 +37,10 @@ class Models:
     def _make(self, variant: str) -> LLM:
         if variant == "dense":
             return self._load(self._model)
+        if variant == "shared":
+            return self._load(self._model, prefix_reuse=True)
+        if variant == "python":
+            return self._load(self._model, kv_cache="plain_cache.PlainCache")
         if variant != "sliding":
             return self._load(self._model, kv_cache=variant, kv_budget=BUDGET)
         config = self.get("dense").config
@@ -50,9 +54,12 @@ class Models:
         return self._load(self._scratch / "sliding")
 
 
-def measure(llm: LLM, prompt: int, steps: int, sequences: int) -> dict:
-    """With no steps, the speed is that of the prefill."""
+def measure(llm: LLM, prompt: int, steps: int, sequences: int, shared: bool) -> dict:
+    """With no steps, the speed is that of the prefill. Prompts that are `shared` differ only in their last token."""
     prompts = [random.choices(range(llm.config.vocab_size), k=prompt) for _ in range(sequences)]
+    if shared:
+        prompts = [[*range(prompt - 1), each[-1]] for each in prompts]
+        llm.complete(prompts, max_new_tokens=1)  # so that all replies then begin in the same step
     reply = llm.complete(prompts, max_new_tokens=steps + 1, ignore_eos=True)[0]
     speed = sequences * reply.steps / reply.decode_seconds if steps else prompt / reply.prefill_seconds
     weight_bytes = sum(weight.nbytes for weight in llm.model.parameters())
@@ -71,8 +78,8 @@ def main(model: str, width: str, threads: str) -> None:
         models = Models(model, None if width == "16-bit" else width, Path(scratch))
         for line in sys.stdin:
             work = json.loads(line)
-            llm = models.get(work.pop("variant"))
-            print(json.dumps(measure(llm, **work)), flush=True)
+            variant = work.pop("variant")
+            print(json.dumps(measure(models.get(variant), **work, shared=variant == "shared")), flush=True)
 
 
 if __name__ == "__main__":
