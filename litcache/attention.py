@@ -10,18 +10,18 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.table import SequenceTable
 from litcache.errors import LitCacheError, check_integer
 from litcache.ops.attention import causal_attention, causal_mask
-from litcache.ops.convolution import convolution
-from litcache.ops.delta_rule import CHUNK_SIZE, delta_rule
+from litcache.ops.delta_rule import CHUNK_SIZE
+from litcache.ops.recurrence import recurrence
 
 __all__ = ["MultiHeadSelfAttention"]
 
 
 class MultiHeadSelfAttention:
-    """Softmax attention or the delta rule, over whole sequences or through a block's cache. It keeps no state.
+    """Softmax attention or a recurrence, over whole sequences or through a block's cache. It keeps no state.
 
     Args:
         scale: Multiplies attention scores.
-        chunk_size: The tokens that the delta rule takes at once when there is no cache.
+        chunk_size: The tokens that a recurrence takes at once when there is no cache.
     """
 
     def __init__(self, scale: float, chunk_size: int = CHUNK_SIZE) -> None:
@@ -39,8 +39,7 @@ class MultiHeadSelfAttention:
             packed = inputs.map(lambda tensor: tensor[0])
             return table.attend(packed, layer)[None]
         if inputs.gates is not None:
-            (q, k, v), _ = convolution((inputs.q, inputs.k, inputs.v), inputs.gates.conv_weight)
-            output, _ = delta_rule(q, k, v, *inputs.gates.per_token, chunk_size=self.chunk_size)
+            output, _ = recurrence((inputs.q, inputs.k, inputs.v), inputs.gates, {}, self.chunk_size)
             return output
         q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
         if not layer.attention_options.is_plain:

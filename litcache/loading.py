@@ -229,7 +229,8 @@ class LoadedModel:
         check_number("To be saved, mha.scale", scale, above=True)
         changed_scale = None if math.isclose(scale, files.attention_scale) else float(scale)
         digest = files.digest if isinstance(files.digest, str) else files.digest.value
-        return BaseReference(name, files.revision, digest, files.multimodal_class, changed_scale)
+        prefixes = self.family.peft_prefixes if self.family else None
+        return BaseReference(name, files.revision, digest, files.multimodal_class, changed_scale, prefixes)
 
     def _describe_saved(self, config: Config) -> _BaseFiles:
         digest = weights_digest(self.model)

@@ -32,6 +32,38 @@ EXPERTS = {
     "moe_intermediate_size": 20,
     "shared_expert_intermediate_size": 12,
 }
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 10, "mamba_d_state": 6, "mamba_chunk_size": 16}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.13, "logits_scaling": 7.0}
+GRANITE_HYBRID = (SIZES | GRANITE | MAMBA) | {
+    "num_key_value_heads": 2,
+    "shared_intermediate_size": 28,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+}
+FALCON_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "lm_head_multiplier": 0.3,
+    "key_multiplier": 0.7,
+    "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.6,
+    "ssm_in_multiplier": 1.4,
+    "ssm_out_multiplier": 0.8,
+    "ssm_multipliers": [0.5, 0.7, 1.1, 1.3, 0.9],
+    "mlp_multipliers": [0.6, 0.4],
+}
+FALCON = GROUPED | MAMBA | FALCON_MULTIPLIERS | {"mamba_d_ssm": 48, "mamba_d_head": 6, "num_hidden_layers": 3}
+MAMBA2 = SIZES | {"num_heads": 8, "head_dim": 10, "state_size": 6, "n_groups": 4, "chunk_size": 16}
+NEMOTRON = GROUPED | {
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 6,
+    "ssm_state_size": 10,
+    "n_groups": 4,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 20,
+    "moe_shared_expert_intermediate_size": 12,
+    "routed_scaling_factor": 2.5,
+}
+LFM2 = SIZES | {"num_key_value_heads": 2, "layer_types": ["conv", "conv", "full_attention", "conv"]}
 ORIGINAL = {"original_max_position_embeddings": 32}
 
 
@@ -134,6 +166,20 @@ FAMILIES = {
         "OlmoHybrid",
         HYBRID | {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False},
     ),
+    "mamba2": ("Mamba2", MAMBA2 | {"use_bias": True}),
+    "granite": ("Granite", GROUPED | GRANITE | {"tie_word_embeddings": True}),
+    "granitemoehybrid": (
+        "GraniteMoeHybrid",
+        GRANITE_HYBRID | {"num_local_experts": 5, "position_embedding_type": "rope", "intermediate_size": 20},
+    ),
+    "nemotron_h": ("NemotronH", NEMOTRON | {"hybrid_override_pattern": "ME*-M", "n_group": 2, "mlp_bias": True}),
+    "lfm2_moe": ("Lfm2Moe", LFM2 | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+    "granitemoehybrid-dense": ("GraniteMoeHybrid", GRANITE_HYBRID | {"num_local_experts": 0}),
+    "falcon_h1": (
+        "FalconH1",
+        FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2, "mlp_bias": True},
+    ),
+    "lfm2": ("Lfm2", LFM2 | {"block_multiple_of": 8, "conv_bias": True}),
     "qwen3_moe": ("Qwen3Moe", GROUPED | EXPERTS | {"mlp_only_layers": [1]}),
     "qwen3_moe-sliding": (
         "Qwen3Moe",
@@ -154,6 +200,7 @@ FAMILIES = {
 REFUSED = {
     "mistral": {"compression": "nothing to compress"},  # since all the layers of these two test models slide
     "phi3": {"compression": "nothing to compress"},
+    "mamba2": {"compression": "nothing to compress"},
 }
 
 

@@ -52,10 +52,10 @@ def test_saved_folder_opens_in_both_libraries(family, tmp_path):
     LLM.load(folder, distribute=None).save(tmp_path / "saved")
     assert json.loads((tmp_path / "saved/config.json").read_text())["model_type"] == oracle.config.model_type
     expected = oracles.logits(oracle, IDS)
-    assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected, 1e-6)
+    assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected, 1e-5)  # Mamba's chunks may differ
     assert_close(tiny.uncached(LLM.load(tmp_path / "saved", distribute=None).model, IDS), expected)
     tiny.edit_json(tmp_path / "saved/config.json", rope_parameters=...)  # what transformers 4 reads of it
-    assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected, 1e-6)
+    assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected, 1e-5)
 
 
 def test_a_hybrid_split_at_every_point(tmp_path, backend):

@@ -25,6 +25,7 @@ from litcache.ops.low_rank import AdapterBank, LowRankUpdate
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS
+from litcache.ops.state_space import StateSpaceGates
 
 OTHER_BUILD = os.environ.get("LITCACHE_TEST_LIBRARY")
 LIBRARIES = {"other": Library(Path(OTHER_BUILD))} if OTHER_BUILD else runnable_libraries()
@@ -248,6 +249,25 @@ def test_delta_rule(native, variant, key_size, value_size, taps):
         return Inputs(q, k, torch.randn(count, 4, value_size), Gates(-decay / 10, erase, write, weight))
 
     steps = [(1, 2), (2, 0), (70, 1), (1, 1)]
+    assert_close(
+        *(run_cache(operators, RecurrentKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 2e-5
+    )
+
+
+@pytest.mark.parametrize(("key_size", "value_size", "taps"), [(3, 5, 1), (24, 119, 4), (128, 64, 3)])
+def test_state_space(native, key_size, value_size, taps):
+    sizes = {"query_heads": 2, "key_heads": 2, "value_heads": 4, "key_size": key_size, "value_size": value_size}
+    layer = LayerSpec(index=0, kind="recurrent", rule="state_space", conv_size=taps, **sizes)
+    channels = 4 * key_size + 4 * value_size
+    convolution = torch.randn(channels, taps).bfloat16(), torch.randn(channels).bfloat16()
+    step_bias, log_rate, skip = torch.randn(3, 4)
+
+    def inputs(count):
+        q, k = torch.randn(2, count, 2, key_size)
+        gates = StateSpaceGates(10 * torch.randn(count, 4, 1), step_bias, log_rate - 4, skip, *convolution)
+        return Inputs(q, k, torch.randn(count, 4, value_size), gates)
+
+    steps = [(1, 2), (2, 0), (71, 1), (1, 4)]
     assert_close(
         *(run_cache(operators, RecurrentKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 2e-5
     )

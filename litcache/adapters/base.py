@@ -30,6 +30,7 @@ class BaseReference(NamedTuple):
         digest: Of its weights, to notice that they have been replaced.
         multimodal_class: transformers' class for it, if its files keep the text model under `language_model`.
         changed_scale: `mha.scale`, if that is not what the base's own files give.
+        peft_prefixes: Its family's.
     """
 
     name: str
@@ -37,6 +38,7 @@ class BaseReference(NamedTuple):
     digest: str
     multimodal_class: str | None
     changed_scale: float | None
+    peft_prefixes: tuple[str, str] | None = None
 
     def settings(self) -> dict[str, Any]:
         """Its part of adapter_config.json. PEFT warns of the scale, which is right, since it cannot honour it."""

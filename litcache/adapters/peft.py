@@ -129,9 +129,11 @@ class LoRA(Adapter):
 
 
 def _name_in_base(name: str, base: BaseReference) -> str:
-    """The name that the base's own files have for one of the layout's."""
+    """The name that PEFT has, in this base, for one of the layout's."""
     if base.multimodal_class and name.startswith("model."):
         return name.replace("model.", "model.language_model.", 1)
+    if base.peft_prefixes and name.startswith(base.peft_prefixes[0]):
+        return name.replace(*base.peft_prefixes, 1)
     return name
 
 

@@ -16,6 +16,7 @@ from litcache.errors import CacheError
 from litcache.ops.attention import AttentionOptions
 from litcache.ops.codec import Codec
 from litcache.ops.packed import Weight
+from litcache.ops.recurrence import Rule
 
 
 class RopeSpec(NamedTuple):
@@ -44,6 +45,7 @@ class LayerSpec:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
 
     # The rest is for the built-in caches.
+    rule: Rule = "delta"  # that a recurrent slot follows
     part: int = 0  # tells apart the slots of a block that has several
     input_size: int = 0  # the width of the mixer's input
     formats: tuple[str, str] | None = None  # of keys and of values, if they are not `dtype`

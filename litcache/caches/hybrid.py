@@ -6,7 +6,7 @@ from litcache.caches.base import KVCache, LayerSpec, Marks, State
 from litcache.caches.dense import DenseKVCache
 from litcache.caches.recurrent import RecurrentKVCache
 from litcache.errors import CacheError
-from litcache.ops.delta_rule import Gates
+from litcache.ops.recurrence import AnyGates
 
 
 class HybridKVCache(KVCache):
@@ -25,7 +25,7 @@ class HybridKVCache(KVCache):
         return part_for(self, layer).allocate(layer, capacity)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor, gates: Gates | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor, gates: AnyGates | None = None
     ) -> Tensor:
         recurrent_arguments = () if gates is None else (gates,)
         return part_for(self, state.layer).attend(q, k, v, state, positions, *recurrent_arguments)

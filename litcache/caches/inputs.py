@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.ops.delta_rule import Gates
+from litcache.ops.recurrence import AnyGates, with_per_token
 
 
 class Inputs(NamedTuple):
@@ -15,7 +15,7 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    gates: Gates | None = None
+    gates: AnyGates | None = None
     x: Tensor | None = None  # the mixer's own input, [..., tokens, width], if a policy or compressor reads it
 
     @classmethod
@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Inputs":
         """The same inputs with these in place of `per_token`."""
         q, k, v, *rest = tensors
-        gates = None if self.gates is None else Gates(rest[0], rest[1], rest[2], self.gates.conv_weight)
+        gates = None if self.gates is None else with_per_token(self.gates, rest[: len(self.gates.per_token)])
         return Inputs(q, k, v, gates, None if self.x is None else rest[-1])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":

@@ -1,4 +1,6 @@
-"""The state of a delta-rule layer."""
+"""The state of a recurrent layer: the delta rule, Mamba-2, or a gated convolution."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -6,12 +8,11 @@ from torch import Tensor
 from litcache import ops
 from litcache.caches.base import KVCache, LayerSpec, Marks, Mutable, State
 from litcache.errors import CacheError
-from litcache.ops.convolution import convolution
-from litcache.ops.delta_rule import Gates
+from litcache.ops.recurrence import AnyGates, recurrence, with_per_token
 
 
 class RecurrentKVCache(KVCache):
-    """Keeps the delta rule's matrix and the convolution's last inputs: float32, and one size for any length."""
+    """Keeps the convolution's last inputs, and a matrix if the layer has one: float32, and one size for any length."""
 
     layer_kinds = ("recurrent",)
 
@@ -19,22 +20,24 @@ class RecurrentKVCache(KVCache):
         def zeros(*shape: int) -> Mutable:
             return Mutable(torch.zeros(shape, dtype=torch.float32, device=layer.device))
 
-        channels = 2 * layer.key_heads * layer.key_size + layer.value_heads * layer.value_size
+        values = layer.value_heads * layer.value_size
+        if layer.rule == "convolution":
+            return {"conv": zeros(layer.conv_size - 1, values)}
         return {
-            "conv": zeros(layer.conv_size - 1, channels),
+            "conv": zeros(layer.conv_size - 1, 2 * layer.key_heads * layer.key_size + values),
             "state": zeros(layer.value_heads, layer.key_size, layer.value_size),
         }
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor, gates: Gates | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, state: State, positions: Tensor, gates: AnyGates | None = None
     ) -> Tensor:
         if gates is None:
             raise CacheError("RecurrentKVCache.attend needs the layer's gates. Pass them on as the sixth argument.")
         # The operators take a batch of sequences.
-        dtype = q.dtype
-        gates = Gates(gates.log_decay[None], gates.erase[None], gates.write[None], gates.conv_weight)
-        (q, k, v), conv = convolution((q[None], k[None], v[None]), gates.conv_weight, state["conv"][None])
-        output, matrix = ops.current().delta_rule(q, k, v, gates, state["state"][None], dtype)
-        state["conv"] = conv[0]
-        state["state"] = matrix[0]
+        gates = with_per_token(gates, [gate[None] for gate in gates.per_token])
+        before = {name: tensor[None] for name, tensor in state.items()}
+        delta_rule = partial(ops.current().delta_rule, dtype=q.dtype)
+        output, after = recurrence((q[None], k[None], v[None]), gates, before, own_delta_rule=delta_rule)
+        for name, tensor in after.items():
+            state[name] = tensor[0]
         return output[0]

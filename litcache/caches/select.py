@@ -135,6 +135,11 @@ def strategy_for_slot(strategy: KVCache, layer: LayerSpec, max_length: int, rank
                 "part directly. Override them in the parts, and give those to HybridKVCache."
             )
         strategy = part_for(strategy, layer)
+    if layer.rule != "delta" and not isinstance(strategy, RecurrentKVCache):
+        raise CacheError(
+            f"{type(strategy).__name__} is written for the delta rule, which block {layer.index} does not follow. "
+            "Leave kv_cache unset, or subclass RecurrentKVCache and call its attend."
+        )
     if isinstance(strategy, EvictingKVCache):
         strategy = _bounded_or_exact(strategy, layer, max_length)
     if layer.kind == "attention":

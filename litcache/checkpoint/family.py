@@ -58,6 +58,8 @@ class Family:
         renames: Patterns and replacements that turn the tensor names of other files into the layout's.
         skipped: A pattern for the tensors that are no part of the language model.
         also_skipped: Gives more such patterns, which depend on the config.
+        peft_prefixes: How the layout's names begin, and how they do in PEFT, if transformers renames its modules.
+        saves_other_models: Whether a model that was not loaded as this family is saved as it, if it fits.
     """
 
     model_type: str
@@ -73,6 +75,8 @@ class Family:
     renames: Sequence[tuple[str, str]] = ()
     skipped: str = r"rotary_emb\.inv_freq$"
     also_skipped: Callable[[Config], Sequence[str]] = lambda config: ()
+    peft_prefixes: tuple[str, str] | None = None
+    saves_other_models: bool = True
 
     def canonical_name(self, name: str) -> str | None:
         """The layout's name for a tensor of a file, or None if the tensor is to be skipped."""

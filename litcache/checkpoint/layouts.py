@@ -12,11 +12,8 @@ from litcache.model.config import ATTENTION_TYPES, DELTA_TYPES, Config
 WeightLayout = Callable[[WeightTable, Config], None]
 BlockLayout = Callable[[WeightTable, Config, str, str], None]  # declares a part of one block
 
-ALWAYS_FLOAT32 = (
-    ".A_log",
-    ".dt_bias",
-    ".selection_bias",
-)  # the endings of the parameters that no `precision` may round
+# The endings of the parameters that no `precision` may round.
+ALWAYS_FLOAT32 = (".A_log", ".dt_bias", ".D", ".selection_bias")
 
 GATED_MLP = {"gate_proj": "fc_1", "up_proj": "fc_2", "down_proj": "proj"}
 NORMS_BEFORE = {"input_layernorm": "norm_1", "post_attention_layernorm": "norm_2"}
@@ -165,6 +162,42 @@ def _olmo_delta(table: WeightTable, config: Config, source: str, target: str) ->
     fla_delta(table, config, source + "linear_attn.", target + "attn.")
 
 
+def mamba2_layer(table: WeightTable, config: Config, source: str, target: str, name: str = "mamba") -> None:
+    """The checkpoint's input projection gives the gate, x, B, C and dt, and its convolution has x, B and C."""
+    source += f"{name}."
+    target += "attn.mamba."
+    state = config.mamba_groups * config.mamba_state_size
+    inner = config.mamba_heads * config.mamba_head_size
+
+    def x_b_c(ours: str) -> list[RowRun]:
+        return consecutive(target + ours, [state, state, inner])[::-1]
+
+    gate = RowRun(target + "gate", 0, inner)
+    table.module(source + "in_proj", [gate, *x_b_c("qkv"), RowRun(target + "dt", 0, config.mamba_heads)])
+    table.tensor(source + "conv1d.weight", x_b_c("conv_weight"), (inner + 2 * state, 1, config.mamba_conv_size))
+    if config.mamba_conv_bias:
+        table.tensor(source + "conv1d.bias", x_b_c("conv_bias"))
+    for parameter in ("A_log", "dt_bias", "D"):
+        table.tensor(source + parameter, target + parameter)
+    table.modules(source, target, {"norm": "norm", "out_proj": "proj"})
+
+
+def _attention_and_mamba2(table: WeightTable, config: Config, source: str, target: str) -> None:
+    llama_attention(table, config, source, target)
+    mamba2_layer(table, config, source, target)
+
+
+def gated_convolution(table: WeightTable, config: Config, source: str, target: str) -> None:
+    source += "conv."
+    target += "attn."
+    c, b, x = consecutive(target + "qkv", [config.n_embd] * 3)
+    table.module(source + "in_proj", [b, c, x])
+    table.tensor(source + "conv.weight", target + "conv_weight", (config.n_embd, 1, config.conv_size))
+    if config.conv_bias:
+        table.tensor(source + "conv.bias", target + "conv_bias")
+    table.module(source + "out_proj", target + "proj")
+
+
 def _phi3_attention(table: WeightTable, config: Config, source: str, target: str) -> None:
     table.modules(source + "self_attn.", target + "attn.", {"qkv_proj": "qkv", "o_proj": "proj"})
 
@@ -183,13 +216,15 @@ def llama_like(
 ) -> WeightLayout:
     """Makes a layout with Llama's outer names, from the layouts of a block's parts. `norms` are attention blocks'."""
     mixers = dict.fromkeys(ATTENTION_TYPES, attention) | dict.fromkeys(DELTA_TYPES, delta)
+    mixers |= {"mamba2": mamba2_layer, "attention_and_mamba2": _attention_and_mamba2, "conv": gated_convolution}
 
     def layout(table: WeightTable, config: Config) -> None:
         ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}
         table.modules("", "", ends)
         for source, target, layer_type in blocks(config, "model.layers."):
             table.modules(source, target, norms if layer_type in ATTENTION_TYPES else NORMS_BEFORE)
-            mixers[layer_type](table, config, source, target)
+            if layer_type != "mlp":
+                mixers[layer_type](table, config, source, target)
             mlp(table, config, source, target)
 
     return layout

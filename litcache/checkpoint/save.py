@@ -103,7 +103,8 @@ def _check_same_shapes(weights: Mapping[str, Tensor], expected: Mapping[str, Ten
 
 def choose_family(config: Config, preferred: Family | None) -> tuple[Family | None, dict[str, Any]]:
     """The first family whose config.json loses nothing of `config`, with that file; or None, with our own file."""
-    for family in filter(None, (preferred, *FAMILIES.values())):
+    others = [family for family in FAMILIES.values() if family.saves_other_models]
+    for family in filter(None, (preferred, *others)):
         raw = family.write(config)
         try:
             if read_config(raw)[1] == replace(config, name=""):

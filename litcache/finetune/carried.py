@@ -18,8 +18,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.policies import WindowKVCache
 from litcache.caches.store import Store
 from litcache.caches.tail import moved_keys
-from litcache.ops.convolution import convolution
-from litcache.ops.delta_rule import delta_rule
+from litcache.ops.recurrence import recurrence
 
 SlotState = dict[str, Tensor]
 
@@ -52,7 +51,7 @@ def carried_slot(driver: Driver, length: int, mha: MultiHeadSelfAttention) -> Ca
 
 
 class _RecurrentSlot(CarriedSlot):
-    """Carries the delta rule's matrix and the convolution's last inputs."""
+    """Carries the convolution's last inputs, and the matrix if there is one."""
 
     def __init__(self, driver: Driver, chunk_size: int) -> None:
         super().__init__(driver)
@@ -65,9 +64,8 @@ class _RecurrentSlot(CarriedSlot):
     def mix(self, inputs: Inputs, state: SlotState, past: int) -> tuple[Tensor, SlotState]:
         gates = inputs.gates
         assert gates is not None
-        (q, k, v), conv = convolution((inputs.q, inputs.k, inputs.v), gates.conv_weight, state["conv"])
-        output, matrix = delta_rule(q, k, v, *gates.per_token, state["state"], self._chunk_size)
-        return output, {"conv": conv.clone(), "state": matrix}  # a view would keep the whole chunk alive
+        output, after = recurrence((inputs.q, inputs.k, inputs.v), gates, state, self._chunk_size)
+        return output, after | {"conv": after["conv"].clone()}  # a view would keep the whole chunk alive
 
 
 class _ExactSlot(CarriedSlot):

@@ -10,7 +10,7 @@ from litcache.attention import MultiHeadSelfAttention
 from litcache.caches.base import KVCache
 from litcache.model.config import Config
 from litcache.model.layer_embeddings import LayerInput
-from litcache.model.layers import Norm
+from litcache.model.layers import Norm, scaled
 from litcache.model.mixers import MIXERS
 from litcache.model.mixers.reading import ReadingAttention
 from litcache.model.mlp import NormedExperts, has_experts, make_mlp
@@ -20,25 +20,31 @@ from litcache.model.step import Step
 
 @recordable
 class Block(nn.Module):
-    """Mixes tokens in `attn`, whose class the layer type chooses, and then features in `mlp`."""
+    """Mixes tokens in `attn`, whose class the layer type chooses, and then features in `mlp`.
+
+    The layer type "mlp" mixes no tokens, and with `Config.single_part_blocks` the other types have no MLP.
+    """
 
     def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
         super().__init__()
         mixer_class = ReadingAttention if block_idx in config.kv_sources else MIXERS[config.layer_types[block_idx]]
         placement = "pre" if mixer_class.always_pre_norm else config.norm_placement
+        self.has_mixer = config.layer_types[block_idx] != "mlp"
+        has_mlp = not (self.has_mixer and config.single_part_blocks)
 
-        def norm(side: str) -> nn.Module:
-            return Norm.of(config, config.n_embd) if placement in (side, "both") else nn.Identity()
+        def norm(side: str, has_part: bool) -> nn.Module:
+            return Norm.of(config, config.n_embd) if has_part and placement in (side, "both") else nn.Identity()
 
         self.parallel_residual = config.parallel_residual
-        self.norm_1 = norm("pre")
+        self.residual_multiplier = config.multiplier("residual")
+        self.norm_1 = norm("pre", self.has_mixer)
         self.attn = mixer_class(config, block_idx, kv_cache)
-        self.post_attention_norm = norm("post")
-        self.norm_2 = norm("pre")
-        self.mlp = make_mlp(config, block_idx)
-        self.post_mlp_norm = norm("post")
+        self.post_attention_norm = norm("post", self.has_mixer)
+        self.norm_2 = norm("pre", has_mlp)
+        self.mlp = make_mlp(config, block_idx) if has_mlp else None
+        self.post_mlp_norm = norm("post", has_mlp)
 
-        has_experts_beside = config.moe_beside_mlp and has_experts(config, block_idx)
+        has_experts_beside = has_mlp and config.moe_beside_mlp and has_experts(config, block_idx)
         self.experts = NormedExperts(config) if has_experts_beside else None
         self.dense_mlp_norm = Norm.of(config, config.n_embd) if has_experts_beside else nn.Identity()
         self.layer_input = LayerInput(config, block_idx) if config.layer_embedding_size else None
@@ -51,14 +57,17 @@ class Block(nn.Module):
         if batch is None:
             batch = Step.whole(x.new_zeros(x.shape[:2], dtype=torch.int64))
         step = replace(batch, rotation=rotation, mha=mha)
-        add = ops.current().add
 
-        attended = self.attn(self.norm_1(x), step)
-        h = add(x, self.post_attention_norm(attended))
+        h = x
+        if self.has_mixer:
+            attended = self.attn(self.norm_1(x), step)
+            h = self._added(x, self.post_attention_norm(attended))
+        if self.mlp is None:
+            return self._finished(h, step)
         transformed = self.mlp(self.norm_2(x if self.parallel_residual else h))
         if self.experts is not None:
-            transformed = add(self.dense_mlp_norm(transformed), self.experts(h))
-        return self._finished(add(h, self.post_mlp_norm(transformed)), step)
+            transformed = ops.current().add(self.dense_mlp_norm(transformed), self.experts(h))
+        return self._finished(self._added(h, self.post_mlp_norm(transformed)), step)
 
     def _finished(self, h: Tensor, step: Step) -> Tensor:
         """Adds the block's own embedding, and applies its scale, if it has those."""
@@ -68,3 +77,6 @@ class Block(nn.Module):
         if (scale := self.scale) is not None:
             h = operators.affine(h, ops.constant(self, lambda: scale.float().repeat(h.size(-1))))
         return h
+
+    def _added(self, stream: Tensor, update: Tensor) -> Tensor:
+        return ops.current().add(stream, scaled(update, self.residual_multiplier))

@@ -13,11 +13,13 @@ from typing import Any
 
 from litcache.errors import LitCacheError, check_choice, check_integer, check_number, suggestion
 from litcache.files import as_path, read_yaml_mapping
+from litcache.model.multipliers import checked_multipliers
 from litcache.model.rope import check_scaling
 
 ATTENTION_TYPES = ("attention", "sliding_attention")
 DELTA_TYPES = ("gdn", "kda", "gdn2")  # Gated DeltaNet, Kimi Delta Attention and Gated DeltaNet 2
-LAYER_TYPES = ATTENTION_TYPES + DELTA_TYPES
+MAMBA_TYPES = ("mamba2", "attention_and_mamba2")
+LAYER_TYPES = (*ATTENTION_TYPES, *DELTA_TYPES, *MAMBA_TYPES, "conv", "mlp")  # "mlp" mixes no tokens
 
 _MAX_LAYERS = 1024
 _MAX_SIZE = 2**24
@@ -43,12 +45,14 @@ class Config:
     tie_embeddings: bool = False  # the head shares the embedding's weight
     scale_embeddings: bool = False  # by the square root of n_embd
     parallel_residual: bool = False  # the MLP reads the block's input, without the mixer's output
+    single_part_blocks: bool = False  # only layers of the type "mlp" have an MLP
+    multipliers: dict[str, float] | None = None  # constant factors, by the names in multipliers.py; 1 if left out
 
     # Norms
     norm_class_name: str = "RMSNorm"  # or "LayerNorm"
     norm_eps: float = 1e-5
     norm_unit_offset: bool = False  # multiply by 1 + weight
-    norm_placement: str = "pre"  # or "post", or "both", in attention blocks; delta-rule blocks are always "pre"
+    norm_placement: str = "pre"  # or "post", or "both", in attention blocks; the others are always "pre"
 
     # Attention layers
     n_head: int = 16  # query heads
@@ -81,6 +85,21 @@ class Config:
     delta_negative_eigenvalues: bool = False  # the erase gate goes up to 2 instead of 1
     delta_output_gate: str | None = None  # "silu" or "sigmoid"; if None, sigmoid for KDA and otherwise silu
     delta_norm_eps: float | None = None  # of the output's norm; norm_eps if None
+
+    # Mamba-2 layers
+    mamba_heads: int = 0  # 2 * n_head if 0
+    mamba_head_size: int = 0  # 2 * n_embd // mamba_heads if 0
+    mamba_groups: int = 1  # of adjacent heads that share B, C and a norm
+    mamba_state_size: int = 128
+    mamba_conv_size: int = 4  # taps of the short convolution
+    mamba_conv_bias: bool = True
+    mamba_bias: bool = False  # in the input projection
+    mamba_proj_bias: bool = False  # in the output projection
+    mamba_norm: str | None = "after_gate"  # or "before_gate", or None
+
+    # Gated convolutions
+    conv_size: int = 3  # taps
+    conv_bias: bool = False  # in the convolution and in both projections
 
     # MLPs and mixtures of experts
     intermediate_size: int = 0  # the hidden width of a dense MLP; 4 * n_embd if 0
@@ -136,8 +155,10 @@ class Config:
         self.layer_types = tuple(pattern[index % len(pattern)] for index in range(self.n_layer))
         self.dense_mlp_layers = tuple(self.dense_mlp_layers)
         self.nope_layers = tuple(self.nope_layers)
+        self.multipliers = checked_multipliers(self.multipliers)
         self._derive_sizes()
         self._check_together()
+        self._check_multipliers_apply()
 
     @classmethod
     def from_name(cls, name: str, **overrides: Any) -> "Config":
@@ -196,6 +217,10 @@ class Config:
         last_of_type = {layer_type: index for index, layer_type in enumerate(self.layer_types[:first])}
         return {index: last_of_type[self.layer_types[index]] for index in range(first, self.n_layer)}
 
+    def multiplier(self, name: str) -> float:
+        """One of `multipliers`, or 1."""
+        return self.multipliers.get(name, 1.0) if self.multipliers else 1.0
+
     def _derive_sizes(self) -> None:
         """Fills in the sizes that were left at 0."""
         self.n_query_groups = self.n_query_groups or self.n_head
@@ -206,6 +231,9 @@ class Config:
             self.delta_value_heads = self.delta_value_heads or self.delta_key_heads
             self.delta_key_size = self.delta_key_size or self.head_size
             self.delta_value_size = self.delta_value_size or self.delta_key_size
+        if set(self.layer_types) & set(MAMBA_TYPES):
+            self.mamba_heads = self.mamba_heads or 2 * self.n_head
+            self.mamba_head_size = self.mamba_head_size or max(1, 2 * self.n_embd // self.mamba_heads)
 
     def _check_numbers_and_flags(self) -> None:
         """Checks each field by its annotation, which covers new fields too, and then those with narrower bounds."""
@@ -241,6 +269,7 @@ class Config:
         check_choice("norm_placement", self.norm_placement, ("pre", "post", "both"))
         check_choice("norm_qk", self.norm_qk, (None, "head", "all"))
         check_choice("mlp_activation", self.mlp_activation, ("silu", "gelu", "gelu_tanh", "relu2"))
+        check_choice("mamba_norm", self.mamba_norm, (None, "after_gate", "before_gate"))
         check_choice("delta_output_gate", self.delta_output_gate, (None, "silu", "sigmoid"))
 
     def _check_together(self) -> None:
@@ -248,6 +277,7 @@ class Config:
         check_integer("head_size", self.head_size)
         self._check_multiple("n_head", of="n_query_groups")
         self._check_multiple("delta_value_heads", of="delta_key_heads")
+        self._check_multiple("mamba_heads", of="mamba_groups")
         self._check_multiple("n_head", of="global_query_groups")
         for name, rotated in (("head_size", self.rope_n_elem), ("global_head_size", self.global_rope_n_elem)):
             if rotated % 2:
@@ -292,6 +322,15 @@ class Config:
                 raise LitCacheError(f"kv_shared_layers cannot go with {name}. Unset one of them.")
         if self.norm_qk == "all":
             raise LitCacheError("kv_shared_layers cannot go with norm_qk='all'. Use 'head'.")
+
+    def _check_multipliers_apply(self) -> None:
+        """Refuses a multiplier that some layer of the kind that it names would ignore."""
+        attending = {layer_type for layer_type in self.layer_types if "attention" in layer_type}
+        for name in self.multipliers or ():
+            if name.startswith("attention_") and attending != {"attention_and_mamba2"}:
+                raise LitCacheError(f"The multiplier {name} is only for 'attention_and_mamba2' layers. Leave it out.")
+            if name.startswith("mlp_") and (self.n_expert or not self.mlp_gated):
+                raise LitCacheError(f"The multiplier {name} is only for dense, gated MLPs. Leave it out.")
 
     def _check_multiple(self, name: str, of: str) -> None:
         value = getattr(self, name)

@@ -17,6 +17,11 @@ def init_normal(weight: Tensor) -> None:
         nn.init.normal_(weight, std=0.02)
 
 
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """x times a constant. Most models have 1, which costs nothing."""
+    return x if factor == 1 else ops.current().activate(x, "identity", factor=factor)
+
+
 @recordable
 class Linear(nn.Linear, Adaptable):
     """A linear layer whose weight may be floats or codes. An `adapter`, if it has one, changes its output."""
@@ -97,3 +102,19 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.current().norm(x, self.weight, self.bias, self.eps, self.layer_norm, self.offset)
+
+
+@recordable
+class GroupedNorm(nn.Module):
+    """RMSNorm over each of several groups of features, with a weight for every feature of every group."""
+
+    def __init__(self, width: int, groups: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.group_size = width // groups
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        operators = ops.current()
+        ones, gains = ops.constant(self, lambda: (self.weight.new_ones(self.group_size), self.weight.float()))
+        return operators.affine(operators.norm(x, ones, None, self.eps), gains)

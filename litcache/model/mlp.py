@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.model.config import Config
-from litcache.model.layers import Linear, Norm, init_normal
+from litcache.model.layers import Linear, Norm, init_normal, scaled
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shardable, Shards, channels
 from litcache.ops.experts import Clamp, Experts, Projection, Routing
@@ -19,13 +19,16 @@ class GatedMLP(Shardable):
     def __init__(self, config: Config, hidden: int) -> None:
         super().__init__()
         self.activation = config.mlp_activation
+        self.gate_multiplier = config.multiplier("mlp_gate")
+        self.output_multiplier = config.multiplier("mlp_out")
         self.fc_1 = Linear(config.n_embd, hidden, config.mlp_bias)
         self.fc_2 = Linear(config.n_embd, hidden, config.mlp_bias)
         self.proj = Linear(hidden, config.n_embd, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = ops.current().activate(self.fc_1(x), self.activation, times=self.fc_2(x))
-        output: Tensor = self.sum_over_ranks(self.proj(hidden))
+        gate = scaled(self.fc_1(x), self.gate_multiplier)
+        hidden = ops.current().activate(gate, self.activation, times=self.fc_2(x))
+        output: Tensor = self.sum_over_ranks(scaled(self.proj(hidden), self.output_multiplier))
         return output
 
     def shards(self, rank: Rank) -> Shards:

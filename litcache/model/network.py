@@ -15,7 +15,7 @@ from litcache.errors import LitCacheError, check_integer
 from litcache.model.block import Block
 from litcache.model.config import Config
 from litcache.model.layer_embeddings import LayerEmbeddings
-from litcache.model.layers import Embedding, Linear, Norm
+from litcache.model.layers import Embedding, Linear, Norm, scaled
 from litcache.model.mixers import Mixer
 from litcache.model.origin import Origin
 from litcache.model.rope import Rope
@@ -130,6 +130,7 @@ class Network(nn.Module):
         return self._finish_logits(self.lm_head(x))
 
     def _finish_logits(self, logits: Tensor) -> Tensor:
+        logits = scaled(logits, self.config.multiplier("logits"))
         cap = self.config.final_logit_softcapping
         return logits if cap is None else ops.current().soft_cap(logits, cap)
 
@@ -155,6 +156,7 @@ class Network(nn.Module):
         x = step.call(self.transformer.wte, step.tokens, shape=(*step.tokens.shape, width))
         if self.config.scale_embeddings:
             x = operators.activate(x, "identity", factor=width**0.5)
+        x = scaled(x, self.config.multiplier("embedding"))
         if self.transformer.wpe is not None:
             positions = step.call(self.transformer.wpe, step.positions, shape=(len(step.positions), width))
             x = operators.add(x, positions)

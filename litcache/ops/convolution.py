@@ -7,8 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def convolution(parts: Sequence[Tensor], weight: Tensor, state: Tensor | None = None) -> tuple[list[Tensor], Tensor]:
-    """A causal depthwise convolution and then SiLU, in float32. Returns the parts and the new state.
+def convolution(
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    state: Tensor | None = None,
+    bias: Tensor | None = None,
+    activated: bool = True,
+) -> tuple[list[Tensor], Tensor]:
+    """A causal depthwise convolution and then, if `activated`, SiLU, in float32. Returns the parts and the new state.
 
     Args:
         parts: Each [batch, tokens, heads, size]. Side by side, they are the channels.
@@ -23,7 +29,9 @@ def convolution(parts: Sequence[Tensor], weight: Tensor, state: Tensor | None = 
     y = padded[:, :tokens] * by_tap[0]
     for tap in range(1, taps):
         y = torch.addcmul(y, padded[:, tap : tap + tokens], by_tap[tap])
-    return split_like(F.silu(y), parts), padded[:, tokens:]
+    if bias is not None:
+        y = y + bias
+    return split_like(F.silu(y) if activated else y, parts), padded[:, tokens:]
 
 
 def split_like(joined: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:

@@ -75,23 +75,28 @@ def _token(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_de
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, probe: Tensor, v: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
     """The same for a chunk of tokens at once: their updates solve one triangular system."""
-    order = torch.arange(q.size(2), device=q.device)
-    later = (order[:, None] > order).unsqueeze(-1)
-    # The log decay from token j to token i, summed over just those tokens: a difference of running sums
-    # cancels badly after a strong decay, and a quotient of their exponentials overflows.
-    between = torch.where(later, log_decay.unsqueeze(3), 0.0).cumsum(2)
-    kept = between.exp() * ~later.transpose(0, 1)
+    kept = kept_between(log_decay)
     if log_decay.size(-1) == 1:
         overlap, scores = (x @ k.mT * kept.squeeze(-1) for x in (probe, q))
     else:
         overlap, scores = ((kept * k.unsqueeze(2)) @ torch.stack([probe, q], dim=-1)).unbind(-1)
     since_start = log_decay.cumsum(2).exp()
-    system = overlap.tril(-1) + torch.eye(len(order), device=q.device)
+    system = overlap.tril(-1) + torch.eye(q.size(2), device=q.device)
     updates = _solve_lower(system, v - (probe * since_start) @ state)
     output = (q * since_start) @ state + scores @ updates
     decayed = state * since_start[:, :, -1:].mT
     written = (k * kept[:, :, -1]).mT @ updates
     return output, decayed + written
+
+
+def kept_between(log_decay: Tensor) -> Tensor:
+    """How much of what token j wrote is left at token i: [batch, heads, i, j, 1 or channels], and 0 if j is later."""
+    order = torch.arange(log_decay.size(2), device=log_decay.device)
+    later = (order[:, None] > order).unsqueeze(-1)
+    # The log decay from token j to token i, summed over just those tokens: a difference of running sums
+    # cancels badly after a strong decay, and a quotient of their exponentials overflows.
+    between = torch.where(later, log_decay.unsqueeze(3), 0.0).cumsum(2)
+    return between.exp() * ~later.transpose(0, 1)
 
 
 def _solve_lower(system: Tensor, right: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from litcache.ops.attention import AttentionOptions, attention, causal_mask
 from litcache.ops.codec import Codec
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates
+from litcache.ops.recurrence import Rule
 from litcache.ops.reference import Operators
 
 SHORT_STEP = 64  # the most tokens in a step that the Triton kernels serve
@@ -94,6 +95,9 @@ class GPUOperators(Operators):
     def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
         is_quantized = any(codec.bits for codec in codecs)
         return tokens <= SHORT_STEP and not is_quantized
+
+    def has_kernels_for(self, rule: Rule) -> bool:
+        return rule == "delta"
 
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
@@ -194,7 +198,16 @@ class GPUOperators(Operators):
         self._launch("merge_attention", (tokens * heads,), out, parts, log_sums, SPLITS=splits, **sizes)
         return out
 
-    def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
+    def cached_convolution(
+        self,
+        parts: Sequence[Tensor],
+        weight: Tensor,
+        table: Tensor,
+        slot: int,
+        bias: Tensor | None = None,
+        activated: bool = True,
+    ) -> list[Tensor]:
+        assert bias is None and activated, "the kernel has only the delta rule's convolution"
         x = torch.cat([part.flatten(1) for part in parts], dim=1)
         channels, taps = weight.shape
         out = torch.empty_like(x, dtype=torch.float32)

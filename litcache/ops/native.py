@@ -15,6 +15,7 @@ from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS, Operators
+from litcache.ops.state_space import StateSpaceGates
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -312,17 +313,27 @@ class NativeOperators(Operators):
         threads = self._target.threads
         return threads // math.gcd(threads, tasks)
 
-    def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
+    def cached_convolution(
+        self,
+        parts: Sequence[Tensor],
+        weight: Tensor,
+        table: Tensor,
+        slot: int,
+        bias: Tensor | None = None,
+        activated: bool = True,
+    ) -> list[Tensor]:
         inputs = list(map(self._heads_side_by_side, parts))
         tokens = len(inputs[0])
         channels = sum(x.size(1) for x in inputs)
-        fits = len(inputs) == 3 and all(len(x) == tokens for x in inputs)
+        fits = len(inputs) <= 3 and all(len(x) == tokens for x in inputs) and _is_weight(bias, channels)
         _require(fits and _is_weight(weight, channels, weight.size(1)), "convolution", *parts, weight)
         constants = self._target.constants
         if weight not in constants:
             constants[weight] = weight.detach().float().T.contiguous()  # the kernel reads [taps, channels]
         out = self._new(tokens, channels)
-        self._emit("convolution", out, *inputs, constants[weight], table, slot)
+        absent = [None] * (3 - len(inputs))
+        wide_bias = None if bias is None else self._widened(bias)
+        self._emit("convolution", out, *inputs, *absent, constants[weight], wide_bias, table, slot, activated)
         return split_like(out, parts)
 
     def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
@@ -339,6 +350,28 @@ class NativeOperators(Operators):
         out = self._new(tokens, heads * value_size)
         self._emit("delta_rule", out, *inputs, *gate_arguments, table, slot, key_size, value_size)
         return out.view(tokens, heads, value_size)
+
+    def cached_state_space(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: StateSpaceGates, table: Tensor, slot: int
+    ) -> Tensor:
+        tokens, heads, value_size = v.shape
+        fits = q.shape == k.shape and k.size(0) == tokens and heads % k.size(1) == 0
+        fits = fits and q.dtype == k.dtype == v.dtype == torch.float32 and gates.step.shape == (tokens, heads, 1)
+        by_head = (gates.step_bias, gates.log_rate, gates.skip)
+        _require(fits and all(_is_weight(x, heads) for x in by_head), "state_space", q, k, v, gates.step, *by_head)
+        inputs = [x.view(tokens, -1) for x in (q, k, v)]
+        inputs += [self._heads_side_by_side(gates.step), *map(self._widened, by_head)]
+        out = self._new(tokens, heads * value_size)
+        self._emit("state_space", out, *inputs, table, slot, k.size(2), value_size)
+        return out.view(tokens, heads, value_size)
+
+    def _widened(self, weight: Tensor) -> Tensor:
+        """A small weight as float32, which is kept until the weights change."""
+        constants = self._target.constants
+        if weight not in constants:
+            constants[weight] = weight.detach().float()
+        widened: Tensor = constants[weight]
+        return widened
 
     def _heads_side_by_side(self, x: Tensor) -> Tensor:
         """Views [tokens, heads, size] as the matrix that the kernels take, [tokens, heads * size]."""

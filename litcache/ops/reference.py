@@ -15,6 +15,8 @@ from litcache.ops.delta_rule import Gates, delta_rule
 from litcache.ops.experts import Clamp, Experts, Projection, Routing, route
 from litcache.ops.low_rank import AdapterBank, AdapterChoices
 from litcache.ops.packed import Packed, Weight
+from litcache.ops.recurrence import Rule
+from litcache.ops.state_space import StateSpaceGates
 from litcache.ops.widening import widening_linear
 
 GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
@@ -124,6 +126,10 @@ class Operators:
         """
         return False
 
+    def has_kernels_for(self, rule: Rule) -> bool:
+        """Whether, if they read tables at all, they serve a recurrent slot of this rule."""
+        return True
+
     def cached_attention(
         self,
         q: Tensor,
@@ -143,12 +149,26 @@ class Operators:
         """The second half of `cached_attention`: the step's keys and values are in the tails already."""
         raise NotImplementedError
 
-    def cached_convolution(self, parts: Sequence[Tensor], weight: Tensor, table: Tensor, slot: int) -> list[Tensor]:
+    def cached_convolution(
+        self,
+        parts: Sequence[Tensor],
+        weight: Tensor,
+        table: Tensor,
+        slot: int,
+        bias: Tensor | None = None,
+        activated: bool = True,
+    ) -> list[Tensor]:
         """The causal convolution of convolution.py, which carries on from each sequence's latest inputs."""
         raise NotImplementedError
 
     def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
         """The delta rule of delta_rule.py, which carries on from each sequence's state."""
+        raise NotImplementedError
+
+    def cached_state_space(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: StateSpaceGates, table: Tensor, slot: int
+    ) -> Tensor:
+        """Mamba-2's recurrence of state_space.py, which carries on from each sequence's state."""
         raise NotImplementedError
 
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from litcache.checkpoint.families import capped, delta, dense, experts, gemma4, positions
+from litcache.checkpoint.families import capped, delta, dense, experts, fla, gemma4, lfm2, mamba, nemotron, positions
 from litcache.checkpoint.families.wrappers import WRAPPERS, Wrapper
 from litcache.checkpoint.family import ConfigJson, Family
 from litcache.errors import LitCacheError
@@ -15,6 +15,10 @@ _GROUPS = (
     positions.FAMILIES,
     capped.FAMILIES,
     gemma4.FAMILIES,
+    fla.FAMILIES,
+    mamba.FAMILIES,
+    nemotron.FAMILIES,
+    lfm2.FAMILIES,
 )
 FAMILIES = {family.model_type: family for group in _GROUPS for family in group}
 

@@ -60,7 +60,7 @@ def full_attention_every(key: str, default: int, otherwise: str) -> LayerRule:
 def silu_only(raw: ConfigJson) -> ConfigJson:
     """Refuses other activations, since in a hybrid the setting also applies to the convolution."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise LitCacheError(f"hidden_act={raw['hidden_act']} is not supported in a model with delta-rule layers.")
+        raise LitCacheError(f"hidden_act={raw['hidden_act']} is not supported in a model with recurrent layers.")
     return raw
 
 

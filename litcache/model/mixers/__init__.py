@@ -1,8 +1,11 @@
 """A block's `attn`, which mixes tokens. Each layer type has a mixer, and each kind of mixer a file."""
 
+from litcache.model.mixers.absent import NoMixer
 from litcache.model.mixers.attention import CausalSelfAttention
 from litcache.model.mixers.base import Mixer
+from litcache.model.mixers.convolution import GatedConvolution
 from litcache.model.mixers.delta import GatedDeltaNet
+from litcache.model.mixers.mamba import AttentionAndMamba2, Mamba2
 
 __all__ = ["MIXERS", "CausalSelfAttention", "GatedDeltaNet", "Mixer"]
 
@@ -13,4 +16,8 @@ MIXERS: dict[str, type[Mixer]] = {
     "gdn": GatedDeltaNet,
     "kda": GatedDeltaNet,
     "gdn2": GatedDeltaNet,
+    "mamba2": Mamba2,
+    "attention_and_mamba2": AttentionAndMamba2,
+    "conv": GatedConvolution,
+    "mlp": NoMixer,
 }

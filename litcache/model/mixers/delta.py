@@ -1,8 +1,7 @@
 """The projections and gates around the delta rule."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
 from litcache.model.layers import Linear, Norm
+from litcache.model.mixers.float32 import KeepsDecayInFloat32
 from litcache.model.mixers.qkv import QKVMixer
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards, channels
@@ -21,7 +21,7 @@ from litcache.ops.delta_rule import Gates
 
 
 @recordable
-class GatedDeltaNet(QKVMixer):
+class GatedDeltaNet(QKVMixer, KeepsDecayInFloat32):
     """GDN, KDA or GDN2: the same layer, with a decay and gates for each head or for each channel.
 
     GDN has one of each for a head. KDA decays each channel. GDN2 also erases and writes each channel, with two gates.
@@ -119,15 +119,3 @@ class GatedDeltaNet(QKVMixer):
             outputs["write"] = [values]
         shard = HeadShard(key_heads, key_heads, value_heads, rows, ranks_per_head=1)
         return Shards(outputs, {"proj": values}, {"gate_heads": len(gate_heads)}, [self.layer_of(shard)])
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Moves the decay's parameters, but never casts them: an error there compounds with every token."""
-        protected = (self.A_log, self.dt_bias, self.A_log.grad, self.dt_bias.grad)
-
-        def keeping_float32(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if result.dtype != tensor.dtype and any(tensor is other for other in protected):
-                return tensor.to(result.device)
-            return result
-
-        return super()._apply(keeping_float32, recurse)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""What attention and the delta rule have in common."""
+"""What attention and the recurrent layers have in common."""
 
 from dataclasses import replace
 
@@ -23,12 +23,7 @@ class QKVMixer(Mixer):
     @property
     def widths(self) -> list[int]:
         """The channels of q, of k and of v."""
-        layer = self.layer
-        return [
-            layer.query_heads * layer.key_size,
-            layer.key_heads * layer.key_size,
-            layer.value_heads * layer.value_size,
-        ]
+        return qkv_widths(self.layer)
 
     def split_heads(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[..., channels] -> [..., heads, size]."""
@@ -37,26 +32,41 @@ class QKVMixer(Mixer):
         return q.unflatten(-1, key_shape), k.unflatten(-1, key_shape), v.unflatten(-1, value_shape)
 
     def lora_roles(self) -> dict[str, list[LoRARole]]:
-        layer = self.layer
-        queries, keys, values = self.qkv_rows(*map(range, (layer.query_heads, layer.key_heads, layer.value_heads)))
-        roles = [LoRARole("query", queries), LoRARole("key", keys), LoRARole("value", values)]
-        return super().lora_roles() | {"qkv": roles}
+        return super().lora_roles() | {"qkv": qkv_roles(self.layer)}
 
     def qkv_rows(self, query_heads: range, key_heads: range, value_heads: range) -> list[range]:
-        """The rows of `qkv` that give these heads."""
-        query_width, key_width, _ = self.widths
-        return [
-            channels(query_heads, self.layer.key_size),
-            channels(key_heads, self.layer.key_size, offset=query_width),
-            channels(value_heads, self.layer.value_size, offset=query_width + key_width),
-        ]
+        return qkv_rows(self.layer, query_heads, key_heads, value_heads)
 
     def layer_of(self, shard: HeadShard) -> LayerSpec:
-        """The cache slot of a rank that has these heads."""
-        return replace(
-            self.layer,
-            query_heads=len(shard.query_heads),
-            key_heads=len(shard.key_heads),
-            value_heads=len(shard.value_heads),
-            shard=shard,
-        )
+        return with_heads(self.layer, shard)
+
+
+def qkv_widths(layer: LayerSpec) -> list[int]:
+    """The channels of q, of k and of v."""
+    return [layer.query_heads * layer.key_size, layer.key_heads * layer.key_size, layer.value_heads * layer.value_size]
+
+
+def qkv_rows(layer: LayerSpec, query_heads: range, key_heads: range, value_heads: range) -> list[range]:
+    """The rows of `qkv` that give these heads."""
+    query_width, key_width, _ = qkv_widths(layer)
+    return [
+        channels(query_heads, layer.key_size),
+        channels(key_heads, layer.key_size, offset=query_width),
+        channels(value_heads, layer.value_size, offset=query_width + key_width),
+    ]
+
+
+def qkv_roles(layer: LayerSpec) -> list[LoRARole]:
+    queries, keys, values = qkv_rows(layer, *map(range, (layer.query_heads, layer.key_heads, layer.value_heads)))
+    return [LoRARole("query", queries), LoRARole("key", keys), LoRARole("value", values)]
+
+
+def with_heads(layer: LayerSpec, shard: HeadShard) -> LayerSpec:
+    """The cache slot of a rank that has these heads."""
+    return replace(
+        layer,
+        query_heads=len(shard.query_heads),
+        key_heads=len(shard.key_heads),
+        value_heads=len(shard.value_heads),
+        shard=shard,
+    )

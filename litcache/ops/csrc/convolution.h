@@ -6,11 +6,11 @@
 
 namespace litcache {
 
-// Depthwise causal convolution, then SiLU, of q, k and v side by side. The state is the last (taps - 1) inputs:
-// [taps - 1][channel]. The weight is float32 [taps][channel].
+// Depthwise causal convolution, then SiLU if `activated`, of up to three parts side by side. The state is the last
+// (taps - 1) inputs: [taps - 1][channel]. The weight is float32 [taps][channel], and the bias is optional.
 struct Convolution {
-  Matrix out, parts[3], weight, table;
-  Int slot;
+  Matrix out, parts[3], weight, bias, table;
+  Int slot, activated;
 
   static constexpr Int kChannels = 512;
 
@@ -31,11 +31,12 @@ struct Convolution {
     };
     for (Int t = 0; t < span.count; ++t) {
       float* y = out.row(span.start + t) + first;
-      std::fill_n(y, count, 0.f);
+      bias ? std::copy_n(bias.row(0) + first, count, y) : std::fill_n(y, count, 0.f);
       for (Int tap = 0; tap < taps; ++tap) {
         const float *in = input(t + tap + 1 - taps), *w = weight.row(tap) + first;
         for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) + load(in + i, n) * load(w + i, n), n); });
       }
+      if (!activated) continue;
       for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) * sigmoid(load(y + i, n)), n); });
     }
     for (Int t = 1 - taps; t < 0; ++t) std::copy_n(input(t + span.count), count, input(t));

@@ -13,6 +13,7 @@
 #include "packed.h"
 #include "rowwise.h"
 #include "scheduler.h"
+#include "state_space.h"
 
 namespace litcache {
 namespace {
@@ -38,6 +39,7 @@ constexpr Kernel kKernels[] = {
     kernel<Convolution>("convolution"),
     kernel<LogDecay>("log_decay"),
     kernel<DeltaRule>("delta_rule"),
+    kernel<StateSpace>("state_space"),
     kernel<Route>("route"),
     kernel<GroupedLinear<Linear>>("grouped_linear"),
     kernel<QuantizeWeights<8>>("quantize_weights_8"),

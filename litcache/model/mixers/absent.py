@@ -1,0 +1,22 @@
+"""What stands in a block that mixes no tokens."""
+
+from torch import Tensor
+
+from litcache import ops
+from litcache.model.mixers.base import Mixer
+from litcache.model.recordable import recordable
+from litcache.model.sharding import Rank, Shards
+from litcache.model.step import Step
+
+
+@recordable
+class NoMixer(Mixer):
+    """The `attn` of a block that is only an MLP. It has no weights and no cache, and the block does not call it."""
+
+    always_pre_norm = True
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return ops.current().activate(x, "identity", factor=0.0)
+
+    def shards(self, rank: Rank) -> Shards:
+        return Shards()
