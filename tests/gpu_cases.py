@@ -9,6 +9,7 @@ CASES = {
     "hybrid": ("hybrid", {"norm_unit_offset": True}, {"kv_dtype": "float16"}),
     "recurrent": ("recurrent", {"delta_value_size": 20, "delta_conv_size": 3}, {}),
     "windowed": ("windowed_hybrid", {}, {}),
+    "shared": ("dense", {"kv_shared_layers": 1, "attention_logit_softcapping": 2.0, "norm_v": True}, {}),
     "h2o": ("dense", {}, {"kv_cache": "h2o", "kv_budget": 64}),
     "int8": ("dense", {}, {"kv_dtype": "int8"}),
     "experts": ("hybrid", {"n_expert": 4, "n_expert_per_token": 2, "moe_intermediate_size": 8}, {}),

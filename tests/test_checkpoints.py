@@ -129,7 +129,7 @@ def test_older_spellings_give_the_same_logits(tmp_path, name, old):
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
-        ("llama", {"hidden_act": "relu2"}, "hidden_act.*relu2"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act.*mish"),
         ("llama", {"hidden_size": ...}, "hidden_size is missing"),
         ("llama", {"hidden_size": "40"}, "whole number"),
         ("llama", {"num_hidden_layers": 10**9}, "n_layer"),

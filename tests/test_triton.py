@@ -32,7 +32,7 @@ gpu._MAX_SPLITS, trial._TRIAL_STEPS = 2, (1,)
 stores.check_ragged_store(gpu.GPUOperators(), [(37, 0), (1, 70)], [(2, 0), (1, 1)], ("float32", "float16"))
 stores.check_ragged_store(gpu.GPUOperators(), [(37, 0)], [(1, 1)], capped=True)
 for name in gpu_cases.CASES:
-    gpu_cases.check_case(name, "cpu", layers=3 if name in ("hybrid", "recurrent") else 2 if name == "windowed" else 1)
+    gpu_cases.check_case(name, "cpu", layers={"hybrid": 3, "recurrent": 3, "windowed": 2, "shared": 2}.get(name, 1))
 """
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int64: "i64"}
 
