@@ -10,7 +10,7 @@ from torch import Tensor
 _MAX_CHUNKS = 64  # a window with more joins them into one
 
 # From context rows and their positions to their keys and values, [layers, 2, heads, rows, size].
-Projection = Callable[[Tensor, Tensor], Tensor]
+ProjectContext = Callable[[Tensor, Tensor], Tensor]
 
 
 class WindowUpdate(NamedTuple):
@@ -108,7 +108,7 @@ class ContextRing:
         survivors = min(self.fill, max(0, size - update.appended))
         return "append" if update.kept == survivors else "rebuild"
 
-    def read(self, window: ContextWindow, project: Projection) -> tuple[Tensor, Tensor]:
+    def read(self, window: ContextWindow, project: ProjectContext) -> tuple[Tensor, Tensor]:
         """Brings itself up to date. Returns [layers, 2, heads, rows, size], and the position of each row."""
         update = window.take_update()
         plan = self.plan(update, window.size)
