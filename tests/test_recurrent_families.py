@@ -5,6 +5,7 @@ import math
 
 import oracles
 import pytest
+import test_every_family as shared
 import tiny
 import torch
 import torch.nn.functional as F
@@ -178,8 +179,16 @@ def test_flas_own_family(is_published, tmp_path):
     weights = fla_weights(2, raw.get("num_v_heads", 2))
     save_file(weights, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(raw))
-    check_folder(tmp_path, fla_logits(weights, 1, F.silu) if is_published else fla_logits(weights, 2, torch.sigmoid))
+    expected = fla_logits(weights, 1, F.silu) if is_published else fla_logits(weights, 2, torch.sigmoid)
+    check_folder(tmp_path, expected)
     assert load_file(tmp_path / "saved/model.safetensors").keys() == weights.keys()
+
+    # transformers cannot build it, so it meets the shared features here, apart from peft.
+    subject = shared.Subject("gated_deltanet", tmp_path, expected[: len(shared.IDS)])
+    for feature in (shared.memory_operations, shared.reuse, shared.speculation, shared.quantised_cache):
+        feature(subject, tmp_path)
+    with pytest.raises(LitCacheError, match="nothing to compress"):
+        shared.compression(subject, tmp_path)
 
 
 def test_flas_published_sizes():
