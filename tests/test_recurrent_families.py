@@ -211,6 +211,8 @@ def test_flas_published_sizes():
         (FALCON, "ssm_multipliers", [1.0]),
         (FALCON, "attn_layer_indices", [0]),
         (LFM2, "block_multiple_of", 0),
+        (LFM2, "max_position_embeddings", None),
+        (FLA, "num_hidden_layers", None),
         (FLA, "use_gate", False),
         (FLA, "attn", {"layers": [1]}),
         (FLA, "hidden_act", "powlu"),

@@ -128,6 +128,8 @@ class Family:
             if raw.get(key) is None and default is NEEDED:
                 raise LitCacheError(f"{key} is missing. Restore the original file.")
             value = raw.get(key, default)
+            if value is None and name in ("n_layer", "block_size"):
+                raise LitCacheError(f"{key} cannot be null. Restore the original file.")
             if name == "mlp_activation":
                 check_choice(key, value, _ACTIVATIONS)
                 value = _ACTIVATIONS[value]

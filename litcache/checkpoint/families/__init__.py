@@ -53,7 +53,7 @@ def read_config(raw: ConfigJson) -> tuple[Family, Config]:
         if patterns := family.also_skipped(config):
             family = replace(family, skipped="|".join([family.skipped, *patterns]))
         return family, config
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError, ZeroDivisionError, OverflowError) as error:
         raise LitCacheError(f"a setting has the wrong type ({error}). Restore the original file.") from error
 
 
