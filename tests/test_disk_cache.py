@@ -119,6 +119,15 @@ def test_conversations_that_come_back_share_their_beginning_in_memory(tmp_path):
     assert llm.memory.nbytes < 2 * 1540 * 768
 
 
+def test_a_short_reply_comes_back_though_a_checkpoint_is_just_before_it(tmp_path):
+    llm = tiny.llm("hybrid", cache_dir=tmp_path)
+    chat = tiny.tokens(100)
+    for message in ([7], [8]):
+        chat += exact(llm, chat).token_ids + message
+    del llm
+    assert run_once("hybrid", tmp_path, chat).cached_tokens == len(chat) - 2  # a reply's last token is never read
+
+
 def test_a_long_chat_stores_deltas_and_only_its_last_states(tmp_path):
     chat, sizes = tiny.tokens(100), []
     for turn in range(6):

@@ -225,7 +225,9 @@ class DiskCache:
         points = {}
         previous = _SHORTEST - _MIN_GAIN
         for length in sorted({*branch_points, turn_checkpoint(sequence, history), end}):
-            if length - previous >= _MIN_GAIN:
+            # A next turn most often starts after the reply, however short that is.
+            ends_a_reply = length > max(sequence.prompt_length, _SHORTEST) and length == end
+            if ends_a_reply or length - previous >= _MIN_GAIN:
                 points[length] = _BRANCH if length in branch_points else _TURN
                 previous = length
         return points
