@@ -21,6 +21,7 @@ from test_reuse import computed, exact  # noqa: F401
 from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.generate import disk_cache
+from litcache.runtime import scope
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DOCUMENT = tiny.tokens(600)
@@ -340,3 +341,12 @@ def test_version_1_of_the_folder_is_found(tmp_path, backend):
     shutil.copytree(FIXTURES / "prefixes-v1", tmp_path / "litcache-prefixes-v1")
     llm = LLM.load(FIXTURES / "model-v1", precision="32-true", backend=backend, cache_dir=tmp_path)
     assert exact(llm, [number % 47 for number in range(160)]).cached_tokens == 150
+
+
+def test_the_checksum_of_a_large_weight_notices_an_edit_and_a_swap():
+    weight = torch.randn(1000, 256)
+    edited, rows, columns = weight.clone(), weight.clone(), weight.clone()
+    edited[3, 5] += 1
+    rows[[3, 4]] = weight[[4, 3]]
+    columns[3, [0, 2]] = weight[3, [2, 0]]
+    assert len({scope._checksum(each) for each in (weight, weight.clone(), edited, rows, columns)}) == 4

@@ -13,7 +13,7 @@ from litcache.caches.base import State
 from litcache.caches.store import Store
 from litcache.caches.tail import Side, change_basis, given_keys
 from litcache.errors import CacheError
-from litcache.ops.attention import attention_weights, share_beside_sinks
+from litcache.ops.attention import attention_scores, share_beside_sinks
 
 _WEIGHTS_AT_ONCE = 2**24
 
@@ -121,7 +121,8 @@ class Entries:
     def attention(self) -> Tensor:
         """[heads, tokens, entries]: the weights that the observed tokens gave, averaged over each group of heads."""
         self._observed(self._observation.queries, "attention", "uses_attention")
-        return torch.cat([self._attention(tokens) for tokens in self._blocks_of_tokens()], dim=1)
+        blocks = [self._attention(tokens) for tokens in self._blocks_of_tokens()]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
     @cached_property
     def received(self) -> Tensor:
@@ -155,18 +156,31 @@ class Entries:
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def _attention(self, tokens: slice) -> Tensor:
-        keys, positions, biases = self.keys, self.positions, self.biases
+        """A bounded cache calls this every few tokens in every layer, so it does no more than it must."""
+        queries = self.queries[:, :, tokens]
+        keys = self.keys
+        positions = self.positions
         if self._observation.keys is not None:  # a probe attends to itself too
             keys = torch.cat([keys, self.probe_keys], dim=1)
             positions = torch.cat([positions, self.query_positions.expand(len(positions), -1)], dim=1)
-            biases = F.pad(biases, (0, self.probe_keys.size(1)))
-        visible = positions[:, None, None] <= self.query_positions[tokens, None]
-        weights, log_sums = attention_weights(
-            self.queries[:, :, tokens], keys[:, None], self.layer.attention_options, visible, biases[:, None, None]
-        )
+        entries = slice(self.positions.size(1))
+        is_compressed = self._store.compressed_length > 0
+
+        scores = attention_scores(queries.flatten(1, 2), keys, self.layer.attention_options, None)
+        scores = scores.unflatten(1, (self._group, -1))
+        if is_compressed:
+            scores[..., entries] += self.biases[:, None, None]
+        latest = slice(-self.queries.size(2), None)  # only these can come after one of the queries
+        is_later = positions[:, None, None, latest] > self.query_positions[tokens, None]
+        scores[..., latest].masked_fill_(is_later, -torch.inf)
+
+        weights = scores.softmax(-1)
         if self.layer.sinks is not None:
-            weights *= share_beside_sinks(log_sums, self.layer.sinks.detach().view(-1, self._group, 1, 1))
-        return weights[..., : self.positions.size(1)].mean(1)
+            sinks = self.layer.sinks.detach().view(-1, self._group, 1, 1)
+            weights *= share_beside_sinks(scores.logsumexp(-1, keepdim=True), sinks)
+        if is_compressed:  # a head may have kept nothing from before a query
+            weights.nan_to_num_()
+        return weights[..., entries].mean(1)
 
     def _rotated(self, x: Tensor, positions: Tensor, backwards: bool) -> Tensor:
         rope = self.layer.rope

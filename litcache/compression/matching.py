@@ -12,7 +12,7 @@ from torch import Tensor
 
 from litcache.caches.entries import Entries
 from litcache.compression.probes import in_span
-from litcache.ops.attention import attention_weights
+from litcache.ops.attention import attention_scores
 
 _MAX_BIAS = 3.0
 _MASS_ITERATIONS = 30
@@ -43,7 +43,7 @@ def _weights(entries: Entries, head: int, among: Tensor, biases: Tensor) -> Tens
     """[reference queries, entries], from a softmax over just these entries of one head."""
     queries = entries.queries[head].flatten(0, 1)
     options = entries.layer.attention_options
-    weights, _ = attention_weights(queries, entries.keys[head, among], options, None, biases[head, among])
+    weights = attention_scores(queries, entries.keys[head, among], options, None, biases[head, among]).softmax(-1)
     return F.threshold(weights, _NEGLIGIBLE_WEIGHT, 0, inplace=True)
 
 

@@ -11,7 +11,7 @@ from litcache.caches.entries import Entries
 from litcache.compression.base import Compressor
 from litcache.compression.probes import CHUNK_TOKENS, Probe, ProbeContext, in_span, repetitions
 from litcache.errors import CacheError, check_integer
-from litcache.ops.attention import attention_weights, share_beside_sinks
+from litcache.ops.attention import attention_scores, share_beside_sinks
 
 SINKS = 4  # the first tokens, which soak up attention that has nowhere else to go
 
@@ -123,9 +123,12 @@ class KVzip(Compressor):
             seen = slice(count + stop)
             visible = columns[seen] <= columns[count + start : count + stop, None]
             queries = entries.queries[head, :, start:stop]
-            weights, log_sums = attention_weights(queries, keys[seen], options, visible, biases[seen])
+            scores = attention_scores(queries, keys[seen], options, visible, biases[seen])
+            weights = scores.softmax(-1)
             if options.sinks is not None:
-                weights *= share_beside_sinks(log_sums, options.sinks.detach().view(-1, len(queries), 1, 1)[head])
+                weights *= share_beside_sinks(
+                    scores.logsumexp(-1, keepdim=True), options.sinks.detach().view(-1, len(queries), 1, 1)[head]
+                )
             largest = torch.maximum(largest, (weights[..., :count] / input_norms[start:stop]).amax(1))
         return largest
 

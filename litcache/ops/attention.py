@@ -87,15 +87,10 @@ def _attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, options: AttentionOpti
     return torch.cat(outputs, dim=2).to(q.dtype)
 
 
-def attention_weights(
+def attention_scores(
     q: Tensor, k: Tensor, options: AttentionOptions, mask: Tensor | None, biases: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The weights themselves, which the fused operator does not give, and the log-sum-exp of each query's scores.
-
-    q is [..., queries, size] and k is [..., keys, size]. A query that sees nothing gets zeros, and minus infinity.
-    Sinks are left out, since callers arrange heads in their own ways: see `share_beside_sinks`. It works in place,
-    and so is not differentiable.
-    """
+) -> Tensor:
+    """What the softmax is taken of. q is [..., queries, size] and k is [..., keys, size]. It is not differentiable."""
     scores = (q * options.scale) @ k.mT
     if options.softcap is not None:
         scores.div_(options.softcap).tanh_().mul_(options.softcap)
@@ -103,6 +98,18 @@ def attention_weights(
         scores.add_(biases)
     if mask is not None:
         scores.masked_fill_(~mask, -torch.inf)
+    return scores
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, options: AttentionOptions, mask: Tensor | None, biases: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The weights themselves, which the fused operator does not give, and the log-sum-exp of each query's scores.
+
+    A query that sees nothing gets zeros, and minus infinity. Sinks are left out, since callers arrange heads in their
+    own ways: see `share_beside_sinks`.
+    """
+    scores = attention_scores(q, k, options, mask, biases)
     if scores.size(-1) == 0:
         return scores, scores.logsumexp(-1, keepdim=True)
     peaks = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)

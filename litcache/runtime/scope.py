@@ -11,7 +11,8 @@ from litcache.caches.saved import describe_cache
 from litcache.caches.sources import sources_of
 from litcache.runtime.executor import Executor
 
-_COLUMNS = 2039  # a prime, so that the rows of a weight do not line up with those of the table
+_GROUP = 64
+_STRIDE = 509  # a prime, so that the rows of a weight do not line up with it
 
 
 def scope_of(executor: Executor, adapter: str | None) -> str | None:
@@ -27,17 +28,18 @@ def scope_of(executor: Executor, adapter: str | None) -> str | None:
 
 
 def _checksum(tensor: Tensor) -> str:
-    """Lays its bytes out as a table of 64-bit words, and hashes the sums of the rows and of the columns.
+    """Hashes its 64-bit words, after adding them up in groups whose members lie far apart.
 
     That notices values that have changed or moved, at the speed of memory. Hashing every byte would take seconds.
     """
     data = tensor.detach().reshape(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
-    whole = len(data) - len(data) % (8 * _COLUMNS)
-    table = data[:whole].view(torch.int64).view(-1, _COLUMNS)
-    parts = (table.sum(0), table.sum(1), data[whole:])
-    return hashlib.sha256(b"".join(part.cpu().numpy().tobytes() for part in parts)).hexdigest()
+    whole = len(data) - len(data) % (8 * _GROUP * _STRIDE)
+    sums = data[:whole].view(torch.int64).view(-1, _GROUP, _STRIDE).sum(1)
+    digest = hashlib.sha256(sums.cpu().numpy().tobytes())
+    digest.update(data[whole:].cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _key_bases(layout: Layout) -> list[str]:
