@@ -64,6 +64,16 @@ NEMOTRON = GROUPED | {
     "routed_scaling_factor": 2.5,
 }
 LFM2 = SIZES | {"num_key_value_heads": 2, "layer_types": ["conv", "conv", "full_attention", "conv"]}
+LATENT = SIZES | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 20,
+    "q_lora_rank": 18,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 6,
+    "moe_intermediate_size": 12,
+    "num_experts_per_tok": 3,
+}
 ORIGINAL = {"original_max_position_embeddings": 32}
 
 
@@ -180,6 +190,24 @@ FAMILIES = {
         FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2, "mlp_bias": True},
     ),
     "lfm2": ("Lfm2", LFM2 | {"block_multiple_of": 8, "conv_bias": True}),
+    "deepseek_v3": (
+        "DeepseekV3",
+        LATENT
+        | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 2, "n_shared_experts": 2}
+        | rope("yarn", factor=8.0, mscale=0.7, mscale_all_dim=1.2, **ORIGINAL),
+    ),
+    "glm4_moe_lite": (
+        "Glm4MoeLite",
+        LATENT
+        | {"n_routed_experts": 5, "mlp_layer_types": ["sparse", "dense", "sparse", "sparse"], "norm_topk_prob": False}
+        | {"q_lora_rank": None, "attention_bias": True, "rope_interleave": False},
+    ),
+    "kimi_linear": (
+        "KimiLinear",
+        LATENT
+        | {"num_local_experts": 5, "linear_num_heads": 2, "linear_head_dim": 12, "q_lora_rank": None}
+        | {"layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"]},
+    ),
     "qwen3_moe": ("Qwen3Moe", GROUPED | EXPERTS | {"mlp_only_layers": [1]}),
     "qwen3_moe-sliding": (
         "Qwen3Moe",

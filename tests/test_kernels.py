@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -201,6 +202,33 @@ def test_attention(native, formats, heads, kv_heads, size, window):
     assert_close(
         *(run_cache(operators, DenseKVCache(), layer, steps, inputs) for operators in (native, ops.REFERENCE)), 1e-5
     )
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+@pytest.mark.parametrize(("heads", "size"), [(2, 22), (7, 96)])
+def test_a_latent_stored_once_equals_one_stored_twice(native, stored, heads, size):
+    sizes = {"query_heads": heads, "key_heads": 1, "value_heads": 1, "key_size": size, "value_size": size}
+    twice = LayerSpec(index=0, kind="attention", scale=0.3, formats=(stored, stored), **sizes)
+    once = replace(twice, values_are_keys=True)
+    steps = [(1, 0), (3, 17), (150, 40), (1, 1), (5, 0)]
+
+    def inputs(count):
+        latent = (torch.randn(count, 1, size) * 64).round() / 64
+        return Inputs(torch.randn(count, heads, size), latent, latent)
+
+    expected = run_cache(ops.REFERENCE, DenseKVCache(), twice, steps, inputs)
+    for operators in (native, ops.REFERENCE):
+        assert_close(run_cache(operators, DenseKVCache(), once, steps, inputs), expected, 1e-5)
+
+
+@each_type
+@pytest.mark.parametrize("tokens", [1, 5, 30])
+def test_the_operators_around_a_latent(native, dtype, tokens):
+    x = torch.randn(tokens, 3, 21)
+    check(native, "linear_per_head", x, torch.randn(3, 70, 21).to(dtype), torch.randn(3, 70))
+    check(native, "linear_per_head", x, torch.randn(3, 5, 21).to(dtype))
+    for interleaved in (False, True):
+        check(native, "join_rotary", x[..., 15:], x[..., :15], interleaved)
 
 
 @pytest.mark.parametrize("formats", [("float32", "float32"), ("float16", "bfloat16"), ("int8", "int4")], ids="-".join)

@@ -20,8 +20,11 @@ from litcache.checkpoint.weights import listed
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 from litcache.model.adapting import Adaptable
+from litcache.model.layers import Linear
 
 _REMEDY = "Load it alone, with adapter= or --adapter."
+
+_FOLDED = "changes kv_b_proj, a weight that latent attention folds into the queries of all rows"
 
 
 def check_default_gives_way(model: GPT, default: Adapter | None) -> None:
@@ -32,6 +35,8 @@ def check_default_gives_way(model: GPT, default: Adapter | None) -> None:
         cause = f"is of the method {default.method}, and only LoRAs can be mixed"
     elif default.replaced_matrices():
         cause = f"replaces whole tensors of the base ({listed(default.replaced_matrices())})"
+    elif any(isinstance(x, Linear) and x.is_folded and x.adapter is not None for x in model.modules()):
+        cause = _FOLDED
     elif not math.isclose(model.mha.scale, config_scale(model.config)):
         cause = "changes the scale of the attention's scores"
     else:
@@ -63,6 +68,9 @@ def attach_named(opened: OpenedModel, name: str, folder: Path, base_digest: File
             f"adapters share those. {_REMEDY}"
         )
     pairs = file.read_pairs()
+    layers = [model.get_submodule(rows.target) for pair in pairs.values() for rows in pair.ups]
+    if any(isinstance(layer, Linear) and layer.is_folded for layer in layers):
+        raise LitCacheError(f"{folder} {_FOLDED}. {_REMEDY}")
     digest = _digest(pairs, folder)
 
     low_ranks: dict[str, LowRank] = {}

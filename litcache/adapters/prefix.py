@@ -96,7 +96,7 @@ class PrefixAdapter(Adapter):
         if not mixers and method == "adapter":
             raise LitCacheError(
                 f"The method 'adapter' needs softmax attention in block {start_layer} or later, and this model has "
-                "none. Lower adapter_start_layer, or use adapter_v2 or lora."
+                "none (latent attention does not count). Lower adapter_start_layer, or use adapter_v2 or lora."
             )
         self.method = method
         self._model = model

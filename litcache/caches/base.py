@@ -54,6 +54,9 @@ class LayerSpec:
     rope: RopeSpec | None = field(default=None, compare=False, repr=False)
     output_weight: Weight | None = field(default=None, compare=False, repr=False)  # projects the attention's output
     is_shared: bool = False  # whether later blocks attend to it too
+    values_are_keys: bool = False  # as in latent attention; the built-in caches then store only the keys
+    # With those, what turns the end of an entry into each query head's value: [query heads, outputs, inputs].
+    value_weight: Tensor | None = field(default=None, compare=False, repr=False)
     softcap: float | None = None  # see `AttentionOptions`
     sinks: Tensor | None = field(default=None, compare=False, repr=False)  # the mixer's parameter itself
     shard: HeadShard | None = field(default=None, compare=False, repr=False)  # if other ranks have the other heads
@@ -67,7 +70,7 @@ class LayerSpec:
         """How keys and values are stored."""
         float_format = str(self.dtype).removeprefix("torch.")
         keys, values = self.formats or (float_format, float_format)
-        return Codec(keys, self.key_size), Codec(values, self.value_size)
+        return Codec(keys, self.key_size), Codec(values, self.value_size, is_alias=self.values_are_keys)
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,10 @@ class Entries:
         weight = ops.REFERENCE.lookup(
             layer.output_weight, torch.arange(layer.output_weight.shape[0], device=layer.device)
         )
-        by_head = weight.float().T.reshape(layer.key_heads, self._group, layer.value_size, -1)
         values = self.values[:, None]
+        if layer.value_weight is not None:
+            values = values[..., -layer.value_weight.size(-1) :] @ layer.value_weight.float().mT
+        by_head = weight.float().T.reshape(layer.key_heads, self._group, values.size(-1), -1)
         squares = ((values @ (by_head @ by_head.mT)) * values).sum(-1)
         return squares.clamp(min=0).sqrt()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from litcache.ops.table import SegmentRow
 from litcache.ops.tiles import KEY_TILE, untile, whole_tiles
 
-# The tensors of a store. The scales exist only beside codes.
+# The tensors of a store. The scales exist only beside codes, and a latent has only keys.
 STORED_NAMES = ("keys", "key_scales", "values", "value_scales")
 _TILED_NAMES = ("keys", "key_scales", "value_scales")
 
@@ -36,7 +36,8 @@ class Segment:
     @classmethod
     def from_tail(cls, tail: Mapping[str, Tensor], length: int) -> "Segment":
         """Takes over a tail's tensors, which hold `length` tokens, without copying them."""
-        heads, capacity, _ = tail["values"].shape
+        heads, tiles, *_ = tail["keys"].shape
+        capacity = tiles * KEY_TILE
         tensors = {name: tail[name].flatten(0, 1) for name in STORED_NAMES if name in tail}
         return cls(tensors, tuple(range(0, heads * capacity, capacity)), (length,) * heads, length)
 
@@ -61,7 +62,7 @@ class Segment:
     @property
     def capacity(self) -> int:
         """The entries that its tensors have room for, on average for a head."""
-        return len(self.tensors["values"]) // len(self.counts)
+        return len(self.tensors["keys"]) * KEY_TILE // len(self.counts)
 
     @property
     def is_compressed(self) -> bool:
@@ -87,7 +88,7 @@ class Segment:
 
     def held(self) -> Tensor:
         """[heads, entries]: True where `read` gives an entry rather than padding."""
-        device = self.tensors["values"].device
+        device = self.tensors["keys"].device
         most = max(self.counts)
         return torch.arange(most, device=device) >= most - torch.tensor(self.counts, device=device)[:, None]
 

@@ -176,6 +176,11 @@ def _check_formats(strategy: KVCache, layer: LayerSpec) -> None:
             f"kv_dtype {'/'.join(layer.formats)} cannot go with kv_cache {type(strategy).__name__}, which stores "
             "keys and values itself. Give one float type."
         )
+    if layer.values_are_keys and len(set(layer.formats)) > 1:
+        raise CacheError(
+            f"kv_dtype {'/'.join(layer.formats)} gives keys and values two formats, but block {layer.index} stores one "
+            "latent that is both. Give one."
+        )
     if "int4" in layer.formats and layer.key_size % 2:
         raise CacheError(f"kv_dtype int4 needs an even head size, not {layer.key_size}. Use int8.")
 

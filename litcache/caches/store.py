@@ -6,7 +6,7 @@ from torch import Tensor
 from litcache import ops
 from litcache.caches.base import State
 from litcache.caches.segment import STORED_NAMES, Segment, position_dtype, total_length
-from litcache.caches.tail import Side, Tail, change_basis
+from litcache.caches.tail import Side, Tail, change_basis, stored_side
 from litcache.errors import CacheError
 from litcache.ops.attention import causal_attention
 from litcache.ops.table import SlotRows, StateRow
@@ -63,7 +63,7 @@ class Store:
         oldest = oldest_visible(layer.window, start)
         queries = q.transpose(0, 1)[None]
         keys = self.decode(Side.KEYS, oldest, end)[None]
-        values = self.decode(Side.VALUES, oldest, end)[None]
+        values = keys if layer.values_are_keys else self.decode(Side.VALUES, oldest, end)[None]
         if self.compressed_length:
             biases = self.biases(keys.size(2)).repeat_interleave(layer.query_heads // layer.key_heads, dim=0)
             output = causal_attention(queries, keys, values, layer.attention_options, biases)
@@ -117,6 +117,7 @@ class Store:
 
     def decode(self, side: Side, oldest: int, end: int) -> Tensor:
         """The segments, and then entries [oldest, end) of the tail, as floats."""
+        side = stored_side(self._state.layer, side)
         codec = self._state.layer.codecs[side]
         name, scales = side.names
         parts = []

@@ -23,6 +23,11 @@ class Side(IntEnum):
         return ("keys", "key_scales") if self is Side.KEYS else ("values", "value_scales")
 
 
+def stored_side(layer: LayerSpec, side: Side) -> Side:
+    """The side whose tensors hold this one."""
+    return Side.KEYS if layer.values_are_keys else side
+
+
 def allocate_tail(layer: LayerSpec, capacity: int) -> dict[str, Tensor]:
     """Empty tensors with room for `capacity` entries in each head, which must fill whole tiles."""
 
@@ -31,7 +36,7 @@ def allocate_tail(layer: LayerSpec, capacity: int) -> dict[str, Tensor]:
         return torch.empty(layer.key_heads, *shape, dtype=dtype, device=layer.device)
 
     tensors = {}
-    for side in Side:
+    for side in [Side.KEYS] if layer.values_are_keys else Side:
         codec = layer.codecs[side]
         name, scales = side.names
         tensors[name] = empty(name, codec.width, codec.dtype)
@@ -103,7 +108,7 @@ class Tail:
 
     @property
     def capacity(self) -> int:
-        return self._state["values"].size(1)
+        return self._state["keys"].size(1) * KEY_TILE
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Entries [start, stop) of one tensor, as they are stored."""
@@ -125,12 +130,15 @@ class Tail:
 
     def decode(self, side: Side, start: int, stop: int) -> Tensor:
         """Entries [start, stop) as floats, still in the stored basis."""
+        side = stored_side(self._state.layer, side)
         name, scales_name = side.names
         scales = self.read(scales_name, start, stop) if scales_name in self._state else None
         return self._state.layer.codecs[side].decode(self.read(name, start, stop), scales)
 
     def encode(self, side: Side, start: int, entries: Tensor) -> None:
-        """The inverse of `decode`."""
+        """The inverse of `decode`. Values that are the keys are there already."""
+        if stored_side(self._state.layer, side) is not side:
+            return
         encoded = self._state.layer.codecs[side].encode(entries)
         for name, tensor in zip(side.names, encoded, strict=True):
             if tensor is not None:

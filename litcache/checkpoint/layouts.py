@@ -54,6 +54,12 @@ def llama_attention(table: WeightTable, config: Config, source: str, target: str
     table.modules(source, target, {"o_proj": "proj", "q_norm": "norm_q", "k_norm": "norm_k"})
 
 
+def latent_attention(table: WeightTable, config: Config, source: str, target: str) -> None:
+    names = {"q_a_proj": "q_down", "q_a_layernorm": "norm_q", "q_b_proj" if config.latent_query_rank else "q_proj": "q"}
+    names |= {"kv_a_proj_with_mqa": "kv_down", "kv_a_layernorm": "norm_kv", "kv_b_proj": "kv_up", "o_proj": "proj"}
+    table.modules(source + "self_attn.", target + "attn.", names)
+
+
 def llama_mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
     source += "mlp."
     target += "mlp."
@@ -217,6 +223,7 @@ def llama_like(
     """Makes a layout with Llama's outer names, from the layouts of a block's parts. `norms` are attention blocks'."""
     mixers = dict.fromkeys(ATTENTION_TYPES, attention) | dict.fromkeys(DELTA_TYPES, delta)
     mixers |= {"mamba2": mamba2_layer, "attention_and_mamba2": _attention_and_mamba2, "conv": gated_convolution}
+    mixers["latent_attention"] = latent_attention
 
     def layout(table: WeightTable, config: Config) -> None:
         ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}

@@ -15,13 +15,13 @@ def quantized_specs(
 ) -> dict[str, WeightSpec]:
     """Adds to `specs` the bits of each weight that is to be rounded.
 
-    The embedding and the head lose most by rounding, so they keep 8 bits. Routers, narrow gates and the parameters
-    named in `exempt` stay floats.
+    The embedding and the head lose most by rounding, so they keep 8 bits. Routers, narrow gates, folded weights and
+    the parameters named in `exempt` stay floats.
     """
     routers = [module.gate for module in model.modules() if isinstance(module, MixtureOfExperts)]
     coded: dict[int, WeightSpec] = {}  # by the id of the weight
     for module in model.transformer.h.modules():
-        if isinstance(module, Linear) and not module.is_narrow and module not in routers:
+        if isinstance(module, Linear) and not (module.is_narrow or module.is_folded) and module not in routers:
             coded[id(module.weight)] = WeightSpec(bits=BITS[quantize])
         elif isinstance(module, MixtureOfExperts):
             for experts in module.stacks():

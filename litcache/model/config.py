@@ -16,10 +16,22 @@ from litcache.files import as_path, read_yaml_mapping
 from litcache.model.multipliers import checked_multipliers
 from litcache.model.rope import check_scaling
 
-ATTENTION_TYPES = ("attention", "sliding_attention")
+ATTENTION_TYPES = ("attention", "sliding_attention", "latent_attention")
 DELTA_TYPES = ("gdn", "kda", "gdn2")  # Gated DeltaNet, Kimi Delta Attention and Gated DeltaNet 2
 MAMBA_TYPES = ("mamba2", "attention_and_mamba2")
 LAYER_TYPES = (*ATTENTION_TYPES, *DELTA_TYPES, *MAMBA_TYPES, "conv", "mlp")  # "mlp" mixes no tokens
+
+# Settings of ordinary attention, which latent attention would ignore.
+_NOT_WITH_LATENTS = (
+    "rotary_percentage",
+    "norm_qk",
+    "attn_output_gate",
+    "query_growth",
+    "attention_logit_softcapping",
+    "attention_sinks",
+    "global_head_size",
+    "kv_shared_layers",
+)
 
 _MAX_LAYERS = 1024
 _MAX_SIZE = 2**24
@@ -65,6 +77,14 @@ class Config:
     norm_qk: str | None = None  # normalise queries and keys over each "head", or over "all" heads
     sliding_window_size: int | None = None  # tokens that a sliding layer sees, the current one included
 
+    # Latent attention layers, in which head_size is that of a query
+    latent_size: int = 0  # of the vector from which all of a token's keys and values are made
+    latent_rotary_size: int = 0  # of the end of each key, which all heads share; only that is rotated
+    latent_value_size: int = 0  # of a head
+    latent_query_rank: int = 0  # queries are made from a vector of this size; 0: from the input
+    latent_rope_interleaved: bool = False  # RoPE's pairs are adjacent
+    latent_norm_eps: float = 1e-6
+
     # Positions
     rope_base: float | None = 10000.0  # None: no RoPE
     rotary_percentage: float = 1.0  # the share of each head that is rotated, from 0 to 1
@@ -84,6 +104,7 @@ class Config:
     delta_conv_size: int = 4  # taps of the short convolution
     delta_negative_eigenvalues: bool = False  # the erase gate goes up to 2 instead of 1
     delta_output_gate: str | None = None  # "silu" or "sigmoid"; if None, sigmoid for KDA and otherwise silu
+    delta_gate_bias: bool = True  # in the low-rank output gate of KDA and GDN2
     delta_norm_eps: float | None = None  # of the output's norm; norm_eps if None
 
     # Mamba-2 layers
@@ -191,7 +212,9 @@ class Config:
     @property
     def rope_n_elem(self) -> int:
         """How many dimensions of each head are rotated."""
-        return 0 if self.rope_base is None else int(self.head_size * self.rotary_percentage)
+        if self.rope_base is None:
+            return 0
+        return self.latent_rotary_size or int(self.head_size * self.rotary_percentage)
 
     def attention_sizes(self, block_idx: int) -> tuple[int, int]:
         """The KV heads of a block's attention, and the size of a head."""
@@ -205,8 +228,9 @@ class Config:
     @property
     def global_rope_n_elem(self) -> int:
         """`rope_n_elem` for the layers that have `global_head_size`."""
-        size = self.global_head_size or self.head_size
-        return 0 if self.rope_base is None else int(size * self.rotary_percentage)
+        if self.rope_base is None or not self.global_head_size:
+            return self.rope_n_elem
+        return int(self.global_head_size * self.rotary_percentage)
 
     @property
     def kv_sources(self) -> dict[int, int]:
@@ -279,6 +303,7 @@ class Config:
         self._check_multiple("delta_value_heads", of="delta_key_heads")
         self._check_multiple("mamba_heads", of="mamba_groups")
         self._check_multiple("n_head", of="global_query_groups")
+        self._check_latent()
         for name, rotated in (("head_size", self.rope_n_elem), ("global_head_size", self.global_rope_n_elem)):
             if rotated % 2:
                 raise LitCacheError(f"RoPE turns pairs, but {name} * rotary_percentage is {rotated}. Make it even.")
@@ -297,6 +322,22 @@ class Config:
         check_scaling(self.rope_scaling, self.global_rope_n_elem)
         if self.rope_local_scaling and self.rope_local_scaling["rope_type"] == "longrope":
             raise LitCacheError("rope_local_scaling cannot be longrope. Set it in rope_scaling, for all layers.")
+
+    def _check_latent(self) -> None:
+        if "latent_attention" not in self.layer_types:
+            if self.latent_size or self.latent_rotary_size:
+                raise LitCacheError(
+                    "A latent's size is set, but no layer uses it. Put 'latent_attention' in layer_types."
+                )
+            return
+        check_integer("latent_size", self.latent_size)
+        check_integer("latent_value_size", self.latent_value_size)
+        check_integer("latent_rotary_size", self.latent_rotary_size, maximum=self.head_size - 1)
+        if self.latent_rotary_size % 2:
+            raise LitCacheError(f"RoPE turns pairs, but latent_rotary_size is {self.latent_rotary_size}. Make it even.")
+        for name in _NOT_WITH_LATENTS:
+            if getattr(self, name) != getattr(Config, name):
+                raise LitCacheError(f"{name} is not supported with latent attention. Leave it unset.")
 
     def _check_experts(self) -> None:
         check_integer("moe_intermediate_size", self.moe_intermediate_size)

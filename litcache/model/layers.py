@@ -28,6 +28,7 @@ class Linear(nn.Linear, Adaptable):
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias)
+        self.is_folded = False  # its owner folds the weight into other products, so all rows must share it, as floats
         self.is_narrow = outputs < _NARROW
         self.start_without_adapters()
 

@@ -22,6 +22,7 @@ class Codec:
 
     format: str
     size: int  # of a head
+    is_alias: bool = False  # these are values that are read from the keys, and have no storage of their own
 
     @property
     def bits(self) -> int:

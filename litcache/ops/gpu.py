@@ -93,8 +93,8 @@ class GPUOperators(Operators):
             self.failures.append(first_line(error))
 
     def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
-        is_quantized = any(codec.bits for codec in codecs)
-        return tokens <= SHORT_STEP and not is_quantized
+        has_plain_floats = not any(codec.bits or codec.is_alias for codec in codecs)
+        return tokens <= SHORT_STEP and has_plain_floats
 
     def has_kernels_for(self, rule: Rule) -> bool:
         return rule == "delta"
@@ -126,7 +126,10 @@ class GPUOperators(Operators):
 
         if not options.is_plain:
             return super().causal_attention(q, k, v, options)
-        k, v = (x.to(q.dtype).repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+        if v is k and k.size(1) == 1:  # a latent, of which a copy for each head would be enormous
+            k = v = k.to(q.dtype).expand(-1, q.size(1), -1, -1)
+        else:
+            k, v = (x.to(q.dtype).repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
         queries = q.size(2)
         keys = k.size(2)
         if options.window is not None and options.window < keys:

@@ -104,6 +104,14 @@ class NativeOperators(Operators):
         self._emit(f"quantize_rows_{weight.bits}", quantized, x)
         self._emit(f"{kernel}_{weight.bits}", out, quantized, weight.codes.flatten(2), *extra, work=work)
 
+    def linear_per_head(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        heads, outputs, inputs = weights.shape
+        fits = x.shape[-2:] == (heads, inputs) and _is_weight(weights, *weights.shape)
+        _require(fits and _is_weight(bias, heads, outputs), "linear_per_head", x, weights, bias)
+        out = self._new(*x.shape[:-1], outputs)
+        self._emit("linear_per_head", out, self._activation(x), weights, bias, heads, work=x.numel() * outputs)
+        return out
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         _require(a.size(-1) == b.size(-1) and a.numel() == b.numel(), "add", a, b)
         out = self._new(*a.shape)
@@ -199,6 +207,13 @@ class NativeOperators(Operators):
         self._emit("scale_by_position", out, self._activation(x), positions, float(rate), interval)
         return out
 
+    def join_rotary(self, rotary: Tensor, rest: Tensor, interleaved: bool) -> Tensor:
+        fits = rotary.shape[:-1] == rest.shape[:-1] and not (interleaved and rotary.size(-1) % 2)
+        _require(fits, "join_rotary", rotary, rest)
+        out = self._new(*rest.shape[:-1], rotary.size(-1) + rest.size(-1))
+        self._emit("join_rotary", out, self._activation(rotary), self._activation(rest), interleaved)
+        return out
+
     def hadamard(self, x: Tensor) -> Tensor:
         out = self._new(*x.shape)
         block = x.size(-1) & -x.size(-1)  # the largest power of two that divides the size
@@ -283,8 +298,9 @@ class NativeOperators(Operators):
         kv_heads = k.size(1)
         fits = k.shape == v.shape == (tokens, kv_heads, size) and heads % kv_heads == 0
         _require(fits and [codec.size for codec in codecs] == [size, size], "attention", q, k, v)
-        rows = map(self._heads_side_by_side, (q, k, v))
-        self._emit("store_keys_and_values", *rows, table, slot, *_codec_fields(codecs))
+        rows = map(self._heads_side_by_side, (q, k))
+        values = None if codecs[1].is_alias else self._heads_side_by_side(v)
+        self._emit("store_keys_and_values", *rows, values, table, slot, *_codec_fields(codecs))
         return self.stored_attention(q, kv_heads, table, slot, options, codecs)
 
     def stored_attention(
@@ -298,8 +314,11 @@ class NativeOperators(Operators):
         parts = self._new(splits * tokens, heads * size)
         log_sums = self._new(splits * tokens, heads)
         softcap = float(options.softcap or 0)
+        values_are_keys = codecs[1].is_alias
+        if values_are_keys:
+            codecs = (codecs[0], Codec("float32", size))  # as the kernel decodes them
         settings = (*_codec_fields(codecs), float(options.scale), options.window or 0, softcap, options.sinks)
-        self._emit("attention", parts, log_sums, q, table, slot, kv_heads, size, splits, *settings)
+        self._emit("attention", parts, log_sums, q, table, slot, kv_heads, size, splits, *settings, values_are_keys)
         if splits == 1:
             return parts.view(tokens, heads, size)
         out = self._new(tokens, heads * size)

@@ -67,6 +67,11 @@ class Operators:
         y = widening_linear(x, weight)
         return y if bias is None else y + bias.to(y.dtype)
 
+    def linear_per_head(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Each head of [..., heads, inputs] through its own layer: [heads, outputs, inputs], and [heads, outputs]."""
+        y = torch.einsum("...hi,hoi->...ho", x, weights.to(x.dtype))
+        return y if bias is None else y + bias.to(y.dtype)
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
@@ -217,6 +222,11 @@ class Operators:
         """Multiplies each token by 1 + rate * log(1 + the number of whole intervals before its position)."""
         factors = 1 + rate * (positions // interval).float().log1p()
         return (x * factors.unsqueeze(-1)).to(x.dtype)
+
+    def join_rotary(self, rotary: Tensor, rest: Tensor, interleaved: bool) -> Tensor:
+        """[rotary | rest]. If `interleaved`, adjacent pairs become the half-split ones that `rope` turns."""
+        parts = [rotary[..., 0::2], rotary[..., 1::2]] if interleaved else [rotary]
+        return torch.cat([*parts, rest], dim=-1)
 
     def hadamard(self, x: Tensor) -> Tensor:
         """Spreads the outliers of [tokens, heads, size] over each head, and is its own inverse.

@@ -72,6 +72,11 @@ class ScoredSequence:
         self._length = len(self._sequence)
         self._rewrites = compressor.refit or type(compressor).rewrite is not Compressor.rewrite
         self._reference_queries: list[Observations] = []
+        if self._rewrites and any(self._sequence.storage.states[slot].layer.values_are_keys for slot in slots):
+            raise CacheError(
+                f"{self._name} refits the values that stay, but with latent attention the values are the keys. "
+                "Use a method with no refit, such as kvzip."
+            )
         self._scores = self._observe_and_score()
 
     def _observe_and_score(self) -> dict[int, Tensor]:

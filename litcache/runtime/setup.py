@@ -142,6 +142,7 @@ class CacheSetup:
             movable_keys=movable_keys,
             rope=None if rope is None else RopeSpec(rope.frequencies, rope.amplitude, rope.long_after),
             output_weight=mixer.output_weight(layer),
+            value_weight=mixer.value_weight(layer),
             sinks=mixer.attention_sinks(layer),
         )
 

@@ -2,7 +2,19 @@
 
 from dataclasses import replace
 
-from litcache.checkpoint.families import capped, delta, dense, experts, fla, gemma4, lfm2, mamba, nemotron, positions
+from litcache.checkpoint.families import (
+    capped,
+    delta,
+    dense,
+    experts,
+    fla,
+    gemma4,
+    latent,
+    lfm2,
+    mamba,
+    nemotron,
+    positions,
+)
 from litcache.checkpoint.families.wrappers import WRAPPERS, Wrapper
 from litcache.checkpoint.family import ConfigJson, Family
 from litcache.errors import LitCacheError
@@ -19,6 +31,7 @@ _GROUPS = (
     mamba.FAMILIES,
     nemotron.FAMILIES,
     lfm2.FAMILIES,
+    latent.FAMILIES,
 )
 FAMILIES = {family.model_type: family for group in _GROUPS for family in group}
 

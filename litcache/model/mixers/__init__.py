@@ -5,6 +5,7 @@ from litcache.model.mixers.attention import CausalSelfAttention
 from litcache.model.mixers.base import Mixer
 from litcache.model.mixers.convolution import GatedConvolution
 from litcache.model.mixers.delta import GatedDeltaNet
+from litcache.model.mixers.latent import LatentAttention
 from litcache.model.mixers.mamba import AttentionAndMamba2, Mamba2
 
 __all__ = ["MIXERS", "CausalSelfAttention", "GatedDeltaNet", "Mixer"]
@@ -13,6 +14,7 @@ __all__ = ["MIXERS", "CausalSelfAttention", "GatedDeltaNet", "Mixer"]
 MIXERS: dict[str, type[Mixer]] = {
     "attention": CausalSelfAttention,
     "sliding_attention": CausalSelfAttention,
+    "latent_attention": LatentAttention,
     "gdn": GatedDeltaNet,
     "kda": GatedDeltaNet,
     "gdn2": GatedDeltaNet,

@@ -50,6 +50,10 @@ class Mixer(Shardable):
         """The parameter that holds this attention slot's sink for each query head, if it has them."""
         return None
 
+    def value_weight(self, layer: LayerSpec) -> Tensor | None:
+        """If the slot holds a latent, what makes each head's value of it, before `output_weight`."""
+        return None
+
     def query_key_projection(self, layer: LayerSpec) -> Linear | None:
         """The layer whose first rows give this slot's queries, and whose next its keys, if only RoPE follows it.
 

@@ -64,7 +64,7 @@ class GatedDeltaNet(QKVMixer, KeepsDecayInFloat32):
         self.dt_bias = nn.Parameter(torch.empty(decays, dtype=torch.float32))
         self.erase = Linear(width, key_width if variant == "gdn2" else layer.value_heads, bias=False)
         self.write = Linear(width, value_width, bias=False) if variant == "gdn2" else None
-        self.gate = gate_projection(value_width, low_rank_bias=True)
+        self.gate = gate_projection(value_width, low_rank_bias=config.delta_gate_bias)
         self.norm = Norm(layer.value_size, config.norm_eps if config.delta_norm_eps is None else config.delta_norm_eps)
         self.proj = Linear(value_width, width, bias=False)
         if not self.A_log.is_meta:

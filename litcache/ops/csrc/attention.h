@@ -4,12 +4,13 @@
 #pragma once
 
 #include "bands.h"
+#include "latent.h"
 #include "softmax.h"
 
 namespace litcache {
 
 struct StoreKeysAndValues {
-  Matrix q, k, v, table;
+  Matrix q, k, v, table;  // v is absent where the values are the keys
   Int slot;
   Codec key_codec, value_codec;
 
@@ -23,11 +24,11 @@ struct StoreKeysAndValues {
     const Int size = key_codec.size, first_entry = span.past - state.tail_offset, query_width = q.cols / heads();
     for (Int head = task % head_groups(); head < heads(); head += head_groups()) {
       const Entries keys(key_codec, state.first, head * state.capacity);
-      const Entries values(value_codec, state.second, head * state.capacity);
+      const Entries values(value_codec, state.second, v ? head * state.capacity : 0);
       for (Int t = 0; t < span.count; ++t) {
         const Int row = span.start + t, place = (first_entry + t) % state.capacity;
         keys.write(k.row(row) + head * size, place, true);
-        values.write(v.row(row) + head * size, place, false);
+        if (v) values.write(v.row(row) + head * size, place, false);
         if (!state.queries) continue;
         float* kept = state.queries + (span.past + t) % state.query_count * q.cols;
         std::copy_n(q.row(row) + head * query_width, query_width, kept + head * query_width);
@@ -53,16 +54,18 @@ struct Attention {
   Int slot, kv_heads, head_size, splits;
   Codec key_codec, value_codec;
   AttentionOptions options;
+  Int values_are_keys;  // then each run of keys is decoded into scratch space, which `value_codec` describes
 
   static constexpr Int kPositions = 128, kScores = std::max(2 * kTileRows * kPositions, kBandRows * kLongestRun);
 
   Int group() const { return q.cols / head_size / kv_heads; }
   Int block_tokens() const { return kTileRows * ceil_div(16, group()); }
+  Int untiled_size() const { return values_are_keys ? kPositions * head_size : 0; }
 
   Plan plan() const {
     Int blocks = 0;
     for (Int s = 0; s < table.rows; ++s) blocks += ceil_div(span_at(table, s).count, block_tokens());
-    return {blocks * kv_heads * splits, kScores + block_tokens() * group() * (2 * head_size + 2)};
+    return {blocks * kv_heads * splits, kScores + untiled_size() + block_tokens() * group() * (2 * head_size + 2)};
   }
 
   void run(Int task, float* scratch) const {
@@ -75,7 +78,7 @@ struct Attention {
   // A task's scratch space. It has a row for each of its tokens and query heads.
   struct Block {
     Int tokens, rows;
-    float *scores, *queries, *sums;
+    float *scores, *untiled, *queries, *sums;
     Softmax* softmax;
   };
 
@@ -175,11 +178,13 @@ struct Attention {
     const Int heads = group(), oldest = options.oldest_visible(run.own), aligned = oldest - oldest % kKeyTile;
     const Int share = round_up(ceil_div(run.count - aligned, splits), kKeyTile);
     const Int end = std::min(run.count, aligned + (split + 1) * share);
-    const bool fits_bands = block.tokens == 1 && block.rows <= kBandRows && !key_codec.groups && !value_codec.groups;
+    const bool has_floats = !key_codec.groups && !value_codec.groups;
+    const bool fits_bands = block.tokens == 1 && block.rows <= kBandRows && has_floats && !values_are_keys;
     for (Int entry = aligned + split * share, count; entry < end; entry += count) {
       const Int place = entry % run.capacity, adjacent = std::min(end - entry, run.capacity - place);
       const Entries keys(key_codec, run.keys, run.first_place + place);
-      const Entries values(value_codec, run.values, run.first_place + place);
+      const Entries values = values_are_keys ? Entries(value_codec, {block.untiled, nullptr}, 0)
+                                             : Entries(value_codec, run.values, run.first_place + place);
       const F16* biases = run.biases ? run.biases + place : nullptr;
       count = std::min(kLongestRun, adjacent) / kRunStep * kRunStep;
       if (count && fits_bands && entry >= oldest) {
@@ -188,6 +193,7 @@ struct Attention {
       }
       count = std::min(kPositions, adjacent);
       const Int width = round_up(count, kKeyTile), skipped = std::max<Int>(0, oldest - entry);
+      if (values_are_keys) untile_keys(keys, width, block.untiled);
       for (Int r = 0; r < block.rows; r += kTileRows) {
         const Int tile_rows = std::min<Int>(kTileRows, block.rows - r);
         if (run.own + (r + tile_rows - 1) / heads < entry) continue;
@@ -210,8 +216,8 @@ struct Attention {
   void attend(const Span& span, Int first_token, Int head, Int split, float* scratch) const {
     const Int heads = group(), tokens = std::min(block_tokens(), span.count - first_token), rows = tokens * heads;
     const Int first_row = span.start + first_token, width = heads * head_size;
-    float *queries = scratch + kScores, *sums = queries + rows * head_size;
-    const Block block{tokens, rows, scratch, queries, sums, reinterpret_cast<Softmax*>(sums + rows * head_size)};
+    float *untiled = scratch + kScores, *queries = untiled + untiled_size(), *sums = queries + rows * head_size;
+    const Block block{tokens, rows, scratch, untiled, queries, sums, reinterpret_cast<Softmax*>(sums + rows * head_size)};
     for (Int t = 0; t < tokens; ++t) scale(q.row(first_row + t) + head * width, options.scale, width, queries + t * width);
     std::fill_n(sums, rows * head_size, 0.f);
     std::fill_n(block.softmax, rows, Softmax{});

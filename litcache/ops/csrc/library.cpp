@@ -9,6 +9,7 @@
 #include "convolution.h"
 #include "delta.h"
 #include "experts.h"
+#include "latent.h"
 #include "linear.h"
 #include "packed.h"
 #include "rowwise.h"
@@ -40,6 +41,8 @@ constexpr Kernel kKernels[] = {
     kernel<LogDecay>("log_decay"),
     kernel<DeltaRule>("delta_rule"),
     kernel<StateSpace>("state_space"),
+    kernel<LinearPerHead>("linear_per_head"),
+    kernel<EachRow<JoinRotary>>("join_rotary"),
     kernel<Route>("route"),
     kernel<GroupedLinear<Linear>>("grouped_linear"),
     kernel<QuantizeWeights<8>>("quantize_weights_8"),
