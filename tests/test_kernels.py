@@ -20,7 +20,7 @@ from litcache.kvcache import DenseKVCache, LayerSpec, RecurrentKVCache
 from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
-from litcache.ops.experts import Clamp, Experts, Projection, Routing
+from litcache.ops.experts import Clamp, Experts, Projection, Routing, route
 from litcache.ops.library import Library, runnable_libraries
 from litcache.ops.low_rank import AdapterBank, LowRankUpdate
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
@@ -164,6 +164,15 @@ def test_experts(native, dtype, tokens, experts, top_k):
     for mlp in mlps:
         for routing in routings:
             check(native, "experts", torch.randn(tokens, 21), torch.randn(tokens, experts), mlp, routing)
+
+
+def test_the_gathered_experts_of_an_accelerator_equal_the_loop():
+    shapes = [(5 * 70, 21)] * 2 + [(5 * 21, 70)]
+    gate, up, down = (Projection(torch.randn(shape), torch.randn(shape[0])) for shape in shapes)
+    x, scores = torch.randn(3, 21), torch.randn(3, 5)
+    for mlp in (Experts(gate, up, down, "silu"), Experts(None, up, down, "relu2")):
+        gathered = ops.REFERENCE._gathered_experts(x, *route(scores, Routing(2)), 5, mlp)
+        assert_close(gathered, ops.REFERENCE.experts(x, scores, mlp, Routing(2)), 1e-5)
 
 
 def run_cache(operators, strategy, layer, steps, make_inputs):
