@@ -1,9 +1,10 @@
 """What the prefix cache gives up when it is over its budget.
 
 Each sequence and each checkpoint has a worth: the tokens that it is expected to save, for each of its bytes, divided by
-the number of prompts since it was used. The least worthy goes first.
+the square root of the number of prompts since it was used. The least worthy goes first.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -139,7 +140,8 @@ class EvictionPolicy:
         return self._discounted(tokens * min(node.uses, _MOST_USES), node.last_used)
 
     def _discounted(self, tokens: float, last_used: int) -> float:
-        return tokens / (1 + self._cache.clock - last_used)
+        """Gently, since conversations that take turns are each oldest just before they come back."""
+        return tokens / math.sqrt(1 + self._cache.clock - last_used)
 
 
 class _CheckpointEntry(NamedTuple):
