@@ -19,6 +19,7 @@ from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate
 from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
+from litcache.checkpoint.mtp import StoredMtp
 from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
 from litcache.checkpoint.weights import StoredWeights
@@ -53,6 +54,7 @@ class LoadedModel:
         stored: The matrices' values, until `realize` reads them. Till then, the model's are on the meta device.
         quantize: How the weights have been rounded, if they have.
         named_assets: Each named adapter's own tokenizer, template and defaults, by its name.
+        mtp: Its head for multi-token prediction, if its files have one. That stays in the files.
     """
 
     model: GPT
@@ -64,6 +66,7 @@ class LoadedModel:
     stored: StoredWeights | None = None
     quantize: str | None = None
     named_assets: dict[str, TextAssets] = field(default_factory=dict)
+    mtp: StoredMtp | None = None
     _base_files: _BaseFiles | None = None
     _sampled: torch.Tensor | None = None  # values of the matrices, from when `source` was known to hold them
 
@@ -91,7 +94,7 @@ class LoadedModel:
         opened = found.opened
         model = opened.model
         assets = _read_assets(opened, found.adapter_folder, tokenizer_dir, token)
-        loaded = cls(model, opened.family, assets, source=None, untrained=random, stored=opened.stored)
+        loaded = cls(model, opened.family, assets, source=None, untrained=random, stored=opened.stored, mtp=opened.mtp)
 
         digest = None
         if opened.stored is not None:

@@ -58,6 +58,7 @@ class Family:
         renames: Patterns and replacements that turn the tensor names of other files into the layout's.
         skipped: A pattern for the tensors that are no part of the language model.
         also_skipped: Gives more such patterns, which depend on the config.
+        has_mtp: Whether the skipped tensors may include a head for multi-token prediction, in Qwen's layout.
         peft_prefixes: How the layout's names begin, and how they do in PEFT, if transformers renames its modules.
         saves_other_models: Whether a model that was not loaded as this family is saved as it, if it fits.
     """
@@ -75,6 +76,7 @@ class Family:
     renames: Sequence[tuple[str, str]] = ()
     skipped: str = r"rotary_emb\.inv_freq$"
     also_skipped: Callable[[Config], Sequence[str]] = lambda config: ()
+    has_mtp: bool = False
     peft_prefixes: tuple[str, str] | None = None
     saves_other_models: bool = True
 

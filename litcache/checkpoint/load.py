@@ -9,6 +9,7 @@ from litcache.checkpoint import layouts, litgpt, nvlabs
 from litcache.checkpoint.families import read_config, wrapper_of
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, locate
+from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, plan_model
@@ -27,6 +28,7 @@ class OpenedModel:
         folder: Where its config and tokenizer are.
         chat_template: One to use in place of the tokenizer's; "" for none at all.
         multimodal_class: transformers' class, if the files have a vision tower and this model under `language_model`.
+        mtp: Its head for multi-token prediction, if the files have one.
     """
 
     model: GPT
@@ -35,6 +37,7 @@ class OpenedModel:
     family: Family | None = None
     chat_template: str | None = None
     multimodal_class: str | None = None
+    mtp: StoredMtp | None = None
 
 
 def is_built_in(name: str | Path) -> bool:
@@ -66,6 +69,8 @@ def load_pretrained(
     opened = OpenedModel(model, stored, path, family)
     if family and (wrapper := wrapper_of(read_json_object(path / CONFIG_FILE))):
         opened.multimodal_class = wrapper.architecture
+    if family and family.has_mtp:
+        opened.mtp = find_mtp(source)
     return opened
 
 

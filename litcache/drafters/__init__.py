@@ -1,1 +1,1 @@
-"""What proposes tokens for the decode loop to verify: n-grams, a smaller model, or DFlash."""
+"""What proposes tokens for the decode loop to verify: n-grams, a smaller model, DFlash, or an MTP head."""

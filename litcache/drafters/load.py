@@ -8,6 +8,8 @@ from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
 from litcache.drafters.base import Drafter
 from litcache.drafters.dflash.drafter import DFlashDrafter
 from litcache.drafters.dflash.files import read_dflash
+from litcache.drafters.mtp.drafter import MtpDrafter
+from litcache.drafters.mtp.files import read_mtp_head
 from litcache.drafters.ngram import NgramDrafter
 from litcache.drafters.small import ModelDrafter
 from litcache.errors import LitCacheError
@@ -18,13 +20,15 @@ from litcache.loading import LoadedModel
 def load_drafter(
     name: str | Path, target: LoadedModel, token: str | None, dtype: torch.dtype | None, quantize: str | None
 ) -> Drafter:
-    """`name` is "ngram", or else the folder or hub name of a DFlash drafter or a small model."""
+    """`name` is "ngram" or "mtp", or else the folder or hub name of a DFlash drafter or a small model."""
     if name == "ngram":
         return NgramDrafter()
+    if name == "mtp" and not Path(name, CONFIG_FILE).exists():  # a drafter's folder may have that name
+        return MtpDrafter(read_mtp_head(target, quantize), target.model.config.n_layer)
     try:
         folder = locate(name, token, weights=True)
     except LitCacheError as error:
-        raise LitCacheError(f"draft must be 'ngram', a small model or a DFlash drafter. {error}") from error
+        raise LitCacheError(f"draft must be 'ngram', 'mtp', a small model or a DFlash drafter. {error}") from error
     if is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
         dflash = read_dflash(folder, target.model.config, dtype)
         return DFlashDrafter(dflash, target.model)

@@ -136,7 +136,7 @@ class Network(nn.Module):
 
     def run_blocks(self, step: Step) -> tuple[Tensor, list[Tensor]]:
         """The output of the last block, and those of the step's `hidden_layers`."""
-        x = self._embed(step)
+        x = self.embed(step)
         if self.transformer.layer_embeddings is not None:
             shape = (*step.tokens.shape, self.config.n_layer * self.config.layer_embedding_size)
             embeddings = step.call(self.transformer.layer_embeddings, x, step.tokens, shape=shape)
@@ -150,7 +150,8 @@ class Network(nn.Module):
                 outputs[index] = x
         return x, [outputs[index] for index in step.hidden_layers]
 
-    def _embed(self, step: Step) -> Tensor:
+    def embed(self, step: Step) -> Tensor:
+        """The input of the first block."""
         operators = ops.current()
         width = self.config.n_embd
         x = step.call(self.transformer.wte, step.tokens, shape=(*step.tokens.shape, width))

@@ -38,6 +38,7 @@ QWEN3_5 = Family(
     prepare=silu_only,
     renames=[(r"^model\.(language_model\.)+", "model.")],
     skipped=r"^(model\.)?(language_model\.)?(visual|mtp)\.",
+    has_mtp=True,
 )
 QWEN3_5_MOE = replace(
     QWEN3_5,

@@ -1,0 +1,164 @@
+"""The head in the decode loop, with a sequence of its own for each of the target's.
+
+Row p of that sequence is made from the target's hidden state at position p and the token at p + 1.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from litcache.caches.history import SequenceKey
+from litcache.caches.sequence import SequenceState
+from litcache.drafters.base import Ask, Draft, Drafter, likeliest
+from litcache.drafters.mtp.head import MtpHead
+from litcache.runtime.executor import Executor
+from litcache.runtime.plan import Append
+from litcache.runtime.setup import CacheOptions
+
+MAX_ROWS_IF_BOUNDED = 4096  # beside a bounded cache, the head's sequence then starts again
+
+_MAX_UNREAD = 128  # hidden states that may wait to become rows
+
+
+@dataclass
+class _Progress:
+    """How far the head has followed one of the target's sequences.
+
+    Attributes:
+        first: The position of the head's first row. RoPE sees only distances, so it need not be 0.
+        start: The position after its last true row. Any further rows are left from a draft.
+        unread: The outputs of the target's last block from `start` on. They wait here, so that they cost next to
+            nothing while no draft is asked for.
+    """
+
+    first: int
+    start: int
+    unread: list[Tensor] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.start - self.first
+
+    @property
+    def end(self) -> int:
+        return self.start + sum(map(len, self.unread))
+
+    def continue_at(self, position: int) -> None:
+        """Forgets all from this position on. If what it has does not lead up to there, it forgets that too."""
+        if position == self.end:
+            return
+        if not self.first <= position <= self.end:
+            self.first = self.start = position
+        self.start = min(self.start, position)
+        self.unread = [torch.cat(self.unread)[: position - self.start]] if position > self.start else []
+
+    def take(self, count: int) -> Tensor:
+        """The first `count` unread states, which are about to become rows."""
+        hidden = torch.cat(self.unread)
+        self.unread = [hidden[count:].clone()] if count < len(hidden) else []
+        self.start += count
+        return hidden[:count]
+
+
+class MtpDrafter(Drafter):
+    """Drafts greedily with the target's own head, from the hidden states that it observes in the target's steps.
+
+    The states of tokens that came from a saved cache were never observed, so the head's sequence begins after them.
+    """
+
+    def __init__(self, head: MtpHead, target_layers: int) -> None:
+        self._head = head
+        self.hidden_layers = (target_layers - 1,)
+        self._progress: weakref.WeakKeyDictionary[SequenceState, _Progress] = weakref.WeakKeyDictionary()
+        self._attached_to: tuple[weakref.ref[Executor], int] | None = None  # an executor, and its generation
+
+    def observe(self, target: Executor, key: SequenceKey, start: int, hidden: Tensor) -> None:
+        with self._own_executor(target) as own:
+            sequence = target.pool.sequences[key]
+            progress = self._progress.setdefault(sequence, _Progress(first=start, start=start))
+            progress.continue_at(start)
+            progress.unread.append(hidden[:, 0].clone())  # a view would keep the whole step's
+            if progress.end - progress.start > _MAX_UNREAD:
+                append, states = self._catch_up(target, own, key, sequence.tokens)
+                self._head.feed({key: append}, states)
+
+    def forked(self, target: Executor, source: SequenceKey, fork: SequenceKey) -> None:
+        with self._own_executor(target) as own:
+            original = self._progress_of(target, source)
+            if original is None or fork not in target.pool.sequences:
+                return
+            copy = replace(original, unread=list(original.unread))
+            copy.continue_at(min(copy.end, len(target.pool.tokens(fork))))
+            own.pool.fork(source, fork, own.pool.reachable(source, copy.rows))
+            self._progress[target.pool.sequences[fork]] = copy
+
+    def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
+        tokens: dict[SequenceKey, list[int]] = {ask.key: [] for ask in asks}
+        confidences: dict[SequenceKey, list[float]] = {ask.key: [] for ask in asks}
+        counts = {ask.key: ask.count for ask in asks}
+        with self._own_executor(target) as own:
+            feeds = {
+                ask.key: self._catch_up(target, own, ask.key, ask.tokens)
+                for ask in asks
+                if self._can_draft(target, ask)
+            }
+            while feeds:
+                appends = {key: replace(append, logit_count=1) for key, (append, _) in feeds.items()}
+                outputs = self._head.feed(appends, torch.cat([states for _, states in feeds.values()]))
+                feeds = {}
+                for key, (logits, hidden) in outputs.items():
+                    assert logits is not None and hidden is not None
+                    (token,), (confidence,) = likeliest(logits)
+                    tokens[key].append(token)
+                    confidences[key].append(confidence)
+                    if len(tokens[key]) < counts[key]:  # the head's own state now stands for the target's
+                        feeds[key] = (Append([token]), _final_states(own, hidden[-1]))
+        return [Draft(tokens[ask.key], confidences[ask.key]) for ask in asks]
+
+    @contextmanager
+    def _own_executor(self, target: Executor) -> Iterator[Executor]:
+        """The head's executor, with no sequence that the target has lost. It is new if the target has changed."""
+        present = (weakref.ref(target), target.generation)
+        if self._attached_to != present:
+            self._progress.clear()
+            self._head.attach(target.network)
+            self._attached_to = present
+        own = self._head.executor
+        if own is None:
+            given = target.setup.options
+            own = self._head.open_caches(CacheOptions(kv_dtype=given.kv_dtype, float16_on_cpu=given.float16_on_cpu))
+        with own.access(check=None):  # the target has checked the modules that the two share
+            for key in own.pool.sequences.keys() - target.pool.sequences.keys():
+                own.pool.free(key)
+            yield own
+
+    def _progress_of(self, target: Executor, key: SequenceKey) -> _Progress | None:
+        sequence = target.pool.sequences.get(key)
+        return None if sequence is None else self._progress.get(sequence)
+
+    def _can_draft(self, target: Executor, ask: Ask) -> bool:
+        """Whether the hidden state that predicted the ask's last token is waiting."""
+        progress = self._progress_of(target, ask.key)
+        return progress is not None and progress.start < progress.end == len(ask.tokens) - 1
+
+    def _catch_up(self, target: Executor, own: Executor, key: SequenceKey, tokens: list[int]) -> tuple[Append, Tensor]:
+        """Takes back drafted rows. Returns the tokens and states of the rows that the head then lacks, to be fed."""
+        progress = self._progress[target.pool.sequences[key]]
+        has_lost_rows = len(own.pool.tokens(key)) < progress.rows  # as after a failed step
+        is_full = bool(target.pool.layout.evicting_slots) and progress.rows >= MAX_ROWS_IF_BOUNDED
+        if has_lost_rows or is_full:
+            progress.first = progress.start
+        own.truncate(key, progress.rows)
+        following = tokens[progress.start + 1 : progress.end + 1]
+        return Append(following), _final_states(target, progress.take(len(following)))
+
+
+def _final_states(executor: Executor, outputs: Tensor) -> Tensor:
+    """The outputs of a network's last block, [tokens, width], after its final norm."""
+    with executor.operators():
+        states: Tensor = executor.network.transformer.ln_f(outputs)
+    return states

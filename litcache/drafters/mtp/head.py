@@ -1,0 +1,90 @@
+"""The head: a network of one block, which reads a hidden state of the target with each token."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from litcache import ops
+from litcache.caches.history import SequenceKey
+from litcache.gpt import GPT
+from litcache.model.config import Config
+from litcache.model.layers import Linear, Norm
+from litcache.model.network import Network
+from litcache.model.recordable import recordable
+from litcache.model.step import Output, Step
+from litcache.runtime.micro_batches import Appends, join_outputs, split_into_micro_batches
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan
+
+_SPARE_POSITIONS = 8192  # beyond the target's context, so that the drafter need not count to the last row
+
+
+def head_config(target: Config, has_experts: bool) -> Config:
+    """The head's block is like one of the target's attention blocks."""
+    return replace(
+        target,
+        n_layer=1,
+        layer_types=["attention"],
+        dense_mlp_layers=[] if has_experts else [0],
+        block_size=target.block_size + _SPARE_POSITIONS,
+    )
+
+
+@recordable
+class Fusion(nn.Module):
+    """Makes the block's input from a token's embedding and the hidden state that predicted the token."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.embedding_norm = Norm.of(config, config.n_embd)
+        self.hidden_norm = Norm.of(config, config.n_embd)
+        self.fc = Linear(2 * config.n_embd, config.n_embd, bias=False)
+
+    def forward(self, embedding: Tensor, hidden: Tensor) -> Tensor:
+        halves = (self.embedding_norm(embedding), self.hidden_norm(hidden))
+        joined = ops.current().join_rotary(*halves, interleaved=False)  # which only puts them side by side
+        output: Tensor = self.fc(joined)
+        return output
+
+
+class MtpHead(GPT):
+    """From the target's state after its final norm and the next token, it predicts the token after that.
+
+    It has an executor and a pool like any model. Its embedding and `lm_head` are the target's own modules.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.transformer.add_module("fusion", Fusion(config))
+        self._hidden = torch.empty(0)  # of the present pass; recordings read it, so it stays where it is
+
+    def attach(self, target: Network) -> None:
+        """Follows the target as it is now: its modules, its device and its backend. The caches are freed."""
+        self.clear_kv_caches()
+        self.transformer.wte = target.transformer.wte
+        self.lm_head = target.lm_head
+        self.backend = target.backend
+        self.threads = target.threads
+        device = target.weights_device
+        if self.weights_device != device:
+            self.to(device)
+        dtype = torch.float32 if device.type == "cpu" else target.weights_dtype
+        self._hidden = torch.zeros(1, MICRO_BATCH_TOKENS, self.config.n_embd, dtype=dtype, device=device)
+
+    def embed(self, step: Step) -> Tensor:
+        hidden = self._hidden[:, : step.tokens.size(1)]
+        return step.call(self.transformer.get_submodule("fusion"), super().embed(step), hidden)
+
+    def feed(self, appends: Appends, hidden: Tensor) -> dict[SequenceKey, Output]:
+        """Runs tokens into its caches. `hidden` has a row for each token, in the order of the appends."""
+        assert self.executor is not None
+        parts: defaultdict[SequenceKey, list[Output]] = defaultdict(list)
+        for micro_batch in split_into_micro_batches(appends, longest_span=lambda key, done: math.inf):
+            count = sum(len(append.tokens) for append in micro_batch.values())
+            self._hidden[0, :count] = hidden[:count]
+            hidden = hidden[count:]
+            for key, output in self.executor.run(Plan(appends=micro_batch, hidden_layers=(0,))).items():
+                parts[key].append(output)
+        return {key: join_outputs(parts[key]) for key in appends}
