@@ -19,9 +19,10 @@ from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate
 from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
-from litcache.checkpoint.mtp import StoredMtp
+from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
+from litcache.checkpoint.sources import open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError, check_number, suggestion
 from litcache.files import as_path, replacing, staging
@@ -158,6 +159,9 @@ class LoadedModel:
         self.source = source
         self.family = choose_family(config, self.family)[0]
         self._base_files = self._describe_saved(config)
+        if self.mtp is not None:  # from now on the earlier files may go
+            with contextlib.suppress(LitCacheError):  # another rank may still be writing
+                self.mtp = find_mtp(open_safetensors_folder(Path(source)), self.mtp.settings) or self.mtp
         self._sampled = self._sample()
 
     def check_source(self) -> None:
@@ -252,7 +256,7 @@ class LoadedModel:
         return torch.cat(samples)
 
     def _save_model(self, folder: Path, config: Config) -> None:
-        save_model(self.model, config, folder, self.family, self.assets.token_ids(), self.assets.files())
+        save_model(self.model, config, folder, self.family, self.assets.token_ids(), self.assets.files(), self.mtp)
 
 
 class _FoundFiles(NamedTuple):

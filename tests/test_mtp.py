@@ -1,6 +1,7 @@
 """Qwen's head for multi-token prediction: its drafts are those of transformers' layers, and replies do not change."""
 
 import copy
+import json
 import shutil
 
 import oracles
@@ -12,6 +13,8 @@ from tiny import assert_close
 from transformers.modeling_layers import MtpLayer
 
 from litcache import LLM, LitCacheError
+from litcache.checkpoint import save
+from litcache.cli import main
 from litcache.drafters.base import likeliest
 from litcache.drafters.mtp import drafter
 from litcache.drafters.mtp.drafter import MtpDrafter
@@ -220,3 +223,47 @@ def test_a_head_that_is_absent_or_broken_is_refused(oracle, tmp_path):
     add_tensors(tmp_path, dict.fromkeys([*oracle.tensors, "mtp.layers.1.input_layernorm.weight"]))
     with pytest.raises(LitCacheError, match="needs a Qwen3-Next"):
         drafting(tmp_path)
+
+
+def assert_has_head(folder, oracle):
+    stored = {name: x for file in folder.glob("model*.safetensors") for name, x in load_file(file).items()}
+    assert {name for name in stored if "mtp" in name} == oracle.tensors.keys()
+    assert all(torch.equal(stored[name], tensor) for name, tensor in oracle.tensors.items())
+    assert json.loads((folder / "config.json").read_text())["mtp_num_hidden_layers"] == 1
+
+
+def test_saving_keeps_the_head_also_in_shards(oracle, drafts, tmp_path, monkeypatch):
+    monkeypatch.setattr(save, "SHARD_BYTES", 50_000)
+    load(oracle.folder).save(tmp_path)
+    assert_has_head(tmp_path, oracle)
+    assert_close(oracles.logits(oracles.load(tmp_path), PROMPT), oracles.logits(oracle.model, PROMPT))
+    drafting(tmp_path).complete(PROMPT, max_new_tokens=4, temperature=0)
+    oracle.check(drafts)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_finetuning_and_exporting_keep_the_head(method, oracle, drafts, tmp_path):
+    llm = LLM.load(shutil.copytree(oracle.folder, tmp_path / "base"), draft="mtp", draft_tokens=2)
+    rows = [{"prompt": word, "completion": word * 2} for word in "abcd"]
+    llm.finetune(rows, tmp_path / "tuned", method=method, train={"max_steps": 1}, eval={"max_new_tokens": 0})
+    assert llm.complete(PROMPT, max_new_tokens=4, temperature=0).token_ids == tiny.greedy(llm.model, PROMPT, 4)
+    assert drafts[-1][1].tokens
+    main(["export", str(tmp_path / "tuned"), "--out_dir", str(tmp_path / "exported")])
+    assert_has_head(tmp_path / "exported", oracle)
+    if method == "full":
+        shutil.rmtree(tmp_path / "base")
+        llm.save(tmp_path / "again")
+        assert_has_head(tmp_path / "again", oracle)
+
+
+@pytest.mark.parametrize("cause", ["is missing", "no longer fits"])
+def test_a_head_that_cannot_be_kept_is_named(cause, oracle, tmp_path):
+    llm = LLM.load(shutil.copytree(oracle.folder, tmp_path / "base"))
+    if cause == "is missing":
+        shutil.rmtree(tmp_path / "base")
+    else:
+        llm.model.mha.scale = 0.1
+    with pytest.warns(UserWarning, match=f"without its MTP head.*{cause}"):
+        llm.save(tmp_path / "saved")
+    assert "mtp" not in (tmp_path / "saved/config.json").read_text()
+    assert_close(tiny.uncached(load(tmp_path / "saved").model, PROMPT), tiny.uncached(llm.model, PROMPT))

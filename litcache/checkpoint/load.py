@@ -67,10 +67,11 @@ def load_pretrained(
     else:
         model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
     opened = OpenedModel(model, stored, path, family)
-    if family and (wrapper := wrapper_of(read_json_object(path / CONFIG_FILE))):
+    raw = read_json_object(path / CONFIG_FILE)
+    if family and (wrapper := wrapper_of(raw)):
         opened.multimodal_class = wrapper.architecture
     if family and family.has_mtp:
-        opened.mtp = find_mtp(source)
+        opened.mtp = find_mtp(source, raw)
     return opened
 
 

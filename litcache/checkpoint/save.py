@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from litcache.checkpoint import layouts
 from litcache.checkpoint.families import FAMILIES, read_config
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE
+from litcache.checkpoint.mtp import StoredMtp
 from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE
 from litcache.checkpoint.table import TableEntry
 from litcache.checkpoint.weights import weight_table
@@ -68,6 +70,7 @@ def save_model(
     preferred: Family | None,
     token_ids: Mapping[str, Any],
     text_files: Mapping[str, bytes],
+    mtp: StoredMtp | None,
 ) -> None:
     """Writes the model without its adapter's modules. The folder appears whole or not at all."""
     check_vacant(folder)
@@ -78,10 +81,13 @@ def save_model(
     _check_same_shapes(weights, dict(as_loaded_again.named_parameters()))
     entries = weight_table(as_loaded_again, config, family.layout if family else layouts.own, {})
     raw["dtype"] = raw["torch_dtype"] = str(model.transformer.wte.weight.dtype).removeprefix("torch.")
+    head = _head_tensors(mtp, family) if mtp else {}
+    if mtp and head:
+        raw |= mtp.settings
     try:
         with replacing(folder) as temporary:
             temporary.mkdir()
-            _write_shards(temporary, entries, weights)
+            _write_shards(temporary, entries, weights, head)
             (temporary / CONFIG_FILE).write_text(json.dumps(raw | dict(token_ids), indent=2) + "\n")
             for name, content in text_files.items():
                 (temporary / name).write_bytes(content)
@@ -91,6 +97,18 @@ def save_model(
         raise LitCacheError(
             f"Cannot write {folder}: {first_line(error)}. Choose another path, or make room."
         ) from error
+
+
+def _head_tensors(mtp: StoredMtp, family: Family | None) -> dict[str, Tensor]:
+    """The tensors of the MTP head. The model is worth more than its head, so losing that is only a warning."""
+    cause = "The model no longer fits its family's layout."
+    if family and family.has_mtp:
+        try:
+            return mtp.tensors()
+        except LitCacheError as error:
+            cause = str(error)
+    warnings.warn(f"The model is saved without its MTP head, which only draft='mtp' needs. {cause}", stacklevel=2)
+    return {}
 
 
 def _check_same_shapes(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
@@ -114,12 +132,11 @@ def choose_family(config: Config, preferred: Family | None) -> tuple[Family | No
     return None, {"model_type": OWN_MODEL_TYPE, "format_version": OWN_VERSION, "config": asdict(config)}
 
 
-def _shards(entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) -> Iterator[list[str]]:
-    """Yields the names of the tensors of each file."""
+def _shards(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """Yields the names of the tensors of each file, given the bytes of each tensor."""
     names: list[str] = []
     total = 0
-    for name, entry in entries.items():
-        size = sum(weights[run.target][0].nbytes * run.size for run in entry.runs)
+    for name, size in sizes.items():
         if names and total + size > SHARD_BYTES:
             yield names
             names = []
@@ -129,14 +146,24 @@ def _shards(entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) ->
     yield names
 
 
-def _write_shards(folder: Path, entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor]) -> None:
-    shards = list(_shards(entries, weights))
+def _write_shards(
+    folder: Path, entries: Mapping[str, TableEntry], weights: Mapping[str, Tensor], copied: Mapping[str, Tensor]
+) -> None:
+    """Writes the weights as the table arranges them, and then the `copied` tensors as they are."""
+    sizes = {
+        name: sum(weights[run.target][0].nbytes * run.size for run in entry.runs) for name, entry in entries.items()
+    }
+    sizes |= {name: tensor.nbytes for name, tensor in copied.items()}
+
+    def tensor_of(name: str) -> Tensor:
+        return copied[name].clone() if name in copied else entries[name].gather(weights)
+
+    shards = list(_shards(sizes))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: entries[name].gather(weights) for name in names}, folder / file, {"format": "pt"})
+        save_file({name: tensor_of(name) for name in names}, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        total_size = sum(weight.nbytes for weight in weights.values())
-        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
