@@ -81,7 +81,7 @@ class LLM:
             threads: CPU threads. Defaults to PyTorch's number.
             adapter: The folder or Hugging Face id of a LoRA in PEFT's format, or of an adapter that litcache trained.
             draft: For speculative decoding, which changes no reply: ngram, mtp (the model's own head), or the folder
-                or Hugging Face id of a smaller model or a DFlash drafter.
+                or Hugging Face id of a smaller model or a trained drafter.
             draft_tokens: Draft this many in each step, up to 15. By default the number adapts, down to none.
             kv_cache: dense, recurrent, hybrid, window, h2o, snapkv, or the import path of a KVCache. Defaults to the
                 exact cache, or to the one that the model was finetuned through.

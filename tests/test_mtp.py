@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 
 import oracles
 import pytest
@@ -20,6 +21,7 @@ from litcache.drafters.mtp import drafter
 from litcache.drafters.mtp.drafter import MtpDrafter
 from litcache.model.fingerprint import fingerprint
 
+FIXTURES = Path(__file__).parent / "fixtures"
 PROMPT = tiny.tokens(15)
 NAMES = {
     "enorm.": "pre_fc_norm_embedding.",
@@ -267,3 +269,60 @@ def test_a_head_that_cannot_be_kept_is_named(cause, oracle, tmp_path):
         llm.save(tmp_path / "saved")
     assert "mtp" not in (tmp_path / "saved/config.json").read_text()
     assert_close(tiny.uncached(load(tmp_path / "saved").model, PROMPT), tiny.uncached(llm.model, PROMPT))
+
+
+def train_head(model, tmp_path, *flags):
+    (tmp_path / "data.csv").write_text("q\n" + "".join(f"{a}{b}\n" for a in "abc" for b in "uvwx"))
+    files = ["--data", tmp_path / "data.csv", "--prompt_column", "q", "--out_dir", tmp_path / "head"]
+    flags = ["--method", "mtp", "--max_new_tokens", 9, "--block_size", 4, *flags]
+    assert main(list(map(str, ["train_draft", model, *files, *flags]))) == 0
+    return tmp_path / "head"
+
+
+def test_a_head_is_trained_for_a_model_that_has_none(tmp_path, capsys):
+    target = oracles.make("qwen3")
+    with torch.no_grad():  # replies then depend on the last token alone, so held-out prompts can be drafted for too
+        for layer in target.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+    target.save_pretrained(tmp_path / "target")
+    tiny.write_tokenizer(tmp_path / "target")
+    head = train_head(tmp_path / "target", tmp_path, "--lr", 0.01, "--train.max_steps", 30, "--eval.interval", 30)
+    assert "at 4.00 tokens a step" in capsys.readouterr().err
+    plain = load(tmp_path / "target").complete("ab", max_new_tokens=9, temperature=0)
+    reply = load(tmp_path / "target", draft=head, draft_tokens=3).complete("ab", max_new_tokens=9, temperature=0)
+    assert (reply.token_ids, reply.steps) == (plain.token_ids, 2)
+
+
+def test_refreshing_starts_from_the_models_own_head_and_adds_a_vocabulary(oracle, drafts, logit_rows, tmp_path):
+    head = train_head(oracle.folder, tmp_path, "--lr", 1e-9, "--train.max_steps", 1, "--draft_vocab_size", 20)
+    vocabulary = json.loads((head / "draft_vocabulary.json").read_text())["token_ids"]
+    load(oracle.folder, draft=head, draft_tokens=1).complete(PROMPT, max_new_tokens=3, temperature=0)
+    ((tokens, draft),) = drafts
+    expected = oracle.logits(tokens, 1)[:, vocabulary]
+    assert_close(logit_rows[0], expected)
+    assert len(vocabulary) == 20 and draft.tokens == [vocabulary[expected.argmax()]]
+
+
+def test_a_stored_head_opens(logit_rows):
+    llm = load(FIXTURES / "model-v1", draft=FIXTURES / "mtp-v1", draft_tokens=1)
+    llm.complete([1, 2, 3], max_new_tokens=3, temperature=0)
+    assert_close(logit_rows[0], torch.tensor(json.loads((FIXTURES / "mtp-v1/logits.json").read_text())))
+    with pytest.raises(LitCacheError, match="cannot run alone"):
+        load(FIXTURES / "mtp-v1")
+
+
+@pytest.mark.parametrize(
+    ("file_changes", "config_changes", "message"),
+    [
+        ({"format_version": 2}, {}, "Upgrade litcache"),
+        ({"config": None}, {}, "one attention block"),
+        ({}, {"n_layer": 2}, "one attention block"),
+        ({}, {"vocab_size": 999}, "vocab_size is 999"),
+        ({}, {"learned_positions": True}, "wpe"),
+    ],
+)
+def test_a_stored_head_that_does_not_fit_is_refused(file_changes, config_changes, message, tmp_path):
+    path = shutil.copytree(FIXTURES / "mtp-v1", tmp_path / "head") / "config.json"
+    tiny.edit_json(path, **{"config": json.loads(path.read_text())["config"] | config_changes} | file_changes)
+    with pytest.raises(LitCacheError, match=message):
+        load(FIXTURES / "model-v1", draft=path.parent)

@@ -15,6 +15,7 @@ ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 ADAPTER_TORCH_FILE = "adapter_model.bin"
 DRAFT_VOCABULARY_FILE = "draft_vocabulary.json"
+MTP_MODEL_TYPE = "litcache_mtp"
 TRAINING_STATE_FILE = "training_state.safetensors"
 TEXT_FILES = (
     "tokenizer_config.json",
@@ -86,6 +87,11 @@ def is_on_disk(name: str | Path) -> bool:
         return bool(str(name)) and path.exists()
     except OSError:  # too long for a path
         return False
+
+
+def is_mtp_head(raw: Mapping[str, Any]) -> bool:
+    """Whether a config.json is that of a head from `train_draft`."""
+    return raw.get("model_type") == MTP_MODEL_TYPE
 
 
 def is_dflash(raw: Mapping[str, Any]) -> bool:
@@ -230,7 +236,8 @@ def _download_model(repository: _Repository, weights: bool, check_config: Callab
     if not weights:
         return folder
 
-    if is_dflash(read_json_object(folder / CONFIG_FILE)):
+    raw = read_json_object(folder / CONFIG_FILE)
+    if is_dflash(raw) or is_mtp_head(raw):
         repository.fetch(DRAFT_VOCABULARY_FILE)
     if repository.fetch(SINGLE_FILE):
         return folder

@@ -8,7 +8,7 @@ import torch
 from litcache.checkpoint import layouts, litgpt, nvlabs
 from litcache.checkpoint.families import read_config, wrapper_of
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, locate
+from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, is_mtp_head, locate
 from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
@@ -106,6 +106,8 @@ def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
     raw = read_json_object(path)
     if raw.get("model_type") == OWN_MODEL_TYPE:
         return None, read_own_config(raw, path)
+    if is_mtp_head(raw):
+        raise LitCacheError(f"{folder} is an MTP head, which cannot run alone. Give it to its model as draft.")
     if is_dflash(raw):
         raise LitCacheError(f"{folder} is a DFlash drafter, which cannot run alone. Give it to its model as draft.")
     try:

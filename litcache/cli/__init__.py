@@ -18,7 +18,7 @@ _COMMANDS = {
     "chat": "Talk with a model in the terminal.",
     "finetune": "Train a model on a file, by LoRA, adapter, adapter v2 or in full.",
     "export": "Merge a LoRA into a folder that transformers loads.",
-    "train_draft": "Train a DFlash drafter for a model, to speed up its decoding.",
+    "train_draft": "Train a drafter for a model, to speed up its decoding.",
     "serve": "Serve a model through OpenAI's HTTP interface.",
     "bench": "Measure what each cache costs in memory, speed and quality.",
 }

@@ -28,7 +28,7 @@ class DraftFiles:
 
 
 def main(argv: Sequence[str]) -> None:
-    command = Command("train_draft", "Train a DFlash drafter on a model's own replies.")
+    command = Command("train_draft", "Train a DFlash drafter or an MTP head on a model's own replies.")
     command.add("Files", DraftFiles)
     add_training_options(command, DraftArgs, eval_skip=["max_new_tokens"])
     command.parse(argv)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, locate
+from litcache.checkpoint.hub import CONFIG_FILE, is_dflash, is_mtp_head, locate
 from litcache.drafters.base import Drafter
 from litcache.drafters.dflash.drafter import DFlashDrafter
 from litcache.drafters.dflash.files import read_dflash
 from litcache.drafters.mtp.drafter import MtpDrafter
-from litcache.drafters.mtp.files import read_mtp_head
+from litcache.drafters.mtp.files import read_own_head, read_trained_head
 from litcache.drafters.ngram import NgramDrafter
 from litcache.drafters.small import ModelDrafter
 from litcache.errors import LitCacheError
@@ -20,16 +20,19 @@ from litcache.loading import LoadedModel
 def load_drafter(
     name: str | Path, target: LoadedModel, token: str | None, dtype: torch.dtype | None, quantize: str | None
 ) -> Drafter:
-    """`name` is "ngram" or "mtp", or else the folder or hub name of a DFlash drafter or a small model."""
+    """`name` is "ngram" or "mtp", or else the folder or hub name of a trained drafter or a small model."""
     if name == "ngram":
         return NgramDrafter()
     if name == "mtp" and not Path(name, CONFIG_FILE).exists():  # a drafter's folder may have that name
-        return MtpDrafter(read_mtp_head(target, quantize), target.model.config.n_layer)
+        return MtpDrafter(read_own_head(target, quantize), target.model.config.n_layer)
     try:
         folder = locate(name, token, weights=True)
     except LitCacheError as error:
-        raise LitCacheError(f"draft must be 'ngram', 'mtp', a small model or a DFlash drafter. {error}") from error
-    if is_dflash(read_json_object(folder / CONFIG_FILE, optional=True)):
+        raise LitCacheError(f"draft must be 'ngram', 'mtp', a small model or a trained drafter. {error}") from error
+    raw = read_json_object(folder / CONFIG_FILE, optional=True)
+    if is_mtp_head(raw):
+        return MtpDrafter(read_trained_head(folder, target.model, quantize), target.model.config.n_layer)
+    if is_dflash(raw):
         dflash = read_dflash(folder, target.model.config, dtype)
         return DFlashDrafter(dflash, target.model)
 

@@ -2,65 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from litcache.caches.history import SequenceKey
 from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective, as_indices, summed_loss
+from litcache.finetune.teacher import Teacher
 from litcache.gpt import GPT
-from litcache.runtime.plan import Append, Plan
-from litcache.runtime.setup import CacheOptions
 
-_KEPT_FEATURE_BYTES = 2**31
 _BLOCKS_AT_ONCE = 64
 _NO_LABEL = -1
-
-
-class _Teacher:
-    """This is the model that the drafter learns from. It is not a module, so that Fabric leaves it alone.
-
-    Its weights never change, so the features of each example are kept, as far as they fit.
-    """
-
-    def __init__(self, model: GPT, drafter: DFlash) -> None:
-        self.model = model
-        self.embedding = drafter.embedding_for(model)
-        self._drafter = drafter
-        self._room = _KEPT_FEATURE_BYTES
-        self._kept: dict[bytes, Tensor] = {}
-
-    def features(self, examples: Sequence[Example]) -> list[Tensor]:
-        """The outputs of the target's blocks that the drafter reads, for all but each example's last token."""
-        keys = [example.ids.tobytes() for example in examples]
-        missing = {key: example for key, example in zip(keys, examples, strict=True) if key not in self._kept}
-        made = dict(zip(missing, self._compute(list(missing.values())), strict=True))
-        for key, features in made.items():
-            if features.nbytes <= self._room:
-                self._kept[key] = features
-                self._room -= features.nbytes
-        return [made[key] if key in made else self._kept[key] for key in keys]
-
-    def _compute(self, examples: Sequence[Example]) -> list[Tensor]:
-        appends: dict[SequenceKey, Append] = {
-            f"example {number}": Append(example.ids[:-1].tolist()) for number, example in enumerate(examples)
-        }
-        plan = Plan(appends=appends, hidden_layers=tuple(self._drafter.config.target_layer_ids))
-        executor = self.model.open_caches(CacheOptions())
-        features = []
-        with torch.autocast(self.model.weights_device.type, enabled=False), executor.access():
-            try:
-                outputs = executor.run(plan)
-            finally:
-                for key in appends:
-                    executor.pool.free(key)
-            for output in outputs.values():
-                assert output.hidden is not None
-                features.append(self._drafter.features_of(self.model, output.hidden).bfloat16())
-        return features
 
 
 class BlockFilling(Objective):
@@ -68,7 +23,8 @@ class BlockFilling(Objective):
 
     def __init__(self, drafter: DFlash, target: GPT, anchors: int) -> None:
         super().__init__()
-        self._target = _Teacher(target, drafter)
+        features_of = partial(drafter.features_of, target)
+        self._target = Teacher(target, drafter.embedding_for(target), drafter.config.target_layer_ids, features_of)
         self._anchors = anchors
         self.drafter = drafter.to(target.weights_device)
         head = drafter.head_for(target)

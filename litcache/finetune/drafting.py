@@ -1,9 +1,11 @@
-"""Training a DFlash drafter on the target's own replies."""
+"""Training a DFlash drafter or an MTP head on the target's own replies."""
 
 import math
+import warnings
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor
@@ -11,12 +13,15 @@ from torch import Tensor
 from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.drafters.dflash.files import dflash_files
 from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_ids
+from litcache.drafters.mtp.files import head_files, read_own_head
+from litcache.drafters.mtp.head import MtpHead
 from litcache.errors import LitCacheError
 from litcache.files import staging
 from litcache.finetune.blocks import BlockFilling
 from litcache.finetune.draft_data import TargetReplies, answered, choose_prompts
 from litcache.finetune.examples import Example
 from litcache.finetune.loop import Task, train
+from litcache.finetune.multi_token import MultiTokenPrediction
 from litcache.finetune.options import DraftArgs
 from litcache.finetune.plan import TrainingPlan
 from litcache.finetune.progress import say
@@ -29,6 +34,7 @@ from litcache.model.config import Config
 _TARGET_LAYERS_READ = 5
 _RATE = 2e-3
 _RATE_WIDTH = 576  # for a wider model the rate falls in proportion
+_REFRESH_SHARE = 0.1  # of the rate, for a head that has been trained before
 # Training stops once so many validations in a row have failed to beat the best before them by this factor.
 _PATIENCE = 2
 _WORTHWHILE = 1.005
@@ -39,6 +45,11 @@ def train_draft(loaded: LoadedModel, plan: TrainingPlan[DraftArgs], replies: Tar
     """Trains a drafter for the model, leaves the best one in the plan's folder, and returns the rows of the log."""
     training, validation = choose_prompts(loaded, plan)
     config = _drafter_config(loaded.model, plan.method)
+    is_mtp = plan.method.method == "mtp"
+    own_head = read_own_head(loaded, quantize=None).float() if is_mtp and loaded.mtp else None
+    for name in ("draft_layers", "anchors"):
+        if is_mtp and getattr(plan.method, name) != getattr(DraftArgs, name):
+            warnings.warn(f"{name} will have no effect, since the method is mtp.", stacklevel=2)
     fabric = launch(plan.options)
     loaded.model.to(fabric.device)
     examples = answered(fabric, loaded, training + validation, plan, replies)
@@ -46,7 +57,16 @@ def train_draft(loaded: LoadedModel, plan: TrainingPlan[DraftArgs], replies: Tar
     held_out = _worth_drafting(examples[len(training) :])
     config.vocabulary, config.mask_token_id = _vocabulary_and_mask(train_set, plan.method, loaded)
     torch.manual_seed(plan.options.loop.seed)
-    task = _Drafting(loaded.model, DFlash(config), train_set, held_out, plan)
+    task: _Drafting
+    if is_mtp:
+        head = own_head or _new_head(loaded.model, config.layers)
+        head.vocabulary = config.vocabulary
+        task = _MtpDrafting(loaded.model, head, train_set, held_out, plan)
+        if own_head is not None:
+            say("Training starts from the model's own head.")
+            task.default_lr *= _REFRESH_SHARE
+    else:
+        task = _DFlashDrafting(loaded.model, DFlash(config), train_set, held_out, plan)
     return train(fabric, task, plan.options, plan.folder)
 
 
@@ -81,6 +101,20 @@ def _drafter_config(target: GPT, given: DraftArgs) -> DFlashConfig:
     )
 
 
+def _new_head(target: GPT, layers: Config) -> MtpHead:
+    """Its block is like a DFlash drafter's, which suits a target of any kind."""
+    head = MtpHead(replace(layers, n_layer=1))
+    _copy_final_norm(target, head)
+    return head
+
+
+@torch.no_grad()
+def _copy_final_norm(target: GPT, drafter: DFlash | MtpHead) -> None:
+    """The target's `lm_head` expects the scale of the target's own final norm."""
+    norm = target.transformer.ln_f
+    drafter.get_parameter("transformer.ln_f.weight").copy_(norm.weight + norm.offset)
+
+
 def _vocabulary_and_mask(
     examples: Iterable[Example], given: DraftArgs, loaded: LoadedModel
 ) -> tuple[list[int] | None, int]:
@@ -105,31 +139,32 @@ class _Drafting(Task):
     columns = ("tokens_per_step",)
 
     def __init__(
-        self, target: GPT, drafter: DFlash, train: list[Example], held_out: list[Example], plan: TrainingPlan[DraftArgs]
+        self, target: GPT, train: list[Example], held_out: list[Example], plan: TrainingPlan[DraftArgs]
     ) -> None:
-        norm = target.transformer.ln_f
-        with torch.no_grad():  # the head expects the scale of the target's own final norm
-            drafter.get_parameter("transformer.ln_f.weight").copy_(norm.weight + norm.offset)
-        self._filling = BlockFilling(drafter, target, plan.method.anchors)
-        self.objective = self._filling
         self.train = train
         self.validation = []  # `review` measures tokens a step in place of a loss
         self.default_lr = _RATE * min(1, _RATE_WIDTH / target.config.n_embd)
-        self.identity = asdict(plan.method)
+        # Runs that were stored before there was a choice of method name none.
+        self.identity = {name: value for name, value in asdict(plan.method).items() if value != "dflash"}
         self._held_out = held_out
         self._folder = plan.folder.path
         self._dtype = torch.float32 if target.weights_dtype.itemsize > 2 else torch.bfloat16
 
+    @abstractmethod
+    def measure(self, weights: Mapping[str, Tensor]) -> float:
+        """The tokens a step of a drafter with these weights, on the held-out prompts."""
+
+    @abstractmethod
+    def files(self, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
+        """The contents of its folder."""
+
     def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
-        with torch.device("meta"):
-            drafter = DFlash(self._filling.drafter.config)
-        drafter.load_state_dict({name.removeprefix("drafter."): x for name, x in weights.items()}, assign=True)
-        rate = self._filling.tokens_per_step(drafter, self._held_out)
+        rate = self.measure(weights)
         say(f"  {rate:.2f} tokens a step")
         if rate > max(_tokens_per_step(history), default=-math.inf):
             with staging(self._folder, last=[CONFIG_FILE]) as temporary:
                 temporary.mkdir()
-                for name, content in dflash_files(drafter, self._dtype).items():
+                for name, content in self.files(weights).items():
                     (temporary / name).write_bytes(content)
         return {"tokens_per_step": rate}
 
@@ -142,3 +177,49 @@ class _Drafting(Task):
         if len(rates) <= _PATIENCE:
             return False
         return max(rates[-_PATIENCE:]) < _WORTHWHILE * max(rates[:-_PATIENCE])
+
+
+class _DFlashDrafting(_Drafting):
+    """The training of a DFlash drafter."""
+
+    def __init__(
+        self, target: GPT, drafter: DFlash, train: list[Example], held_out: list[Example], plan: TrainingPlan[DraftArgs]
+    ) -> None:
+        super().__init__(target, train, held_out, plan)
+        _copy_final_norm(target, drafter)
+        self.objective = self._filling = BlockFilling(drafter, target, plan.method.anchors)
+
+    def measure(self, weights: Mapping[str, Tensor]) -> float:
+        return self._filling.tokens_per_step(self._drafter_with(weights), self._held_out)
+
+    def files(self, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
+        return dflash_files(self._drafter_with(weights), self._dtype)
+
+    def _drafter_with(self, weights: Mapping[str, Tensor]) -> DFlash:
+        with torch.device("meta"):
+            drafter = DFlash(self._filling.drafter.config)
+        drafter.load_state_dict({name.removeprefix("drafter."): x for name, x in weights.items()}, assign=True)
+        return drafter
+
+
+class _MtpDrafting(_Drafting):
+    """The training of an MTP head."""
+
+    def __init__(
+        self, target: GPT, head: MtpHead, train: list[Example], held_out: list[Example], plan: TrainingPlan[DraftArgs]
+    ) -> None:
+        super().__init__(target, train, held_out, plan)
+        self.objective = self._prediction = MultiTokenPrediction(head, target, plan.method.block_size - 1)
+
+    def measure(self, weights: Mapping[str, Tensor]) -> float:
+        return self._prediction.tokens_per_step(self._head_with(weights), self._held_out)
+
+    def files(self, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
+        return head_files(self._head_with(weights), self._dtype)
+
+    def _head_with(self, weights: Mapping[str, Tensor]) -> MtpHead:
+        with torch.device("meta"):
+            head = MtpHead(self._prediction.head.config, self._prediction.head.vocabulary)
+        trained = {name.removeprefix("head."): x for name, x in weights.items()}
+        head.load_state_dict(trained, strict=False, assign=True)  # the target gives the rest
+        return head.eval()

@@ -237,6 +237,8 @@ class DraftArgs:
         block_size: The anchor and the tokens that are drafted after it.
         draft_vocab_size: It proposes only this many of the tokens most frequent in the replies; 0 is every token.
         anchors: The blocks drawn from a reply each time it is used.
+        method: dflash drafts a whole block at once. mtp is a head of one layer that drafts a token at a time; it
+            starts from the model's own, if that has one.
     """
 
     max_prompts: int = 1000
@@ -245,10 +247,12 @@ class DraftArgs:
     block_size: int = 8
     draft_vocab_size: int = 8192
     anchors: int = 16
+    method: Literal["dflash", "mtp"] = "dflash"
 
     def __post_init__(self) -> None:
         _check_integers(self, "", max_prompts=2, max_new_tokens=2, draft_layers=1, draft_vocab_size=0, anchors=1)
         check_integer("block_size", self.block_size, 2, MAX_DRAFT + 1)
+        check_choice("method", self.method, ("dflash", "mtp"))
 
 
 @dataclass(frozen=True)

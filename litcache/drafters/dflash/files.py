@@ -12,17 +12,15 @@ from safetensors.torch import save
 from litcache.checkpoint import layouts
 from litcache.checkpoint.families.dense import QWEN3
 from litcache.checkpoint.filling import WeightSpec, fill
-from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
+from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
 from litcache.checkpoint.table import TableEntry, WeightTable
 from litcache.checkpoint.weights import StoredWeights, weight_table
 from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_ids
+from litcache.drafters.vocabulary import read_vocabulary, vocabulary_files
 from litcache.errors import LitCacheError, check_integer, check_number
 from litcache.files import read_json_object
 from litcache.model.config import Config
-
-FORMAT = "litcache.draft_vocabulary"
-VERSION = 1
 
 MAX_BLOCK = 64
 
@@ -43,7 +41,7 @@ def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFla
     config.has_embedding = "embed_tokens.weight" in names
     config.has_head = "lm_head.weight" in names
     _check_target(config, target, folder)
-    config.vocabulary = _read_vocabulary(folder / DRAFT_VOCABULARY_FILE, target.vocab_size)
+    config.vocabulary = read_vocabulary(folder, target.vocab_size)
     with torch.device("meta"):
         model = DFlash(config)
     stored = StoredWeights(_entries(model), source, names)
@@ -64,10 +62,7 @@ def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
         "dflash_config": {"mask_token_id": config.mask_token_id, "target_layer_ids": list(config.target_layer_ids)},
     }
     tensors = {name: entry.gather(weights) for name, entry in _entries(model).items()}
-    files = {SINGLE_FILE: save(tensors, {"format": "pt"})}
-    if config.vocabulary is not None:
-        vocabulary = {"format": FORMAT, "version": VERSION, "token_ids": list(config.vocabulary)}
-        files[DRAFT_VOCABULARY_FILE] = (json.dumps(vocabulary) + "\n").encode()
+    files = {SINGLE_FILE: save(tensors, {"format": "pt"})} | vocabulary_files(config.vocabulary)
     return files | {CONFIG_FILE: (json.dumps(raw, indent=2) + "\n").encode()}
 
 
@@ -119,17 +114,3 @@ def _check_target(config: DFlashConfig, target: Config, folder: Path) -> None:
                 f"{folder} drafts for a model whose {name} is {theirs}, and this one's is {ours}. "
                 "Choose a drafter for this model, or make one with `litcache train_draft`."
             )
-
-
-def _read_vocabulary(path: Path, size: int) -> list[int] | None:
-    """The token ids that the drafter may propose, or None if it may propose all."""
-    if not path.exists():
-        return None
-    stored = read_json_object(path)
-    check_integer(f"In {path}, version", stored.get("version"))
-    if stored["version"] > VERSION:
-        raise LitCacheError(f"{path} has format version {stored['version']}, newer than {VERSION}. Upgrade litcache.")
-    ids = stored.get("token_ids")
-    if not isinstance(ids, list) or not ids or not all(type(token) is int and 0 <= token < size for token in ids):
-        raise LitCacheError(f"In {path}, token_ids must list ids from 0 to {size - 1}. Repair it, or delete it.")
-    return ids

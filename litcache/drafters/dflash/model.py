@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from litcache import ops
 from litcache.caches.base import LayerSpec
 from litcache.caches.inputs import Inputs
+from litcache.drafters.vocabulary import rows_of
 from litcache.gpt import GPT
 from litcache.model.block import Block
 from litcache.model.config import Config
@@ -17,8 +18,6 @@ from litcache.model.layers import Embedding, Linear, Norm
 from litcache.model.network import make_ropes
 from litcache.ops.attention import attention
 from litcache.ops.packed import Weight
-
-_ROWS_AT_ONCE = 1024  # of the head are widened to float32 while it is copied
 
 
 @dataclass(kw_only=True)
@@ -142,9 +141,7 @@ class DFlash(nn.Module):
         head = (self.lm_head or target.lm_head).matrix
         if self.config.vocabulary is None:
             return head
-        ids = torch.tensor(self.config.vocabulary, device=self.fc.weight.device)
-        rows = [ops.REFERENCE.lookup(head, part).to(head.dtype) for part in ids.split(_ROWS_AT_ONCE)]
-        return torch.cat(rows).detach()
+        return rows_of(head, self.config.vocabulary, self.fc.weight.device)
 
     def features_of(self, target: GPT, hidden: Tensor) -> Tensor:
         """The target's hidden states as transformers gives them, with the final norm applied to the last layer's."""

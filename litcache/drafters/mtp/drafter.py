@@ -65,7 +65,7 @@ class _Progress:
 
 
 class MtpDrafter(Drafter):
-    """Drafts greedily with the target's own head, from the hidden states that it observes in the target's steps.
+    """Drafts greedily with an MTP head, from the hidden states that it observes in the target's steps.
 
     The states of tokens that came from a saved cache were never observed, so the head's sequence begins after them.
     """
@@ -112,7 +112,8 @@ class MtpDrafter(Drafter):
                 feeds = {}
                 for key, (logits, hidden) in outputs.items():
                     assert logits is not None and hidden is not None
-                    (token,), (confidence,) = likeliest(logits)
+                    (index,), (confidence,) = likeliest(logits)
+                    token = self._head.token_at(index)
                     tokens[key].append(token)
                     confidences[key].append(confidence)
                     if len(tokens[key]) < counts[key]:  # the head's own state now stands for the target's
@@ -149,8 +150,8 @@ class MtpDrafter(Drafter):
         """Takes back drafted rows. Returns the tokens and states of the rows that the head then lacks, to be fed."""
         progress = self._progress[target.pool.sequences[key]]
         has_lost_rows = len(own.pool.tokens(key)) < progress.rows  # as after a failed step
-        is_full = bool(target.pool.layout.evicting_slots) and progress.rows >= MAX_ROWS_IF_BOUNDED
-        if has_lost_rows or is_full:
+        max_rows = MAX_ROWS_IF_BOUNDED if target.pool.layout.evicting_slots else target.network.config.block_size
+        if has_lost_rows or progress.rows >= max_rows:
             progress.first = progress.start
         own.truncate(key, progress.rows)
         following = tokens[progress.start + 1 : progress.end + 1]

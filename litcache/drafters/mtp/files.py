@@ -1,17 +1,31 @@
-"""Reading the head from the files that its model came from."""
+"""A head's files: those that its model came from, or a folder of its own, which docs/speculation.md describes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
+from safetensors.torch import save
 
 from litcache.checkpoint import layouts
 from litcache.checkpoint.filling import WeightSpec, fill
+from litcache.checkpoint.hub import CONFIG_FILE, MTP_MODEL_TYPE
 from litcache.checkpoint.quantizing import quantized_specs
+from litcache.checkpoint.sources import SINGLE_FILE, TensorSource, open_safetensors_folder
 from litcache.checkpoint.table import WeightTable
-from litcache.checkpoint.weights import EMBEDDING, HEAD, StoredWeights, weight_table
+from litcache.checkpoint.weights import EMBEDDING, HEAD, StoredWeights, listed, weight_table
 from litcache.drafters.mtp.head import MtpHead, head_config
-from litcache.errors import LitCacheError
+from litcache.drafters.vocabulary import read_vocabulary, vocabulary_files
+from litcache.errors import LitCacheError, check_integer
+from litcache.files import read_json_object
+from litcache.gpt import GPT
 from litcache.loading import LoadedModel
 from litcache.model.config import Config
 
+VERSION = 1
+
+_BORROWED = (EMBEDDING, HEAD)  # from the target
 _BLOCK = "mtp.layers.0."
 _AROUND_THE_BLOCK = {
     "pre_fc_norm_embedding": "fusion.embedding_norm",
@@ -21,32 +35,76 @@ _AROUND_THE_BLOCK = {
 }
 
 
-@torch.inference_mode(False)
-def read_mtp_head(target: LoadedModel, quantize: str | None) -> MtpHead:
-    """The target's head, at the width of the target's weights. It runs once it has been attached."""
+def read_own_head(target: LoadedModel, quantize: str | None) -> MtpHead:
+    """The head that came with the target."""
     mtp = target.mtp
     if mtp is None:
         raise LitCacheError(
-            "draft='mtp' needs a Qwen3-Next or Qwen3.5 checkpoint with the tensors mtp.*, and this model is not one. "
-            "Saving with transformers drops them. Use the original checkpoint, or another draft, such as 'ngram'."
+            "draft='mtp' needs a Qwen3-Next or Qwen3.5 checkpoint with the tensors mtp.*, which saving with "
+            "transformers drops. Use the original checkpoint, or make a head with `litcache train_draft --method mtp`."
         )
     config = head_config(target.model.config, has_experts=_BLOCK + "mlp.gate.weight" in mtp.names)
-    with torch.device("meta"):
-        head = MtpHead(config).eval()
-    found = {key: mtp.source.shapes[name] for key, name in mtp.names.items()}
-    try:
-        stored = StoredWeights(weight_table(head, config, _layout, found), mtp.source, mtp.names)
-    except LitCacheError as error:
-        raise LitCacheError(
-            f"draft='mtp' needs a whole head of one block, with no embedding of its own. {error}"
-        ) from error
-    stored.set_types(head, target.model.weights_dtype)
+    return _read(config, None, mtp.source, mtp.names, target.model.weights_dtype, quantize)
 
-    borrowed = (EMBEDDING, HEAD)
-    specs = {name: WeightSpec() for name, _ in head.named_parameters() if name not in borrowed}
-    if quantize:
-        specs = quantized_specs(head, specs, quantize, exempt=borrowed)
-    fill(head, stored, specs)
+
+def read_trained_head(folder: Path, target: GPT, quantize: str | None) -> MtpHead:
+    """Loads the head in a folder, and refuses it if it does not fit the target model."""
+    config = _read_config(folder / CONFIG_FILE)
+    for name in ("n_embd", "vocab_size"):
+        theirs, ours = getattr(config, name), getattr(target.config, name)
+        if theirs != ours:
+            raise LitCacheError(
+                f"{folder} drafts for a model whose {name} is {theirs}, and this one's is {ours}. "
+                "Choose a drafter for this model, or make one with `litcache train_draft`."
+            )
+    source = open_safetensors_folder(folder)
+    names = {name: name for name in source.shapes}
+    return _read(config, read_vocabulary(folder, config.vocab_size), source, names, target.weights_dtype, quantize)
+
+
+def head_files(head: MtpHead, dtype: torch.dtype) -> dict[str, bytes]:
+    """The contents of the folder of a head that has not been attached, by file name."""
+    weights = {name: weight.to(dtype) for name, weight in head.named_parameters()}
+    tensors = {name: entry.gather(weights) for name, entry in weight_table(head, head.config, _layout, {}).items()}
+    raw = {"model_type": MTP_MODEL_TYPE, "format_version": VERSION, "config": asdict(head.config)}
+    files = {SINGLE_FILE: save(tensors, {"format": "pt"})} | vocabulary_files(head.vocabulary)
+    return files | {CONFIG_FILE: (json.dumps(raw, indent=2) + "\n").encode()}
+
+
+def _read_config(path: Path) -> Config:
+    raw = read_json_object(path)
+    check_integer(f"In {path}, format_version", raw.get("format_version"))
+    if raw["format_version"] > VERSION:
+        raise LitCacheError(
+            f"{path} has format version {raw['format_version']}, newer than {VERSION}. Upgrade litcache."
+        )
+    config = Config.from_mapping(raw["config"], str(path)) if isinstance(raw.get("config"), dict) else None
+    if config is None or config.layer_types != ("attention",):
+        raise LitCacheError(f"In {path}, config must describe one attention block. Restore the original file.")
+    return config
+
+
+@torch.inference_mode(False)
+def _read(
+    config: Config,
+    vocabulary: Sequence[int] | None,
+    source: TensorSource,
+    names: Mapping[str, str],
+    dtype: torch.dtype,
+    quantize: str | None,
+) -> MtpHead:
+    with torch.device("meta"):
+        head = MtpHead(config, vocabulary).eval()
+    specs = {name: WeightSpec() for name, _ in head.named_parameters() if name not in _BORROWED}
+    entries = weight_table(head, config, _layout, {key: source.shapes[name] for key, name in names.items()})
+    if unnamed := specs.keys() - {run.target for entry in entries.values() for run in entry.runs}:
+        raise LitCacheError(f"The config in {source.path} gives an MTP head {listed(unnamed)}. Restore the original.")
+    try:
+        stored = StoredWeights(entries, source, names)
+    except LitCacheError as error:
+        raise LitCacheError(f"An MTP head must be of one block, with no embedding of its own. {error}") from error
+    stored.set_types(head, dtype)
+    fill(head, stored, quantized_specs(head, specs, quantize, exempt=_BORROWED) if quantize else specs)
     stored.close()
     return head
 

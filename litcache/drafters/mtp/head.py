@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.caches.history import SequenceKey
+from litcache.drafters.vocabulary import rows_of
 from litcache.gpt import GPT
 from litcache.model.config import Config
-from litcache.model.layers import Linear, Norm
+from litcache.model.layers import Embedding, Linear, Norm
 from litcache.model.network import Network
 from litcache.model.recordable import recordable
 from litcache.model.step import Output, Step
@@ -28,7 +30,6 @@ def head_config(target: Config, has_experts: bool) -> Config:
         n_layer=1,
         layer_types=["attention"],
         dense_mlp_layers=[] if has_experts else [0],
-        block_size=target.block_size + _SPARE_POSITIONS,
     )
 
 
@@ -52,22 +53,39 @@ class Fusion(nn.Module):
 class MtpHead(GPT):
     """From the target's state after its final norm and the next token, it predicts the token after that.
 
-    It has an executor and a pool like any model. Its embedding and `lm_head` are the target's own modules.
+    It has an executor and a pool like any model. Its embedding and `lm_head` are the target's, from `attach` on.
+
+    Attributes:
+        vocabulary: The token of each of its logits, or None if it has logits for all.
     """
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, vocabulary: Sequence[int] | None = None) -> None:
+        super().__init__(replace(config, vocab_size=1))
+        self.config = config
+        self.vocabulary = vocabulary
+        with torch.device("cpu"):  # stand-ins, which are never read from a file or trained
+            self.transformer.wte = Embedding(1, config.n_embd).requires_grad_(False)
+            self.lm_head = Linear(config.n_embd, 1, bias=False).requires_grad_(False)
         self.transformer.add_module("fusion", Fusion(config))
         self._hidden = torch.empty(0)  # of the present pass; recordings read it, so it stays where it is
 
     def attach(self, target: Network) -> None:
         """Follows the target as it is now: its modules, its device and its backend. The caches are freed."""
         self.clear_kv_caches()
+        device = target.weights_device
         self.transformer.wte = target.transformer.wte
         self.lm_head = target.lm_head
+        if self.vocabulary is not None:
+            with torch.device("meta"):
+                self.lm_head = Linear(self.config.n_embd, len(self.vocabulary), bias=False)
+            self.lm_head.weight = nn.Parameter(rows_of(target.lm_head.matrix, self.vocabulary, device))
+        positions = target.config.block_size + _SPARE_POSITIONS
+        self.config = replace(
+            self.config, vocab_size=len(self.vocabulary or range(target.config.vocab_size)), block_size=positions
+        )
+        self.max_seq_length = positions
         self.backend = target.backend
         self.threads = target.threads
-        device = target.weights_device
         if self.weights_device != device:
             self.to(device)
         dtype = torch.float32 if device.type == "cpu" else target.weights_dtype
@@ -76,6 +94,18 @@ class MtpHead(GPT):
     def embed(self, step: Step) -> Tensor:
         hidden = self._hidden[:, : step.tokens.size(1)]
         return step.call(self.transformer.get_submodule("fusion"), super().embed(step), hidden)
+
+    def states(self, step: Step, embedding: Tensor, hidden: Tensor) -> Tensor:
+        """For training: its states after its final norm, for whole sequences. All are [1, tokens, width]."""
+        (rope,) = self.ropes
+        rotation = rope.rotation(step.positions, step.long_rope) if rope else None
+        x = self.transformer.get_submodule("fusion")(embedding, hidden)
+        states: Tensor = self.transformer.ln_f(step.call_block(self.transformer.h[0], x, rotation, self.mha))
+        return states
+
+    def token_at(self, index: int) -> int:
+        """The token that one of its logits is for."""
+        return index if self.vocabulary is None else self.vocabulary[index]
 
     def feed(self, appends: Appends, hidden: Tensor) -> dict[SequenceKey, Output]:
         """Runs tokens into its caches. `hidden` has a row for each token, in the order of the appends."""
