@@ -44,8 +44,6 @@ def test_it_batches_rewinds_forks_saves_and_reuses_or_is_refused(cache, dtype, k
         return
     check_kv_cache(config=config, **options)
     llm, document = tiny.llm(kind, **options), tiny.tokens(120)
-    if options["kv_budget"]:  # so near its budget, a checkpoint would make it larger than the exact cache
-        llm.prefill(document)
     llm.complete([*document, 1, 1], max_new_tokens=2)
     warm = llm.complete([*document, 2], max_new_tokens=1, logprobs=tiny.VOCAB)
     llm.memory.reset()

@@ -103,7 +103,7 @@ def test_64_samples_store_their_prompt_once(kind):
 
 @pytest.mark.parametrize("kv_cache", ["h2o", "window"])
 def test_checkpoints_never_make_a_bounded_cache_larger_than_the_exact_one(kv_cache):
-    llm, chat = tiny.llm("dense", kv_cache=kv_cache, kv_budget=32), tiny.tokens(70)
+    llm, chat = tiny.llm("dense", kv_cache=kv_cache, kv_budget=32), tiny.tokens(120)
     for turn in range(60):
         chat += [*llm.complete(chat, max_new_tokens=2).token_ids, *tiny.tokens(5, turn)]
         assert llm.memory.nbytes <= len(chat) * 768

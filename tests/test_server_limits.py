@@ -151,10 +151,10 @@ def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
     assert served == 5
 
 
-def test_only_the_conversations_used_last_stay_warm(server):
+def test_more_conversations_stay_warm_than_run_together(server):
     def cached_tokens(seed):
         reply = server.text(model="m", prompt=tiny.tokens(50, seed), max_tokens=1)
         return reply.usage.prompt_tokens_details.cached_tokens
 
     wait_for(server, requests=0)
-    assert [cached_tokens(seed) for seed in (1, 2, 1, 3, 1, 2)] == [0, 0, 49, 0, 49, 0]
+    assert [cached_tokens(seed) for seed in (1, 2, 1, 3, 1, 2)] == [0, 0, 49, 0, 49, 49]

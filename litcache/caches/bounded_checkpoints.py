@@ -1,4 +1,7 @@
-"""The rule that checkpoints never make a bounded cache larger than the exact one. Each is a copy of all it holds."""
+"""Keeping a bounded cache, whose every checkpoint is a copy of all it holds, smaller than the exact cache.
+
+It may always have one checkpoint. Otherwise a text that is not far beyond the budget could never be reused.
+"""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -11,7 +14,7 @@ _NEAR = 16  # tokens
 
 
 def make_room_in_bounded_cache(sequence: SequenceState, new: Mapping[TensorKey, int]) -> bool:
-    """Drops checkpoints until one with tensors of these sizes fits in what the cache saves. Returns whether it does."""
+    """Drops checkpoints until one with tensors of these sizes fits in what the cache saves. Returns whether to add it."""
     layout = sequence.layout
     slots = {slot for slot, driver in enumerate(layout.drivers) if driver.evicts}
     if not slots:
@@ -23,9 +26,7 @@ def make_room_in_bounded_cache(sequence: SequenceState, new: Mapping[TensorKey, 
     exact = len(sequence) * sum(bytes_per_token(layout.drivers[slot].layer) for slot in slots)
     live = sum(tensor.nbytes for slot in slots for tensor in sequence.storage.states[slot].values())
     room = exact - live - sum(nbytes for key, nbytes in new.items() if key.slot in slots)
-    if room < 0:
-        return False
-    while sum(map(bytes_in_slots, sequence.checkpoints.values())) > room:
+    while sequence.checkpoints and sum(map(bytes_in_slots, sequence.checkpoints.values())) > room:
         victim = min(sequence.checkpoints.values(), key=attrgetter("is_branch_point", "last_used"))
         if len(sequence) - victim.length < _NEAR:  # it serves nearly as well, and also if the last tokens change
             return False

@@ -176,7 +176,7 @@ class Entries:
         is_later = positions[:, None, None, latest] > self.query_positions[tokens, None]
         scores[..., latest].masked_fill_(is_later, -torch.inf)
 
-        weights = scores.softmax(-1)
+        weights: Tensor = scores.softmax(-1)
         if self.layer.sinks is not None:
             sinks = self.layer.sinks.detach().view(-1, self._group, 1, 1)
             weights *= share_beside_sinks(scores.logsumexp(-1, keepdim=True), sinks)
