@@ -14,7 +14,7 @@ _NEAR = 16  # tokens
 
 
 def make_room_in_bounded_cache(sequence: SequenceState, new: Mapping[TensorKey, int]) -> bool:
-    """Drops checkpoints until one with tensors of these sizes fits in what the cache saves. Returns whether to add it."""
+    """Drops checkpoints until a new one of these sizes fits in what the cache saves. Returns whether to add it."""
     layout = sequence.layout
     slots = {slot for slot, driver in enumerate(layout.drivers) if driver.evicts}
     if not slots:
