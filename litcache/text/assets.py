@@ -1,6 +1,7 @@
 """What a checkpoint brings for text beside its weights: tokenizer, stop tokens and sampling defaults."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from litcache.text.declarations import (
     SPECIAL_TOKENS_FILE,
     TEMPLATE_FILE,
 )
+from litcache.text.gguf.reading import VocabularyReader
 from litcache.text.tokenizer import TOKENIZER_FILE, Tokenizer
 
 _GENERATION_FILE = "generation_config.json"
@@ -52,6 +54,27 @@ class TextAssets:
             assets._read_tokenizer(tokenizer_folder, chat_template)
         return assets
 
+    @classmethod
+    def from_gguf(
+        cls,
+        metadata: Mapping[str, Any],
+        source: object,
+        tokenizer_folder: Path | None = None,
+        overlay: Path | None = None,
+    ) -> "TextAssets":
+        """As `read`, from the metadata of the GGUF file that `source` names."""
+        reader = VocabularyReader(metadata, source)
+        assets = cls(generation_config=reader.generation_config())
+        if overlay is not None:
+            assets.generation_config |= read_json_object(overlay / _GENERATION_FILE, optional=True)
+            assets.stop_ids = _configured_stop_ids(overlay, assets.generation_config)
+        if tokenizer_folder is None:
+            assets.tokenizer = reader.tokenizer()
+        else:
+            assets._read_tokenizer(tokenizer_folder, None)
+        assets._stop_also_at(reader.stop_ids(assets.tokenizer))
+        return assets
+
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise LitCacheError(
@@ -72,6 +95,8 @@ class TextAssets:
         """The files from which `read` gives the same again, by name."""
         generation = {**self.generation_config, "eos_token_id": self.token_ids()["eos_token_id"]}
         generation.pop("_from_model_config", None)
+        if self.tokenizer is not None and not self._tokenizer_files:
+            self._tokenizer_files = _files_of(self.tokenizer)
         files = self._tokenizer_files | {_GENERATION_FILE: json.dumps(generation, indent=2).encode()}
         return files | self._template_files()
 
@@ -79,10 +104,14 @@ class TextAssets:
         self.tokenizer = Tokenizer(folder)
         if chat_template is not None:
             self.tokenizer.set_bare_template(chat_template)
-        if self.tokenizer.eos_id is not None:
-            self.stop_ids |= {self.tokenizer.eos_id}
+        self._stop_also_at(self.tokenizer.end_ids)
         paths = [folder / name for name in _TOKENIZER_FILES]
         self._tokenizer_files = {path.name: path.read_bytes() for path in paths if path.exists()}
+
+    def _stop_also_at(self, ids: frozenset[int]) -> None:
+        self.stop_ids |= ids
+        if self.tokenizer is not None:
+            self.tokenizer.end_ids = self.stop_ids
 
     def _template_files(self) -> dict[str, bytes]:
         """One template gets a file of its own. Several are listed in tokenizer_config.json instead."""
@@ -95,6 +124,12 @@ class TextAssets:
         settings = json.loads(decode_text(self._tokenizer_files.get(SETTINGS_FILE, b"{}"), SETTINGS_FILE))
         settings["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
         return {SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
+
+
+def _files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The files of a tokenizer that came from none."""
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.named_tokens}
+    return {TOKENIZER_FILE: tokenizer.core.to_str().encode(), SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
 
 
 def _configured_stop_ids(folder: Path, generation_config: dict[str, Any]) -> frozenset[int]:

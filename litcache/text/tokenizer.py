@@ -4,7 +4,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -22,23 +22,39 @@ _TOOL_TEMPLATE = "tool_use"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
+class TokenizerParts(NamedTuple):
+    """What a `Tokenizer` is made of, wherever it was stored."""
+
+    core: Any  # a tokenizer of the library, with all its added tokens
+    named_tokens: dict[str, str]  # such as eos_token
+    end_token: str
+    templates: dict[str, str]
+    adds_bos: bool = False  # even if the core does not
+
+
 class Tokenizer:
-    """Turns text into token ids and back. Only `encode` and `decode` are public."""
+    """Turns text into token ids and back. `encode`, `decode` and these attributes are public.
 
-    def __init__(self, folder: Path) -> None:
-        self.core = _read_core(folder / TOKENIZER_FILE)
-        settings = read_json_object(folder / declarations.SETTINGS_FILE, optional=True)
+    Attributes:
+        chat_template: The Jinja source of the default chat template; None if there is none.
+        bos_id: The token that begins a text, if there is one.
+        eos_id: The token that ends a text, if there is one.
+        end_ids: All tokens that end a reply: `eos_id`, and those that the checkpoint's configs name.
+    """
 
-        self.named_tokens = declarations.add_declared_tokens(self.core, folder, settings)
+    def __init__(self, source: Path | TokenizerParts) -> None:
+        parts = source if isinstance(source, TokenizerParts) else _read_parts(source)
+        self.core = parts.core
+        self.named_tokens = parts.named_tokens
         added = self.core.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
-        end_token = self.named_tokens.get("eos_token") or declarations.older_end_token(folder)
-        self.eos_id: int | None = self.core.token_to_id(end_token)
+        self.eos_id: int | None = self.core.token_to_id(parts.end_token)
         self.bos_id: int | None = self.core.token_to_id(self.named_tokens.get("bos_token", ""))
-        self._adds_bos = settings.get("add_bos_token") is True
+        self.end_ids: frozenset[int] = frozenset() if self.eos_id is None else frozenset({self.eos_id})
+        self._adds_bos = parts.adds_bos
         self._quoting = Quoting(self.core, self.special_tokens)
 
-        self.other_templates = declarations.read_templates(folder, settings)
+        self.other_templates = dict(parts.templates)
         self.chat_template = self.other_templates.pop(DEFAULT_TEMPLATE, None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -143,6 +159,15 @@ class Tokenizer:
         if self._adds_bos and self.bos_id is not None and (before or first_ids)[:1] != [self.bos_id]:
             before = [self.bos_id, *before]
         return before, after
+
+
+def _read_parts(folder: Path) -> TokenizerParts:
+    core = _read_core(folder / TOKENIZER_FILE)
+    settings = read_json_object(folder / declarations.SETTINGS_FILE, optional=True)
+    named_tokens = declarations.add_declared_tokens(core, folder, settings)
+    end_token = named_tokens.get("eos_token") or declarations.older_end_token(folder)
+    templates = declarations.read_templates(folder, settings)
+    return TokenizerParts(core, named_tokens, end_token, templates, settings.get("add_bos_token") is True)
 
 
 def _read_core(path: Path) -> Any:

@@ -1,0 +1,1 @@
+"""A GGUF file's vocabulary, to and from a tokenizer."""
