@@ -138,6 +138,13 @@ def test_the_prediction_head_after_the_last_layer_is_skipped(base, oracle, tmp_p
     assert_close(tiny.uncached(load(tmp_path).model, IDS), oracles.logits(oracle, IDS))
 
 
+def test_a_refit_is_refused_before_the_text_is_read(base):
+    llm = load(base)
+    llm.model.transformer.wte.register_forward_hook(lambda *_: pytest.fail("The text was read."))
+    with pytest.raises(CacheError, match="no refit"):
+        llm.prefill(IDS, compress="best", keep=0.5)
+
+
 def test_what_needs_values_of_their_own_is_refused(base):
     model = load(base).model
     with pytest.raises(CacheError, match="one latent"):

@@ -80,7 +80,7 @@ class Reader:
         """The context at each share in turn, from one scoring. Each is given the time that it would take alone."""
         executor = self._session.executor()
         with executor.access():
-            shares = [checked_keep(keep, len(compressible_slots(executor))) for keep in shares]
+            shares = [checked_keep(keep, len(compressible_slots(executor, compressor))) for keep in shares]
             start = self._clock()
             scored = ScoredSequence(executor, held.seq, compressor)
             seconds = held.seconds + self._clock() - start

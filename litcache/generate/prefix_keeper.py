@@ -85,7 +85,7 @@ class PrefixKeeper:
         if pool.fixed and pool.room_beside_users() == 1:
             raise CacheError("A prefix would leave no fixed cache to generate in. Free one, or raise batch_size.")
         if compressor is not None:
-            checked_keep(keep, len(compressible_slots(self.executor)))
+            checked_keep(keep, len(compressible_slots(self.executor, compressor)))
 
         # A hybrid needs a checkpoint for a prompt that is just the prefix, or for the tokens that a method observes.
         from_the_end = _PIN_CHECKPOINTS if compressor is None else [tokens_observed(compressor, len(tokens))]

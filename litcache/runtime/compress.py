@@ -23,7 +23,7 @@ Observations = Mapping[int, Observation]  # by cache slot
 _SCRATCH = "scratch"  # the key of the fork that is fed what a method observes
 
 
-def compressible_slots(executor: Executor) -> list[int]:
+def compressible_slots(executor: Executor, compressor: Compressor) -> list[int]:
     """The slots of full attention. Recurrent state and sliding windows are bounded already, and stay as they are."""
     drivers = executor.pool.layout.drivers
     slots = [slot for slot, x in enumerate(drivers) if x.layer.kind == "attention" and not x.layer.window]
@@ -36,12 +36,22 @@ def compressible_slots(executor: Executor) -> list[int]:
     for slot in slots:
         if not drivers[slot].shares_segments:
             raise CacheError(f"Compressing needs the dense cache, not {drivers[slot].name}. Leave kv_cache unset.")
+        if drivers[slot].layer.values_are_keys and _rewrites(compressor):
+            raise CacheError(
+                f"{type(compressor).__name__} refits the values that stay, but with latent attention the values are "
+                "the keys. Use a method with no refit, such as kvzip."
+            )
     return slots
+
+
+def _rewrites(compressor: Compressor) -> bool:
+    """Whether the method may change the values that stay."""
+    return compressor.refit or type(compressor).rewrite is not Compressor.rewrite
 
 
 def compress(executor: Executor, key: SequenceKey, compressor: Compressor, keep: Keep) -> None:
     """Keeps that share of the sequence's entries. If anything fails, the sequence is as it was."""
-    keep = checked_keep(keep, len(compressible_slots(executor)))
+    keep = checked_keep(keep, len(compressible_slots(executor, compressor)))
     ScoredSequence(executor, key, compressor).compress_into(key, keep)
 
 
@@ -59,7 +69,7 @@ class ScoredSequence:
     """A sequence whose entries a compressor has scored. While it stays as it is, the scores serve any share."""
 
     def __init__(self, executor: Executor, key: SequenceKey, compressor: Compressor) -> None:
-        slots = compressible_slots(executor)
+        slots = compressible_slots(executor, compressor)
         check_choice("across", compressor.across, ACROSS, CacheError)
         if key not in executor.pool.sequences:
             raise CacheError("There is nothing to compress: the sequence is empty. Feed it some tokens first.")
@@ -70,13 +80,8 @@ class ScoredSequence:
         self._name = type(compressor).__name__
         self._sequence = executor.pool.sequences[key]
         self._length = len(self._sequence)
-        self._rewrites = compressor.refit or type(compressor).rewrite is not Compressor.rewrite
+        self._rewrites = _rewrites(compressor)
         self._reference_queries: list[Observations] = []
-        if self._rewrites and any(self._sequence.storage.states[slot].layer.values_are_keys for slot in slots):
-            raise CacheError(
-                f"{self._name} refits the values that stay, but with latent attention the values are the keys. "
-                "Use a method with no refit, such as kvzip."
-            )
         self._scores = self._observe_and_score()
 
     def _observe_and_score(self) -> dict[int, Tensor]:
