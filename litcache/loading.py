@@ -56,6 +56,7 @@ class LoadedModel:
         quantize: How the weights have been rounded, if they have.
         named_assets: Each named adapter's own tokenizer, template and defaults, by its name.
         mtp: Its head for multi-token prediction, if its files have one. That stays in the files.
+        skips_mtp: Whether they have such a head in a layout that is not read.
     """
 
     model: GPT
@@ -68,6 +69,7 @@ class LoadedModel:
     quantize: str | None = None
     named_assets: dict[str, TextAssets] = field(default_factory=dict)
     mtp: StoredMtp | None = None
+    skips_mtp: bool = False
     _base_files: _BaseFiles | None = None
     _sampled: torch.Tensor | None = None  # values of the matrices, from when `source` was known to hold them
 
@@ -95,7 +97,9 @@ class LoadedModel:
         opened = found.opened
         model = opened.model
         assets = _read_assets(opened, found.adapter_folder, tokenizer_dir, token)
-        loaded = cls(model, opened.family, assets, source=None, untrained=random, stored=opened.stored, mtp=opened.mtp)
+        loaded = cls(model, opened.family, assets, source=None, untrained=random, stored=opened.stored)
+        loaded.mtp = opened.mtp
+        loaded.skips_mtp = opened.skips_mtp
 
         digest = None
         if opened.stored is not None:
@@ -256,6 +260,8 @@ class LoadedModel:
         return torch.cat(samples)
 
     def _save_model(self, folder: Path, config: Config) -> None:
+        if self.skips_mtp:
+            warnings.warn("The model is saved without its MTP head, since only Qwen's can be read.", stacklevel=2)
         save_model(self.model, config, folder, self.family, self.assets.token_ids(), self.assets.files(), self.mtp)
 
 

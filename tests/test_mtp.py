@@ -19,6 +19,7 @@ from litcache.cli import main
 from litcache.drafters.base import likeliest
 from litcache.drafters.mtp import drafter
 from litcache.drafters.mtp.drafter import MtpDrafter
+from litcache.drafters.vocabulary import AdaptiveVocabulary
 from litcache.model.fingerprint import fingerprint
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -269,6 +270,37 @@ def test_a_head_that_cannot_be_kept_is_named(cause, oracle, tmp_path):
         llm.save(tmp_path / "saved")
     assert "mtp" not in (tmp_path / "saved/config.json").read_text()
     assert_close(tiny.uncached(load(tmp_path / "saved").model, PROMPT), tiny.uncached(llm.model, PROMPT))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
+def test_another_familys_head_is_named_when_it_is_left_out(family, tmp_path):
+    model = oracles.make(family)
+    model.save_pretrained(tmp_path / "base")
+    prefix = "mtp.layers.0" if family == "nemotron_h" else f"model.layers.{model.config.num_hidden_layers}"
+    add_tensors(tmp_path / "base", {f"{prefix}.eh_proj.weight": torch.ones(2, 2)})
+    with pytest.warns(UserWarning, match="without its MTP head"):
+        load(tmp_path / "base").save(tmp_path / "saved")
+
+
+def test_its_vocabulary_follows_the_text(oracle, backend, drafts, logit_rows, monkeypatch):
+    monkeypatch.setattr(AdaptiveVocabulary, "COMMON", 20)
+    monkeypatch.setattr(AdaptiveVocabulary, "SPARE", 6)
+    vocabularies, propose = [], MtpDrafter.propose
+
+    def noting(self, target, asks):
+        proposed = propose(self, target, asks)
+        vocabularies.append(list(self._head.vocabulary))
+        return proposed
+
+    monkeypatch.setattr(MtpDrafter, "propose", noting)
+    llm = load(oracle.folder, draft="mtp", draft_tokens=1, backend=backend)
+    llm.complete(PROMPT, max_new_tokens=8, temperature=0)
+    assert vocabularies[0] != vocabularies[-1]
+    for (tokens, draft), logits, vocabulary in zip(drafts, logit_rows, vocabularies, strict=True):
+        assert len(set(vocabulary)) == 26 and {*range(20), tokens[-1]} <= set(vocabulary)
+        expected = oracle.logits(tokens, 1)[:, vocabulary]
+        assert_close(logits, expected)
+        assert draft.tokens == [vocabulary[expected.argmax()]]
 
 
 def train_head(model, tmp_path, *flags):

@@ -9,7 +9,7 @@ from litcache.checkpoint import layouts, litgpt, nvlabs
 from litcache.checkpoint.families import read_config, wrapper_of
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, is_mtp_head, locate
-from litcache.checkpoint.mtp import StoredMtp, find_mtp
+from litcache.checkpoint.mtp import StoredMtp, find_mtp, has_other_mtp
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, plan_model
@@ -29,6 +29,7 @@ class OpenedModel:
         chat_template: One to use in place of the tokenizer's; "" for none at all.
         multimodal_class: transformers' class, if the files have a vision tower and this model under `language_model`.
         mtp: Its head for multi-token prediction, if the files have one.
+        skips_mtp: Whether they have such a head in a layout that is not read.
     """
 
     model: GPT
@@ -38,6 +39,7 @@ class OpenedModel:
     chat_template: str | None = None
     multimodal_class: str | None = None
     mtp: StoredMtp | None = None
+    skips_mtp: bool = False
 
 
 def is_built_in(name: str | Path) -> bool:
@@ -72,6 +74,8 @@ def load_pretrained(
         opened.multimodal_class = wrapper.architecture
     if family and family.has_mtp:
         opened.mtp = find_mtp(source, raw)
+    else:
+        opened.skips_mtp = has_other_mtp(source, config.n_layer)
     return opened
 
 

@@ -12,6 +12,7 @@ from litcache.drafters.mtp.drafter import MtpDrafter
 from litcache.drafters.mtp.files import read_own_head, read_trained_head
 from litcache.drafters.ngram import NgramDrafter
 from litcache.drafters.small import ModelDrafter
+from litcache.drafters.vocabulary import AdaptiveVocabulary
 from litcache.errors import LitCacheError
 from litcache.files import read_json_object
 from litcache.loading import LoadedModel
@@ -24,7 +25,8 @@ def load_drafter(
     if name == "ngram":
         return NgramDrafter()
     if name == "mtp" and not Path(name, CONFIG_FILE).exists():  # a drafter's folder may have that name
-        return MtpDrafter(read_own_head(target, quantize), target.model.config.n_layer)
+        vocabulary = AdaptiveVocabulary.if_worthwhile(target.model.config.vocab_size)
+        return MtpDrafter(read_own_head(target, quantize), target.model.config.n_layer, vocabulary)
     try:
         folder = locate(name, token, weights=True)
     except LitCacheError as error:

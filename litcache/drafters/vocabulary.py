@@ -1,7 +1,7 @@
 """A draft vocabulary: the only tokens that a drafter proposes, so that it needs only those rows of the head."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +17,44 @@ FORMAT = "litcache.draft_vocabulary"
 VERSION = 1
 
 _ROWS_AT_ONCE = 1024  # of the head are widened to float32 while it is copied
+
+
+class AdaptiveVocabulary:
+    """A draft vocabulary that needs no training data, since it follows the text.
+
+    BPE numbers its tokens roughly from frequent to rare, so the lowest ids are always in it. The spare places start
+    with the highest ids, among which are the special tokens. They go in turn to the other tokens that the text has.
+
+    Attributes:
+        tokens: The token in each place. The list is changed in place.
+    """
+
+    COMMON = 24_576
+    SPARE = 8_192
+
+    def __init__(self, model_vocab_size: int) -> None:
+        self.tokens = [*range(self.COMMON), *range(model_vocab_size - self.SPARE, model_vocab_size)]
+        self._members = set(self.tokens)
+        self._admitted = 0
+
+    @classmethod
+    def if_worthwhile(cls, model_vocab_size: int) -> "AdaptiveVocabulary | None":
+        """One that at least halves the rows of the head, or None."""
+        return cls(model_vocab_size) if model_vocab_size >= 2 * (cls.COMMON + cls.SPARE) else None
+
+    def admit(self, text: Iterable[int]) -> list[int]:
+        """Takes in the tokens that it lacks, and returns the places that have changed."""
+        changed = set()
+        for token in text:
+            if token in self._members:
+                continue
+            place = self.COMMON + self._admitted % self.SPARE
+            self._members.remove(self.tokens[place])
+            self._members.add(token)
+            self.tokens[place] = token
+            self._admitted += 1
+            changed.add(place)
+        return sorted(changed)
 
 
 def rows_of(head: Weight, vocabulary: Sequence[int], device: torch.device) -> Tensor:

@@ -15,6 +15,7 @@ from litcache.caches.history import SequenceKey
 from litcache.caches.sequence import SequenceState
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
 from litcache.drafters.mtp.head import MtpHead
+from litcache.drafters.vocabulary import AdaptiveVocabulary
 from litcache.runtime.executor import Executor
 from litcache.runtime.plan import Append
 from litcache.runtime.setup import CacheOptions
@@ -70,8 +71,11 @@ class MtpDrafter(Drafter):
     The states of tokens that came from a saved cache were never observed, so the head's sequence begins after them.
     """
 
-    def __init__(self, head: MtpHead, target_layers: int) -> None:
+    def __init__(self, head: MtpHead, target_layers: int, vocabulary: AdaptiveVocabulary | None = None) -> None:
         self._head = head
+        self._vocabulary = vocabulary
+        if vocabulary is not None:
+            head.vocabulary = vocabulary.tokens
         self.hidden_layers = (target_layers - 1,)
         self._progress: weakref.WeakKeyDictionary[SequenceState, _Progress] = weakref.WeakKeyDictionary()
         self._attached_to: tuple[weakref.ref[Executor], int] | None = None  # an executor, and its generation
@@ -155,6 +159,8 @@ class MtpDrafter(Drafter):
             progress.first = progress.start
         own.truncate(key, progress.rows)
         following = tokens[progress.start + 1 : progress.end + 1]
+        if self._vocabulary is not None and (places := self._vocabulary.admit(following)):
+            self._head.copy_rows(target.network, places)
         return Append(following), _final_states(target, progress.take(len(following)))
 
 

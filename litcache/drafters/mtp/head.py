@@ -91,6 +91,11 @@ class MtpHead(GPT):
         dtype = torch.float32 if device.type == "cpu" else target.weights_dtype
         self._hidden = torch.zeros(1, MICRO_BATCH_TOKENS, self.config.n_embd, dtype=dtype, device=device)
 
+    def copy_rows(self, target: Network, places: Sequence[int]) -> None:
+        """Follows a change to these places of the vocabulary. It writes in place, since recordings read the rows."""
+        tokens = [self.token_at(place) for place in places]
+        self.lm_head.weight.data[list(places)] = rows_of(target.lm_head.matrix, tokens, target.weights_device)
+
     def embed(self, step: Step) -> Tensor:
         hidden = self._hidden[:, : step.tokens.size(1)]
         return step.call(self.transformer.get_submodule("fusion"), super().embed(step), hidden)
