@@ -21,6 +21,10 @@ def speed(replies: list[Completion]) -> float:
     return decoded_tokens(replies) / sum(reply.decode_seconds for reply in replies)
 
 
+def print_header() -> None:
+    print("| Prompts | Drafter | Tokens a step | Tokens a second | Ratio | Same reply |\n" + "|---" * 6 + "|")
+
+
 def compare(title: str, model: str | Path, drafts: dict[str, str | Path], prompts: list[str], length: int) -> None:
     """The drafters take each prompt in turn, so that a change in the machine's speed affects all alike."""
     llms = {name: LLM.load(model, draft=draft) for name, draft in {"plain": None, **drafts}.items()}
@@ -45,7 +49,7 @@ def main(data: Path, finetune: Path, drafter: Path, rows: int = 200) -> None:
         finetune: What benchmarks/e2e.py leaves.
         drafter: What `litcache train_draft` makes for that.
     """
-    print("| Prompts | Drafter | Tokens a step | Tokens a second | Ratio | Same reply |\n" + "|---" * 6 + "|")
+    print_header()
     with (data / "e2e_val.csv").open(encoding="utf-8", newline="") as file:
         prompts = [row["ref"] for row in csv.DictReader(file)][:rows]
     compare("E2E", finetune, {"DFlash": drafter, "ngram": "ngram"}, prompts, 80)
