@@ -26,6 +26,8 @@ def make_room_in_bounded_cache(sequence: SequenceState, new: Mapping[TensorKey, 
     exact = len(sequence) * sum(bytes_per_token(layout.drivers[slot].layer) for slot in slots)
     live = sum(tensor.nbytes for slot in slots for tensor in sequence.storage.states[slot].values())
     room = exact - live - sum(nbytes for key, nbytes in new.items() if key.slot in slots)
+    if room < 0 and any(checkpoint.is_from_file for checkpoint in sequence.checkpoints.values()):
+        return False  # those that the user saved are worth more than the one that would take their place
     while sequence.checkpoints and sum(map(bytes_in_slots, sequence.checkpoints.values())) > room:
         victim = min(sequence.checkpoints.values(), key=attrgetter("is_branch_point", "last_used"))
         if len(sequence) - victim.length < _NEAR:  # it serves nearly as well, and also if the last tokens change

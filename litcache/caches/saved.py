@@ -264,7 +264,7 @@ def _unpack(
         for key in layout.overwritten:
             part = own_part(key, saved, saved, _checkpoint_prefix(saved))
             copies[key] = part.to(layout.drivers[key.slot].layer.device, copy=True)  # it outlives the file
-        checkpoints.append(Checkpoint(saved, copies))
+        checkpoints.append(Checkpoint(saved, copies, is_from_file=True))
     live = {key: own_part(key, length, min_rewind_length, "") for key in layout.keys}
     return _Contents(
         tokens=tokens,

@@ -22,6 +22,7 @@ class Checkpoint:
     tensors: dict[TensorKey, Tensor]
     last_used: int = 0
     is_branch_point: bool = False  # whether prompts part from each other here, as the prefix cache has seen
+    is_from_file: bool = False
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
