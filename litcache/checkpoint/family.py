@@ -14,6 +14,7 @@ ConfigJson = Mapping[str, Any]  # the contents of a config.json
 LayerRule = Callable[[ConfigJson, int], Sequence[str]]  # from the settings and the number of layers, to their types
 
 NEEDED = object()  # in place of a default, for a setting that the file must have
+_DERIVED_PREFIX = "derived_"  # see `Family.settings`
 
 # From transformers' names to ours. Where several mean the same, the last is the one that is written.
 _ACTIVATIONS = {
@@ -41,6 +42,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
+def unchanged(raw: ConfigJson) -> ConfigJson:
+    """The `before_read` or `before_write` of a family that needs none."""
+    return raw
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """One `model_type` of transformers: how its config.json and its weights correspond to ours.
@@ -48,13 +54,15 @@ class Family:
     Attributes:
         architecture: The name of transformers' class.
         layout: Declares the names and the arrangement of its weights.
-        settings: From a key of config.json to our `Config` field and the key's default.
-        fixed: The `Config` fields that the family does not vary.
+        settings: From a key of config.json to our `Config` field and the key's default. A key that begins with
+            `derived_` is in no file: `before_read` works it out from real keys, and `before_write` turns it back into
+            them. `write` then drops it.
+        fixed: Values of `Config` fields that hold unless one of `settings` gives the field a value.
         layer_types: From the layer types that its config.json may list to ours.
         default_layers: Gives the layer types of a file that lists none. A short pattern is repeated.
         rope_defaults: The defaults of its RoPE settings, or None if it has no RoPE.
-        prepare: Rewrites old or implied settings before they are read.
-        finish: Adds to a config.json that is being written.
+        before_read: Rewrites old or implied settings, and adds the derived ones.
+        before_write: Adds, removes and renames keys of a config.json that is about to be written.
         renames: Patterns and replacements that turn the tensor names of other files into the layout's.
         skipped: A pattern for the tensors that are no part of the language model.
         also_skipped: Gives more such patterns, which depend on the config.
@@ -71,8 +79,8 @@ class Family:
     layer_types: Mapping[str, str] = field(default_factory=lambda: {"full_attention": "attention"})
     default_layers: LayerRule = lambda raw, count: ["full_attention"]
     rope_defaults: ConfigJson | None = field(default_factory=dict)
-    prepare: Callable[[ConfigJson], ConfigJson] = dict
-    finish: Callable[[ConfigJson], ConfigJson] = dict
+    before_read: Callable[[ConfigJson], ConfigJson] = unchanged
+    before_write: Callable[[ConfigJson], ConfigJson] = unchanged
     renames: Sequence[tuple[str, str]] = ()
     skipped: str = r"rotary_emb\.inv_freq$"
     also_skipped: Callable[[Config], Sequence[str]] = lambda config: ()
@@ -90,7 +98,7 @@ class Family:
 
     def read(self, raw: ConfigJson) -> Config:
         """Translates a config.json, and refuses by name what `Config` cannot express."""
-        raw = self.prepare(raw)
+        raw = self.before_read(raw)
         self._refuse_unsupported(raw)
         values = {**self.fixed, **self._read_settings(raw)}
         values.setdefault("attn_proj_bias", values.get("attn_bias", False))
@@ -113,7 +121,8 @@ class Family:
         if len(self.layer_types) > 1:
             their_names = _reversed(self.layer_types)
             raw["layer_types"] = [their_names.get(layer_type) for layer_type in config.layer_types]
-        return dict(self.finish(raw))
+        written = self.before_write(raw)
+        return {key: value for key, value in written.items() if not key.startswith(_DERIVED_PREFIX)}
 
     def _refuse_unsupported(self, raw: ConfigJson) -> None:
         neutral = {key: values for key, values in _NEUTRAL.items() if key not in self.settings}

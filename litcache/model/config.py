@@ -114,8 +114,8 @@ class Config:
     mamba_state_size: int = 128
     mamba_conv_size: int = 4  # taps of the short convolution
     mamba_conv_bias: bool = True
-    mamba_bias: bool = False  # in the input projection
-    mamba_proj_bias: bool = False  # in the output projection
+    mamba_bias: bool = False  # in the input projection; Granite's and Falcon-H1's files call this mamba_proj_bias
+    mamba_proj_bias: bool = False  # in the output projection only, unlike the key of that name in those files
     mamba_norm: str | None = "after_gate"  # or "before_gate", or None
 
     # Gated convolutions

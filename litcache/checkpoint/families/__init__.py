@@ -1,4 +1,7 @@
-"""The Hugging Face families, in a file for each mechanism. The defaults are those of transformers' config classes."""
+"""The Hugging Face families. Those that need little code are grouped by what they share, and others stand alone.
+
+The defaults are those of transformers' config classes.
+"""
 
 from dataclasses import replace
 
@@ -7,8 +10,10 @@ from litcache.checkpoint.families import (
     delta,
     dense,
     experts,
+    falcon_h1,
     fla,
     gemma4,
+    granite,
     latent,
     lfm2,
     mamba,
@@ -29,6 +34,8 @@ _GROUPS = (
     gemma4.FAMILIES,
     fla.FAMILIES,
     mamba.FAMILIES,
+    granite.FAMILIES,
+    falcon_h1.FAMILIES,
     nemotron.FAMILIES,
     lfm2.FAMILIES,
     latent.FAMILIES,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from litcache.checkpoint import layouts
 from litcache.checkpoint.families.common import BIASED, FULL, SLIDING, WINDOWED_LAYERS, context, without
 from litcache.checkpoint.families.dense import GEMMA3
-from litcache.checkpoint.family import NEEDED, ConfigJson, Family
+from litcache.checkpoint.family import NEEDED, ConfigJson, Family, unchanged
 from litcache.checkpoint.table import WeightTable
 from litcache.errors import check_number
 from litcache.model.config import Config
@@ -14,7 +14,7 @@ from litcache.model.rope import ORIGINAL_LENGTH
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, ORIGINAL_LENGTH: 4096}
 
 
-def _gpt_oss_settings(raw: ConfigJson) -> ConfigJson:
+def _read_gpt_oss(raw: ConfigJson) -> ConfigJson:
     check_number("swiglu_limit", raw.get("swiglu_limit", 7.0), above=True)  # null would give another activation
     rope = raw.get("rope_parameters") or _GPT_OSS_ROPE
     return {"num_local_experts": raw.get("num_experts"), **raw, "rope_parameters": rope}
@@ -44,7 +44,7 @@ GEMMA2 = replace(
     },
     fixed=without(GEMMA3.fixed, "norm_qk"),
     default_layers=lambda raw, count: [SLIDING, FULL],
-    prepare=dict,
+    before_read=unchanged,
 )
 GPT_OSS = Family(
     model_type="gpt_oss",
@@ -68,7 +68,7 @@ GPT_OSS = Family(
     layer_types=WINDOWED_LAYERS,
     default_layers=lambda raw, count: [SLIDING, FULL],
     rope_defaults={"rope_theta": 150000.0},
-    prepare=_gpt_oss_settings,
+    before_read=_read_gpt_oss,
 )
 
 FAMILIES = (GEMMA2, GPT_OSS)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from litcache.checkpoint.family import NEEDED, ConfigJson, LayerRule, check_layer_count
-from litcache.errors import LitCacheError, check_integer
+from litcache.errors import LitCacheError, check_integer, check_number
 
 # transformers' layer types, and for each kind of model the ones of ours that they stand for.
 FULL = "full_attention"
@@ -30,6 +30,7 @@ COMMON = SIZES | {
 }
 BIASED = COMMON | {"attention_bias": ("attn_bias", False)}
 WINDOW = {"sliding_window": ("sliding_window_size", 4096)}
+MULTIPLIERS = {"derived_multipliers": ("multipliers", None), "derived_scores_scalar": ("attention_scores_scalar", None)}
 EXPERTS = {
     "num_experts": ("n_expert", NEEDED),
     "num_experts_per_tok": ("n_expert_per_token", NEEDED),
@@ -42,8 +43,8 @@ def context(length: int) -> dict[str, tuple[str, Any]]:
     return {"max_position_embeddings": ("block_size", length)}
 
 
-def without(settings: Mapping[str, Any], unwanted: str) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != unwanted}
+def without(settings: Mapping[str, Any], *unwanted: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in unwanted}
 
 
 def full_attention_every(key: str, default: int, otherwise: str) -> LayerRule:
@@ -73,3 +74,14 @@ def list_dense_layers(raw: ConfigJson) -> ConfigJson:
     listed = raw.get("mlp_only_layers") or ()
     dense = [index for index in range(count) if index in listed or (index + 1) % step != 0]
     return {**raw, "mlp_only_layers": dense}
+
+
+def positive_multiplier(raw: ConfigJson, key: str) -> float:
+    value: float = raw.get(key, 1.0)
+    check_number(key, value, minimum=1e-30, maximum=1e30)
+    return value
+
+
+def scores_scalar(scale: float) -> float:
+    """The `attention_scores_scalar` that gives this scale, rounded so that it survives being written and read."""
+    return float(f"{scale**-2:.12g}")

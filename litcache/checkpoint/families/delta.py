@@ -35,7 +35,7 @@ QWEN3_5 = Family(
     layer_types=_GDN_LAYERS,
     default_layers=full_attention_every("full_attention_interval", 4, LINEAR),
     rope_defaults={"partial_rotary_factor": 0.25},
-    prepare=silu_only,
+    before_read=silu_only,
     renames=[(r"^model\.(language_model\.)+", "model.")],
     skipped=r"^(model\.)?(language_model\.)?(visual|mtp)\.",
     has_mtp=True,
@@ -57,7 +57,7 @@ QWEN3_NEXT = replace(
         "norm_topk_prob": ("moe_renormalize", True),
         "mlp_only_layers": ("dense_mlp_layers", ()),
     },
-    prepare=lambda raw: list_dense_layers(silu_only(raw)),
+    before_read=lambda raw: list_dense_layers(silu_only(raw)),
 )
 OLMO_HYBRID = Family(
     model_type="olmo_hybrid",
@@ -67,7 +67,7 @@ OLMO_HYBRID = Family(
     fixed={"norm_placement": "post", "norm_qk": "all", "delta_norm_eps": 1e-5},
     layer_types=_GDN_LAYERS,
     default_layers=lambda raw, count: [LINEAR] * min(3, count - 1) + [FULL],
-    prepare=silu_only,
+    before_read=silu_only,
     renames=[
         (r"\.attention_layer_norm\.", ".input_layernorm."),
         (r"\.feedforward_layer_norm\.", ".post_attention_layernorm."),

@@ -32,7 +32,7 @@ def _qwen_layers(raw: ConfigJson, count: int) -> Sequence[str]:
     return [FULL if index < first_sliding else SLIDING for index in range(count)]
 
 
-def _gemma3_settings(raw: ConfigJson) -> ConfigJson:
+def _read_gemma3(raw: ConfigJson) -> ConfigJson:
     """Moves the older RoPE settings into the entry for each layer type."""
     given = raw.get("rope_parameters") or {}
     if given.keys() - {FULL, SLIDING}:
@@ -42,7 +42,7 @@ def _gemma3_settings(raw: ConfigJson) -> ConfigJson:
     return {**raw, "rope_scaling": None, "rope_parameters": {FULL: full, SLIDING: local}}
 
 
-def _phi3_settings(raw: ConfigJson) -> ConfigJson:
+def _read_phi3(raw: ConfigJson) -> ConfigJson:
     if len(set(raw.get("layer_types") or ())) > 1:
         raise LitCacheError("mixed layer_types are not supported for phi3 models.")
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
@@ -51,17 +51,17 @@ def _phi3_settings(raw: ConfigJson) -> ConfigJson:
     return {"sliding_window": None, ORIGINAL_LENGTH: 4096, **without(raw, "layer_types"), "rope_scaling": rope}
 
 
-def _phi3_file(raw: ConfigJson) -> ConfigJson:
+def _write_phi3(raw: ConfigJson) -> ConfigJson:
     length = raw["rope_parameters"].get(ORIGINAL_LENGTH, raw["max_position_embeddings"])
     return {**without(raw, "layer_types"), ORIGINAL_LENGTH: length}
 
 
-def _neox_settings(raw: ConfigJson) -> ConfigJson:
+def _read_neox(raw: ConfigJson) -> ConfigJson:
     old = {"rope_theta": raw.get("rotary_emb_base", 10000), "partial_rotary_factor": raw.get("rotary_pct", 0.25)}
     return {**raw, **old}
 
 
-def _neox_file(raw: ConfigJson) -> ConfigJson:
+def _write_neox(raw: ConfigJson) -> ConfigJson:
     return {**raw, "rotary_emb_base": raw["rope_theta"], "rotary_pct": raw["partial_rotary_factor"]}
 
 
@@ -78,8 +78,8 @@ MISTRAL = Family(
     settings=COMMON | WINDOW | context(131072),
     layer_types=WINDOWED_LAYERS,
     default_layers=_all_layers_alike,
-    prepare=lambda raw: {"sliding_window": 4096, **raw},
-    finish=lambda raw: without(raw, "layer_types"),
+    before_read=lambda raw: {"sliding_window": 4096, **raw},
+    before_write=lambda raw: without(raw, "layer_types"),
 )
 QWEN2 = Family(
     model_type="qwen2",
@@ -89,7 +89,7 @@ QWEN2 = Family(
     fixed={"attn_bias": True, "attn_proj_bias": False},
     layer_types=WINDOWED_LAYERS,
     default_layers=_qwen_layers,
-    finish=lambda raw: {**raw, "use_sliding_window": raw["sliding_window"] is not None},
+    before_write=lambda raw: {**raw, "use_sliding_window": raw["sliding_window"] is not None},
 )
 QWEN3 = replace(
     QWEN2,
@@ -114,7 +114,7 @@ GEMMA3 = Family(
     fixed={"scale_embeddings": True, "norm_unit_offset": True, "norm_placement": "both", "norm_qk": "head"},
     layer_types=WINDOWED_LAYERS,
     default_layers=full_attention_every("sliding_window_pattern", 6, SLIDING),
-    prepare=_gemma3_settings,
+    before_read=_read_gemma3,
 )
 PHI3 = replace(
     MISTRAL,
@@ -123,8 +123,8 @@ PHI3 = replace(
     layout=layouts.phi3,
     settings=COMMON | WINDOW | context(4096) | {"rms_norm_eps": ("norm_eps", 1e-5)},
     rope_defaults={"partial_rotary_factor": 1.0},
-    prepare=_phi3_settings,
-    finish=_phi3_file,
+    before_read=_read_phi3,
+    before_write=_write_phi3,
 )
 GPT_NEOX = Family(
     model_type="gpt_neox",
@@ -139,8 +139,8 @@ GPT_NEOX = Family(
     },
     fixed={"norm_class_name": "LayerNorm", "mlp_gated": False, "mlp_bias": True},
     rope_defaults={"partial_rotary_factor": 0.25},
-    prepare=_neox_settings,
-    finish=_neox_file,
+    before_read=_read_neox,
+    before_write=_write_neox,
     renames=[(r"^lm_head\.", "embed_out.")],
     skipped=r"rotary_emb\.inv_freq$|\.attention\.(masked_)?bias$",
 )

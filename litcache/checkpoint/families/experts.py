@@ -7,7 +7,7 @@ from litcache.checkpoint.families.dense import MISTRAL
 from litcache.checkpoint.family import ConfigJson
 
 
-def _qwen3_moe_settings(raw: ConfigJson) -> ConfigJson:
+def _read_qwen3_moe(raw: ConfigJson) -> ConfigJson:
     """Either all layers slide or none does. transformers 5 writes the number of experts under a new name."""
     window = raw.get("sliding_window", 4096) if raw.get("use_sliding_window") else None
     settings = {"num_experts": raw.get("num_local_experts"), **without(raw, "layer_types"), "sliding_window": window}
@@ -28,8 +28,8 @@ QWEN3_MOE = replace(
         "mlp_only_layers": ("dense_mlp_layers", ()),
     },
     fixed={"norm_qk": "head"},
-    prepare=_qwen3_moe_settings,
-    finish=lambda raw: {**without(raw, "layer_types"), "use_sliding_window": raw["sliding_window"] is not None},
+    before_read=_read_qwen3_moe,
+    before_write=lambda raw: {**without(raw, "layer_types"), "use_sliding_window": raw["sliding_window"] is not None},
 )
 
 FAMILIES = (QWEN3_MOE,)

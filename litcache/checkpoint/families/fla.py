@@ -1,14 +1,14 @@
 """flash-linear-attention's own Gated DeltaNet. The defaults are those of its config class."""
 
 from litcache.checkpoint import recurrent_layouts
-from litcache.checkpoint.families.common import LINEAR, silu_only, without
+from litcache.checkpoint.families.common import LINEAR, silu_only
 from litcache.checkpoint.family import ConfigJson, Family
 from litcache.errors import check_choice, check_integer, check_number
 
 _MLP_MULTIPLE = 256
 
 
-def _settings(raw: ConfigJson) -> ConfigJson:
+def _read_gated_deltanet(raw: ConfigJson) -> ConfigJson:
     """Works out the two sizes that the file gives as ratios."""
     for key, only_value in (("use_gate", True), ("use_short_conv", True), ("attn", None), ("attnres_block_size", None)):
         check_choice(key, raw.get(key, only_value), [only_value])
@@ -26,13 +26,13 @@ def _settings(raw: ConfigJson) -> ConfigJson:
     return {
         **silu_only(raw),
         "intermediate_size": raw.get("intermediate_size") or rounded_up,
-        "value_size": round(head_size * value_ratio),
+        "derived_value_size": round(head_size * value_ratio),
         "output_gate_activation": "sigmoid" if activation == "sigmoid" else "silu",
     }
 
 
-def _file(raw: ConfigJson) -> ConfigJson:
-    return {**without(raw, "value_size"), "expand_v": raw["value_size"] / raw["head_dim"]}
+def _write_gated_deltanet(raw: ConfigJson) -> ConfigJson:
+    return {**raw, "expand_v": raw["derived_value_size"] / raw["head_dim"]}
 
 
 GATED_DELTANET = Family(
@@ -50,7 +50,7 @@ GATED_DELTANET = Family(
         "num_heads": ("delta_key_heads", 6),
         "num_v_heads": ("delta_value_heads", None),
         "head_dim": ("delta_key_size", 256),
-        "value_size": ("delta_value_size", None),
+        "derived_value_size": ("delta_value_size", None),
         "conv_size": ("delta_conv_size", 4),
         "allow_neg_eigval": ("delta_negative_eigenvalues", False),
         "output_gate_activation": ("delta_output_gate", None),
@@ -59,8 +59,8 @@ GATED_DELTANET = Family(
     layer_types={LINEAR: "gdn"},
     default_layers=lambda raw, count: [LINEAR],
     rope_defaults=None,
-    prepare=_settings,
-    finish=_file,
+    before_read=_read_gated_deltanet,
+    before_write=_write_gated_deltanet,
     saves_other_models=False,
 )
 

@@ -11,6 +11,7 @@ from litcache.checkpoint.table import WeightTable
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
 
+_FULL_ATTENTION_INTERVAL = 6
 _DEFAULT_ROPE = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
@@ -36,13 +37,12 @@ _LAYER_EMBEDDINGS = {
 }
 
 
-def _settings(raw: ConfigJson) -> ConfigJson:
+def _read_gemma4(raw: ConfigJson) -> ConfigJson:
     count = raw.get("num_hidden_layers", 1)
     check_layer_count(count)
-    # transformers gives the last layer full attention, whatever the file says.
-    *earlier, _ = raw.get("layer_types") or [SLIDING if number % 6 else FULL for number in range(1, count + 1)]
-    settings: dict[str, Any] = {**raw, "layer_types": [*earlier, FULL], "per_layer_config": None}
-    settings |= _global_sizes(raw, settings["layer_types"])
+    layer_types = _layer_types(raw, count)
+    settings: dict[str, Any] = {**raw, "layer_types": layer_types, "per_layer_config": None}
+    settings |= _global_sizes(raw, layer_types)
 
     settings["rope_parameters"] = raw.get("rope_parameters") or _DEFAULT_ROPE
     if raw.get("rope_scaling") or not settings["rope_parameters"].keys() <= {FULL, SLIDING}:
@@ -59,15 +59,25 @@ def _settings(raw: ConfigJson) -> ConfigJson:
     return settings
 
 
+def _layer_types(raw: ConfigJson, count: int) -> list[str]:
+    """transformers gives the last layer full attention, whatever the file says."""
+    default = [FULL if number % _FULL_ATTENTION_INTERVAL == 0 else SLIDING for number in range(1, count + 1)]
+    listed = list(raw.get("layer_types") or default)
+    return [*listed[:-1], FULL]
+
+
 def _global_sizes(raw: ConfigJson, layer_types: list[str]) -> dict[str, Any]:
     """The sizes of full attention. Files have either two settings for them, or an entry for each such layer."""
     if "per_layer_config" not in raw:
         heads = raw.get("num_global_key_value_heads") if raw.get("attention_k_eq_v") else None
         return {"global_head_dim": raw.get("global_head_dim", 512), "num_global_key_value_heads": heads}
-    given = {str(index).lstrip("0") or "0": own for index, own in (raw["per_layer_config"] or {}).items() if own}
-    sizes: ConfigJson = next(iter(given.values()), {})
-    expected = {str(index): sizes for index, layer_type in enumerate(layer_types) if sizes and layer_type == FULL}
-    if given != expected or sizes.keys() - {"head_dim", "num_key_value_heads"}:
+    entries = raw["per_layer_config"] or {}
+    by_layer = {_without_leading_zeros(index): entry for index, entry in entries.items() if entry}
+    sizes: ConfigJson = next(iter(by_layer.values()), {})
+    full_layers = [str(index) for index, layer_type in enumerate(layer_types) if layer_type == FULL]
+    expected = dict.fromkeys(full_layers, sizes) if sizes else {}
+    other_settings = sizes.keys() - {"head_dim", "num_key_value_heads"}
+    if by_layer != expected or other_settings:
         raise LitCacheError(
             f"per_layer_config is supported only where it gives every layer of {FULL}, and no other, the same "
             "head_dim and num_key_value_heads."
@@ -75,7 +85,11 @@ def _global_sizes(raw: ConfigJson, layer_types: list[str]) -> dict[str, Any]:
     return {"global_head_dim": sizes.get("head_dim"), "num_global_key_value_heads": sizes.get("num_key_value_heads")}
 
 
-def _file(raw: ConfigJson) -> ConfigJson:
+def _without_leading_zeros(index: str | int) -> str:
+    return str(index).lstrip("0") or "0"
+
+
+def _write_gemma4(raw: ConfigJson) -> ConfigJson:
     older_rope = ("rope_theta", "rope_scaling", "rope_local_base_freq")
     file = {key: value for key, value in raw.items() if key not in older_rope}
     file["vocab_size_per_layer_input"] = raw["vocab_size"]
@@ -127,8 +141,8 @@ GEMMA4 = replace(
         "moe_beside_mlp": True,
         "moe_expert_scales": True,
     },
-    prepare=_settings,
-    finish=_file,
+    before_read=_read_gemma4,
+    before_write=_write_gemma4,
     also_skipped=_unused_projections,
 )
 

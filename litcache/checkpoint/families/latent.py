@@ -20,12 +20,11 @@ _ONLY_VALUES = {
     "moe_layer_freq": 1,
     "use_grouped_topk": True,
 }
-# Settings that no file has. They are worked out from others before it is read, and turned back when it is written.
 _DERIVED: dict[str, tuple[str, Any]] = {
-    "whole_head_size": ("head_size", NEEDED),
-    "scores_scalar": ("attention_scores_scalar", None),
-    "shared_size": ("shared_expert_size", NEEDED),
-    "dense_layers": ("dense_mlp_layers", NEEDED),
+    "derived_head_size": ("head_size", NEEDED),
+    "derived_scores_scalar": ("attention_scores_scalar", None),
+    "derived_shared_size": ("shared_expert_size", NEEDED),
+    "derived_dense_layers": ("dense_mlp_layers", NEEDED),
 }
 _SETTINGS = SIZES | _DERIVED
 _SETTINGS |= {
@@ -81,17 +80,20 @@ def _with_derived(raw: ConfigJson, first_sparse: int) -> ConfigJson:
     shared = raw.get("n_shared_experts", 1)
     check_integer("n_shared_experts", shared)
     head_size = raw["qk_nope_head_dim"] + raw["qk_rope_head_dim"]
-    gain = _yarn_gain(raw)
+    # Queries and keys are each multiplied by mscale, so the scores are scaled by mscale**2 / sqrt(head_size).
+    # Our setting is the number whose inverse square root is that scale, which squares mscale again.
+    mscale = _yarn_mscale(raw)
+    scores_scalar = None if mscale == 1 else head_size / mscale**4
     return {
         **raw,
-        "whole_head_size": head_size,
-        "scores_scalar": None if gain == 1 else head_size / gain**4,  # scores are multiplied by its square
-        "shared_size": shared * raw["moe_intermediate_size"],
-        "dense_layers": _dense_layers(raw, first_sparse),
+        "derived_head_size": head_size,
+        "derived_scores_scalar": scores_scalar,
+        "derived_shared_size": shared * raw["moe_intermediate_size"],
+        "derived_dense_layers": _dense_layers(raw, first_sparse),
     }
 
 
-def _yarn_gain(raw: ConfigJson) -> float:
+def _yarn_mscale(raw: ConfigJson) -> float:
     """What YaRN's mscale_all_dim multiplies whole queries and keys by."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not rope.get("mscale_all_dim"):
@@ -116,21 +118,21 @@ def _dense_layers(raw: ConfigJson, first_sparse: int) -> list[int]:
     return [index for index, kind in enumerate(kinds) if kind == "dense"]
 
 
-def _deepseek_file(raw: ConfigJson) -> ConfigJson:
+def _write_deepseek(raw: ConfigJson) -> ConfigJson:
     return {
-        **{key: value for key, value in raw.items() if key not in _DERIVED},
+        **raw,
         "num_key_value_heads": raw["num_attention_heads"],
         "q_lora_rank": raw["q_lora_rank"] or None,
-        "qk_nope_head_dim": raw["whole_head_size"] - raw["qk_rope_head_dim"],
-        "n_shared_experts": raw["shared_size"] // max(1, raw["moe_intermediate_size"]),
-        "first_k_dense_replace": len(raw["dense_layers"]),
+        "qk_nope_head_dim": raw["derived_head_size"] - raw["qk_rope_head_dim"],
+        "n_shared_experts": raw["derived_shared_size"] // max(1, raw["moe_intermediate_size"]),
+        "first_k_dense_replace": len(raw["derived_dense_layers"]),
         "num_nextn_predict_layers": 0,
     }
 
 
-def _glm_file(raw: ConfigJson) -> ConfigJson:
-    kinds = ["dense" if index in raw["dense_layers"] else "sparse" for index in range(raw["num_hidden_layers"])]
-    return {**_deepseek_file(raw), "mlp_layer_types": kinds}
+def _write_glm(raw: ConfigJson) -> ConfigJson:
+    kinds = ["dense" if index in raw["derived_dense_layers"] else "sparse" for index in range(raw["num_hidden_layers"])]
+    return {**_write_deepseek(raw), "mlp_layer_types": kinds}
 
 
 def _renamed(raw: ConfigJson, names: Mapping[str, str]) -> dict[str, Any]:
@@ -138,7 +140,7 @@ def _renamed(raw: ConfigJson, names: Mapping[str, str]) -> dict[str, Any]:
     return {new: raw[old] for new, old in names.items() if old in raw}
 
 
-def _kimi_settings(raw: ConfigJson) -> ConfigJson:
+def _read_kimi(raw: ConfigJson) -> ConfigJson:
     if raw.get("mla_use_nope") is False:
         raise LitCacheError("mla_use_nope=False is not supported for kimi_linear models.")
     delta = _renamed(raw.get("linear_attn_config") or {}, _KIMI_DELTA_NAMES)
@@ -198,8 +200,8 @@ DEEPSEEK_V3 = Family(
     settings=_DEEPSEEK_SETTINGS | context(4096) | _defaults(1e-6, 1536, groups=8, top_groups=4, scale=2.5),
     fixed=_FIXED,
     layer_types={FULL: "latent_attention"},
-    prepare=lambda raw: _with_derived(raw, first_sparse=3),
-    finish=_deepseek_file,
+    before_read=lambda raw: _with_derived(raw, first_sparse=3),
+    before_write=_write_deepseek,
     also_skipped=lambda config: [rf"^model\.layers\.{config.n_layer}\."],  # the multi-token prediction head
 )
 GLM4_MOE_LITE = replace(
@@ -207,8 +209,8 @@ GLM4_MOE_LITE = replace(
     model_type="glm4_moe_lite",
     architecture="Glm4MoeLiteForCausalLM",
     settings=_DEEPSEEK_SETTINGS | context(202752) | _defaults(1e-5, 768, groups=1, top_groups=1, scale=1.8),
-    prepare=lambda raw: _with_derived(raw, first_sparse=1),
-    finish=_glm_file,
+    before_read=lambda raw: _with_derived(raw, first_sparse=1),
+    before_write=_write_glm,
 )
 KIMI_LINEAR = Family(
     model_type="kimi_linear",
@@ -229,8 +231,8 @@ KIMI_LINEAR = Family(
     layer_types={FULL: "latent_attention", LINEAR: "kda"},
     default_layers=_kimi_layers,
     rope_defaults=None,
-    prepare=_kimi_settings,
-    finish=lambda raw: {_KIMI_NAMES.get(key, key): value for key, value in _glm_file(raw).items()},
+    before_read=_read_kimi,
+    before_write=lambda raw: {_KIMI_NAMES.get(key, key): value for key, value in _write_glm(raw).items()},
     renames=[
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.self_attn\.(f_a_proj|f_b_proj|dt_bias|A_log)", r".self_attn.forget_gate.\1"),

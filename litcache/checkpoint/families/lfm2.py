@@ -19,7 +19,7 @@ def _with_tie(raw: ConfigJson) -> ConfigJson:
     return {**raw, "tie_word_embeddings": raw.get("tie_embedding", raw.get("tie_word_embeddings", True))}
 
 
-def _dense_settings(raw: ConfigJson) -> ConfigJson:
+def _read_lfm2(raw: ConfigJson) -> ConfigJson:
     """Works out the MLP's true width, which by default is two thirds of the stated one, rounded up."""
     width = raw.get("block_ff_dim", raw.get("intermediate_size", 12288))
     check_integer("intermediate_size", width)
@@ -34,14 +34,14 @@ def _dense_settings(raw: ConfigJson) -> ConfigJson:
     return {**_with_tie(raw), "intermediate_size": width}
 
 
-def _expert_settings(raw: ConfigJson) -> ConfigJson:
+def _read_lfm2_moe(raw: ConfigJson) -> ConfigJson:
     count = raw.get("num_hidden_layers", 1)
     dense = raw.get("num_dense_layers", 2)
     check_layer_count(count)
     check_integer("num_dense_layers", dense, minimum=0)
     if not raw.get("layer_types"):
         raise LitCacheError("layer_types is missing. Restore the original file.")
-    return {**_with_tie(raw), "num_dense_layers": list(range(min(dense, count)))}
+    return {**_with_tie(raw), "derived_dense_layers": list(range(min(dense, count)))}
 
 
 LFM2 = Family(
@@ -61,8 +61,8 @@ LFM2 = Family(
     layer_types={FULL: "attention", "conv": "conv"},
     default_layers=_layers,
     rope_defaults={"rope_theta": 1e6},
-    prepare=_dense_settings,
-    finish=lambda raw: {**raw, "block_auto_adjust_ff_dim": False},
+    before_read=_read_lfm2,
+    before_write=lambda raw: {**raw, "block_auto_adjust_ff_dim": False},
     saves_other_models=False,
 )
 LFM2_MOE = replace(
@@ -74,14 +74,14 @@ LFM2_MOE = replace(
         "num_experts": ("n_expert", NEEDED),
         "num_experts_per_tok": ("n_expert_per_token", NEEDED),
         "moe_intermediate_size": ("moe_intermediate_size", NEEDED),
-        "num_dense_layers": ("dense_mlp_layers", ()),
+        "derived_dense_layers": ("dense_mlp_layers", ()),
         "use_expert_bias": ("moe_selection_bias", True),
         "routed_scaling_factor": ("moe_scale", 1.0),
         "norm_topk_prob": ("moe_renormalize", True),
     },
     fixed={**LFM2.fixed, "moe_router": "sigmoid", "moe_renormalize_eps": 1e-6},
-    prepare=_expert_settings,
-    finish=lambda raw: {**raw, "num_dense_layers": len(raw["num_dense_layers"])},
+    before_read=_read_lfm2_moe,
+    before_write=lambda raw: {**raw, "num_dense_layers": len(raw["derived_dense_layers"])},
 )
 
 FAMILIES = (LFM2, LFM2_MOE)

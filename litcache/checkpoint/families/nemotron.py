@@ -36,27 +36,28 @@ def _layer_types(raw: ConfigJson) -> list[str]:
     return [_LETTERS[letter] for letter in pattern]
 
 
-def _settings(raw: ConfigJson) -> ConfigJson:
+def _read_nemotron_h(raw: ConfigJson) -> ConfigJson:
     refuse_step_limits(raw)
     check_choice("mamba_hidden_act", raw.get("mamba_hidden_act", "silu"), ("silu", "swish"))
     check_choice("attention_bias", raw.get("attention_bias", False), [False])  # transformers would ignore it
     layers = _layer_types(raw)
     settings = {**raw, **{key: raw[older] for older, key in _OLDER_KEYS.items() if older in raw}}
-    settings |= {"layer_types": layers, "num_hidden_layers": len(layers), "use_output_bias": raw.get("use_bias", False)}
+    settings |= {"layer_types": layers, "num_hidden_layers": len(layers)}
+    settings["derived_out_proj_bias"] = raw.get("use_bias", False)
     if "moe" not in layers:
-        return settings | dict.fromkeys(_EXPERTS) | {"dense_layers": ()}
+        return settings | dict.fromkeys(_EXPERTS) | {"derived_dense_layers": ()}
     check_choice("n_shared_experts", raw.get("n_shared_experts", 1), [1])
-    return settings | {"dense_layers": [index for index, name in enumerate(layers) if name == "mlp"]}
+    return settings | {"derived_dense_layers": [index for index, name in enumerate(layers) if name == "mlp"]}
 
 
-def _file(raw: ConfigJson) -> ConfigJson:
+def _write_nemotron_h(raw: ConfigJson) -> ConfigJson:
     """The layers go in the pattern, which every version of transformers reads."""
     letters = {name: letter for letter, name in _LETTERS.items()}
     pattern = ""
     for index, name in enumerate(raw["layer_types"]):
-        has_experts = name == "mlp" and raw["n_routed_experts"] and index not in raw["dense_layers"]
+        has_experts = name == "mlp" and raw["n_routed_experts"] and index not in raw["derived_dense_layers"]
         pattern += "E" if has_experts else letters.get(name, "?")
-    unwanted = {"layer_types", "dense_layers", "use_output_bias", *(() if "E" in pattern else _EXPERTS)}
+    unwanted = {"layer_types", *(() if "E" in pattern else _EXPERTS)}
     written = {key: value for key, value in raw.items() if key not in unwanted}
     return written | {"hybrid_override_pattern": pattern, "moe_latent_size": raw["moe_latent_size"] or None}
 
@@ -75,7 +76,7 @@ NEMOTRON_H = Family(
         "intermediate_size": ("intermediate_size", 21504),
         "mlp_hidden_act": ("mlp_activation", "relu2"),
         "mlp_bias": ("mlp_bias", False),
-        "dense_layers": ("dense_mlp_layers", ()),
+        "derived_dense_layers": ("dense_mlp_layers", ()),
         "mamba_num_heads": ("mamba_heads", 128),
         "mamba_head_dim": ("mamba_head_size", 64),
         "n_groups": ("mamba_groups", 8),
@@ -83,7 +84,7 @@ NEMOTRON_H = Family(
         "conv_kernel": ("mamba_conv_size", 4),
         "use_conv_bias": ("mamba_conv_bias", True),
         "use_bias": ("mamba_bias", False),
-        "use_output_bias": ("mamba_proj_bias", False),
+        "derived_out_proj_bias": ("mamba_proj_bias", False),
     },
     fixed={
         "single_part_blocks": True,
@@ -96,8 +97,8 @@ NEMOTRON_H = Family(
     },
     layer_types=_LAYERS,
     rope_defaults=None,
-    prepare=_settings,
-    finish=_file,
+    before_read=_read_nemotron_h,
+    before_write=_write_nemotron_h,
     renames=[(r"^model\.", "backbone."), (r"^backbone\.embedding\.", "backbone.embeddings.")],
     skipped=r"^mtp\.",
     peft_prefixes=("backbone.", "model."),
