@@ -1,4 +1,4 @@
-"""A draft vocabulary: the only tokens that a drafter proposes, so that it needs only those rows of the head."""
+"""A draft vocabulary: the only tokens that a drafter proposes, so that it needs only those rows of `lm_head`."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -16,14 +16,15 @@ from litcache.ops.packed import Weight
 FORMAT = "litcache.draft_vocabulary"
 VERSION = 1
 
-_ROWS_AT_ONCE = 1024  # of the head are widened to float32 while it is copied
+_ROWS_AT_ONCE = 1024  # of lm_head are widened to float32 while it is copied
 
 
 class AdaptiveVocabulary:
     """A draft vocabulary that needs no training data, since it follows the text.
 
     BPE numbers its tokens roughly from frequent to rare, so the lowest ids are always in it. The spare places start
-    with the highest ids, among which are the special tokens. They go in turn to the other tokens that the text has.
+    with the highest ids, among which are the special tokens. They go to the other tokens that the text has, first
+    in, first out.
 
     Attributes:
         tokens: The token in each place. The list is changed in place.
@@ -39,7 +40,7 @@ class AdaptiveVocabulary:
 
     @classmethod
     def if_worthwhile(cls, model_vocab_size: int) -> "AdaptiveVocabulary | None":
-        """One that at least halves the rows of the head, or None."""
+        """One that at least halves the rows of `lm_head`, or None."""
         return cls(model_vocab_size) if model_vocab_size >= 2 * (cls.COMMON + cls.SPARE) else None
 
     def admit(self, text: Iterable[int]) -> list[int]:
@@ -57,10 +58,10 @@ class AdaptiveVocabulary:
         return sorted(changed)
 
 
-def rows_of(head: Weight, vocabulary: Sequence[int], device: torch.device) -> Tensor:
-    """A copy of the head's rows for these tokens, as floats."""
+def rows_of(lm_head: Weight, vocabulary: Sequence[int], device: torch.device) -> Tensor:
+    """A copy of the rows of `lm_head` for these tokens, as floats."""
     ids = torch.tensor(vocabulary, device=device)
-    rows = [ops.REFERENCE.lookup(head, part).to(head.dtype) for part in ids.split(_ROWS_AT_ONCE)]
+    rows = [ops.REFERENCE.lookup(lm_head, part).to(lm_head.dtype) for part in ids.split(_ROWS_AT_ONCE)]
     return torch.cat(rows).detach()
 
 

@@ -26,8 +26,8 @@ _KEY = "example"
 class MultiTokenPrediction(Objective):
     """Row p reads the target's state at position p and the token at p + 1, and is trained on the token at p + 2.
 
-    For a draft's later tokens, the head runs again on its own states, moved on by a row. It then attends to such rows
-    throughout the reply, where in decoding only the draft's own are such. That saves a mask for each depth.
+    That is depth 1. At depths 2 and 3, each reply row takes the MTP head's own state from the row before, in place of
+    the target's. In decoding only the drafted rows do. Ignoring that difference saves an attention mask for each depth.
     """
 
     def __init__(self, head: MtpHead, target: GPT, draft_length: int) -> None:
@@ -41,7 +41,7 @@ class MultiTokenPrediction(Objective):
         matrix = target.lm_head.matrix
         if head.vocabulary is not None:
             matrix = rows_of(matrix, head.vocabulary, target.weights_device)
-        self._matrix = matrix.detach() if isinstance(matrix, Tensor) else matrix
+        self._lm_head_weight = matrix.detach() if isinstance(matrix, Tensor) else matrix
         vocabulary = head.vocabulary or range(target.config.vocab_size)
         self._label_of_token = np.full(target.config.vocab_size, _NO_LABEL)
         self._label_of_token[list(vocabulary)] = np.arange(len(vocabulary))
@@ -60,21 +60,21 @@ class MultiTokenPrediction(Objective):
         step = Step.packed(tokens, lengths, self.head.long_rope_after, self.activation_checkpointing)
         embedding = self._target.embedding(step.tokens).detach().float()
 
-        reads_reply = np.concatenate([example.trained[1:-1] for example in examples])
-        follows_reply = np.concatenate([example.trained[:-2] for example in examples])  # never an example's first row
-        may_be_drafted = torch.from_numpy(follows_reply).to(device)[:, None]
-        rows = as_indices(np.flatnonzero(reads_reply), device)
-        labels = self._label_of_token[np.concatenate([example.ids[2:] for example in examples])[reads_reply]]
+        is_scored = np.concatenate([example.trained[1:-1] for example in examples])
+        takes_own_state = np.concatenate([example.trained[:-2] for example in examples])  # never an example's first row
+        own_state_mask = torch.from_numpy(takes_own_state).to(device)[:, None]
+        rows = as_indices(np.flatnonzero(is_scored), device)
+        labels = self._label_of_token[np.concatenate([example.ids[2:] for example in examples])[is_scored]]
         has_label = torch.from_numpy(labels != _NO_LABEL).to(device, torch.float32)
         indices = as_indices(labels.clip(min=0), device)
-        logits_of = partial(ops.REFERENCE.linear, weight=self._matrix)
+        logits_of = partial(ops.REFERENCE.linear, weight=self._lm_head_weight)
 
         total = torch.zeros((), device=device)
         for depth_weight in _DEPTH_WEIGHTS[: self._draft_length]:
             states = self.head.states(step, embedding, hidden)
-            loss = summed_loss(logits_of, self._matrix.shape[0], states[0, rows], indices, has_label)
+            loss = summed_loss(logits_of, self._lm_head_weight.shape[0], states[0, rows], indices, has_label)
             total = total + depth_weight * loss
-            hidden = torch.where(may_be_drafted, states.roll(1, dims=1), hidden)
+            hidden = torch.where(own_state_mask, states.roll(1, dims=1), hidden)
         return total
 
     def tokens_per_step(self, head: MtpHead, examples: Sequence[Example]) -> float:

@@ -1,4 +1,4 @@
-"""The head in the decode loop, with a sequence of its own for each of the target's.
+"""The MTP head in the decode loop, with a sequence of its own for each of the target's.
 
 Row p of that sequence is made from the target's hidden state at position p and the token at p + 1.
 """
@@ -20,55 +20,57 @@ from litcache.runtime.executor import Executor
 from litcache.runtime.plan import Append
 from litcache.runtime.setup import CacheOptions
 
-MAX_ROWS_IF_BOUNDED = 4096  # beside a bounded cache, the head's sequence then starts again
+MAX_ROWS_IF_BOUNDED = 4096  # beside a bounded cache, the MTP head's sequence then starts again
 
-_MAX_UNREAD = 128  # hidden states that may wait to become rows
+_MAX_PENDING = 128  # hidden states that may wait to become rows
 
 
 @dataclass
 class _Progress:
-    """How far the head has followed one of the target's sequences.
+    """How far the MTP head has followed one of the target's sequences.
 
     Attributes:
-        first: The position of the head's first row. RoPE sees only distances, so it need not be 0.
-        start: The position after its last true row. Any further rows are left from a draft.
-        unread: The outputs of the target's last block from `start` on. They wait here, so that they cost next to
-            nothing while no draft is asked for.
+        first_position: The position of the MTP head's first row. RoPE sees only distances, so it need not be 0.
+        fed_end: The position after the last row that was fed a state of the target. Further rows are left from a draft.
+        pending_states: The outputs of the target's last block from `fed_end` on. They wait here, so that they cost
+            next to nothing while no draft is asked for.
     """
 
-    first: int
-    start: int
-    unread: list[Tensor] = field(default_factory=list)
+    first_position: int
+    fed_end: int
+    pending_states: list[Tensor] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
-        return self.start - self.first
+        return self.fed_end - self.first_position
 
     @property
-    def end(self) -> int:
-        return self.start + sum(map(len, self.unread))
+    def observed_end(self) -> int:
+        """The position after the last state that was observed, whether fed or pending."""
+        return self.fed_end + sum(map(len, self.pending_states))
 
     def continue_at(self, position: int) -> None:
         """Forgets all from this position on. If what it has does not lead up to there, it forgets that too."""
-        if position == self.end:
+        if position == self.observed_end:
             return
-        if not self.first <= position <= self.end:
-            self.first = self.start = position
-        self.start = min(self.start, position)
-        self.unread = [torch.cat(self.unread)[: position - self.start]] if position > self.start else []
+        if not self.first_position <= position <= self.observed_end:
+            self.first_position = self.fed_end = position
+        self.fed_end = min(self.fed_end, position)
+        kept = position - self.fed_end
+        self.pending_states = [torch.cat(self.pending_states)[:kept]] if kept > 0 else []
 
     def take(self, count: int) -> Tensor:
-        """The first `count` unread states, which are about to become rows."""
-        hidden = torch.cat(self.unread)
-        self.unread = [hidden[count:].clone()] if count < len(hidden) else []
-        self.start += count
+        """The first `count` pending states, which are about to become rows."""
+        hidden = torch.cat(self.pending_states)
+        self.pending_states = [hidden[count:].clone()] if count < len(hidden) else []
+        self.fed_end += count
         return hidden[:count]
 
 
 class MtpDrafter(Drafter):
     """Drafts greedily with an MTP head, from the hidden states that it observes in the target's steps.
 
-    The states of tokens that came from a saved cache were never observed, so the head's sequence begins after them.
+    The states of tokens from a saved cache were never observed, so the MTP head's sequence begins after them.
     """
 
     def __init__(self, head: MtpHead, target_layers: int, vocabulary: AdaptiveVocabulary | None = None) -> None:
@@ -83,10 +85,10 @@ class MtpDrafter(Drafter):
     def observe(self, target: Executor, key: SequenceKey, start: int, hidden: Tensor) -> None:
         with self._own_executor(target) as own:
             sequence = target.pool.sequences[key]
-            progress = self._progress.setdefault(sequence, _Progress(first=start, start=start))
+            progress = self._progress.setdefault(sequence, _Progress(first_position=start, fed_end=start))
             progress.continue_at(start)
-            progress.unread.append(hidden[:, 0].clone())  # a view would keep the whole step's
-            if progress.end - progress.start > _MAX_UNREAD:
+            progress.pending_states.append(hidden[:, 0].clone())  # a view would keep the whole step's
+            if progress.observed_end - progress.fed_end > _MAX_PENDING:
                 append, states = self._catch_up(target, own, key, sequence.tokens)
                 self._head.feed({key: append}, states)
 
@@ -95,8 +97,8 @@ class MtpDrafter(Drafter):
             original = self._progress_of(target, source)
             if original is None or fork not in target.pool.sequences:
                 return
-            copy = replace(original, unread=list(original.unread))
-            copy.continue_at(min(copy.end, len(target.pool.tokens(fork))))
+            copy = replace(original, pending_states=list(original.pending_states))
+            copy.continue_at(min(copy.observed_end, len(target.pool.tokens(fork))))
             own.pool.fork(source, fork, own.pool.reachable(source, copy.rows))
             self._progress[target.pool.sequences[fork]] = copy
 
@@ -120,13 +122,13 @@ class MtpDrafter(Drafter):
                     token = self._head.token_at(index)
                     tokens[key].append(token)
                     confidences[key].append(confidence)
-                    if len(tokens[key]) < counts[key]:  # the head's own state now stands for the target's
+                    if len(tokens[key]) < counts[key]:  # the MTP head's own state now stands for the target's
                         feeds[key] = (Append([token]), _final_states(own, hidden[-1]))
         return [Draft(tokens[ask.key], confidences[ask.key]) for ask in asks]
 
     @contextmanager
     def _own_executor(self, target: Executor) -> Iterator[Executor]:
-        """The head's executor, with no sequence that the target has lost. It is new if the target has changed."""
+        """The MTP head's executor, with no sequence that the target has lost. It is new if the target has changed."""
         present = (weakref.ref(target), target.generation)
         if self._attached_to != present:
             self._progress.clear()
@@ -148,17 +150,21 @@ class MtpDrafter(Drafter):
     def _can_draft(self, target: Executor, ask: Ask) -> bool:
         """Whether the hidden state that predicted the ask's last token is waiting."""
         progress = self._progress_of(target, ask.key)
-        return progress is not None and progress.start < progress.end == len(ask.tokens) - 1
+        if progress is None:
+            return False
+        has_pending_states = progress.fed_end < progress.observed_end
+        is_up_to_date = progress.observed_end == len(ask.tokens) - 1
+        return has_pending_states and is_up_to_date
 
     def _catch_up(self, target: Executor, own: Executor, key: SequenceKey, tokens: list[int]) -> tuple[Append, Tensor]:
-        """Takes back drafted rows. Returns the tokens and states of the rows that the head then lacks, to be fed."""
+        """Takes back drafted rows. Returns the tokens and states of the rows that the MTP head then lacks."""
         progress = self._progress[target.pool.sequences[key]]
         has_lost_rows = len(own.pool.tokens(key)) < progress.rows  # as after a failed step
         max_rows = MAX_ROWS_IF_BOUNDED if target.pool.layout.evicting_slots else target.network.config.block_size
         if has_lost_rows or progress.rows >= max_rows:
-            progress.first = progress.start
+            progress.first_position = progress.fed_end
         own.truncate(key, progress.rows)
-        following = tokens[progress.start + 1 : progress.end + 1]
+        following = tokens[progress.fed_end + 1 : progress.observed_end + 1]
         if self._vocabulary is not None and (places := self._vocabulary.admit(following)):
             self._head.copy_rows(target.network, places)
         return Append(following), _final_states(target, progress.take(len(following)))

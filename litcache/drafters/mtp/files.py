@@ -1,4 +1,4 @@
-"""A head's files: those that its model came from, or a folder of its own, which docs/speculation.md describes."""
+"""An MTP head's files: those that its model came from, or a folder of its own, which docs/speculation.md describes."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.sources import SINGLE_FILE, TensorSource, open_safetensors_folder
 from litcache.checkpoint.table import WeightTable
 from litcache.checkpoint.weights import EMBEDDING, HEAD, StoredWeights, listed, weight_table
-from litcache.drafters.mtp.head import MtpHead, head_config
+from litcache.drafters.mtp.head import MtpHead, mtp_config
 from litcache.drafters.vocabulary import read_vocabulary, vocabulary_files
 from litcache.errors import LitCacheError, check_integer
 from litcache.files import read_json_object
@@ -36,19 +36,19 @@ _AROUND_THE_BLOCK = {
 
 
 def read_own_head(target: LoadedModel, quantize: str | None) -> MtpHead:
-    """The head that came with the target."""
+    """The MTP head that came with the target."""
     mtp = target.mtp
     if mtp is None:
         raise LitCacheError(
             "draft='mtp' needs a Qwen3-Next or Qwen3.5 checkpoint with the tensors mtp.*, which saving with "
             "transformers drops. Use the original checkpoint, or make a head with `litcache train_draft --method mtp`."
         )
-    config = head_config(target.model.config, has_experts=_BLOCK + "mlp.gate.weight" in mtp.names)
+    config = mtp_config(target.model.config, has_experts=_BLOCK + "mlp.gate.weight" in mtp.names)
     return _read(config, None, mtp.source, mtp.names, target.model.weights_dtype, quantize)
 
 
 def read_trained_head(folder: Path, target: GPT, quantize: str | None) -> MtpHead:
-    """Loads the head in a folder, and refuses it if it does not fit the target model."""
+    """Loads the MTP head in a folder, and refuses it if it does not fit the target model."""
     config = _read_config(folder / CONFIG_FILE)
     for name in ("n_embd", "vocab_size"):
         theirs, ours = getattr(config, name), getattr(target.config, name)
@@ -63,7 +63,7 @@ def read_trained_head(folder: Path, target: GPT, quantize: str | None) -> MtpHea
 
 
 def head_files(head: MtpHead, dtype: torch.dtype) -> dict[str, bytes]:
-    """The contents of the folder of a head that has not been attached, by file name."""
+    """The contents of the folder of an MTP head that has not been attached, by file name."""
     weights = {name: weight.to(dtype) for name, weight in head.named_parameters()}
     tensors = {name: entry.gather(weights) for name, entry in weight_table(head, head.config, _layout, {}).items()}
     raw = {"model_type": MTP_MODEL_TYPE, "format_version": VERSION, "config": asdict(head.config)}

@@ -1,4 +1,4 @@
-"""The head: a network of one block, which reads a hidden state of the target with each token."""
+"""The MTP head: a network of one block, which reads a hidden state of the target with each token."""
 
 import math
 from collections import defaultdict
@@ -23,14 +23,19 @@ from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan
 _SPARE_POSITIONS = 8192  # beyond the target's context, so that the drafter need not count to the last row
 
 
-def head_config(target: Config, has_experts: bool) -> Config:
-    """The head's block is like one of the target's attention blocks."""
+def mtp_config(target: Config, has_experts: bool) -> Config:
+    """The MTP head's block is like one of the target's attention blocks."""
     return replace(
         target,
         n_layer=1,
         layer_types=["attention"],
         dense_mlp_layers=[] if has_experts else [0],
     )
+
+
+def _concatenate(left: Tensor, right: Tensor) -> Tensor:
+    """Joins the last dimensions. `torch.cat` cannot be recorded, and `join_rotary` with no interleaving is the same."""
+    return ops.current().join_rotary(left, right, interleaved=False)
 
 
 @recordable
@@ -44,8 +49,7 @@ class Fusion(nn.Module):
         self.fc = Linear(2 * config.n_embd, config.n_embd, bias=False)
 
     def forward(self, embedding: Tensor, hidden: Tensor) -> Tensor:
-        halves = (self.embedding_norm(embedding), self.hidden_norm(hidden))
-        joined = ops.current().join_rotary(*halves, interleaved=False)  # which only puts them side by side
+        joined = _concatenate(self.embedding_norm(embedding), self.hidden_norm(hidden))
         output: Tensor = self.fc(joined)
         return output
 
@@ -60,6 +64,7 @@ class MtpHead(GPT):
     """
 
     def __init__(self, config: Config, vocabulary: Sequence[int] | None = None) -> None:
+        # `attach` borrows the target's embedding and lm_head, so a vocabulary of 1 avoids allocating real ones.
         super().__init__(replace(config, vocab_size=1))
         self.config = config
         self.vocabulary = vocabulary
@@ -67,7 +72,9 @@ class MtpHead(GPT):
             self.transformer.wte = Embedding(1, config.n_embd).requires_grad_(False)
             self.lm_head = Linear(config.n_embd, 1, bias=False).requires_grad_(False)
         self.transformer.add_module("fusion", Fusion(config))
-        self._hidden = torch.empty(0)  # of the present pass; recordings read it, so it stays where it is
+        # The hidden state that goes with each token of a pass. `attach` allocates it, `feed` writes it and `embed`
+        # reads it. It is written in place, since recordings keep its address.
+        self._input_states = torch.empty(0)
 
     def attach(self, target: Network) -> None:
         """Follows the target as it is now: its modules, its device and its backend. The caches are freed."""
@@ -89,7 +96,7 @@ class MtpHead(GPT):
         if self.weights_device != device:
             self.to(device)
         dtype = torch.float32 if device.type == "cpu" else target.weights_dtype
-        self._hidden = torch.zeros(1, MICRO_BATCH_TOKENS, self.config.n_embd, dtype=dtype, device=device)
+        self._input_states = torch.zeros(1, MICRO_BATCH_TOKENS, self.config.n_embd, dtype=dtype, device=device)
 
     def copy_rows(self, target: Network, places: Sequence[int]) -> None:
         """Follows a change to these places of the vocabulary. It writes in place, since recordings read the rows."""
@@ -97,7 +104,7 @@ class MtpHead(GPT):
         self.lm_head.weight.data[list(places)] = rows_of(target.lm_head.matrix, tokens, target.weights_device)
 
     def embed(self, step: Step) -> Tensor:
-        hidden = self._hidden[:, : step.tokens.size(1)]
+        hidden = self._input_states[:, : step.tokens.size(1)]
         return step.call(self.transformer.get_submodule("fusion"), super().embed(step), hidden)
 
     def states(self, step: Step, embedding: Tensor, hidden: Tensor) -> Tensor:
@@ -118,7 +125,7 @@ class MtpHead(GPT):
         parts: defaultdict[SequenceKey, list[Output]] = defaultdict(list)
         for micro_batch in split_into_micro_batches(appends, longest_span=lambda key, done: math.inf):
             count = sum(len(append.tokens) for append in micro_batch.values())
-            self._hidden[0, :count] = hidden[:count]
+            self._input_states[0, :count] = hidden[:count]
             hidden = hidden[count:]
             for key, output in self.executor.run(Plan(appends=micro_batch, hidden_layers=(0,))).items():
                 parts[key].append(output)
