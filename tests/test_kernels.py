@@ -20,7 +20,7 @@ from litcache.kvcache import DenseKVCache, LayerSpec, RecurrentKVCache
 from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
-from litcache.ops.experts import Clamp, Experts, Projection, Routing, route
+from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing, route
 from litcache.ops.library import Library, runnable_libraries
 from litcache.ops.low_rank import AdapterBank, LowRankUpdate
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
@@ -114,8 +114,12 @@ def test_rowwise_operators(native, dtype, size):
     check(native, "rotation", torch.tensor([0, 7, 99999]), torch.tensor([0, 1, 0]), torch.rand(2, size), 1.2)
     check(native, "log_decay", x * 10, torch.randn(3), other[0])
     check(native, "scale_by_position", x, torch.arange(300), 0.3, 7)
-    check(native, "clamped_swiglu", x * 4, other * 4, Clamp(3.0, 1.7))
-    assert native.clamped_swiglu(*torch.tensor([[[torch.nan, 1]], [[1, torch.nan]]]), Clamp(3.0, 1.7)).isnan().all()
+    check(native, "clamped_swiglu", x * 4, other * 4, ClampedSwiGLU(3.0, 1.7))
+    assert (
+        native.clamped_swiglu(*torch.tensor([[[torch.nan, 1]], [[1, torch.nan]]]), ClampedSwiGLU(3.0, 1.7))
+        .isnan()
+        .all()
+    )
     for function in ACTIVATIONS:
         check(native, "activate", x * 4, function, other, 2.0)
         check(native, "activate", x[:, :1], function, other)
@@ -156,7 +160,7 @@ def test_experts(native, dtype, tokens, experts, top_k):
     gate, up, down = (Projection(weight, torch.randn(len(weight)).to(dtype)) for weight in weights)
     bias, scales = torch.randn(2, experts).to(dtype)
     mlps = [Experts(*map(Projection, weights), "silu"), Experts(None, up, down, "relu2")]
-    mlps.append(Experts(gate, up, down, Clamp(2.0, 1.7)))
+    mlps.append(Experts(gate, up, down, ClampedSwiGLU(2.0, 1.7)))
     routings = [Routing(top_k), Routing(top_k, renormalize=False, expert_scales=scales)]
     routings.append(Routing(top_k, eps=0.1, sigmoid=True, scale=2.5, selection_bias=bias))
     if experts == 9:
@@ -297,11 +301,11 @@ def test_state_space(native, key_size, value_size, taps):
     layer = LayerSpec(index=0, kind="recurrent", rule="state_space", conv_size=taps, **sizes)
     channels = 4 * key_size + 4 * value_size
     convolution = torch.randn(channels, taps).bfloat16(), torch.randn(channels).bfloat16()
-    step_bias, log_rate, skip = torch.randn(3, 4)
+    dt_bias, A_log, D = torch.randn(3, 4)
 
     def inputs(count):
         q, k = torch.randn(2, count, 2, key_size)
-        gates = StateSpaceGates(10 * torch.randn(count, 4, 1), step_bias, log_rate - 4, skip, *convolution)
+        gates = StateSpaceGates(10 * torch.randn(count, 4, 1), dt_bias, A_log - 4, D, *convolution)
         return Inputs(q, k, torch.randn(count, 4, value_size), gates)
 
     steps = [(1, 2), (2, 0), (71, 1), (1, 4)]

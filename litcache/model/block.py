@@ -12,7 +12,7 @@ from litcache.model.config import Config
 from litcache.model.layer_embeddings import LayerInput
 from litcache.model.layers import Norm, scaled
 from litcache.model.mixers import MIXERS
-from litcache.model.mixers.reading import ReadingAttention
+from litcache.model.mixers.shared_kv import SharedKVAttention
 from litcache.model.mlp import NormedExperts, has_experts, make_mlp
 from litcache.model.recordable import recordable
 from litcache.model.step import Step
@@ -27,7 +27,7 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
         super().__init__()
-        mixer_class = ReadingAttention if block_idx in config.kv_sources else MIXERS[config.layer_types[block_idx]]
+        mixer_class = SharedKVAttention if block_idx in config.kv_sources else MIXERS[config.layer_types[block_idx]]
         placement = "pre" if mixer_class.always_pre_norm else config.norm_placement
         self.has_mixer = config.layer_types[block_idx] != "mlp"
         has_mlp = not (self.has_mixer and config.single_part_blocks)

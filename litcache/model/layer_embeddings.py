@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from litcache import ops
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
-from litcache.model.layers import Embedding, Linear, Norm
+from litcache.model.layers import Embedding, Linear, Norm, scaled
 from litcache.model.recordable import recordable
 
 
@@ -21,10 +21,9 @@ class LayerEmbeddings(nn.Module):
         self.norm = Norm.of(config, self.size)
 
     def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
-        operators = ops.current()
-        looked_up = operators.activate(self.table(tokens), "identity", factor=self.size**0.5)
-        projected = operators.activate(self.proj(x), "identity", factor=x.size(-1) ** -0.5)
-        return operators.activate(operators.add(looked_up, self.norm(projected)), "identity", factor=0.5**0.5)
+        looked_up = scaled(self.table(tokens), self.size**0.5)
+        projected = scaled(self.proj(x), x.size(-1) ** -0.5)
+        return scaled(ops.current().add(looked_up, self.norm(projected)), 0.5**0.5)
 
 
 @recordable

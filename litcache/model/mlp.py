@@ -8,7 +8,7 @@ from litcache.model.config import Config
 from litcache.model.layers import Linear, Norm, init_normal, scaled
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shardable, Shards, channels
-from litcache.ops.experts import Clamp, Experts, Projection, Routing
+from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing
 from litcache.ops.packed import as_weight
 
 
@@ -69,9 +69,9 @@ class MixtureOfExperts(Shardable):
         count = config.n_expert
         self.width = config.moe_latent_size or config.n_embd
         self.hidden = config.moe_intermediate_size
-        self.activation: str | Clamp = config.mlp_activation
+        self.activation: str | ClampedSwiGLU = config.mlp_activation
         if config.moe_swiglu_limit is not None:
-            self.activation = Clamp(config.moe_swiglu_limit, config.moe_swiglu_alpha)
+            self.activation = ClampedSwiGLU(config.moe_swiglu_limit, config.moe_swiglu_alpha)
         self.routing = Routing(
             top_k=config.n_expert_per_token,
             renormalize=config.moe_renormalize,
@@ -131,11 +131,16 @@ class MixtureOfExperts(Shardable):
         def projection(name: str, outputs: int, inputs: int) -> Projection:
             return Projection(as_weight(getattr(self, name), outputs, inputs), getattr(self, f"{name}_bias"))
 
-        *gates, up = (projection(name, self.hidden, self.width) for name in self.first_layers)
+        if "experts_fc" in self.first_layers:
+            gate = None
+            up = projection("experts_fc", self.hidden, self.width)
+        else:
+            gate = projection("experts_fc_1", self.hidden, self.width)
+            up = projection("experts_fc_2", self.hidden, self.width)
         down = projection("experts_proj", self.width, self.hidden)
         if not self.adds_output_biases:
             down = Projection(down.weight)
-        return Experts(gates[0] if gates else None, up, down, self.activation)
+        return Experts(gate, up, down, self.activation)
 
     def shards(self, rank: Rank) -> Shards:
         units = rank.units(self.hidden)
@@ -154,7 +159,7 @@ class MixtureOfExperts(Shardable):
 
 @recordable
 class NormedExperts(MixtureOfExperts):
-    """The experts that go beside a dense MLP. They take the residual stream itself, and so have their own norms."""
+    """Gemma 4's experts, beside a dense MLP. They take the residual stream itself, and so have their own norms."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -163,9 +168,9 @@ class NormedExperts(MixtureOfExperts):
         self.norm_after = Norm.of(config, config.n_embd)
 
     def forward(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
-        routed = self.router_norm(x if router_input is None else router_input)
-        routed = ops.current().activate(routed, "identity", factor=x.size(-1) ** -0.5)
-        output: Tensor = self.norm_after(super().forward(self.norm_before(x), routed))
+        normed_for_router = self.router_norm(x if router_input is None else router_input)
+        normed_for_router = scaled(normed_for_router, x.size(-1) ** -0.5)
+        output: Tensor = self.norm_after(super().forward(self.norm_before(x), normed_for_router))
         return output
 
 

@@ -32,8 +32,8 @@ class Projection(NamedTuple):
     bias: Tensor | None = None
 
 
-class Clamp(NamedTuple):
-    """The settings of `Operators.clamped_swiglu`."""
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's activation: the settings of `Operators.clamped_swiglu`."""
 
     limit: float
     alpha: float
@@ -45,7 +45,7 @@ class Experts(NamedTuple):
     gate: Projection | None
     up: Projection
     down: Projection
-    activation: str | Clamp
+    activation: str | ClampedSwiGLU
 
 
 def route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from litcache.ops.attention import AttentionOptions
 from litcache.ops.codec import FORMATS, Codec
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
-from litcache.ops.experts import Clamp, Experts, Projection, Routing
+from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing
 from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
 from litcache.ops.program import Immediate
@@ -238,7 +238,7 @@ class NativeOperators(Operators):
         self._emit("log_decay", out, *map(self._activation, (x, log_rate, bias)))
         return out
 
-    def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: ClampedSwiGLU) -> Tensor:
         _require(gate.shape == up.shape, "clamped_swiglu", gate, up)
         out = self._new(*gate.shape)
         self._emit("clamped_swiglu", out, self._activation(gate), self._activation(up), *map(float, clamp))
@@ -375,11 +375,11 @@ class NativeOperators(Operators):
     ) -> Tensor:
         tokens, heads, value_size = v.shape
         fits = q.shape == k.shape and k.size(0) == tokens and heads % k.size(1) == 0
-        fits = fits and q.dtype == k.dtype == v.dtype == torch.float32 and gates.step.shape == (tokens, heads, 1)
-        by_head = (gates.step_bias, gates.log_rate, gates.skip)
-        _require(fits and all(_is_weight(x, heads) for x in by_head), "state_space", q, k, v, gates.step, *by_head)
+        fits = fits and q.dtype == k.dtype == v.dtype == torch.float32 and gates.raw_dt.shape == (tokens, heads, 1)
+        by_head = (gates.dt_bias, gates.A_log, gates.D)
+        _require(fits and all(_is_weight(x, heads) for x in by_head), "state_space", q, k, v, gates.raw_dt, *by_head)
         inputs = [x.view(tokens, -1) for x in (q, k, v)]
-        inputs += [self._heads_side_by_side(gates.step), *map(self._widened, by_head)]
+        inputs += [self._heads_side_by_side(gates.raw_dt), *map(self._widened, by_head)]
         out = self._new(tokens, heads * value_size)
         self._emit("state_space", out, *inputs, table, slot, k.size(2), value_size)
         return out.view(tokens, heads, value_size)

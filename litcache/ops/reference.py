@@ -12,7 +12,7 @@ from torch import Tensor
 from litcache.ops.attention import AttentionOptions, attention, causal_attention, soft_cap
 from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates, delta_rule
-from litcache.ops.experts import Clamp, Experts, Projection, Routing, route
+from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing, route
 from litcache.ops.low_rank import AdapterBank, AdapterChoices
 from litcache.ops.packed import Packed, Weight
 from litcache.ops.recurrence import Rule
@@ -254,7 +254,7 @@ class Operators:
         step: Tensor = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))
         return (-log_rate.exp().unsqueeze(-1) * step).flatten(-2)
 
-    def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: ClampedSwiGLU) -> Tensor:
         """(up + 1) * gate * sigmoid(alpha * gate), with the gate cut off above the limit, and up on both sides."""
         gate = gate.clamp(max=clamp.limit)
         return (up.clamp(-clamp.limit, clamp.limit) + 1) * gate * torch.sigmoid(clamp.alpha * gate)
@@ -285,7 +285,7 @@ class Operators:
         if experts.gate is None:
             assert isinstance(experts.activation, str)
             hidden = self.activate(up, experts.activation)
-        elif isinstance(experts.activation, Clamp):
+        elif isinstance(experts.activation, ClampedSwiGLU):
             hidden = self.clamped_swiglu(project(x, experts.gate), up, experts.activation)
         else:
             hidden = self.activate(project(x, experts.gate), experts.activation, times=up)

@@ -1,8 +1,8 @@
 """Mamba-2's recurrence in PyTorch. It is the delta rule with no erasing, where q is C, k is B and v is x.
 
-For each head and token, with dt = softplus(step + step_bias), and q and k as they come:
+For each head and token, with dt = softplus(raw_dt + dt_bias), and q and k as they come:
 
-    S = exp(-exp(log_rate) * dt) S + k (dt * v)';   output = S'q + skip * v
+    S = exp(-exp(A_log) * dt) S + k (dt * v)';   output = S'q + D * v
 """
 
 from typing import NamedTuple
@@ -17,16 +17,16 @@ from litcache.ops.delta_rule import CHUNK_SIZE, kept_between
 class StateSpaceGates(NamedTuple):
     """What a Mamba-2 layer needs beside q, k and v."""
 
-    step: Tensor  # float32 [..., tokens, heads, 1]
-    step_bias: Tensor  # this and the next two are float32 [heads]
-    log_rate: Tensor
-    skip: Tensor
+    raw_dt: Tensor  # float32 [..., tokens, heads, 1], before the bias and the softplus
+    dt_bias: Tensor  # this and the next two are float32 [heads]
+    A_log: Tensor
+    D: Tensor
     conv_weight: Tensor  # [channels of q, k and v, taps]
     conv_bias: Tensor | None
 
     @property
     def per_token(self) -> tuple[Tensor]:
-        return (self.step,)
+        return (self.raw_dt,)
 
 
 def state_space(
@@ -41,14 +41,14 @@ def state_space(
         state = v.new_zeros(batch, heads, k.size(-1), value_size, dtype=torch.float32)
     outputs = []
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        dt = F.softplus(gates.step.float() + gates.step_bias[:, None])
-        log_decay = -gates.log_rate.exp()[:, None] * dt
+        dt = F.softplus(gates.raw_dt.float() + gates.dt_bias[:, None])
+        log_decay = -gates.A_log.exp()[:, None] * dt
         by_head = (x.float().repeat_interleave(heads // x.size(2), dim=2) for x in (q, k, dt * v, log_decay))
         chunks = [x.transpose(1, 2).split(chunk_size, dim=2) for x in by_head]
         for chunk in zip(*chunks, strict=True):
             output, state = _chunk(state, *chunk)
             outputs.append(output)
-    return torch.cat(outputs, dim=2).transpose(1, 2) + gates.skip[:, None] * v, state
+    return torch.cat(outputs, dim=2).transpose(1, 2) + gates.D[:, None] * v, state
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:

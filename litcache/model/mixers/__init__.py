@@ -11,6 +11,7 @@ from litcache.model.mixers.mamba import AttentionAndMamba2, Mamba2
 __all__ = ["MIXERS", "CausalSelfAttention", "GatedDeltaNet", "Mixer"]
 
 # By the names in `Config.layer_types`.
+# `SharedKVAttention` has no layer type: block.py chooses it for the blocks in `Config.kv_sources`.
 MIXERS: dict[str, type[Mixer]] = {
     "attention": CausalSelfAttention,
     "sliding_attention": CausalSelfAttention,

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from litcache import ops
+from litcache.model.layers import scaled
 from litcache.model.mixers.base import Mixer
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards
@@ -11,12 +11,13 @@ from litcache.model.step import Step
 
 @recordable
 class NoMixer(Mixer):
-    """The `attn` of a block that is only an MLP. It has no weights and no cache, and the block does not call it."""
+    """The `attn` of a block that is only an MLP. It has no weights and no cache."""
 
     always_pre_norm = True
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        return ops.current().activate(x, "identity", factor=0.0)
+        """The block skips this. Any other caller gets zeros, which add nothing to the residual stream."""
+        return scaled(x, 0.0)
 
     def shards(self, rank: Rank) -> Shards:
         return Shards()

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, computed on the latent itself."""
+"""Multi-head latent attention (MLA), computed on the latent itself by weight absorption."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from litcache.ops.packed import Weight
 class _Folded(NamedTuple):
     """The up-projection, as one matrix for each head's query and one for its output."""
 
-    into_latent: Tensor  # [heads, latent, the part of a key that is not shared]
+    into_latent: Tensor  # [heads, latent, nope_size]
     out_of_latent: Tensor  # [heads, value, latent]
     value_bias: Tensor | None  # [heads, value]
 
@@ -32,16 +32,16 @@ class _Folded(NamedTuple):
 class LatentAttention(Mixer):
     """Attention whose keys and values are all projections, by `kv_up`, of one latent for each token.
 
-    Those are never made. The keys' projection is folded into the queries, and the values' is applied to the output. So
-    the cache has one KV head, whose entry is a rotary part that all heads share, and then the latent. It is both the
-    key and the value.
+    Weight absorption avoids making them: the keys' projection is folded into the queries, and the values' is applied
+    to the output. So the cache has one KV head, whose entry is a rotary part that all heads share, and then the
+    latent. It is both the key and the value.
     """
 
     def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
         super().__init__(config, block_idx, kv_cache)
         self.latent_size = config.latent_size
         self.rotary_size = config.latent_rotary_size
-        self.plain_size = config.head_size - self.rotary_size  # of a head's query and key
+        self.nope_size = config.head_size - self.rotary_size  # the part of a head's query and key without RoPE
         self.value_size = config.latent_value_size
         self.is_interleaved = config.latent_rope_interleaved
         entry_size = self.rotary_size + self.latent_size
@@ -59,13 +59,13 @@ class LatentAttention(Mixer):
         if block_idx not in config.nope_layers:
             self.rope = "global"
 
-        rank = config.latent_query_rank
-        self.q_down = Linear(config.n_embd, rank, config.attn_bias) if rank else None
-        self.norm_q = Norm(rank, config.latent_norm_eps) if rank else None
-        self.q = Linear(rank or config.n_embd, config.n_head * config.head_size, bias=False)
+        query_rank = config.latent_query_rank
+        self.q_down = Linear(config.n_embd, query_rank, config.attn_bias) if query_rank else None
+        self.norm_q = Norm(query_rank, config.latent_norm_eps) if query_rank else None
+        self.q = Linear(query_rank or config.n_embd, config.n_head * config.head_size, bias=False)
         self.kv_down = Linear(config.n_embd, entry_size, config.attn_bias)
         self.norm_kv = Norm(self.latent_size, config.latent_norm_eps)
-        self.kv_up = Linear(self.latent_size, config.n_head * (self.plain_size + self.value_size), bias=False)
+        self.kv_up = Linear(self.latent_size, config.n_head * (self.nope_size + self.value_size), bias=False)
         self.kv_up.is_folded = True
         self.proj = Linear(config.n_head * self.value_size, config.n_embd, config.attn_proj_bias)
 
@@ -75,20 +75,20 @@ class LatentAttention(Mixer):
             raise LitCacheError("A named adapter cannot take the place of one on kv_b_proj. Load the base without it.")
         folded = ops.constant(self, lambda: self._fold(x))
 
-        narrowed = x if self.q_down is None or self.norm_q is None else self.norm_q(self.q_down(x))
-        queries = self.q(narrowed).unflatten(-1, (-1, self.plain_size + self.rotary_size))
-        plain, rotary = queries.split([self.plain_size, self.rotary_size], dim=-1)
-        q = self._entries(rotary, operators.linear_per_head(plain, folded.into_latent), step)
+        query_latent = x if self.q_down is None or self.norm_q is None else self.norm_q(self.q_down(x))
+        queries = self.q(query_latent).unflatten(-1, (-1, self.nope_size + self.rotary_size))
+        nope, rotary = queries.split([self.nope_size, self.rotary_size], dim=-1)
+        q = self._join_and_rotate(rotary, operators.linear_per_head(nope, folded.into_latent), step)
 
         latent, rotary = self.kv_down(x).unsqueeze(-2).split([self.latent_size, self.rotary_size], dim=-1)
-        entries = self._entries(rotary, self.norm_kv(latent), step)
+        entries = self._join_and_rotate(rotary, self.norm_kv(latent), step)
 
         mixed = step.mix(Inputs(q, entries, entries, x=x), self.caches[0])
         y = operators.linear_per_head(mixed[..., self.rotary_size :], folded.out_of_latent, folded.value_bias)
         output: Tensor = self.sum_over_ranks(self.proj(y.flatten(-2)))
         return output
 
-    def _entries(self, rotary: Tensor, latent: Tensor, step: Step) -> Tensor:
+    def _join_and_rotate(self, rotary: Tensor, latent: Tensor, step: Step) -> Tensor:
         """Joins the two, [..., heads, size]. The rotary part comes first, where everything else expects RoPE."""
         operators = ops.current()
         joined = operators.join_rotary(rotary, latent, self.is_interleaved)
@@ -97,28 +97,35 @@ class LatentAttention(Mixer):
         return operators.rope(joined.flatten(-2), step.rotation, joined.size(-1)).view(joined.shape)
 
     def _fold(self, x: Tensor) -> _Folded:
-        """Whatever changes `kv_up`, such as a LoRA, is read off what it does to each unit vector and to zero."""
+        """Returns `kv_up` as the matrices that each head's query and output absorb, with the values' bias if any.
+
+        An adapter, a hook or a wrapper makes `kv_up` differ from its stored weight, so then it is measured. Its output
+        for zero is the bias, and its output for each unit vector, less that bias, is a column of the weight. `x` gives
+        only the dtype and the device.
+        """
         bias = None
         if isinstance(self.kv_up, Linear) and self.kv_up.adapter is None and not needs_python(self.kv_up):
             weight: Tensor = self.kv_up.weight
         else:
-            outputs = self.kv_up(torch.eye(self.latent_size + 1, self.latent_size, dtype=x.dtype, device=x.device))
-            weight = (outputs[:-1] - outputs[-1]).T
-            bias = self._split(outputs[-1])[1].contiguous()  # a softmax ignores the keys' bias
+            unit_vectors_then_zero = torch.eye(self.latent_size + 1, self.latent_size, dtype=x.dtype, device=x.device)
+            outputs = self.kv_up(unit_vectors_then_zero)
+            at_zero = outputs[-1]
+            weight = (outputs[:-1] - at_zero).T
+            bias = self._split(at_zero)[1].contiguous()  # a softmax ignores the keys' bias
         for_keys, for_values = self._split(weight)
         return _Folded(for_keys.mT.contiguous(), for_values.contiguous(), bias)
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The rows of `kv_up` that give keys, and those that give values, each by head."""
-        by_head = rows.unflatten(0, (-1, self.plain_size + self.value_size))
-        return by_head[:, : self.plain_size], by_head[:, self.plain_size :]
+        by_head = rows.unflatten(0, (-1, self.nope_size + self.value_size))
+        return by_head[:, : self.nope_size], by_head[:, self.nope_size :]
 
     def shards(self, rank: Rank) -> Shards:
         """Every rank computes the latent, and the dense cache then shares it out by position."""
         heads = rank.heads(self.caches[0].query_heads)
         outputs = {
-            "q": [channels(heads, self.plain_size + self.rotary_size)],
-            "kv_up": [channels(heads, self.plain_size + self.value_size)],
+            "q": [channels(heads, self.nope_size + self.rotary_size)],
+            "kv_up": [channels(heads, self.nope_size + self.value_size)],
         }
         shard = HeadShard(heads, range(1), range(1), channels=(), ranks_per_head=rank.total)
         layer = replace(self.caches[0], query_heads=len(heads), shard=shard)

@@ -83,11 +83,17 @@ class Mamba2Layer(KeepsDecayInFloat32):
 
     def forward(self, x: Tensor, step: Step, layer: LayerSpec) -> Tensor:
         x = scaled(x, self.input_multiplier)
-        projected = (*self.qkv(x).split(qkv_widths(layer), dim=-1), self.dt(x).float(), self.gate(x).float())
-        q, k, v, dt, gate = map(scaled, projected, self.part_multipliers.values())
-        q, k = (each.unflatten(-1, (-1, layer.key_size)) for each in (q, k))
-        v = v.unflatten(-1, (-1, layer.value_size))
-        gates = StateSpaceGates(dt.unsqueeze(-1), self.dt_bias, self.A_log, self.D, self.conv_weight, self.conv_bias)
+        c, b, inner_x = self.qkv(x).split(qkv_widths(layer), dim=-1)
+        raw_dt = self.dt(x).float()
+        gate = self.gate(x).float()
+
+        multipliers = self.part_multipliers
+        q = scaled(c, multipliers["c"]).unflatten(-1, (-1, layer.key_size))
+        k = scaled(b, multipliers["b"]).unflatten(-1, (-1, layer.key_size))
+        v = scaled(inner_x, multipliers["x"]).unflatten(-1, (-1, layer.value_size))
+        raw_dt = scaled(raw_dt, multipliers["dt"]).unsqueeze(-1)
+        gate = scaled(gate, multipliers["gate"])
+        gates = StateSpaceGates(raw_dt, self.dt_bias, self.A_log, self.D, self.conv_weight, self.conv_bias)
         y = step.mix(Inputs(q, k, v, gates), layer).flatten(-2)
 
         activate = ops.current().activate

@@ -6,17 +6,22 @@
 
 namespace litcache {
 
-// dt = softplus(step + step_bias);  S <- exp(-exp(log_rate) dt) S + k (dt v)';  o = S'q + skip v.
+// dt = softplus(raw_dt + dt_bias);  S <- exp(-exp(A_log) dt) S + k (dt v)';  o = S'q + D v.
 //
 // The state is [head][key dim][value dim]. With nothing to erase, no cell of it depends on another, so each goes
 // through several tokens while it is in a register.
 struct StateSpace {
-  Matrix out, q, k, v, step, step_bias, log_rate, skip, table;
+  Matrix out, q, k, v, raw_dt, dt_bias, A_log, D, table;
   Int slot, key_size, value_size;
 
+  // A strip is the columns of the state that are in registers together, counted in vectors.
+  static constexpr int kNarrowStrip = 2;  // for several tokens at once
+  static constexpr int kWideStrip = 4;    // for a single token, which leaves more registers free
+  // In a narrow strip a token holds 5 registers: 2 of dt v, 2 of output and its decay. Allowing 8 leaves some to work in.
   static constexpr int kTokens = kRegisters / 8;
+  static constexpr float kSoftplusThreshold = 20;  // above it softplus(x) is taken as x, as in PyTorch
 
-  Int heads() const { return step.cols; }
+  Int heads() const { return raw_dt.cols; }
   Plan plan() const { return {table.rows * heads()}; }
 
   void run(Int task, float*) const {
@@ -24,22 +29,25 @@ struct StateSpace {
     const Int head = task % heads(), end = span.start + span.count;
     float* state = static_cast<float*>(span.states[slot].second.data) + head * key_size * value_size;
     Int row = span.start;
-    for (; row + kTokens <= end; row += kTokens) advance<kTokens, 2>(state, row, head);
-    for (; row < end; ++row) advance<1, 4>(state, row, head);
+    for (; row + kTokens <= end; row += kTokens) advance<kTokens, kNarrowStrip>(state, row, head);
+    for (; row < end; ++row) advance<1, kWideStrip>(state, row, head);
   }
 
  private:
   struct Token {
     const float *query, *key, *value;
-    float *output, dt, decay, skip;
+    float *output, dt, decay, D;
   };
 
   Token token_at(Int row, Int head) const {
-    const Int group = head / (heads() / (k.cols / key_size)) * key_size, own = head * value_size;
-    const float z = step.row(row)[head] + step_bias.row(0)[head];
-    const float dt = z > 20 ? z : std::log1p(std::exp(z));
-    const float decay = std::exp(-std::exp(log_rate.row(0)[head]) * dt);
-    return {q.row(row) + group, k.row(row) + group, v.row(row) + own, out.row(row) + own, dt, decay, skip.row(0)[head]};
+    const Int heads_per_group = heads() / (k.cols / key_size);  // a group shares its q and k
+    const Int key_start = head / heads_per_group * key_size;
+    const Int value_start = head * value_size;
+    const float biased_dt = raw_dt.row(row)[head] + dt_bias.row(0)[head];
+    const float dt = biased_dt > kSoftplusThreshold ? biased_dt : std::log1p(std::exp(biased_dt));
+    const float decay = std::exp(-std::exp(A_log.row(0)[head]) * dt);
+    return {q.row(row) + key_start, k.row(row) + key_start, v.row(row) + value_start, out.row(row) + value_start,
+            dt, decay, D.row(0)[head]};
   }
 
   // Takes one head through some tokens, in strips of columns that are as wide as will fit.
@@ -47,17 +55,21 @@ struct StateSpace {
   void advance(float* state, Int row, Int head) const {
     Token tokens[Tokens];
     for (int t = 0; t < Tokens; ++t) tokens[t] = token_at(row + t, head);
-    const std::integral_constant<Int, kLanes> whole;
+    const std::integral_constant<Int, kLanes> all_lanes;  // a constant, so that loads and stores need no mask
     Int column = 0;
     for (; column + Vectors * kLanes <= value_size; column += Vectors * kLanes) {
-      advance_strip<Tokens, Vectors>(state, tokens, column, whole);
+      advance_strip<Tokens, Vectors>(state, tokens, column, all_lanes);
     }
-    for (; column + 2 * kLanes <= value_size; column += 2 * kLanes) advance_strip<Tokens, 2>(state, tokens, column, whole);
-    for_vectors(value_size - column, [&](Int i, auto n) { advance_strip<Tokens, 1>(state, tokens, column + i, n); });
+    for (; column + kNarrowStrip * kLanes <= value_size; column += kNarrowStrip * kLanes) {
+      advance_strip<Tokens, kNarrowStrip>(state, tokens, column, all_lanes);
+    }
+    for_vectors(value_size - column, [&](Int offset, auto lanes) {
+      advance_strip<Tokens, 1>(state, tokens, column + offset, lanes);
+    });
   }
 
   template <int Tokens, int Vectors, class Lanes>
-  void advance_strip(float* __restrict state, const Token* tokens, Int column, Lanes n) const {
+  void advance_strip(float* __restrict state, const Token* tokens, Int column, Lanes lanes) const {
     const Int rows = key_size, width = value_size;
     Vec written[Tokens][Vectors], output[Tokens][Vectors], decay[Tokens];
     LITCACHE_UNROLL
@@ -65,28 +77,28 @@ struct StateSpace {
       decay[t] = splat(tokens[t].decay);
       LITCACHE_UNROLL
       for (int c = 0; c < Vectors; ++c) {
-        const Vec value = load(tokens[t].value + column + c * kLanes, n);
+        const Vec value = load(tokens[t].value + column + c * kLanes, lanes);
         written[t][c] = tokens[t].dt * value;
-        output[t][c] = tokens[t].skip * value;
+        output[t][c] = tokens[t].D * value;
       }
     }
     for (Int i = 0; i < rows; ++i) {
       float* cells = state + i * width + column;
       LITCACHE_UNROLL
       for (int c = 0; c < Vectors; ++c) {
-        Vec cell = load(cells + c * kLanes, n);
+        Vec cell = load(cells + c * kLanes, lanes);
         LITCACHE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
           cell = decay[t] * cell + tokens[t].key[i] * written[t][c];
           output[t][c] += tokens[t].query[i] * cell;
         }
-        store(cells + c * kLanes, cell, n);
+        store(cells + c * kLanes, cell, lanes);
       }
     }
     LITCACHE_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       LITCACHE_UNROLL
-      for (int c = 0; c < Vectors; ++c) store(tokens[t].output + column + c * kLanes, output[t][c], n);
+      for (int c = 0; c < Vectors; ++c) store(tokens[t].output + column + c * kLanes, output[t][c], lanes);
     }
   }
 };

@@ -1,4 +1,4 @@
-"""Attention over the cache of an earlier block."""
+"""Attention over the cache of an earlier block, as in the last layers of Gemma 4."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from litcache.model.step import Step
 
 
 @recordable
-class ReadingAttention(Mixer):
+class SharedKVAttention(Mixer):
     """Has queries of its own, but no keys, values or cache slot.
 
     Attributes:
