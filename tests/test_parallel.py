@@ -1,5 +1,6 @@
 """Several CPU processes against one."""
 
+import json
 import os
 import socket
 import subprocess
@@ -11,9 +12,11 @@ import psutil
 import pytest
 import tiny
 import torch
+from safetensors.torch import save_file
 from test_adapters import adapt
 from test_docs import examples_of
 from test_peft import train_in_peft
+from test_recurrent_families import TINY_FLA, fla_weights
 
 from litcache import LLM, LitCacheError
 from litcache.checkpoint.sources import SafetensorsSource
@@ -32,6 +35,14 @@ def output(process, given=""):
     out, err = process.communicate(given, timeout=400)
     assert process.returncode == 0, err[-3000:]
     return out, err
+
+
+def save_flas_own_family(folder):
+    """transformers cannot build it, so it is not among the oracles."""
+    folder.mkdir()
+    save_file(fla_weights(key_heads=2, value_heads=2, layers=3), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(TINY_FLA | {"num_hidden_layers": 3}))
+    (folder / "refusal").write_text("")
 
 
 @pytest.mark.parametrize("devices", [2, 4])
@@ -54,6 +65,8 @@ def test_ranks_equal_one_process(devices, tmp_path):
         (tmp_path / "families" / family / "refusal").write_text(
             oracles.REFUSED.get(family, {}).get("tensor_parallel", "")
         )
+    if devices == 2:
+        save_flas_own_family(tmp_path / "families" / "gated_deltanet")
     for method in ("lora", "adapter_v2"):
         adapt(LLM.load(tmp_path / "hybrid"), method).save(tmp_path / method)
     oracles.make("qwen3_5-biased").save_pretrained(tmp_path / "biased")

@@ -120,8 +120,11 @@ def test_configs_as_they_are_written(name, tmp_path):
     check_folder(tmp_path, oracles.logits(oracle, IDS))
 
 
-def fla_weights(key_heads, value_heads):
-    """Two layers of width 40, with keys of 10 and values of 20, under the names of fla's GatedDeltaNetForCausalLM."""
+TINY_FLA = FLA | {"vocab_size": tiny.VOCAB, "hidden_size": 40, "head_dim": 10, "num_heads": 2, "num_hidden_layers": 2}
+
+
+def fla_weights(key_heads, value_heads, layers=2):
+    """Layers of width 40, with keys of 10 and values of 20, under the names of fla's GatedDeltaNetForCausalLM."""
     widths = {"q": 10 * key_heads, "k": 10 * key_heads, "v": 20 * value_heads}
     block = {f"attn.{part}_proj.weight": (rows, 40) for part, rows in widths.items()}
     block |= {f"attn.{part}_conv1d.weight": (rows, 1, 4) for part, rows in widths.items()}
@@ -130,7 +133,7 @@ def fla_weights(key_heads, value_heads):
     block |= {"attn.A_log": (value_heads,), "attn.dt_bias": (value_heads,), "attn.o_norm.weight": (20,)}
     block |= {"mlp.gate_proj.weight": (256, 40), "mlp.up_proj.weight": (256, 40), "mlp.down_proj.weight": (40, 256)}
     block |= {"attn_norm.weight": (40,), "mlp_norm.weight": (40,)}
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(2) for name, shape in block.items()}
+    shapes = {f"model.layers.{index}.{name}": shape for index in range(layers) for name, shape in block.items()}
     shapes |= {"model.embeddings.weight": (tiny.VOCAB, 40), "lm_head.weight": (tiny.VOCAB, 40)}
     weights = {name: torch.randn(shape) * (0.15 if len(shape) == 2 else 0.5) for name, shape in shapes.items()}
     weights["model.norm.weight"] = torch.randn(40)
@@ -173,7 +176,7 @@ def fla_logits(weights, erase_limit, activation):
 
 @pytest.mark.parametrize("is_published", [True, False])
 def test_flas_own_family(is_published, tmp_path):
-    raw = FLA | {"vocab_size": tiny.VOCAB, "hidden_size": 40, "head_dim": 10, "num_heads": 2, "num_hidden_layers": 2}
+    raw = dict(TINY_FLA)
     if not is_published:
         raw |= {"num_v_heads": 4, "allow_neg_eigval": True, "output_gate_activation": "sigmoid"}
     weights = fla_weights(2, raw.get("num_v_heads", 2))
