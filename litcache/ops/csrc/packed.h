@@ -5,6 +5,7 @@
 #pragma once
 
 #include "integers.h"
+#include "streams.h"
 #include "tile.h"
 
 namespace litcache {
@@ -162,6 +163,12 @@ struct PackedLinear {
 
   // As in `Linear`: very few rows take a panel from each of a few bands, and more take adjacent panels and prefetch.
   void run(Int task, float* sums) const {
+    if (x.rows <= kOnePass && prefers_one_stream()) {
+      for (Int panel = task * kBands; panel < std::min((task + 1) * kBands, weight.rows); ++panel) {
+        with_count<kOnePass>(x.rows, [&](auto rows) { tile<rows>(0, panel, 1, 1, sums, NoPrefetcher{}); });
+      }
+      return;
+    }
     if (x.rows <= kOnePass) {
       const Int panels = ceil_div(weight.rows - task, tasks());
       return with_count<kOnePass>(x.rows, [&](auto rows) { tile<rows>(0, task, tasks(), panels, sums, NoPrefetcher{}); });

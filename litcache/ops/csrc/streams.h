@@ -1,0 +1,27 @@
+// In which order a product that is bound by memory reads its weights. Results are the same either way.
+#pragma once
+
+#if defined(LITCACHE_AVX512)
+#include <cpuid.h>
+#endif
+
+namespace litcache {
+
+// Zen 3 is fastest with a few long streams at once. Zen 5 reads one stream twice as fast as three.
+inline bool prefers_one_stream() {
+#if defined(LITCACHE_AVX512)
+  static const bool is_zen5_or_later = [] {
+    constexpr unsigned kZen5Family = 0x1a;
+    unsigned signature, ebx, ecx, edx;
+    if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &signature, &ebx, &ecx, &edx)) return false;
+    const unsigned base_family = signature >> 8 & 0xf;
+    const unsigned extended_family = signature >> 20 & 0xff;
+    return base_family + extended_family >= kZen5Family;
+  }();
+  return is_zen5_or_later;
+#else
+  return false;
+#endif
+}
+
+}  // namespace litcache
