@@ -56,8 +56,14 @@ SHAPES = {
         final_logit_softcapping=30.0,
     ),
     # Three of GLM-4.7-Flash's 47 layers, whose sizes are the family's defaults. Two of them have experts.
-    "latent": {"model_type": "glm4_moe_lite", "num_hidden_layers": 3},
+    "latent": {"model_type": "glm4_moe_lite", "num_hidden_layers": 3, "first_k_dense_replace": 1},
 }
+
+
+def use_published_layer_names(config_file: Path) -> None:
+    """transformers renames Granite's layer types, and llama.cpp's converter knows only the published names."""
+    text = config_file.read_text()
+    config_file.write_text(text.replace('"full_attention"', '"attention"').replace('"linear_attention"', '"mamba"'))
 
 
 @torch.no_grad()
@@ -82,6 +88,8 @@ def main(shape: str, out_dir: Path) -> None:
             part.copy_(noise[: len(part)])
         noise = noise.roll(7919)
     model.save_pretrained(out_dir)
+    if shape == "mamba2":
+        use_published_layer_names(out_dir / "config.json")
     AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(out_dir)
 
 
