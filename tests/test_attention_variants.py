@@ -256,6 +256,20 @@ def test_a_shared_window_wraps(backend):
     assert_close(torch.cat(parts), tiny.uncached(model, ids))
 
 
+def test_a_long_prompt_skips_the_blocks_that_write_nothing(backend):
+    options = {"precision": "32-true", "backend": backend, "prefix_reuse": False}
+    llm = LLM.load(tiny.config("windowed", kv_shared_layers=2), "random", **options)
+    tiny.randomize(llm.model)
+    prompts = [tiny.tokens(length, seed=length) for length in (200, 90, 5)]
+    expected = [tiny.greedy(llm.model, prompt, 3) for prompt in prompts]
+    assert [reply.token_ids for reply in llm.complete(prompts, max_new_tokens=3, temperature=0)] == expected
+
+    seen = []
+    llm.model.transformer.h[-1].register_forward_hook(lambda block, inputs, output: seen.append(output.size(1)))
+    assert llm.complete(prompts[0], max_new_tokens=1, temperature=0).token_ids == expected[0][:1]
+    assert seen == [1]
+
+
 def test_a_hook_on_either_block_of_a_shared_cache(saved):
     folder, oracle = saved("gemma4_text")
     llm = load(folder)

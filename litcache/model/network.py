@@ -134,8 +134,15 @@ class Network(nn.Module):
         cap = self.config.final_logit_softcapping
         return logits if cap is None else ops.current().soft_cap(logits, cap)
 
+    def _blocks_needed(self, step: Step) -> int:
+        """Blocks that share a cache write nothing, so a step that wants no output of theirs stops before them."""
+        wants_logits = step.logit_rows is None or len(step.logit_rows) > 0
+        if wants_logits or step.hidden_layers:
+            return self.config.n_layer
+        return self.config.n_layer - self.config.kv_shared_layers
+
     def run_blocks(self, step: Step) -> tuple[Tensor, list[Tensor]]:
-        """The output of the last block, and those of the step's `hidden_layers`."""
+        """The output of the last block that is needed, and those of the step's `hidden_layers`."""
         x = self.embed(step)
         if self.transformer.layer_embeddings is not None:
             shape = (*step.tokens.shape, self.config.n_layer * self.config.layer_embedding_size)
@@ -143,7 +150,8 @@ class Network(nn.Module):
             step = replace(step, layer_embeddings=embeddings)
         rotations = {rope: rope.rotation(step.positions, step.long_rope) for rope in set(self.ropes) if rope}
         outputs = {}
-        for index, (block, rope) in enumerate(zip(self.transformer.h, self.ropes, strict=True)):
+        blocks = list(zip(self.transformer.h, self.ropes, strict=True))
+        for index, (block, rope) in enumerate(blocks[: self._blocks_needed(step)]):
             x = step.call_block(block, x, rotations[rope] if rope else None, self.mha)
             x = self._hand_over(x, index, wanted_by_all=index in step.hidden_layers)
             if index in step.hidden_layers:

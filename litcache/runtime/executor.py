@@ -22,7 +22,12 @@ from litcache.model.fingerprint import base_fingerprint, fingerprint
 from litcache.model.network import Network
 from litcache.model.step import Output, is_long
 from litcache.runtime.changes import Change, ChangeDetector
-from litcache.runtime.micro_batches import Appends, join_outputs, split_into_micro_batches
+from litcache.runtime.micro_batches import (
+    Appends,
+    join_outputs,
+    split_into_micro_batches,
+    split_off_tokens_without_logits,
+)
 from litcache.runtime.plan import MAX_TENTATIVE, Append, Plan, Reuse
 from litcache.runtime.runner import Runner
 from litcache.runtime.setup import CacheSetup
@@ -205,7 +210,13 @@ class Executor:
                 sequence.adapter = append.adapter
                 if append.tentative:
                     sequence.begin_tentative()
-            return self._run_micro_batches(appends, hidden_layers, started, borrow_logits)
+            outputs = {}
+            rest = appends
+            if self.network.config.kv_shared_layers and not hidden_layers:  # a pass with no logits skips those blocks
+                beginnings, rest = split_off_tokens_without_logits(appends)
+                outputs = self._run_micro_batches(beginnings, (), started)
+            outputs |= self._run_micro_batches(rest, hidden_layers, started, borrow_logits)
+            return {key: outputs[key] for key in appends}
         except BaseException:
             for key in appends:
                 if key in started or before[key] == 0:

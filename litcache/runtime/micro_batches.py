@@ -1,6 +1,7 @@
 """Cutting a plan's appends into passes through the network, and joining what the passes give."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,23 @@ from litcache.model.step import Output
 from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append
 
 Appends = Mapping[SequenceKey, Append]
+
+_WORTH_A_PASS = 64  # tokens
+
+
+def split_off_tokens_without_logits(appends: Appends) -> tuple[Appends, Appends]:
+    """The long beginnings that need no logits, and all that is left of the appends after them."""
+    beginnings = {}
+    rest = {}
+    for key, append in appends.items():
+        length = len(append.tokens) - append.logit_count
+        if append.tentative or length < _WORTH_A_PASS:
+            rest[key] = append
+            continue
+        beginnings[key] = replace(append, tokens=append.tokens[:length], logit_count=0)
+        if append.logit_count:
+            rest[key] = replace(append, tokens=append.tokens[length:])
+    return beginnings, rest
 
 
 def split_into_micro_batches(
