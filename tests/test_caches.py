@@ -295,3 +295,9 @@ def test_a_fixed_size_that_does_not_fit_does_not_stay_in_force():
         with pytest.raises(CacheError, match="do not fit"):
             llm.distribute("cpu", fixed_kv_cache_size=128)
     assert llm.complete(tiny.tokens(200), max_new_tokens=1).prompt_tokens == 200
+
+
+def test_a_bounded_cache_is_refused_where_there_is_no_attention():
+    model = tiny.model("hybrid", layer_types=["gdn"])
+    with pytest.raises(CacheError, match="has no attention"):
+        model.set_kv_caches(kv_cache="h2o", kv_budget=64)

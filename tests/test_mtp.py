@@ -224,7 +224,7 @@ def test_a_head_that_is_absent_or_broken_is_refused(oracle, tmp_path):
     with pytest.raises(LitCacheError, match=r"of one block.*lacks mtp\.fc\.weight.*unknown mtp\.layers\.1"):
         drafting(tmp_path)
     add_tensors(tmp_path, dict.fromkeys([*oracle.tensors, "mtp.layers.1.input_layernorm.weight"]))
-    with pytest.raises(LitCacheError, match="needs a Qwen3-Next"):
+    with pytest.raises(LitCacheError, match="transformers drops"):
         drafting(tmp_path)
 
 

@@ -163,7 +163,7 @@ def test_the_command_compresses_the_file_and_keeps_it(ask, folder, tmp_path):
     reply, err = ask(*flags, "--prompt_cache", cache, question="how?")
     assert reply["cached_tokens"] == prefix.length and "compressed" not in err and cache.read_bytes() == saved
     assert "is compressed" in ask("--prompt_cache", cache)[1] and cache.read_bytes() == saved
-    assert "compressed" in ask("--keep", 0.6, "--prompt_cache", cache)[1] and len(cache.read_bytes()) > len(saved)
+    assert "compressed" in ask("--keep", ".6", "--prompt_cache", cache)[1] and len(cache.read_bytes()) > len(saved)
     assert ask(*flags, question=None)[0]["cached_tokens"] > len(TEXT) - 3
 
 

@@ -94,9 +94,11 @@ class PrefixAdapter(Adapter):
         check_integer("adapter_start_layer", start_layer, minimum=0)
         mixers = [mixer for mixer in model.mixers()[start_layer:] if isinstance(mixer, CausalSelfAttention)]
         if not mixers and method == "adapter":
+            has_earlier = any(isinstance(mixer, CausalSelfAttention) for mixer in model.mixers())
+            remedy = "Lower adapter_start_layer, or use" if has_earlier else "Use"
             raise LitCacheError(
                 f"The method 'adapter' needs softmax attention in block {start_layer} or later, and this model has "
-                "none (latent attention does not count). Lower adapter_start_layer, or use adapter_v2 or lora."
+                f"none (latent attention does not count). {remedy} adapter_v2 or lora."
             )
         self.method = method
         self._model = model

@@ -40,6 +40,11 @@ def strategy_by_block(choice: CacheChoice, budget: int | None, has_attention: bo
     if isinstance(chosen, KVCache):
         if has_attention and "recurrent" not in chosen.layer_kinds:
             chosen = HybridKVCache(attention=chosen)
+        elif "recurrent" not in chosen.layer_kinds:
+            raise CacheError(
+                f"{type(chosen).__name__} cannot serve this model, which has no attention. Its state has a fixed size "
+                "already. Leave kv_cache and kv_budget unset."
+            )
         return lambda index: chosen
     if not callable(chosen):
         raise CacheError(f"kv_cache must be a name, a KVCache, or a function from block index to one, not {chosen!r}.")

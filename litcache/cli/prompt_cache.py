@@ -1,10 +1,8 @@
 """What `litcache generate` does with the text before it replies: `--prompt_cache`, `--compress` and `--keep`."""
 
-import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from litcache.caches.history import common_length
 from litcache.caches.saved import LoadedCache
@@ -68,9 +66,9 @@ class DocumentCompression:
 def read_keep(text: str) -> Keep:
     """A share such as "0.3", or several with commas between them."""
     try:
-        shares: Any = json.loads(f"[{text.strip('[] ')}]")
+        shares = [float(share) for share in text.strip("[] ").split(",")]
         return checked_keep(shares[0] if len(shares) == 1 else shares)
-    except (ValueError, RecursionError):
+    except ValueError:
         raise LitCacheError(f"--keep must be the share of entries that stay, such as 0.3, not {text[:60]!r}.") from None
 
 

@@ -38,8 +38,8 @@ def compressible_slots(executor: Executor, compressor: Compressor) -> list[int]:
             raise CacheError(f"Compressing needs the dense cache, not {drivers[slot].name}. Leave kv_cache unset.")
         if drivers[slot].layer.values_are_keys and _rewrites(compressor):
             raise CacheError(
-                f"{type(compressor).__name__} refits the values that stay, but with latent attention the values are "
-                "the keys. Use a method with no refit, such as kvzip."
+                "This method of compression refits the values that stay, as the default does, but with latent "
+                "attention the values are the keys. Set compress to one with no refit, such as kvzip."
             )
     return slots
 

@@ -39,10 +39,13 @@ def read_own_head(target: LoadedModel, quantize: str | None) -> MtpHead:
     """The MTP head that came with the target."""
     mtp = target.mtp
     if mtp is None:
-        raise LitCacheError(
-            "draft='mtp' needs a Qwen3-Next or Qwen3.5 checkpoint with the tensors mtp.*, which saving with "
-            "transformers drops. Use the original checkpoint, or make a head with `litcache train_draft --method mtp`."
-        )
+        training = "make a head with `litcache train_draft --method mtp`, and give its folder as draft."
+        if target.family is not None and target.family.has_mtp:
+            raise LitCacheError(
+                "draft='mtp' needs the tensors mtp.*, which saving with transformers drops. "
+                f"Use the original checkpoint, or {training}"
+            )
+        raise LitCacheError(f"draft='mtp' needs a Qwen3-Next or Qwen3.5 checkpoint. For this model, {training}")
     config = mtp_config(target.model.config, has_experts=_BLOCK + "mlp.gate.weight" in mtp.names)
     return _read(config, None, mtp.source, mtp.names, target.model.weights_dtype, quantize)
 
