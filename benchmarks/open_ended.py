@@ -55,7 +55,9 @@ def prompts(out: Path) -> None:
 def measure(head: Path, dflash: Path, tokens: int = 128) -> None:
     """Prints a table of the two drafters' folders beside plain decoding."""
     print_header()
-    compare("Held out", MODEL, {"MTP": head, "DFlash": dflash}, HELD_OUT, tokens)
+    for draft_tokens in (None, 1, 3):
+        title = f"Held out, drafts of {draft_tokens or 'adaptive length'}"
+        compare(title, MODEL, {"MTP": head, "DFlash": dflash}, HELD_OUT, tokens, draft_tokens)
 
 
 if __name__ == "__main__":

@@ -25,9 +25,17 @@ def print_header() -> None:
     print("| Prompts | Drafter | Tokens a step | Tokens a second | Ratio | Same reply |\n" + "|---" * 6 + "|")
 
 
-def compare(title: str, model: str | Path, drafts: dict[str, str | Path], prompts: list[str], length: int) -> None:
+def compare(
+    title: str,
+    model: str | Path,
+    drafts: dict[str, str | Path],
+    prompts: list[str],
+    length: int,
+    draft_tokens: int | None = None,
+) -> None:
     """The drafters take each prompt in turn, so that a change in the machine's speed affects all alike."""
-    llms = {name: LLM.load(model, draft=draft) for name, draft in {"plain": None, **drafts}.items()}
+    llms = {"plain": LLM.load(model)}
+    llms |= {name: LLM.load(model, draft=draft, draft_tokens=draft_tokens) for name, draft in drafts.items()}
     replies = {name: [] for name in llms}
     for prompt in prompts:
         for name, llm in llms.items():
