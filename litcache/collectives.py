@@ -1,5 +1,6 @@
 """What passes between the processes that run one model together."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -30,13 +31,14 @@ class PeerGroup:
     def __init__(self, count: int) -> None:
         self.count = count
         self.index = dist.get_rank() % count
-        self._group, _ = dist.new_subgroups(count)
+        group, _ = dist.new_subgroups(count)
+        self._group = weakref.ref(group)  # PyTorch owns it, and must be able to end its threads at exit
 
     @_communicating()
     def stacked(self, x: Tensor) -> Tensor:
         """Every peer's tensor, along a new first dimension."""
         parts = x.new_empty(self.count, *x.shape)
-        dist.all_gather(list(parts.unbind()), x.contiguous(), self._group)
+        dist.all_gather(list(parts.unbind()), x.contiguous(), self._group())
         return parts
 
 

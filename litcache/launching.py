@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
 from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
@@ -36,6 +37,7 @@ def launch_fabric(**options: Any) -> Fabric:
     note_rank(fabric.global_rank)
     if CHILDREN:
         atexit.register(_wait_for_children)
+    atexit.register(_stop_gloo)
     return fabric
 
 
@@ -66,6 +68,12 @@ def _launch(fabric: Fabric) -> None:
     finally:
         CHILDREN.extend(started)
         started.clear()  # or Fabric would kill this process too, before it can say why
+
+
+def _stop_gloo() -> None:
+    """Ends gloo's threads. One that frees a tensor while Python is shutting down would abort the process."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":  # Fabric does this only for NCCL
+        dist.destroy_process_group()
 
 
 def _wait_for_children() -> None:

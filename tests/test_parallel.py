@@ -100,6 +100,30 @@ def test_piped_text_is_answered_once(folder, tmp_path):
     assert (out, err.count("\n")) == (reply.text + "\n", 1) and reply.cached_tokens
 
 
+COUNTING_THREADS = """
+import atexit, pathlib, sys
+from litcache import LLM
+
+def count():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    sys.stdout.write(f"{any('pt_gloo' in name for name in names)} ")
+
+atexit.register(count)  # first, so that it runs last
+llm = LLM.load(sys.argv[1], distribute=None)
+llm.distribute("cpu", devices=2, generate_strategy="tensor_parallel")
+llm.model.ranks.peers(2)
+llm.generate("Hi", max_new_tokens=2)
+count()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(folder, tmp_path):
+    (tmp_path / "program.py").write_text(COUNTING_THREADS)
+    out, _ = output(start(tmp_path / "program.py", folder))
+    assert sorted(out.split()) == ["False", "False", "True", "True"]
+
+
 def test_two_launches_join_as_two_nodes(folder):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
