@@ -38,13 +38,13 @@ def strategy_by_block(choice: CacheChoice, budget: int | None, has_attention: bo
     """The `kv_cache` option, in any of its forms, as a function from block index to strategy."""
     chosen = _instantiate(choice, budget)
     if isinstance(chosen, KVCache):
-        if has_attention and "recurrent" not in chosen.layer_kinds:
+        if "recurrent" not in chosen.layer_kinds:
+            if not has_attention:
+                raise CacheError(
+                    f"{type(chosen).__name__} cannot serve this model, which has no attention. Its state has a fixed "
+                    "size already. Leave kv_cache and kv_budget unset."
+                )
             chosen = HybridKVCache(attention=chosen)
-        elif "recurrent" not in chosen.layer_kinds:
-            raise CacheError(
-                f"{type(chosen).__name__} cannot serve this model, which has no attention. Its state has a fixed size "
-                "already. Leave kv_cache and kv_budget unset."
-            )
         return lambda index: chosen
     if not callable(chosen):
         raise CacheError(f"kv_cache must be a name, a KVCache, or a function from block index to one, not {chosen!r}.")

@@ -164,7 +164,7 @@ class Network(nn.Module):
         width = self.config.n_embd
         x = step.call(self.transformer.wte, step.tokens, shape=(*step.tokens.shape, width))
         if self.config.scale_embeddings:
-            x = operators.activate(x, "identity", factor=width**0.5)
+            x = scaled(x, width**0.5)
         x = scaled(x, self.config.multiplier("embedding"))
         if self.transformer.wpe is not None:
             positions = step.call(self.transformer.wpe, step.positions, shape=(len(step.positions), width))

@@ -90,8 +90,7 @@ def _without_leading_zeros(index: str | int) -> str:
 
 
 def _write_gemma4(raw: ConfigJson) -> ConfigJson:
-    older_rope = ("rope_theta", "rope_scaling", "rope_local_base_freq")
-    file = {key: value for key, value in raw.items() if key not in older_rope}
+    file = without(raw, "rope_theta", "rope_scaling", "rope_local_base_freq")  # the older spelling
     file["vocab_size_per_layer_input"] = raw["vocab_size"]
     file["enable_moe_block"] = bool(raw["num_experts"])
     file["global_head_dim"] = raw["global_head_dim"] or raw["head_dim"]

@@ -57,8 +57,9 @@ def _write_nemotron_h(raw: ConfigJson) -> ConfigJson:
     for index, name in enumerate(raw["layer_types"]):
         has_experts = name == "mlp" and raw["n_routed_experts"] and index not in raw["derived_dense_layers"]
         pattern += "E" if has_experts else letters.get(name, "?")
-    unwanted = {"layer_types", *(() if "E" in pattern else _EXPERTS)}
-    written = {key: value for key, value in raw.items() if key not in unwanted}
+    written = without(raw, "layer_types")
+    if "E" not in pattern:
+        written = without(written, *_EXPERTS)
     return written | {"hybrid_override_pattern": pattern, "moe_latent_size": raw["moe_latent_size"] or None}
 
 
