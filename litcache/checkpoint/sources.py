@@ -14,6 +14,7 @@ from torch import Tensor
 from litcache.checkpoint.table import Shape
 from litcache.errors import LitCacheError, first_line
 from litcache.files import read_json_object
+from litcache.ops.formats import Format
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -28,7 +29,9 @@ class TensorSource(ABC):
 
     Attributes:
         shapes: Of every tensor.
-        dtypes: Of every tensor. For one that is not of plain floats, it has a description instead of a type.
+        dtypes: Of every tensor. For one that cannot be read as floats, it has a description instead of a type.
+        formats: Of each tensor that is quantised. Its shape counts weights, and its type is the one to decode it to.
+        column_orders: For a quantised tensor whose columns are not stored in their order, the index of each.
         metadata: The text that a safetensors file stores beside its tensors.
     """
 
@@ -36,11 +39,23 @@ class TensorSource(ABC):
         self.path = path
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, torch.dtype | str] = {}
+        self.formats: dict[str, Format] = {}
+        self.column_orders: dict[str, Tensor] = {}
         self.metadata: dict[str, str] = {}
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Reads part of a tensor, along its first dimension."""
+        """Reads part of a tensor, along its first dimension. For a quantised one, that is `decode`."""
+
+    def read_codes(self, name: str, start: int, stop: int) -> Tensor:
+        """Reads the same part of a quantised tensor, with each row as the bytes of its format."""
+        raise KeyError(name)
+
+    def decode(self, name: str, codes: Tensor) -> Tensor:
+        """Turns what `read_codes` gave into float32."""
+        stored = self.formats[name].decode(codes)[..., : self.shapes[name][-1]]
+        order = self.column_orders.get(name)
+        return stored if order is None else stored[..., order.argsort()]
 
     @abstractmethod
     def close(self) -> None:
