@@ -1,0 +1,225 @@
+"""Rounding floats to GGUF's types: a search for each group's scale, and then the nearest codes.
+
+A group is 16 or 32 adjacent weights of a row, whose values are `scale * code - minimum`. In the K types, the groups of
+a block of 256 have small integers for their scales and minimums, which multiply two float16 numbers of the block's.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from litcache.ops.formats import Format
+
+_K_BLOCK = 256
+_VALUES_IN_CACHE = 2**18  # the search goes over its values dozens of times
+_LARGEST_HALF = torch.finfo(torch.float16).max
+
+
+class Levels(NamedTuple):
+    """The codes that a type has, and how many weights share a scale."""
+
+    lowest: int
+    highest: int
+    group: int = 32
+
+    def nearest(self, values: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
+        """The nearest codes, as floats."""
+        shifted = values if minimums is None else values + minimums
+        return (shifted * _inverse(scales)).round_().clamp_(self.lowest, self.highest)
+
+
+LEVELS = {
+    "Q8_0": Levels(-127, 127),
+    "Q5_0": Levels(-16, 15),
+    "Q4_0": Levels(-8, 7),
+    "Q6_K": Levels(-32, 31, group=16),
+    "Q5_K": Levels(0, 31),
+    "Q4_K": Levels(0, 15),
+}
+
+
+class Grid(NamedTuple):
+    """The values that the weights of some rows can take, in the terms of `Format`. All are stored without loss."""
+
+    scale: Tensor  # [rows, blocks]; outside the K types, a block is a group
+    group_scales: Tensor | None = None  # [rows, groups]
+    minimum: Tensor | None = None
+    group_minimums: Tensor | None = None
+
+    def per_group(self) -> tuple[Tensor, Tensor]:
+        """The scale and the minimum of each group, as [rows, groups]."""
+        scales = self.scale if self.group_scales is None else _times(self.scale, self.group_scales)
+        if self.minimum is None or self.group_minimums is None:
+            return scales, torch.zeros_like(scales)
+        return scales, _times(self.minimum, self.group_minimums)
+
+    def encode(self, codes: Tensor, format: Format) -> Tensor:
+        terms = {name: term for name, term in self._asdict().items() if term is not None}
+        return format.encode(codes.to(torch.int8), **terms)
+
+
+def round_rows(rows: Tensor, format: Format) -> Tensor:
+    """From finite floats [..., columns of whole blocks] to uint8 [..., bytes of a row], for a format in `LEVELS`."""
+    levels = LEVELS[format.name]
+    encoded = []
+    for part in _cache_sized(rows.reshape(-1, rows.size(-1))):
+        grid = find_grid(part, format)
+        scales, minimums = grid.per_group()
+        groups = part.float().unflatten(1, (-1, levels.group))
+        codes = levels.nearest(groups, scales.unsqueeze(-1), minimums.unsqueeze(-1))
+        encoded.append(grid.encode(codes.flatten(1), format))
+    return torch.cat(encoded).view(*rows.shape[:-1], -1)
+
+
+def find_grid(rows: Tensor, format: Format, importance: Tensor | None = None) -> Grid:
+    """Searches for the scales that leave the least squared error. `importance` weights that of each column."""
+    levels = LEVELS[format.name]
+    grids = []
+    for part in _cache_sized(rows):
+        search = _Search(part.float(), levels, importance)
+        if format.name == "Q8_0":
+            grid = search.by_largest()
+        elif format.minimum:
+            grid = search.with_minimums()
+        elif format.group_scales:
+            grid = search.with_integer_scales()
+        else:
+            grid = search.with_float_scales()
+        grids.append([None if field is None else field.view(len(part), -1) for field in grid])
+    return Grid(*(None if fields[0] is None else torch.cat(fields) for fields in zip(*grids, strict=True)))
+
+
+class _Trial(NamedTuple):
+    """For each group, a choice of its scale and its minimum, and the error that it leaves."""
+
+    error: Tensor
+    scale: Tensor
+    minimum: Tensor
+
+
+class _Search:
+    """Finds the scales of many groups at once. Its values are [place in a group, groups], so that sums are fast."""
+
+    def __init__(self, rows: Tensor, levels: Levels, importance: Tensor | None) -> None:
+        self.levels = levels
+        self.values = self._by_group(rows)
+        if importance is None:  # large weights tend to meet large inputs
+            sizes = self.values.abs()
+            weights = sizes + sizes.mean(0)
+        else:
+            weights = self._by_group(importance.expand_as(rows))
+        self.weights = weights * _inverse(weights.sum(0))
+        self.least = self.values.amin(0)
+        self.most = self.values.amax(0)
+        self.extreme = torch.where(self.most > -self.least, self.most, self.least)
+
+    def _by_group(self, rows: Tensor) -> Tensor:
+        return rows.reshape(-1, self.levels.group).T.contiguous()
+
+    def by_largest(self) -> Grid:
+        """With 8 bits a search gains little."""
+        return Grid(_as_half(self.extreme.abs() / self.levels.highest))
+
+    def with_float_scales(self) -> Grid:
+        """The extreme value goes near the lowest code, whatever its sign, since that side has one code more."""
+        weighted = self.weights * self.values
+
+        def fitted(scale: Tensor) -> _Trial:
+            codes = self.levels.nearest(self.values, scale)
+            products = (weighted * codes).sum(0)
+            scale = products * _inverse(codes.square_().mul_(self.weights).sum(0))
+            return _Trial(-scale * products, scale, scale)  # the error, less what all trials have in common
+
+        shifts = (0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1, 1, 1.4)
+        return Grid(_as_half(_best(fitted(self.extreme / (self.levels.lowest + shift)) for shift in shifts).scale))
+
+    def with_integer_scales(self) -> Grid:
+        """Tries the multiples of the block's scale that are near each group's own."""
+        wanted = self.extreme / self.levels.lowest
+        block_scales = _as_half(self._largest_in_block(wanted.abs()) / 122)  # the largest group, too, can try more
+        units = self._spread(block_scales)
+        nearest = (wanted * _inverse(units)).round()
+
+        def tried(step: int) -> _Trial:
+            multiples = (nearest + step * wanted.sign()).clamp(-128, 127)
+            return _Trial(self._error(units * multiples), multiples, multiples)
+
+        return Grid(block_scales, _best(map(tried, range(-2, 8))).scale)
+
+    def with_minimums(self) -> Grid:
+        """Fits floats to each group, and then tries the integers on both sides of those."""
+        wanted = self._fit_scale_and_minimum()
+        block_scales = _as_half(self._largest_in_block(wanted.scale) / 63)
+        block_minimums = _as_half(self._largest_in_block(wanted.minimum) / 63)
+        scale_units = self._spread(block_scales)
+        minimum_units = self._spread(block_minimums)
+        scale_below = (wanted.scale * _inverse(scale_units)).floor()
+        minimum_below = (wanted.minimum * _inverse(minimum_units)).floor()
+
+        def tried(scale_step: int, minimum_step: int) -> _Trial:
+            scale = (scale_below + scale_step).clamp(0, 63)
+            minimum = (minimum_below + minimum_step).clamp(0, 63)
+            return _Trial(self._error(scale_units * scale, minimum_units * minimum), scale, minimum)
+
+        best = _best(tried(scale_step, minimum_step) for scale_step in (0, 1) for minimum_step in (0, 1))
+        return Grid(block_scales, best.scale, block_minimums, best.minimum)
+
+    def _fit_scale_and_minimum(self) -> _Trial:
+        """Each trial rounds on a grid that about spans the group, and fits a line from its codes to the values."""
+        least = self.least.clamp(max=0)  # a stored minimum can only lower the values
+        mean = (self.weights * self.values).sum(0)
+        weighted = self.weights * (self.values - mean)
+
+        def fitted(steps: float, margin: float) -> _Trial:
+            scale = (self.most - least) / steps
+            codes = self.levels.nearest(self.values, scale, margin * scale - least)
+            covariance = (weighted * codes).sum(0)
+            weighted_codes = self.weights * codes
+            mean_code = weighted_codes.sum(0)
+            variance = weighted_codes.mul_(codes).sum(0) - mean_code.square()
+            scale = torch.where(variance > 1e-3, covariance / variance, scale)
+            minimum = (scale * mean_code - mean).clamp(min=0)
+            bias = scale * mean_code - minimum - mean
+            return _Trial(scale * (scale * variance - 2 * covariance) + bias.square(), scale, minimum)
+
+        spans = [self.levels.highest + more for more in (0, -0.35, 0.35, -0.7, 0.7)]
+        return _best(fitted(steps, margin) for steps in spans for margin in (0, -0.3, 0.3))
+
+    def _error(self, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
+        errors = self.levels.nearest(self.values, scales, minimums).mul_(scales).sub_(self.values)
+        if minimums is not None:
+            errors -= minimums
+        return errors.square_().mul_(self.weights).sum(0)
+
+    def _largest_in_block(self, of_groups: Tensor) -> Tensor:
+        return of_groups.view(-1, _K_BLOCK // self.levels.group).amax(1)
+
+    def _spread(self, of_blocks: Tensor) -> Tensor:
+        return of_blocks.repeat_interleave(_K_BLOCK // self.levels.group)
+
+
+def _cache_sized(rows: Tensor) -> Sequence[Tensor]:
+    parts: Sequence[Tensor] = rows.split(max(1, _VALUES_IN_CACHE // rows.size(1)))
+    return parts
+
+
+def _best(trials: Iterable[_Trial]) -> _Trial:
+    """For each group, the first of the trials that have the least error."""
+    errors, scales, minimums = map(torch.stack, zip(*trials, strict=True))
+    error, chosen = errors.min(0, keepdim=True)
+    return _Trial(error[0], scales.gather(0, chosen)[0], minimums.gather(0, chosen)[0])
+
+
+def _times(of_blocks: Tensor, of_groups: Tensor) -> Tensor:
+    return (of_groups.unflatten(1, (of_blocks.size(1), -1)) * of_blocks.unsqueeze(-1)).flatten(1)
+
+
+def _inverse(values: Tensor) -> Tensor:
+    """1 / values, but 0 where that is not finite."""
+    return values.reciprocal().nan_to_num_(0, 0, 0)
+
+
+def _as_half(values: Tensor) -> Tensor:
+    return values.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().float()
