@@ -28,6 +28,7 @@ from litcache.generate.loop import DecodeLoop
 from litcache.generate.options import GenerationOptions
 from litcache.generate.prefix import PinnedPrefix
 from litcache.generate.request import Completion
+from litcache.generate.scoring import ScoringRequest, echoing
 from litcache.generate.speculation import Speculation
 from litcache.generate.stream import Stream
 from litcache.gpt import GPT
@@ -194,6 +195,11 @@ class Session:
     def job(self, prompt: Any, options: GenerationOptions, max_seq_length: int | None = None) -> Job:
         """The checked requests for a prompt or a batch. Given the `max_seq_length`, it does not wait for the lock."""
         return Job(prompt, options, self.assets_of, self.config.vocab_size, max_seq_length or self.max_seq_length())
+
+    def echo_requests(self, job: Job, wants_reply: bool) -> list[ScoringRequest]:
+        """The job's requests, made to score their prompts if it asks for `logprobs`. It does not wait for the lock."""
+        long_rope_after = self._loaded.model.long_rope_after
+        return [echoing(request, wants_reply=wants_reply, long_rope_after=long_rope_after) for request in job]
 
     def completions(self, job: Job) -> Iterator[Completion]:
         return self.loop.completions(job)

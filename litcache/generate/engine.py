@@ -13,6 +13,7 @@ from litcache.generate.prefix_keeper import PrefixKeeper
 from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
+from litcache.generate.scoring import score_prompts
 from litcache.generate.speculation import Speculation
 from litcache.model.step import Output
 from litcache.runtime.executor import Executor
@@ -58,6 +59,7 @@ class Engine:
             plan = self._speculation.with_drafts(self.executor, plan, requests)
 
         outputs = self.executor.run(plan, borrow_logits=True)
+        outputs = score_prompts(requests, outputs)
         new_tokens = self._sample(plan, requests, outputs)
 
         if self._speculation:

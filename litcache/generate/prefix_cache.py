@@ -162,7 +162,7 @@ class PrefixCache:
     def assign(self, request: ScheduledRequest, view: PoolView, capacity: int) -> None:
         """Gives the request a sequence that holds as much of it as any can. There must be room."""
         self._make_room(view, capacity)
-        match = self.match(request.tokens, view, adapter=request.adapter)
+        match = self.match(request.tokens_to_match, view, adapter=request.adapter)
         source = match.source
         if request.cached_tokens is None:
             request.cached_tokens = match.reusable
@@ -317,7 +317,7 @@ class PrefixCache:
     def _explain(self, request: ScheduledRequest, match: Match) -> Miss:
         if not self.reuse:
             return Miss("reuse_off")
-        tokens: Sequence[int] = request.tokens[:-1]
+        tokens: Sequence[int] = request.tokens_to_match[:-1]
         others = [tree for lineage, tree in self._trees.items() if lineage.adapter != request.adapter]
         return explain(
             match.reusable,
@@ -332,7 +332,7 @@ class PrefixCache:
         """Where a later prompt is likely to part from this one."""
         if not self.reuse or request.max_length <= self._checkpoints_beyond:
             return set()
-        end = request.prompt_length
+        end = min(request.prompt_length, request.logits_from + 1)
         near_the_end = [end - 1, *(end - 2**power for power in range(4, end.bit_length()))]
         message_ends = [*request.boundaries[:1], *request.boundaries[-_RECENT_BOUNDARIES:]]
         return {*near_the_end, *message_ends, min(max(diverged_at, request.disk_branch_point), end - 1)}

@@ -60,7 +60,7 @@ class PrefixKeeper:
         for request in requests:
             if not request.has_searched_disk:
                 request.has_searched_disk = True
-                if (found := self._restore_from_disk(request.tokens, request.adapter)) is not None:
+                if (found := self._restore_from_disk(request.tokens_to_match, request.adapter)) is not None:
                     request.disk_branch_point = found.branch_point
 
     def before_running(self, plan: Plan) -> None:

@@ -36,5 +36,15 @@ class ScheduledRequest:
         return len(self.tokens) > self.prompt_length
 
     @property
+    def logits_from(self) -> int:
+        """The first position whose logits it still needs. Only the tokens before it can come from a cache."""
+        return len(self.tokens) - 1
+
+    @property
+    def tokens_to_match(self) -> list[int]:
+        """What is looked up in the prefix cache, which never gives the last token of that."""
+        return self.tokens[: self.logits_from + 1]
+
+    @property
     def done(self) -> bool:
         return self.abandoned or len(self.tokens) >= self.max_length

@@ -50,7 +50,7 @@ class Scheduler(Generic[AnyRequest]):
             stop = pasts[request] + counts[request]
             if counts[request] == 0:
                 continue
-            logit_count = 1 if stop == len(request.tokens) else 0
+            logit_count = max(0, stop - request.logits_from)
             appends[key] = Append(request.tokens[pasts[request] : stop], logit_count, adapter=request.adapter)
             if stop in request.checkpoint_at:
                 checkpoints.append(key)
@@ -88,7 +88,7 @@ class Scheduler(Generic[AnyRequest]):
                 continue
             history = view[request.key]
             common = common_length(history.tokens, request.tokens) if history.adapter == request.adapter else 0
-            usable = history.reachable(min(common, len(request.tokens) - 1))
+            usable = history.reachable(min(common, request.logits_from))
             if usable < len(history.tokens):
                 view.reuse(request.key, request.key, usable)
 
@@ -105,13 +105,12 @@ class Scheduler(Generic[AnyRequest]):
         """If an older request is about to compute the start of this one, has it stop there, to be forked."""
         if not self.prefix_cache.reuse:
             return False
-        reusable = self.prefix_cache.match(request.tokens, view, adapter=request.adapter).reusable
-        all_but_last = len(request.tokens) - 1
-        enough = max(reusable + 1, min(reusable + _WORTH_SHARING, all_but_last))
+        reusable = self.prefix_cache.match(request.tokens_to_match, view, adapter=request.adapter).reusable
+        enough = max(reusable + 1, min(reusable + _WORTH_SHARING, request.logits_from))
         for leader in self.requests[: self.requests.index(request)]:
             if not leader.has_reader or leader.key is None or leader.adapter != request.adapter:
                 continue
-            shared = min(common_length(leader.tokens, request.tokens), all_but_last, leader.prompt_length - 1)
+            shared = min(common_length(leader.tokens, request.tokens), request.logits_from, leader.prompt_length - 1)
             if shared >= enough and len(view[leader.key].tokens) < shared:
                 leader.checkpoint_at.add(shared)
                 return True

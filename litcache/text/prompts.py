@@ -46,17 +46,21 @@ def encode_prompt(
     raw: bool,
     template_kwargs: Mapping[str, Any] | None,
     max_seq_length: int | None = None,
+    reply: str = "",
 ) -> Encoded:
-    """Renders and tokenises a prompt. One far longer than `max_seq_length` is refused before all of it is read."""
+    """Renders and tokenises a prompt. One far longer than `max_seq_length` is refused before all of it is read.
+
+    A `reply` is text that follows it, which is tokenised together with it.
+    """
     if prompt == "":
         raise LitCacheError("The prompt is empty. Give some text.")
     needs_template = sys_prompt is not None or bool(template_kwargs)
     _check_options(tokenizer, isinstance(prompt, str), raw, needs_template)
     try:
         if isinstance(prompt, str) and (raw or not tokenizer.chat_template):
-            return _encode_text(tokenizer, prompt, max_seq_length)
+            return _encode_text(tokenizer, prompt, max_seq_length, reply)
         conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return _encode_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, max_seq_length)
+        return _encode_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, max_seq_length, reply)
     except TooManyTokensError as error:
         raise PromptTooLongError(
             f"The prompt has about {error.estimate} tokens, which leaves no room for a reply in a context of "
@@ -92,9 +96,9 @@ def _check_options(tokenizer: Tokenizer, is_text: bool, raw: bool, needs_templat
         raise LitCacheError(f"sys_prompt and template_kwargs cannot be used, because {cause}. Put it in the prompt.")
 
 
-def _encode_text(tokenizer: Tokenizer, text: str, limit: int | None) -> Encoded:
+def _encode_text(tokenizer: Tokenizer, text: str, limit: int | None, reply: str) -> Encoded:
     marks = [len(text.document)] if isinstance(text, Question) else []
-    ids, boundaries = tokenizer.encode_marked(text, True, marks, limit)
+    ids, boundaries = tokenizer.encode_marked(text + reply, True, marks, limit)
     return Encoded(ids, boundaries, continued=True)
 
 
@@ -104,6 +108,7 @@ def _encode_conversation(
     sys_prompt: str | None,
     extras: Mapping[str, Any],
     limit: int | None,
+    reply: str,
 ) -> Encoded:
     messages = escaped_messages(conversation, tokenizer)
     if sys_prompt is not None:
@@ -114,7 +119,7 @@ def _encode_conversation(
         messages = escaped_messages([system], tokenizer) + messages
     text = render_messages(tokenizer, messages, extras)
     marks = _message_ends(tokenizer, text, conversation, messages)
-    return Encoded(*tokenizer.encode_escaped(text, marks, limit))
+    return Encoded(*tokenizer.encode_escaped(text + tokenizer.escape(reply), marks, limit))
 
 
 def _message_ends(
