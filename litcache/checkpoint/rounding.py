@@ -55,9 +55,11 @@ class Grid(NamedTuple):
             return scales, torch.zeros_like(scales)
         return scales, _times(self.minimum, self.group_minimums)
 
+    def terms(self) -> dict[str, Tensor]:
+        return {name: term for name, term in self._asdict().items() if term is not None}
+
     def encode(self, codes: Tensor, format: Format) -> Tensor:
-        terms = {name: term for name, term in self._asdict().items() if term is not None}
-        return format.encode(codes.to(torch.int8), **terms)
+        return format.encode(codes.to(torch.int8), **self.terms())
 
 
 def round_rows(rows: Tensor, format: Format) -> Tensor:
@@ -76,7 +78,7 @@ def round_rows(rows: Tensor, format: Format) -> Tensor:
 def find_grid(rows: Tensor, format: Format, importance: Tensor | None = None) -> Grid:
     """Searches for the scales that leave the least squared error. `importance` weights that of each column."""
     levels = LEVELS[format.name]
-    grids = []
+    parts = []
     for part in _cache_sized(rows):
         search = _Search(part.float(), levels, importance)
         if format.name == "Q8_0":
@@ -87,8 +89,8 @@ def find_grid(rows: Tensor, format: Format, importance: Tensor | None = None) ->
             grid = search.with_integer_scales()
         else:
             grid = search.with_float_scales()
-        grids.append([None if field is None else field.view(len(part), -1) for field in grid])
-    return Grid(*(None if fields[0] is None else torch.cat(fields) for fields in zip(*grids, strict=True)))
+        parts.append({name: term.view(len(part), -1) for name, term in grid.terms().items()})
+    return Grid(**{name: torch.cat([terms[name] for terms in parts]) for name in parts[0]})
 
 
 class _Trial(NamedTuple):
@@ -213,7 +215,7 @@ def _best(trials: Iterable[_Trial]) -> _Trial:
 
 
 def _times(of_blocks: Tensor, of_groups: Tensor) -> Tensor:
-    return (of_groups.unflatten(1, (of_blocks.size(1), -1)) * of_blocks.unsqueeze(-1)).flatten(1)
+    return (of_groups.view(*of_blocks.shape, -1) * of_blocks.unsqueeze(-1)).flatten(1)
 
 
 def _inverse(values: Tensor) -> Tensor:
