@@ -1,0 +1,275 @@
+"""How each method spreads a weight over several tensors, and how those become rows of one of our formats."""
+
+import warnings
+from abc import ABC, abstractmethod
+from typing import NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litcache.checkpoint.quantized.scheme import Block, Scheme
+from litcache.checkpoint.sources import TensorSource
+from litcache.checkpoint.table import Shape
+from litcache.errors import LitCacheError
+from litcache.ops.formats import FLOAT_FORMATS, FORMATS, Format
+
+_FLOATS = tuple(FLOAT_FORMATS)
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of each of its eight outputs
+
+
+class StoredCodes(ABC):
+    """One quantised weight in the files. A subclass checks its tensors when it is made.
+
+    Attributes:
+        name: What the weight is called in a checkpoint of floats.
+        parts: The names of the tensors that hold it.
+        order: If its columns are grouped in another order than theirs, the index of each.
+    """
+
+    shape: Shape
+    format: Format
+    order: Tensor | None = None
+
+    def __init__(self, files: TensorSource, scheme: Scheme, name: str) -> None:
+        self.name = name
+        self.parts: list[str] = []
+        self._files = files
+        self._scheme = scheme
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Tensor:
+        """Part of it along the first dimension, with each row as the bytes of its format."""
+
+    def _claim(self, name: str, types: tuple[torch.dtype | str, ...], *shape: int | None) -> Shape:
+        """Makes a tensor one of `parts`, and returns its shape. In `shape`, None is any size."""
+        if name not in self._files.shapes:
+            self._refuse(f"{name} is missing")
+        found = self._files.shapes[name]
+        if self._files.dtypes[name] not in types:
+            self._refuse(f"{name} is of type {self._files.dtypes[name]}")
+        fits = len(found) == len(shape) and all(want in (None, size) for want, size in zip(shape, found, strict=True))
+        if 0 in found or (shape and not fits):
+            self._refuse(f"{name} has the shape {list(found)}")
+        self.parts.append(name)
+        return found
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise LitCacheError(
+            f"{self.name} in {self._files.path} cannot be read as {self._scheme.method}: {cause}. "
+            "Download the model again, or use float weights or a GGUF file."
+        )
+
+    def _whole(self, name: str) -> Tensor:
+        return self._files.read(name, 0, (self._files.shapes[name] or (1,))[0])
+
+    def _find_block(self, grid: Shape) -> Block:
+        """The rows and columns that share a scale. Shapes alone cannot tell, since the last block may be cut short."""
+        rows, columns = self.shape[-2:]
+        if grid in ((1, 1), (rows, 1)):
+            return rows // grid[0], columns
+        fitting = [block for block in self._scheme.blocks if grid == (-(-rows // block[0]), -(-columns // block[1]))]
+        if len(fitting) != 1:
+            self._refuse(f"the config does not say how {list(grid)} scales cover {[rows, columns]} weights")
+        return fitting[0]
+
+    def _claim_scales(self, name: str) -> Block:
+        """For scales that lie as the weight does. One for the whole weight or for each row may lack dimensions."""
+        found = self._claim(name, _FLOATS)
+        padded = found + (1,) * (len(self.shape) - len(found))
+        if len(padded) != len(self.shape) or padded[:-2] != self.shape[:-2]:
+            self._refuse(f"{name} has the shape {list(found)}")
+        return self._find_block(padded[-2:])
+
+    def _for_rows(self, values: Tensor, block: Block, start: int, stop: int) -> Tensor:
+        """From one value for each of the file's blocks to [..., rows, blocks of the file], for part of the weight."""
+        rows = torch.arange(self.shape[-2]) // block[0]
+        values = values.reshape(*self.shape[:-2], int(rows[-1]) + 1, -1)
+        return values[rows[start:stop]] if len(self.shape) == 2 else values[start:stop][..., rows, :]
+
+    def _encode(self, codes: Tensor, group: int, **terms: Tensor) -> Tensor:
+        """Each of `terms` has a value for every `group` columns, which is repeated for each of our blocks in them."""
+        if self.order is not None:
+            codes = codes[..., self.order]
+        blocks = self.format.blocks(self.shape[-1])
+        padded = F.pad(codes, (0, blocks * self.format.columns - self.shape[-1]))
+        groups = torch.arange(blocks) * self.format.columns // group
+        return self.format.encode(padded, **{name: term[..., groups] for name, term in terms.items()})
+
+
+class Fp8(StoredCodes):
+    """E4M3 floats, of a matrix or a stack of them. `weight_scale_inv`, despite its name, multiplies them too."""
+
+    format = FORMATS["FP8"]
+
+    def __init__(self, files: TensorSource, scheme: Scheme, name: str, scales: str) -> None:
+        super().__init__(files, scheme, name)
+        self.shape = self._claim(name, ("F8_E4M3",))
+        if len(self.shape) < 2:
+            self._refuse("it is no matrix")
+        self._scales = scales
+        self._block = self._claim_scales(scales)
+        if self._block[1] % self.format.columns and self._block[1] != self.shape[-1]:
+            self._refuse(f"its groups have {self._block[1]} columns, which is no multiple of {self.format.columns}")
+
+    def read(self, start: int, stop: int) -> Tensor:
+        scales = self._for_rows(self._whole(self._scales), self._block, start, stop)
+        return self._encode(self._files.read(self.name, start, stop), self._block[1], scale=scales)
+
+
+class Mxfp4(StoredCodes):
+    """Two E2M1 floats in a byte, the first in its low half, and a power of two for each 32."""
+
+    format = FORMATS["MXFP4"]
+
+    def __init__(self, files: TensorSource, scheme: Scheme, name: str, codes: str, scales: str) -> None:
+        super().__init__(files, scheme, name)
+        grid = self._claim(scales, ("U8",))
+        if len(grid) < 2 or self._claim(codes, ("U8",)) not in ((*grid, 16), (*grid[:-1], 16 * grid[-1])):
+            self._refuse(f"{scales} has not one scale for each 32 weights")
+        self.shape = (*grid[:-1], 32 * grid[-1])
+
+    def read(self, start: int, stop: int) -> Tensor:
+        scales, codes = (self._files.read(name, start, stop) for name in self.parts)
+        indices = _unpack(codes.view(*scales.shape[:-1], -1), bits=4)
+        return self.format.encode(indices, scale=scales.view(torch.float8_e8m0fnu))
+
+
+class _Integers(StoredCodes):
+    """scale * (code - zero point), with codes of 4 or 8 bits."""
+
+    def _choose_format(self, bits: float, group: int, scales: str) -> None:
+        """A group that is larger than our blocks repeats its scale in each."""
+        if bits not in (4, 8):
+            self._refuse(f"it has codes of {bits:g} bits, not 4 or 8")
+        self._bits = int(bits)
+        self._group = group
+        scale_type = self._files.dtypes[scales] if bits == 4 else torch.float32
+        assert isinstance(scale_type, torch.dtype)
+        self.format = FORMATS[f"INT{self._bits}_G{32 if group % 128 else 128}_{FLOAT_FORMATS[scale_type].name}"]
+
+    def _claim_order(self, name: str) -> None:
+        """With act-order, a tensor gives the group of each column. Sorted by it, each group's columns are adjacent."""
+        if name not in self._files.shapes:
+            return
+        self._claim(name, ("I32", "I64"), self.shape[-1])
+        groups = self._whole(name).long()
+        in_order = torch.arange(len(groups)) // self._group
+        if torch.equal(groups, in_order) or (groups == -1).all():  # compressed-tensors leaves -1 in one that is unused
+            return
+        ascending, self.order = groups.sort(stable=True)
+        if not torch.equal(ascending, in_order):
+            self._refuse(f"{name} does not put {self._group} columns in each group")
+
+    def _encode_unsigned(self, codes: Tensor, scales: Tensor, zero_points: Tensor) -> Tensor:
+        """Codes and zero points count from 0. At 8 bits ours are signed, which lowers both alike."""
+        if self._bits == 8:
+            codes = (codes - 128).view(torch.int8)
+            zero_points = (zero_points - 128).view(torch.int8)
+        return self._encode(codes, self._group, scale=scales, zero_point=zero_points)
+
+
+class Gptq(_Integers):
+    """Transposed: a word of `qweight` has several inputs of one output, and a word of `qzeros` several outputs."""
+
+    def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
+        super().__init__(files, scheme, module + "weight")
+        groups, rows = self._claim(module + "scales", _FLOATS, None, None)
+        words, _ = self._claim(module + "qweight", ("I32",), None, rows)
+        bits = 32 * self._claim(module + "qzeros", ("I32",), groups, None)[1] / rows
+        self.shape = (rows, int(32 * words / bits))
+        self._choose_format(bits, self._find_block((rows, groups))[1], module + "scales")
+        self._claim_order(module + "g_idx")
+
+    def read(self, start: int, stop: int) -> Tensor:
+        scales, codes, stored_zeros = map(self._whole, self.parts[:3])
+        zero_points = _unpack(stored_zeros, self._bits).T[start:stop] + self._scheme.zero_offset
+        zero_points &= 2**self._bits - 1
+        if self._scheme.zero_offset and not zero_points.all():
+            warnings.warn(
+                "Some zero points are 0, which GPTQ's first format cannot store, and libraries read in different ways. "
+                "They are taken to have wrapped around, as in GPTQModel. A gptq_v2 file has no such doubt.",
+                stacklevel=1,
+            )
+        return self._encode_unsigned(_unpack(codes.T[start:stop], self._bits), scales.T[start:stop], zero_points)
+
+
+class Awq(_Integers):
+    """Transposed: a word of `qweight` or of `qzeros` has eight outputs, the even ones first."""
+
+    def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
+        super().__init__(files, scheme, module + "weight")
+        groups, rows = self._claim(module + "scales", _FLOATS, None, None)
+        columns, words = self._claim(module + "qweight", ("I32",), None, None)
+        self._claim(module + "qzeros", ("I32",), groups, words)
+        if 8 * words != rows:
+            self._refuse(f"{module}qweight has not eight outputs in a word")
+        self.shape = (rows, columns)
+        self._choose_format(4, self._find_block((rows, groups))[1], module + "scales")
+
+    def read(self, start: int, stop: int) -> Tensor:
+        def rows_of(words: Tensor) -> Tensor:
+            unpacked = _unpack(words[:, start // 8 : -(-stop // 8)], bits=4)
+            outputs = unpacked.view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
+            return outputs.T[start % 8 :][: stop - start]
+
+        scales, codes, zero_points = map(self._whole, self.parts)
+        return self._encode_unsigned(rows_of(codes), scales.T[start:stop], rows_of(zero_points))
+
+
+class CompressedIntegers(_Integers):
+    """compressed-tensors' integers: one in each signed byte of `weight`, or unsigned in the words of `weight_packed`.
+
+    Beside packed codes, zero points for each row are packed too, with several rows in a word.
+    """
+
+    def __init__(self, files: TensorSource, scheme: Scheme, name: str) -> None:
+        super().__init__(files, scheme, name)
+        self._is_packed = name + "_packed" in files.shapes
+        if self._is_packed:
+            rows, words = self._claim(name + "_packed", ("I32",), None, None)
+            self._claim(name + "_shape", ("I32", "I64"), 2)
+            self.shape = tuple(self._whole(name + "_shape").tolist())
+            widths = [bits for bits in (4, 8) if -(-self.shape[1] * bits // 32) == words]
+            if self.shape[0] != rows or len(widths) != 1:
+                self._refuse(f"{name}_packed does not hold {list(self.shape)} codes of 4 or 8 bits")
+            bits = widths[0]
+        else:
+            self.shape = self._claim(name, ("I8",), None, None)
+            bits = 8
+        self._block = self._claim_scales(name + "_scale")
+        self._choose_format(bits, self._block[1], name + "_scale")
+        self._claim_order(name + "_g_idx")
+
+        zero_points = name + "_zero_point"
+        grid = files.shapes[name + "_scale"]
+        if files.dtypes.get(zero_points) == "I32" and self._block[0] == 1:
+            self._claim(zero_points, ("I32",), -(-self.shape[0] * bits // 32), grid[-1] if len(grid) == 2 else 1)
+        elif zero_points in files.shapes and self._claim(zero_points, ("I8",)) != grid:
+            self._refuse(f"{zero_points} has not the shape of the scales")
+
+    def read(self, start: int, stop: int) -> Tensor:
+        stored = self._files.read(self.parts[0], start, stop)
+        codes = _unpack(stored, self._bits)[:, : self.shape[1]] if self._is_packed else self._unsigned(stored)
+        scales = self._whole(self.name + "_scale")
+        zero_points = self._zero_points(scales.shape)
+        return self._encode_unsigned(
+            codes, *(self._for_rows(x, self._block, start, stop) for x in (scales, zero_points))
+        )
+
+    def _zero_points(self, grid: Shape) -> Tensor:
+        name = self.name + "_zero_point"
+        stored = self._whole(name) if name in self.parts else torch.zeros(grid, dtype=torch.int8)
+        if stored.dtype == torch.int8:
+            return self._unsigned(stored)
+        return _unpack(stored.T, self._bits).T[: self.shape[0]]
+
+    def _unsigned(self, signed: Tensor) -> Tensor:
+        shifted: Tensor = signed.view(torch.uint8) + 2 ** (self._bits - 1)
+        return shifted
+
+
+def _unpack(words: Tensor, bits: int) -> Tensor:
+    """The unsigned numbers in words or bytes, along the last dimension, and from the low bits up."""
+    stored = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    return stored if bits == 8 else torch.stack([stored & 15, stored >> 4], dim=-1).flatten(-2)

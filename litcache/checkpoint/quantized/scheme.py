@@ -1,0 +1,149 @@
+"""What a config.json says of how its weights are quantised. Whatever cannot be run is refused here, before a download.
+
+The tensors' names and shapes tell most of it, so little is kept.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from litcache.errors import LitCacheError, is_integer
+
+Settings = Mapping[str, Any]
+Block = tuple[int, int]  # the rows and the columns that share a scale
+
+_KEYS = ("quantization_config", "compression_config", "quantization")
+_COMPRESSED_FORMATS = (
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "mxfp4-pack-quantized",
+    "mixed-precision",
+)
+
+
+class Scheme(NamedTuple):
+    """How a checkpoint is quantised.
+
+    Attributes:
+        blocks: Those that it declares. A weight may instead have one scale for each row, or one in all.
+        zero_offset: How much lower than their values GPTQ's zero points are stored.
+    """
+
+    method: str
+    blocks: frozenset[Block] = frozenset()
+    zero_offset: int = 0
+
+
+class _Unsupported(Exception):
+    """Names a setting that cannot be run."""
+
+
+def read_scheme(raw: Settings) -> Scheme:
+    """Reads a whole config.json. One that says nothing may still have FP8 weights, as NVIDIA's files do."""
+    for level in (raw, raw.get("text_config") or {}):
+        for key in _KEYS:
+            if settings := level.get(key):
+                return _read(key, settings)
+    return Scheme("fp8")
+
+
+def _read(key: str, settings: object) -> Scheme:
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if not isinstance(settings, dict) or not isinstance(method, str) or method not in _READERS:
+        what = f"{key} ({str(method)[:40]})" if method else key
+        raise LitCacheError(
+            f"it has a {what} that is not supported. Use float weights, a GGUF file, or one of: {', '.join(_READERS)}."
+        )
+    try:
+        return _READERS[method](settings)
+    except _Unsupported as setting:
+        raise LitCacheError(
+            f"its {key} ({method}) has {setting}, which is not supported. Use float weights or a GGUF file."
+        ) from None
+
+
+def _require(settings: Settings, key: str, *allowed: object) -> Any:
+    """The setting, in lower case if it is text. The first of `allowed` is its default."""
+    value = settings.get(key)
+    value = value.lower() if isinstance(value, str) else value
+    if value is None:
+        return allowed[0]
+    if value not in allowed:
+        raise _Unsupported(f"{key}={str(value)[:40]}")
+    return value
+
+
+def _blocks(settings: Settings, key: str, multiple: int) -> frozenset[Block]:
+    """Reads a group's size or a block's shape. Our formats need a scale to span a multiple of so many columns."""
+    value = settings.get(key)
+    if value in (None, -1):
+        return frozenset()
+    block = tuple(value) if isinstance(value, list) else (1, value)
+    if len(block) != 2 or not all(is_integer(size) and 0 < size < 2**31 for size in block) or block[1] % multiple:
+        raise _Unsupported(f"{key}={str(value)[:40]}")
+    return frozenset([block])
+
+
+def _fp8(settings: Settings) -> Scheme:
+    _require(settings, "fmt", "e4m3")
+    return Scheme("fp8", _blocks(settings, "weight_block_size", 128))
+
+
+def _model_optimizer(settings: Settings) -> Scheme:
+    _require(settings, "quant_algo", "fp8", "fp8_per_channel_per_token")
+    return Scheme("fp8")
+
+
+def _awq(settings: Settings) -> Scheme:
+    _require(settings, "bits", 4)
+    _require(settings, "zero_point", True)
+    for key in ("version", "format"):
+        _require(settings, key, "gemm")
+    if settings.get("backend") == "llm-awq":  # it packs in another way under the same names
+        raise _Unsupported("backend=llm-awq")
+    return Scheme("awq", _blocks({"group_size": 128, **settings}, "group_size", 32))
+
+
+def _gptq(settings: Settings) -> Scheme:
+    _require(settings, "pack_dtype", "int32")
+    _require(settings, "is_marlin_format", False)
+    _require(settings, "rotation", None)
+    versions = [_require(settings, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")]
+    blocks: frozenset[Block] = frozenset()
+    overrides = (settings.get("dynamic") or {}).values()  # for the modules that match a pattern
+    for part in ({"group_size": 128, **settings}, *filter(None, overrides)):
+        _require(part, "bits", 4, 8)
+        blocks |= _blocks(part, "group_size", 32)
+    return Scheme("gptq", blocks, zero_offset=0 if "gptq_v2" in versions else 1)
+
+
+def _compressed_tensors(settings: Settings) -> Scheme:
+    _require(settings, "format", *_COMPRESSED_FORMATS)
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise _Unsupported("a sparsity_config that compresses the weights")
+    for transform in (settings.get("transform_config") or {}).get("config_groups", {}).values():
+        for application in transform.get("apply", ()):
+            _require(application, "location", "weight_input", "weight_output")  # others rotate activations as it runs
+    blocks: frozenset[Block] = frozenset()
+    for group in (settings.get("config_groups") or {}).values():
+        _require(group, "format", *_COMPRESSED_FORMATS)
+        weights = group.get("weights") or {}
+        bits = _require(weights, "num_bits", 8, 4)
+        is_fp8 = _require(weights, "type", "int", "float") == "float" and bits == 8
+        _require(weights, "strategy", "tensor", "channel", "group", "block")
+        for key in ("group_size", "block_structure"):
+            blocks |= _blocks(weights, key, 128 if is_fp8 else 32)
+    return Scheme("compressed-tensors", blocks)
+
+
+_READERS: dict[str, Callable[[Settings], Scheme]] = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fp8,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _model_optimizer,
+    "mxfp4": lambda settings: Scheme("mxfp4"),
+}
