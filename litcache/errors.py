@@ -16,6 +16,10 @@ class CacheError(LitCacheError):
     """A cache operation was refused, and nothing changed."""
 
 
+class DeviceMemoryError(CacheError):
+    """A request does not fit in the device's memory. Other requests go on."""
+
+
 class PromptTooLongError(LitCacheError):
     """A prompt leaves no room in the context for a reply."""
 
