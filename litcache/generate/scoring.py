@@ -20,7 +20,8 @@ class ScoredCompletion(Completion):
     """What a `ScoringRequest` becomes: its reply, which may be empty, and what it has scored."""
 
     scored: list[TokenLogprob]
-    is_greedy: bool
+    was_likeliest: list[bool]
+    rival_count: int
 
 
 @dataclass(eq=False, kw_only=True)
@@ -29,19 +30,21 @@ class ScoringRequest(Request):
 
     Attributes:
         targets: The tokens to score. The logits at `first_position` predict the first, and so on.
+        rivals: More tokens to score in the place of the last target, for a request that wants no reply.
         wants_reply: If not, it is finished once its prompt has been read.
         long_rope_after: The model's. A step ends there, so that no score depends on how the prompt was cut.
-        scored: One for each target so far, with `alternatives` of the likeliest tokens.
-        is_greedy: Whether each of those was the likeliest token.
+        scored: One for each target so far, and at the end for each rival, with `alternatives` of the likeliest tokens.
+        was_likeliest: For each of those.
     """
 
     targets: Sequence[int]
     first_position: int
+    rivals: Sequence[int] = ()
     wants_reply: bool
     long_rope_after: int | None
 
     scored: list[TokenLogprob] = field(default_factory=list)
-    is_greedy: bool = True
+    was_likeliest: list[bool] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,17 +61,21 @@ class ScoringRequest(Request):
         """Takes the rows from `logits_from` on. Returns those that are left to sample from, if any are."""
         has_read_prompt = self.logits_from + len(logits) >= self.prompt_length
         targets = self.targets[len(self.scored) : len(self.scored) + len(logits)]
-        for start in range(0, len(targets), _ROWS_AT_ONCE):
-            some = targets[start : start + _ROWS_AT_ONCE]
-            self._score_rows(logits[start : start + len(some)], some)
+        self._score_rows(logits, targets)
         if not has_read_prompt:
             return None
         if self.wants_reply:
             return logits[len(targets) :]
+        self._score_rows(logits[-1].expand(len(self.rivals), -1), self.rivals)
         self.finish_reason = "length"
         return None
 
     def _score_rows(self, logits: Tensor, targets: Sequence[int]) -> None:
+        for start in range(0, len(targets), _ROWS_AT_ONCE):
+            some = targets[start : start + _ROWS_AT_ONCE]
+            self._score_few_rows(logits[start : start + len(some)], some)
+
+    def _score_few_rows(self, logits: Tensor, targets: Sequence[int]) -> None:
         logprobs = logits.float().log_softmax(-1)
         peaks = logprobs.amax(-1)
         if not peaks.isfinite().all():
@@ -77,7 +84,7 @@ class ScoringRequest(Request):
                 "overflowed float16: try kv_dtype='bfloat16', or else precision='32-true'."
             )
         of_targets = logprobs.gather(-1, torch.tensor(targets, device=logits.device)[:, None])[:, 0]
-        self.is_greedy = self.is_greedy and torch.equal(of_targets, peaks)
+        self.was_likeliest += (of_targets == peaks).tolist()
         top = logprobs.topk(min(self.alternatives or 0, logprobs.size(-1)))
         rows = zip(targets, of_targets.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
         for target, logprob, top_ids, top_logprobs in rows:
@@ -86,7 +93,9 @@ class ScoringRequest(Request):
     def completion(self) -> ScoredCompletion:
         reply = super().completion()
         own = {each.name: getattr(reply, each.name) for each in fields(reply) if each.init}
-        return ScoredCompletion(**own, scored=self.scored, is_greedy=self.is_greedy)
+        return ScoredCompletion(
+            **own, scored=self.scored, was_likeliest=self.was_likeliest, rival_count=len(self.rivals)
+        )
 
 
 def echoing(request: Request, *, wants_reply: bool, long_rope_after: int | None) -> ScoringRequest:

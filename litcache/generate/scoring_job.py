@@ -1,7 +1,8 @@
 """From the texts of one `LLM.score` call to requests, and from their results to scores."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -49,16 +50,21 @@ class Score:
         return float(torch.tensor(-self.logprob / len(self.token_logprobs), dtype=torch.float64).exp())
 
 
-def score_of(completion: Completion) -> Score:
-    """The result of one of a `ScoringJob`'s requests."""
-    assert isinstance(completion, ScoredCompletion)
-    return Score(
-        token_ids=[token.token_id for token in completion.scored],
-        token_logprobs=[token.logprob for token in completion.scored],
-        is_greedy=completion.is_greedy,
-        cached_tokens=completion.cached_tokens,
-        compressed_tokens=completion.compressed_tokens,
-    )
+def scores_of(completions: Iterable[Completion]) -> Iterator[Score]:
+    """A score for each of a `ScoringJob`'s pairs, given what its requests have become."""
+    for completion in completions:
+        assert isinstance(completion, ScoredCompletion)
+        last = len(completion.scored) - completion.rival_count - 1
+        for ending in range(last, len(completion.scored)):
+            places = [*range(last), ending]
+            is_rival = ending > last
+            yield Score(
+                token_ids=[completion.scored[place].token_id for place in places],
+                token_logprobs=[completion.scored[place].logprob for place in places],
+                is_greedy=all(completion.was_likeliest[place] for place in places),
+                cached_tokens=completion.prompt_tokens - last if is_rival else completion.cached_tokens,
+                compressed_tokens=completion.compressed_tokens,
+            )
 
 
 class _Pair(NamedTuple):
@@ -71,8 +77,9 @@ class _Pair(NamedTuple):
 
 
 class ScoringJob:
-    """The prompts and continuations of one call, all checked. Iterating makes a request for each pair.
+    """The prompts and continuations of one call, all checked. Iterating makes the requests.
 
+    Neighbours that differ only in their last token, such as the letters of a multiple choice, share one request.
     Of the `options`, it reads `sys_prompt`, `raw` and `adapter`.
 
     Attributes:
@@ -113,7 +120,7 @@ class ScoringJob:
                 raise error_type(str(error) if self.gives_one else f"Text {index + 1}: {error}") from error
 
     def __iter__(self) -> Iterator[ScoringRequest]:
-        for pair in self._pairs:
+        for _, (pair, *others) in groupby(self._pairs, lambda pair: (pair.context, pair.targets[:-1], pair.adapter)):
             tokens = pair.context + pair.targets[:-1]  # no logits are needed after the last one
             yield ScoringRequest(
                 tokens=tokens,
@@ -122,6 +129,7 @@ class ScoringJob:
                 adapter=pair.adapter,
                 targets=pair.targets,
                 first_position=len(pair.context) - 1,
+                rivals=[other.targets[-1] for other in others],
                 long_rope_after=self._long_rope_after,
                 wants_reply=False,
                 stop_ids=(),
