@@ -120,7 +120,7 @@ def test_a_published_config(published, tmp_path):
 @pytest.mark.parametrize(
     ("raw", "words"),
     [
-        (GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        (GPT_OSS | {"quantization_config": {"quant_method": "quark"}}, "quark"),
         (GPT_OSS | {"swiglu_limit": None}, "swiglu_limit"),
         (GEMMA4_A4B | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         (GEMMA4_A4B | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),

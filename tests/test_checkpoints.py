@@ -123,7 +123,7 @@ def test_older_spellings_give_the_same_logits(tmp_path, name, old):
     ("name", "changes", "message"),
     [
         ("llama", {"model_type": "bert"}, "'bert' is not supported"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ("llama", oracles.rope("dynamic", factor=2), "dynamic"),
         ("llama", oracles.rope("linear", factor=2, llama_4_scaling_beta=0.1), "llama_4_scaling_beta"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),

@@ -10,6 +10,7 @@ from litcache.checkpoint.families import read_config, wrapper_of
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, is_mtp_head, locate
 from litcache.checkpoint.mtp import StoredMtp, find_mtp, has_other_mtp
+from litcache.checkpoint.quantized.source import open_checkpoint
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, plan_model
@@ -63,13 +64,14 @@ def load_pretrained(
 
     litgpt.refuse_unmerged(path)
     family, config = _read_config_json(path)
-    source = open_safetensors_folder(path)
+    raw = read_json_object(path / CONFIG_FILE)
     if family is None:
+        source = open_safetensors_folder(path)
         model, stored = plan_model(config, layouts.own, source, dtype)
     else:
+        source = open_checkpoint(path, raw, family, config)
         model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
     opened = OpenedModel(model, stored, path, family)
-    raw = read_json_object(path / CONFIG_FILE)
     if family and (wrapper := wrapper_of(raw)):
         opened.multimodal_class = wrapper.architecture
     if family and family.has_mtp:

@@ -94,7 +94,8 @@ class SafetensorsSource(TensorSource):
             self._open_file = file
             self._bytes_mapped = 0
         _check_unchanged(file, self._versions[file])
-        part: Tensor = self._handle.get_slice(name)[start:stop]
+        view = self._handle.get_slice(name)
+        part: Tensor = view[start:stop] if self.shapes[name] else view[...]  # a scale may have no dimensions
         self._bytes_mapped += part.nbytes
         return part
 

@@ -22,6 +22,7 @@ from litcache.checkpoint.families import (
 )
 from litcache.checkpoint.families.wrappers import WRAPPERS, Wrapper
 from litcache.checkpoint.family import ConfigJson, Family
+from litcache.checkpoint.quantized.scheme import read_scheme
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
 
@@ -67,19 +68,10 @@ def read_config(raw: ConfigJson) -> tuple[Family, Config]:
         else:
             family = FAMILIES[raw["model_type"]]
             settings = raw
-        _refuse_quantised(raw)
-        _refuse_quantised(settings)
+        read_scheme(raw)  # for what it refuses
         config = family.read(settings)
         if patterns := family.also_skipped(config):
             family = replace(family, skipped="|".join([family.skipped, *patterns]))
         return family, config
     except (TypeError, AttributeError, ZeroDivisionError, OverflowError) as error:
         raise LitCacheError(f"a setting has the wrong type ({error}). Restore the original file.") from error
-
-
-def _refuse_quantised(raw: ConfigJson) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if described := raw.get(key):
-            method = described.get("quant_method") if isinstance(described, dict) else None
-            what = f"{key} ({str(method)[:40]})" if method else key
-            raise LitCacheError(f"it has a {what}: quantised checkpoints are not supported. Use float weights.")

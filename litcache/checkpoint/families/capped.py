@@ -29,7 +29,11 @@ def _gpt_oss_experts(table: WeightTable, config: Config, source: str, target: st
     table.module(source + "mlp.router", target + "mlp.gate")
     source += "mlp.experts."
     target += "mlp.experts_"
-    layouts.stacked_experts(table, config, source, target, transposed=True, alternating=True)
+    is_mxfp4 = source + "down_proj_blocks" in table.found
+    layouts.stacked_experts(table, config, source, target, transposed=not is_mxfp4, alternating=True)
+    if is_mxfp4:
+        for name in ("gate_up_proj", "down_proj"):
+            table.entries[f"{source}{name}_blocks"] = table.entries.pop(source + name)
 
 
 GEMMA2 = replace(
