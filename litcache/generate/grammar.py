@@ -82,6 +82,12 @@ class Grammar:
         _raise_if_failed(self._matcher)
         return np.where(allowed, logits, np.float32(-np.inf))
 
+    def bitmask(self) -> bytes | None:
+        """For sampling on a device: bit i % 8 of byte i // 8 says whether token i may come next. None allows all."""
+        allowed = self._matcher.compute_bitmask()
+        _raise_if_failed(self._matcher)
+        return allowed
+
     def advance(self, token: int) -> None:
         """Moves past a token that the reply has taken."""
         self._matcher.consume_token(token)

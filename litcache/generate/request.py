@@ -79,9 +79,13 @@ class Request(ScheduledRequest):
     def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
         """Adds the token that is sampled from these logits, or the one that another rank has `chosen`."""
         token = self.sampler.choose(logits, self.tokens) if chosen is None else chosen
+        self.add(token, None if self.alternatives is None else token_logprob(logits, token, self.alternatives))
+
+    def add(self, token: int, logprob: TokenLogprob | None) -> None:
+        """Adds a token that has been chosen, and all that follows from it."""
         self.tokens.append(token)
-        if self.alternatives is not None:
-            self.logprobs.append(token_logprob(logits, token, self.alternatives))
+        if logprob is not None:
+            self.logprobs.append(logprob)
         stopped = token in self.stop_ids
         full = len(self.tokens) >= self.max_length
         if self.text is not None:
