@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,14 @@ from litcache.ranks import LOST_RANK, is_lost_rank
 
 T = TypeVar("T")
 
+_IDLE = timedelta(days=3650)  # a follower waits for its next plan for as long as a server waits for a request
+_FAILING = timedelta(seconds=20)  # for the other ranks to fail too, once one has
+
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before PyTorch 2.13
+
+# By default group and timeout. All references to groups are weak: PyTorch must be able to end their threads at exit.
+_host_groups: "weakref.WeakKeyDictionary[Any, dict[timedelta, weakref.ref[Any]]]" = weakref.WeakKeyDictionary()
+
 
 @contextmanager
 def _communicating() -> Iterator[None]:
@@ -23,6 +32,21 @@ def _communicating() -> Iterator[None]:
         if is_lost_rank(error):
             raise LitCacheError(LOST_RANK) from error
         raise
+
+
+def _host_group(timeout: timedelta) -> Any:
+    """A group of all ranks for Python's objects. Through NCCL they would be copied to the device, and wait for it."""
+    groups = _host_groups.setdefault(dist.group.WORLD, {})
+    if timeout not in groups:
+        backend = "gloo" if "nccl" in dist.get_backend() else None
+        groups[timeout] = weakref.ref(dist.new_group(timeout=timeout, backend=backend))
+    return groups[timeout]()
+
+
+def _stacked(x: Tensor, count: int, group: Any = None) -> Tensor:
+    parts = x.new_empty(count, *x.shape)
+    _all_gather(parts.view(-1), x.detach().reshape(-1), group)
+    return parts
 
 
 class PeerGroup:
@@ -37,36 +61,53 @@ class PeerGroup:
     @_communicating()
     def stacked(self, x: Tensor) -> Tensor:
         """Every peer's tensor, along a new first dimension."""
-        parts = x.new_empty(self.count, *x.shape)
-        dist.all_gather(list(parts.unbind()), x.contiguous(), self._group())
-        return parts
+        return _stacked(x, self.count, self._group())
 
 
 class Ranks:
-    """The processes that hold a model: by default just this one. Each must make the same calls in the same order."""
+    """The processes that hold a model: by default just this one. Each must make the same calls in the same order.
 
-    def __init__(self, index: int = 0, count: int = 1) -> None:
+    Tensors go through the default group, in calls that a CUDA graph can hold. Python's objects never touch a device.
+
+    Attributes:
+        allows_graphs: Whether graphs may hold its collectives. They must then be freed before the group is destroyed.
+        is_leading: Whether this is the first rank, and the others are following it: see generate/followers.py.
+        is_out_of_step: Whether one has failed where the others have not. No collective can be trusted after that.
+        ends_if_out_of_step: Whether that ends the process, as it must for a server, which outlives every error.
+        progress: Rises with each collective, to tell whether ranks that have failed did so at the same place.
+    """
+
+    def __init__(self, index: int = 0, count: int = 1, allows_graphs: bool = True) -> None:
         self.index = index
         self.count = count
+        self.allows_graphs = allows_graphs
+        self.is_leading = False
+        self.is_out_of_step = False
+        self.ends_if_out_of_step = False
+        self.progress = 0
         self._peer_groups: dict[int, PeerGroup] = {}
 
     @classmethod
-    def launched(cls) -> "Ranks":
+    def launched(cls, allows_graphs: bool) -> "Ranks":
         """All the processes of torch.distributed's default group."""
-        return cls(dist.get_rank(), dist.get_world_size())
+        for timeout in (_IDLE, _FAILING):  # now, since making a group takes every rank
+            _host_group(timeout)
+        return cls(dist.get_rank(), dist.get_world_size(), allows_graphs)
 
     def peers(self, count: int) -> PeerGroup:
         if count not in self._peer_groups:
             self._peer_groups[count] = PeerGroup(count)
         return self._peer_groups[count]
 
+    # Python's objects
+
     def decide(self, value: T) -> T:
         """The first rank's value."""
         if self.count == 1:
             return value
         box: list[Any] = [value if self.index == 0 else None]
-        with _communicating():
-            dist.broadcast_object_list(box, src=0)
+        with self._collective():
+            dist.broadcast_object_list(box, src=0, group=_host_group(_IDLE))
         decided: T = box[0]
         return decided
 
@@ -74,28 +115,52 @@ class Ranks:
         """Every rank's value."""
         values = [value] * self.count
         if self.count > 1:
-            with _communicating():
-                dist.all_gather_object(values, value)
+            with self._collective():
+                dist.all_gather_object(values, value, _host_group(_IDLE))
         return values
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and an empty list elsewhere."""
         values = [value] * self.count if self.index == 0 else []
         if self.count > 1:
-            with _communicating():
-                dist.gather_object(value, values or None, dst=0)
+            with self._collective():
+                dist.gather_object(value, values or None, dst=0, group=_host_group(_IDLE))
         return values
 
-    @_communicating()
-    def summed(self, x: Tensor) -> Tensor:
-        """The sum of every rank's tensor, added up in float32."""
-        total = x.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(total)
-        return total.to(x.dtype)
+    def have_failed_alike(self) -> bool:
+        """For a rank that has failed: whether all soon do, with the same `progress`. Only then can they go on."""
+        everyones = [self.progress] * self.count
+        try:
+            dist.all_gather_object(everyones, self.progress, _host_group(_FAILING))
+        except RuntimeError:  # another has died, or is waiting in a collective that this one will never reach
+            return False
+        return len(set(everyones)) == 1
 
-    @_communicating()
+    # Tensors
+
+    def summed(self, x: Tensor) -> Tensor:
+        """The sum of every rank's tensor. It may overwrite `x`."""
+        total = x.detach().contiguous()
+        with self._collective():
+            dist.all_reduce(total)
+        return total
+
+    def concatenated(self, x: Tensor) -> Tensor:
+        """Every rank's tensor, side by side in the last dimension."""
+        with self._collective():
+            return _stacked(x, self.count).movedim(0, -2).flatten(-2)
+
     def sent_to_all(self, x: Tensor, source: int) -> Tensor:
         """One rank's tensor."""
         x = x.detach().clone(memory_format=torch.contiguous_format)
-        dist.broadcast(x, source)
+        with self._collective():
+            dist.broadcast(x, source)
         return x
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        if self.is_out_of_step:
+            raise LitCacheError("One rank has failed where the others have not, so they cannot go on. Start again.")
+        with _communicating():
+            yield
+        self.progress += 1

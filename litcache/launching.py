@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import queue
 import subprocess
 import sys
 import threading
@@ -16,17 +17,28 @@ from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
 from litcache.errors import LitCacheError, first_line
-from litcache.ranks import CHILDREN, LOST_RANK, PARENT_VARIABLE, is_child_rank, note_rank, stop_children
+from litcache.ranks import (
+    CHILDREN,
+    GIVEN_UP,
+    LOST_RANK,
+    PARENT_VARIABLE,
+    end_run,
+    is_child_rank,
+    note_rank,
+    wait_for_children,
+)
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 5  # for this process to notice a dead rank by itself, and end in good order
 _FINISHING_SECONDS = 120
+_UNFINISHED = f"Another rank failed, or was still running {_FINISHING_SECONDS} s later."
 
 
 def launch_fabric(**options: Any) -> Fabric:
     """Returns a launched Fabric. Unless torchrun or SLURM has started the other processes, each runs this program."""
     if options["devices"] * options["num_nodes"] == 1:
         options["plugins"] = [LightningEnvironment()]  # or Fabric would hold this process to a SLURM job's settings
+    had_group = dist.is_initialized()
     with _quiet_fabric():
         try:
             fabric = Fabric(**options)
@@ -34,10 +46,9 @@ def launch_fabric(**options: Any) -> Fabric:
             raise LitCacheError(f"Fabric cannot run so: {first_line(error)} Change the devices or strategy.") from error
         _check_program(fabric)
         _launch(fabric)
-    note_rank(fabric.global_rank)
-    if CHILDREN:
-        atexit.register(_wait_for_children)
-    atexit.register(_stop_gloo)
+    note_rank(fabric.global_rank, made_group=dist.is_initialized() and not had_group)
+    if dist.is_initialized():
+        atexit.register(_tear_down, _Alarm())  # later than Fabric's own for NCCL, and so it runs earlier
     return fabric
 
 
@@ -70,20 +81,51 @@ def _launch(fabric: Fabric) -> None:
         started.clear()  # or Fabric would kill this process too, before it can say why
 
 
-def _stop_gloo() -> None:
-    """Ends gloo's threads. One that frees a tensor while Python is shutting down would abort the process."""
-    if dist.is_initialized() and dist.get_backend() == "gloo":  # Fabric does this only for NCCL
+class _Alarm:
+    """Ends the run if that has not ended by itself in time. Its thread starts now, since at exit none may."""
+
+    def __init__(self) -> None:
+        self._setting: queue.SimpleQueue[tuple[float, str]] = queue.SimpleQueue()
+        self._is_off = threading.Event()
+        threading.Thread(target=self._wait, daemon=True).start()
+
+    @contextmanager
+    def after(self, seconds: float, reason: str) -> Iterator[None]:
+        self._setting.put((seconds, reason))
+        try:
+            yield
+        finally:
+            self._is_off.set()
+
+    def _wait(self) -> None:
+        seconds, reason = self._setting.get()
+        if not self._is_off.wait(seconds):
+            end_run(reason)
+
+
+def _tear_down(alarm: _Alarm) -> None:
+    """Destroys the group as this program exits, and then waits for its children, whose failure is its own too.
+
+    The order matters: under NCCL the teardown is a collective, so no child can end before its parent has come to it.
+    """
+    if hasattr(sys, "last_value") or GIVEN_UP.is_set():  # it has failed, and has said why
+        wait_for_children(deadline=time.monotonic() + 1)
+        with alarm.after(_GRACE_SECONDS, "Leaving without the other ranks."):
+            _destroy_group()
+    elif CHILDREN:
+        deadline = time.monotonic() + _FINISHING_SECONDS
+        with alarm.after(_FINISHING_SECONDS, _UNFINISHED):
+            _destroy_group()
+        if not wait_for_children(deadline):
+            end_run(_UNFINISHED)
+    else:
+        _destroy_group()
+
+
+def _destroy_group() -> None:
+    """It also ends gloo's threads. One that frees a tensor while Python is shutting down would abort the process."""
+    if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _wait_for_children() -> None:
-    """Waits for the other ranks as this program exits. Their failure is its failure too."""
-    if hasattr(sys, "last_value"):  # this one has failed, with a traceback that has said why
-        stop_children(patience=1)
-    elif not stop_children(patience=_FINISHING_SECONDS):
-        print(f"litcache: Another rank failed, or was still running {_FINISHING_SECONDS} s later.", file=sys.stderr)
-        sys.stdout.flush()
-        os._exit(1)
 
 
 def _check_program(fabric: Fabric) -> None:
@@ -110,7 +152,5 @@ def _watch_children(starting: list["subprocess.Popen[bytes]"]) -> None:
         time.sleep(_POLL_SECONDS)
     if not starting:
         time.sleep(_GRACE_SECONDS)
-    print(f"litcache: {LOST_RANK}", file=sys.stderr, flush=True)
     CHILDREN.extend(starting)
-    stop_children()
-    os._exit(1)
+    end_run(LOST_RANK)

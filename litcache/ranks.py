@@ -3,16 +3,21 @@
 import os
 import re
 import subprocess
+import sys
+import threading
 import time
+from typing import NoReturn
 
 CHILDREN: list["subprocess.Popen[bytes]"] = []  # the ranks that this process has started
 PARENT_VARIABLE = "LITCACHE_PARENT_PID"  # tells each of those which process started it
+GIVEN_UP = threading.Event()  # this process has failed, so the others may never come to the teardown
 LOST_RANK = "Another rank has died, so the run cannot go on. Look above for its error; if there is none, check memory."
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")  # as Fabric, torchrun and SLURM set them
 
 _expected_processes = 1
 _launched_rank: int | None = None
+_owns_group = False
 
 
 def expect_processes(count: int) -> None:
@@ -22,10 +27,16 @@ def expect_processes(count: int) -> None:
     _launched_rank = None
 
 
-def note_rank(rank: int) -> None:
-    """Notes which process this has turned out to be."""
-    global _launched_rank
+def note_rank(rank: int, made_group: bool) -> None:
+    """Notes which process this has turned out to be, and whether the launch has made torch.distributed's group."""
+    global _launched_rank, _owns_group
     _launched_rank = rank
+    _owns_group = _owns_group or made_group
+
+
+def owns_group() -> bool:
+    """Whether litcache has made the default group, and so is the one to destroy it."""
+    return _owns_group
 
 
 def is_first_process() -> bool:
@@ -51,9 +62,8 @@ def is_lost_rank(error: RuntimeError) -> bool:
     return bool(re.search(r"Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error)))
 
 
-def stop_children(patience: float = 0) -> bool:
-    """Kills the child ranks that have not ended within `patience` seconds. Returns whether all ended well."""
-    deadline = time.monotonic() + patience
+def wait_for_children(deadline: float) -> bool:
+    """Kills the child ranks that have not ended by that `time.monotonic`. Returns whether all ended well."""
     statuses = []
     while CHILDREN:
         child = CHILDREN.pop()
@@ -63,3 +73,17 @@ def stop_children(patience: float = 0) -> bool:
             child.kill()
         statuses.append(child.wait())
     return all(status == 0 for status in statuses)
+
+
+def stop_children() -> None:
+    """Kills the child ranks, for a run that has failed."""
+    GIVEN_UP.set()
+    wait_for_children(deadline=0)
+
+
+def end_run(reason: str) -> NoReturn:
+    """Ends this process and its children at once, from any thread."""
+    print(f"litcache: {reason}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    stop_children()
+    os._exit(1)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from litcache.errors import LitCacheError, check_integer
+from litcache.ranks import is_child_rank
 
 
 def count_devices(device: torch.device, devices: int | str, num_nodes: int | None) -> tuple[int, int]:
@@ -25,6 +26,20 @@ def count_devices(device: torch.device, devices: int | str, num_nodes: int | Non
         num_nodes = max(1, processes // per_node)
     check_integer("num_nodes", num_nodes)
     return per_node, num_nodes
+
+
+def own_device(device: torch.device) -> torch.device:
+    """Where a model goes that is not spread yet. Each of a run's processes takes its own GPU, and not all the first."""
+    if device.type != "cuda":
+        return device
+    local_rank = None
+    if is_child_rank() or "LOCAL_WORLD_SIZE" in os.environ:
+        local_rank = os.environ.get("LOCAL_RANK")
+    elif (_launched_count("WORLD_SIZE", "SLURM_NTASKS") or 1) > 1:
+        local_rank = os.environ.get("SLURM_LOCALID")
+    if local_rank is None or torch.cuda.current_device() > 0:  # the program has chosen one
+        return device
+    return torch.device("cuda", int(local_rank) % torch.cuda.device_count())
 
 
 def _launched_count(torchrun_variable: str, slurm_variable: str) -> int | None:

@@ -1,20 +1,31 @@
 """Spreading a model over devices by one of the two strategies."""
 
+import atexit
+import weakref
+
 import torch
 
 from litcache.collectives import Ranks
 from litcache.errors import LitCacheError
+from litcache.gpt import GPT
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import set_origin
 from litcache.parallel.joining import join
 from litcache.parallel.sequential import check_block_count, keep_own_blocks
 from litcache.parallel.tensor import ShardPlanner, check_rank_count
+from litcache.ranks import owns_group
 
 STRATEGIES = ("sequential", "tensor_parallel")
 
 
 def spread(
-    loaded: LoadedModel, accelerator: str, devices: int, num_nodes: int, strategy: str, quantize: str | None
+    loaded: LoadedModel,
+    accelerator: str,
+    devices: int,
+    num_nodes: int,
+    strategy: str,
+    quantize: str | None,
+    shards_head: bool = False,
 ) -> torch.device:
     """Leaves this rank's share on the CPU, and returns the device that it belongs on."""
     model = loaded.model
@@ -25,7 +36,7 @@ def spread(
     loaded.require_whole(f"The strategy {strategy}", floats=strategy == "tensor_parallel")
 
     device = join(accelerator, devices, num_nodes)
-    ranks = Ranks.launched()
+    ranks = Ranks.launched(allows_graphs=owns_group())  # a program may destroy a group of its own at any time
     origin = loaded.origin()
     if any(other != origin for other in ranks.collect(origin)):
         raise LitCacheError("The ranks have different weights. Load the same files, or seed a random model alike.")
@@ -36,9 +47,19 @@ def spread(
         loaded.realize(quantize, {})
     else:
         planner = ShardPlanner(model, ranks)
+        if shards_head:
+            planner.shard_head(model, loaded.stored)
         loaded.realize(quantize, planner.specs)
         planner.finish()
     model.requires_grad_(False)  # no gradient crosses between ranks
     model.ranks = ranks
     set_origin(model, origin, loaded.quantize)
+    atexit.register(_free_graphs, weakref.ref(model))  # later than the teardown was, and so it runs earlier
     return device
+
+
+def _free_graphs(reference: "weakref.ref[GPT]") -> None:
+    """NCCL's teardown waits for every graph that holds one of its collectives to be freed."""
+    model = reference()
+    if model is not None and model.executor is not None:
+        model.executor.runner.recordings.clear()

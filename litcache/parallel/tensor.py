@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.adapters.prefix import Prefix
-from litcache.checkpoint.filling import WeightSpec
+from litcache.checkpoint.filling import WeightSpec, read_rows
+from litcache.checkpoint.weights import HEAD, StoredWeights
 from litcache.collectives import Ranks
 from litcache.errors import LitCacheError
 from litcache.model.adapting import Adaptable
@@ -20,6 +21,7 @@ from litcache.model.layers import Linear, Norm
 from litcache.model.network import Network
 from litcache.model.recordable import is_foreign, needs_python, recordable
 from litcache.model.sharding import IndivisibleError, Rank, Shardable, Shards
+from litcache.parallel.head import ShardedHead, own_rows
 
 _MOST_RANKS_SUGGESTED = 128
 
@@ -123,6 +125,23 @@ class ShardPlanner:
         modules, _ = _sort_modules(model)
         for module in modules:
             self._plan(module, module.shards(Rank(ranks.index, ranks.count)))
+
+    def shard_head(self, model: Network, stored: StoredWeights | None) -> None:
+        """Also cuts the head by rows. One that is tied to the embedding, which stays whole, gets a copy of its rows."""
+        head = model.lm_head
+        rows = own_rows(head, self._ranks)
+        if rows is None:
+            return
+        self._set(head, __class__=ShardedHead, ranks=self._ranks, vocab_size=head.out_features)  # so hooks stay
+        name = self._names[id(head.weight)]
+        if name == HEAD:
+            self.specs[name] = WeightSpec([rows])
+        else:
+            head.weight = nn.Parameter(read_rows(model, stored, name, rows.start, rows.stop).clone())
+        if head.bias is not None:
+            self.specs[self._names[id(head.bias)]] = WeightSpec([rows])
+        self._set(head, out_features=len(rows))
+        self._cut_adapters(head, lambda adapter: adapter.for_outputs(list(rows)))
 
     @torch.no_grad()
     def finish(self) -> None:
