@@ -1,116 +1,123 @@
 """One step of the decode loop: schedule, execute, sample."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
-from typing import NamedTuple
-
-import numpy as np
+from functools import partial
 
 from litcache.caches.history import SequenceKey
-from litcache.errors import LitCacheError, first_line
+from litcache.errors import LitCacheError, is_out_of_memory
+from litcache.generate.choosing import Turn, choose_tokens
+from litcache.generate.followers import carry_out, lead, on_every_rank
+from litcache.generate.memory_guard import MemoryGuard
+from litcache.generate.mirroring import Gain
 from litcache.generate.prefix_keeper import PrefixKeeper
 from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
-from litcache.generate.scoring import score_prompts
+from litcache.generate.scoring import ScoringRequest, score_prompts
 from litcache.generate.speculation import Speculation
-from litcache.model.step import Output
 from litcache.runtime.executor import Executor
-from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append, Plan
-
-
-class _Outcome(NamedTuple):
-    """What sampling came to for one request, as the first rank tells the others."""
-
-    tokens: list[int]
-    problem: str | None
+from litcache.runtime.free_memory import room_for_caches
+from litcache.runtime.outputs import Outputs
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan
 
 
 class Engine:
-    """Schedules, runs and samples steps on one executor. Call its methods inside the executor's `access`."""
+    """Schedules, runs and samples steps on one executor. Call its methods inside the executor's `access`.
+
+    Of several ranks, only the first schedules and samples. The others carry out its plans.
+    """
 
     def __init__(self, executor: Executor, options: PrefixOptions, speculation: Speculation | None) -> None:
         self.executor = executor
         self._speculation = speculation
-        self.prefixes = PrefixKeeper(executor, options)
+        room = on_every_rank(executor, room_for_caches, has_collectives=True)
+        self.prefixes = PrefixKeeper(executor, options, room)
         self.scheduler = Scheduler[Request](self.prefixes.cache)
+        self._memory = MemoryGuard(executor, self.scheduler, self.prefixes, is_measurable=room < math.inf)
 
     def submit(self, requests: Sequence[Request]) -> None:
-        ranks = self.executor.ranks
-        if ranks.count > 1:
-            terms = [request.terms for request in requests]
-            if any(other != terms for other in ranks.collect(terms)):
+        if self._is_on_every_rank:
+            terms = [(request.terms, request.logits_from) for request in requests]
+            if any(other != terms for other in self.executor.ranks.collect(terms)):
                 raise LitCacheError("The ranks were given different prompts, lengths or stops. Give each the same.")
         self.scheduler.submit(requests)
 
     def step(self, budget: int = MICRO_BATCH_TOKENS) -> None:
         """One step for the requests that have a reader, in which prompts take up to `budget` tokens."""
+        if not self._is_on_every_rank:
+            self._step_within_memory(budget)
+            return
+        gains = lead(self.executor, partial(self._step_for_all_ranks, budget))
+        if self.executor.ranks.index > 0:
+            for request in self.scheduler.requests:
+                if request.number in gains:
+                    gains[request.number].give_to(request)
+            self.scheduler.retire(self.executor.pool.histories())
+
+    @property
+    def _is_on_every_rank(self) -> bool:
+        """Whether other ranks make the same calls with requests of their own, rather than only follow this one."""
+        ranks = self.executor.ranks
+        return ranks.count > 1 and not ranks.is_leading
+
+    def _step_for_all_ranks(self, budget: int) -> dict[int, Gain]:
+        """Returns what the step has changed in the requests, by their numbers."""
+        lengths = {request: len(request.tokens) for request in self.scheduler.requests if not request.done}
+        self._step_within_memory(budget)
+        changed = [request for request, length in lengths.items() if len(request.tokens) > length or request.done]
+        return {request.number: Gain.of(request, lengths[request]) for request in changed}
+
+    def _step_within_memory(self, budget: int) -> None:
+        try:
+            self._step(budget)
+            return
+        except Exception as error:
+            if not is_out_of_memory(error) or self.executor.ranks.is_out_of_step or not self.scheduler.running():
+                raise
+        self._memory.relieve()  # only here, where the error no longer keeps the step's tensors alive
+
+    def _step(self, budget: int) -> None:
         start = time.perf_counter()
         self._retire()
-        pool = self.executor.pool
-        capacity = pool.room_beside_users()
+        capacity = self._memory.capacity()
         self.prefixes.before_admitting(self.scheduler.next_in_line(capacity))
-        plan = self.scheduler.schedule(pool.histories(), capacity, budget)
+        plan = self.scheduler.schedule(self.executor.pool.histories(), capacity, budget)
         self.prefixes.before_running(plan)
         requests = self.scheduler.requests_in(plan)
-        replying = {request for request in requests.values() if request.is_replying}
+        lengths = [len(request.tokens) for request in requests.values()]
         if self._speculation:
             plan = self._speculation.with_drafts(self.executor, plan, requests)
 
-        outputs = self.executor.run(plan, borrow_logits=True)
-        outputs = score_prompts(requests, outputs)
-        new_tokens = self._sample(plan, requests, outputs)
+        outputs = carry_out(self.executor, plan, borrow_logits=True)
+        if outputs.logits is not None:
+            on_device = outputs.logits.is_cuda or self.executor.runner.gpu is not None
+            choose_tokens(outputs.logits, _turns(plan, requests, outputs), on_device)
 
         if self._speculation:
-            self._speculation.settle(self.executor, plan, requests, outputs, new_tokens)
+            self._speculation.settle(self.executor, plan, requests, outputs, dict(zip(requests, lengths, strict=True)))
         self.scheduler.complete()
         seconds = time.perf_counter() - start
-        for request in requests.values():
-            request.count_step(seconds, request in replying, self.executor.runner.backend)
+        backend = self.executor.runner.backend
+        for request, length in zip(requests.values(), lengths, strict=True):
+            request.count_step(seconds, length > request.prompt_length, backend)
+        self._memory.note_tokens(sum([len(append.tokens) for append in plan.appends.values()]))
         self._retire()
 
-    def _sample(
-        self, plan: Plan, requests: Mapping[SequenceKey, Request], outputs: Mapping[SequenceKey, Output]
-    ) -> dict[SequenceKey, list[int]]:
-        """Gives each request its new tokens, and returns them. The first rank chooses, and any others follow."""
-        ranks = self.executor.ranks
-        outcomes = {}
-        if ranks.index == 0:
-            outcomes = {key: _choose(request, plan.appends[key], outputs[key]) for key, request in requests.items()}
-        outcomes = ranks.decide(outcomes)
-        if ranks.index > 0:
-            for key, request in requests.items():
-                _follow(request, outputs[key], outcomes[key])
-        return {key: outcome.tokens for key, outcome in outcomes.items()}
-
     def _retire(self) -> None:
-        self.scheduler.retire(self.executor.pool.histories())
+        self._memory.note_ended(self.scheduler.retire(self.executor.pool.histories()))
         self.prefixes.tidy_up()
 
 
-def _choose(request: Request, append: Append, output: Output) -> _Outcome:
-    """Samples one token, and another for each drafted token that turns out to be the one sampled."""
-    length = len(request.tokens)
-    draft = append.tokens[1:] if append.tentative else []
-    try:
-        for logits, drafted in zip_longest(_logit_rows(output), draft):
-            request.accept(logits)
-            if request.finish_reason or request.tokens[-1] != drafted:
-                break
-    except Exception as error:  # such as from a logits_processor: it is its owner's alone
-        request.error = error
-        return _Outcome(request.tokens[length:], first_line(error))
-    return _Outcome(request.tokens[length:], None)
-
-
-def _follow(request: Request, output: Output, outcome: _Outcome) -> None:
-    for logits, token in zip(_logit_rows(output), outcome.tokens, strict=False):
-        request.accept(logits, token)
-    if outcome.problem is not None:
-        request.error = LitCacheError(outcome.problem)
-
-
-def _logit_rows(output: Output) -> list[np.ndarray]:
-    """None at all for a part of a prompt that is not its end."""
-    return [] if output.logits is None else list(output.logits.float().cpu().numpy())
+def _turns(plan: Plan, requests: Mapping[SequenceKey, Request], outputs: Outputs) -> list[Turn]:
+    """Scores what is to be scored, and returns the requests that get a token. Theirs are their appends' last rows."""
+    scoring = {key: request for key, request in requests.items() if isinstance(request, ScoringRequest)}
+    after_scoring = score_prompts(scoring, {key: outputs[key] for key in scoring})
+    turns = []
+    for key, append in plan.appends.items():
+        if append.logit_count == 0 or (key in scoring and after_scoring[key].logits is None):
+            continue
+        draft = append.tokens[1:] if append.tentative else ()
+        turns.append(Turn(requests[key], outputs.logit_end(key) - 1 - len(draft), draft))
+    return turns

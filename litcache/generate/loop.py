@@ -8,6 +8,7 @@ from itertools import islice
 
 from litcache.errors import CacheError
 from litcache.generate.engine import Engine
+from litcache.generate.followers import on_every_rank
 from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.request import Completion, Request
 from litcache.generate.speculation import Speculation
@@ -42,7 +43,7 @@ class DecodeLoop:
         with self._model.lock:
             self._notice_cleared_caches()
             if self._engine is None:
-                executor = self._model.open_caches(self.cache_options)
+                executor = on_every_rank(self._model, GPT.open_caches, self.cache_options, has_collectives=True)
                 self._engine = Engine(executor, self.prefix_options, self.speculation)
                 self._resume_displaced(self._engine)
             with self._engine.executor.access("thoroughly" if self._weights_may_have_changed else check):
@@ -57,7 +58,7 @@ class DecodeLoop:
                 self._engine.prefixes.flush()
                 self._displaced = self._engine.scheduler.requests
             self._engine = None
-            self._model.clear_kv_caches()
+            on_every_rank(self._model, GPT.clear_kv_caches)
 
     def expect_new_weights(self) -> None:
         """Has the next step look for changes, even in the middle of another thread's call."""

@@ -27,26 +27,42 @@ class Penalizer:
         self._penalties = penalties
         self._counted = len(prompt)
         self._reply_counts = Counter[int]()
-        self._seen = np.zeros(vocab_size, bool)
-        self._seen[prompt] = True
-        self._shifts = np.zeros(vocab_size, np.float32)
-        self._shifts[list(penalties.logit_bias)] = list(penalties.logit_bias.values())
+        self._columns: dict[int, int] = {}  # of each token that has been touched, in the two arrays
+        self._ids = np.empty(vocab_size, np.int64)
+        self._terms = np.empty((2, vocab_size), np.float32)
+        for token, bias in penalties.logit_bias.items():
+            self._set(token, 1, bias)
+        if repetition_penalty != 1:
+            for token in set(prompt):
+                self._set(token, repetition_penalty, penalties.logit_bias.get(token, 0.0))
 
-    def apply(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
-        """New logits, given the prompt and the reply so far. The vocabulary bounds the cost, whatever their length."""
+    def touched(self, tokens: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids whose logits change, given the prompt and the reply so far; and for each a factor and a shift.
+
+        A positive logit is divided by its factor, and a negative one multiplied. Then the shift is added.
+        """
         for token in tokens[self._counted :]:
             self._count(token)
         self._counted = len(tokens)
-        if self._repetition_penalty != 1:
-            seen = np.flatnonzero(self._seen)
-            logits = logits.copy()
-            values = logits[seen]
-            logits[seen] = np.where(values > 0, values / self._repetition_penalty, values * self._repetition_penalty)
-        return logits + self._shifts if self._penalties else logits
+        count = len(self._columns)
+        return self._ids[:count], self._terms[:, :count]
+
+    def apply(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
+        """New logits. The vocabulary bounds the cost, whatever the length of the text."""
+        ids, (factors, shifts) = self.touched(tokens)
+        values = logits[ids]
+        logits = logits.copy()
+        logits[ids] = np.where(values > 0, values / factors, values * factors) + shifts
+        return logits
 
     def _count(self, token: int) -> None:
         penalties = self._penalties
-        self._seen[token] = True
         self._reply_counts[token] += 1
         penalty = penalties.presence + penalties.frequency * self._reply_counts[token]
-        self._shifts[token] = penalties.logit_bias.get(token, 0.0) - penalty
+        self._set(token, self._repetition_penalty, penalties.logit_bias.get(token, 0.0) - penalty)
+
+    def _set(self, token: int, factor: float, shift: float) -> None:
+        column = self._columns.setdefault(token, len(self._columns))
+        self._ids[column] = token
+        self._terms[0, column] = factor
+        self._terms[1, column] = shift

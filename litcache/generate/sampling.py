@@ -1,4 +1,4 @@
-"""Choosing a token from logits."""
+"""Choosing a token from logits on the host. device_sampling.py does the same for a whole step on a GPU."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,12 +11,10 @@ from torch import Tensor
 
 from litcache.errors import LitCacheError, check_integer, check_number
 from litcache.generate.grammar import Grammar
+from litcache.generate.noise import NOISE_RANGE, Noise
 from litcache.generate.penalties import Penalizer, Penalties
 
 LogitsProcessor = Callable[[list[int], Tensor], Tensor]
-
-_NOISE_BITS = 24
-_NOISE_RANGE = 21.0  # Gumbel noise made of that many bits lies in (-3, 18): a token further behind cannot win
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,10 @@ class Sampling:
         check_number("min_p", self.min_p, maximum=1)
         check_number("repetition_penalty", self.repetition_penalty, above=True)
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+
     @classmethod
     def resolve(cls, generation_config: Mapping[str, Any], **options: Any) -> "Sampling":
         """Options that are None come from the checkpoint. Unless it or an option asks to sample, decoding is greedy."""
@@ -72,22 +74,33 @@ class Sampler:
         grammar: Grammar | None = None,
         penalties: Penalties | None = None,
     ) -> None:
-        self._sampling = sampling
-        self._key = (seed % 2**64, sample)
-        self._processor = processor
-        self._grammar = grammar
+        self.sampling = sampling
+        self.noise = Noise(seed, sample)
+        self.processor = processor
+        self.grammar = grammar
+        self.has_penalties = sampling.repetition_penalty != 1 or bool(penalties)
         self._penalties = penalties or Penalties()
         self._penalizer: Penalizer | None = None  # made at the first token, so that waiting requests stay small
 
     def choose(self, logits: np.ndarray, tokens: list[int]) -> int:
         """The next token, given the prompt and the reply so far."""
         token = self._choose(logits, tokens)
-        if self._grammar is not None:
-            self._grammar.advance(token)
+        self.advance(token)
         return token
 
+    def advance(self, token: int) -> None:
+        """Moves past a token that has been chosen."""
+        if self.grammar is not None:
+            self.grammar.advance(token)
+
+    def penalizer(self, tokens: list[int], vocab_size: int) -> Penalizer:
+        """The account of its penalties. At the first call, the `tokens` must be just the prompt."""
+        if self._penalizer is None:
+            self._penalizer = Penalizer(self.sampling.repetition_penalty, self._penalties, tokens, vocab_size)
+        return self._penalizer
+
     def _choose(self, logits: np.ndarray, tokens: list[int]) -> int:
-        sampling = self._sampling
+        sampling = self.sampling
         best = int(logits.argmax())  # NaN counts as the largest
         if not math.isfinite(logits[best]):
             raise LitCacheError(
@@ -102,40 +115,28 @@ class Sampler:
                 raise LitCacheError(
                     "logits_processor or repetition_penalty left no finite logit to choose. Allow a token."
                 )
-        if sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0:
+        if sampling.is_greedy:
             return best
         ids, scores = candidates(adjusted, float(adjusted[best]), sampling)
-        return int(ids[(scores + self._noise(ids, len(tokens))).argmax()])
+        return int(ids[(scores + self.noise.at(len(tokens), ids)).argmax()])
 
     def _adjust(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
         """The logits after penalties, the user's processor and the grammar. With none of those, the same array."""
-        if self._sampling.repetition_penalty != 1 or self._penalties:
-            if self._penalizer is None:
-                self._penalizer = Penalizer(self._sampling.repetition_penalty, self._penalties, tokens, len(logits))
-            logits = self._penalizer.apply(logits, tokens)
-        if self._processor is not None:
-            result = self._processor(list(tokens), torch.tensor(logits))
+        if self.has_penalties:
+            logits = self.penalizer(tokens, len(logits)).apply(logits, tokens)
+        if self.processor is not None:
+            result = self.processor(list(tokens), torch.tensor(logits))
             if not isinstance(result, Tensor) or result.shape != logits.shape:
                 raise LitCacheError(
                     f"logits_processor must return a tensor of the shape it is given, {list(logits.shape)}."
                 )
             logits = result.detach().float().cpu().numpy()
-        return logits if self._grammar is None else self._grammar.restrict(logits)
-
-    def _noise(self, ids: np.ndarray, position: int) -> np.ndarray:
-        """Gumbel noise from a hash of each token id (SplitMix64), so that rounding in other logits changes nothing."""
-        start = np.random.SeedSequence([*self._key, position]).generate_state(1, np.uint64)
-        bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
-        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        uniform = ((bits >> np.uint64(64 - _NOISE_BITS)).astype(np.int64) + 0.5) / 2**_NOISE_BITS
-        noise: np.ndarray = -np.log(-np.log(uniform))
-        return noise
+        return logits if self.grammar is None else self.grammar.restrict(logits)
 
 
 def candidates(logits: np.ndarray, peak: float, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """The ids that top-k, top-p and min-p leave, in that order, and their scaled logits. Ties stay together."""
-    floor = max(peak - _NOISE_RANGE * sampling.temperature, float(np.finfo(np.float32).min))
+    floor = max(peak - NOISE_RANGE * sampling.temperature, float(np.finfo(np.float32).min))
     if 0 < sampling.top_k < len(logits):
         floor = max(floor, float(np.partition(logits, -sampling.top_k)[-sampling.top_k]))
     ids = np.flatnonzero(logits >= floor)

@@ -19,6 +19,7 @@ class ScheduledRequest:
     abandoned: bool = False
 
     # The scheduler's notes.
+    number: int = 0  # in order of arrival
     key: str | None = None  # of its sequence in the pool, while it has one
     checkpoint_at: set[int] = field(default_factory=set)  # lengths at which its steps end, for later prompts to reuse
     cached_tokens: int | None = None

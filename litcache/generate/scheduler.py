@@ -1,5 +1,6 @@
 """Continuous batching and chunked prefill: which requests run in the next step, and how many tokens of each."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
@@ -28,10 +29,13 @@ class Scheduler(Generic[AnyRequest]):
     def __init__(self, prefix_cache: PrefixCache) -> None:
         self.prefix_cache = prefix_cache
         self.requests: list[AnyRequest] = []
+        self._numbers = itertools.count()
         self._plan_is_open = False
 
     def submit(self, requests: Iterable[AnyRequest]) -> None:
-        self.requests += requests
+        for request in requests:
+            request.number = next(self._numbers)
+            self.requests.append(request)
 
     def schedule(self, histories: Mapping[SequenceKey, History], capacity: int, budget: int) -> Plan:
         """The next step, for up to `capacity` sequences. Replies get a token each, and prompts share the `budget`."""
@@ -41,7 +45,7 @@ class Scheduler(Generic[AnyRequest]):
         self._plan_is_open = True
         self._admit(view, capacity)
 
-        running = self._running()
+        running = self.running()
         pasts = {request: len(view[key].tokens) for key, request in running.items()}
         counts = share_out(pasts, budget)
         appends: dict[SequenceKey, Append] = {}
@@ -65,18 +69,21 @@ class Scheduler(Generic[AnyRequest]):
         """Notes that the last plan has been carried out, and that its requests have been given their new tokens."""
         self._plan_is_open = False
 
-    def retire(self, histories: Mapping[SequenceKey, History]) -> None:
-        """Lets go of the requests that are done."""
-        for request in [request for request in self.requests if request.done]:
+    def retire(self, histories: Mapping[SequenceKey, History]) -> int:
+        """Lets go of the requests that are done, and returns how many those were."""
+        done = [request for request in self.requests if request.done]
+        for request in done:
             self.prefix_cache.release(request, PoolView(histories))
             self.requests.remove(request)
+        return len(done)
 
     def next_in_line(self, capacity: int) -> list[AnyRequest]:
         """The waiting requests that there is a place for, first come first served."""
         waiting = [request for request in self.requests if request.has_reader and request.key is None]
-        return waiting[: max(0, capacity - len(self._running()))] if waiting else []
+        return waiting[: max(0, capacity - len(self.running()))] if waiting else []
 
-    def _running(self) -> dict[str, AnyRequest]:
+    def running(self) -> dict[str, AnyRequest]:
+        """The requests that have a reader and a sequence, by its key, in order of arrival."""
         return {request.key: request for request in self.requests if request.has_reader and request.key is not None}
 
     def _realign(self, view: PoolView) -> None:

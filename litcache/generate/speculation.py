@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from litcache.caches.history import SequenceKey
 from litcache.drafters.base import MAX_DRAFT, Ask, Draft, Drafter
+from litcache.generate.followers import on_every_rank
 from litcache.generate.pacing import Pacer
 from litcache.generate.request import Request
 from litcache.model.step import Output
 from litcache.runtime.executor import Executor
-from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan
+from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan, Reuse
 
 Requests = Mapping[SequenceKey, Request]
 
@@ -32,9 +33,8 @@ class Speculation:
     def with_drafts(self, executor: Executor, plan: Plan, requests: Requests) -> Plan:
         """The plan, with a draft after the token of each reply that has begun."""
         self._started = time.perf_counter()
-        drafts = self._draft(executor, plan, requests) if executor.ranks.index == 0 else {}
         appends = dict(plan.appends)
-        for key, draft in executor.ranks.decide(drafts).items():
+        for key, draft in self._draft(executor, plan, requests).items():
             if draft:
                 tokens = [*appends[key].tokens, *draft]
                 appends[key] = replace(appends[key], tokens=tokens, logit_count=1 + len(draft), tentative=True)
@@ -47,20 +47,22 @@ class Speculation:
         plan: Plan,
         requests: Requests,
         outputs: Mapping[SequenceKey, Output],
-        new_tokens: Mapping[SequenceKey, list[int]],
+        earlier_lengths: Mapping[SequenceKey, int],
     ) -> None:
         """Takes back all that the requests have not accepted, and tells the drafter and the pacer what happened."""
-        is_drafting_rank = executor.ranks.index == 0
+        new_tokens = {key: request.tokens[earlier_lengths[key] :] for key, request in requests.items()}
+        starts = {key: len(executor.pool.tokens(key)) - len(append.tokens) for key, append in plan.appends.items()}
+        if drafted := [key for key, append in plan.appends.items() if append.tentative]:
+            rewinds = [Reuse(key, key, len(requests[key].tokens) - 1) for key in drafted]
+            on_every_rank(executor, Executor.run, Plan(reuses=rewinds), spoils=drafted)
+
         for reuse in plan.reuses:
-            if is_drafting_rank and reuse.source != reuse.target:
+            if reuse.source != reuse.target:
                 self.drafter.forked(executor, reuse.source, reuse.target)
-        for key, append in plan.appends.items():
-            start = len(executor.pool.tokens(key)) - len(append.tokens)
-            if append.tentative:
-                executor.truncate(key, len(requests[key].tokens) - 1)
+        for key, start in starts.items():
             kept = len(executor.pool.tokens(key)) - start
             hidden = outputs[key].hidden
-            if is_drafting_rank and hidden is not None and kept > 0:
+            if hidden is not None and kept > 0:
                 self.drafter.observe(executor, key, start, hidden[:kept])
             self._pacer.learn(self._drafts.get(key, Draft()), new_tokens[key])
 

@@ -3,7 +3,6 @@
 import threading
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -28,6 +27,7 @@ from litcache.runtime.micro_batches import (
     split_into_micro_batches,
     split_off_tokens_without_logits,
 )
+from litcache.runtime.outputs import Outputs
 from litcache.runtime.plan import MAX_TENTATIVE, Append, Plan, Reuse
 from litcache.runtime.runner import Runner
 from litcache.runtime.setup import CacheSetup
@@ -88,15 +88,28 @@ class Executor:
         """Makes the backend's operators the current ones, for work beside the steps."""
         return self.runner.operators()
 
-    def run(self, plan: Plan, borrow_logits: bool = False) -> dict[SequenceKey, Output]:
+    def run(self, plan: Plan, borrow_logits: bool = False) -> Outputs:
         """Carries out a plan, and returns what each append gave. Borrowed logits last only until the next plan."""
-        in_use = {*plan.appends, *(reuse.source for reuse in plan.reuses)}
-        for reuse in plan.reuses:
-            self._reuse(reuse, in_use)
-        outputs = self._append(plan.appends, plan.hidden_layers, borrow_logits)
+        self._reuse_all(plan)
+        joined = self._append(plan.appends, plan.hidden_layers, borrow_logits) if plan.appends else Output(None, None)
         for key in plan.checkpoints:
             self.pool.checkpoint(key)
-        return outputs
+        return Outputs(plan.appends, joined)
+
+    def outgrowing(self, appends: Appends) -> list[SequenceKey]:
+        """The sequences whose storage has no room for their appends."""
+        keys = []
+        for key, append in appends.items():
+            sequence = self.pool.sequences.get(key)
+            if sequence is None or len(sequence.tokens) + len(append.tokens) > sequence.storage.capacity:
+                keys.append(key)
+        return keys
+
+    def allocate(self, plan: Plan) -> None:
+        """Carries out only a plan's reuses, and makes room for its appends."""
+        self._reuse_all(plan)
+        for key, append in plan.appends.items():
+            self.pool.reserve(key, len(self.pool.tokens(key)) + len(append.tokens), in_use=plan.appends)
 
     def observe(
         self,
@@ -188,6 +201,12 @@ class Executor:
 
     # Steps
 
+    def _reuse_all(self, plan: Plan) -> None:
+        if plan.reuses:
+            in_use = {*plan.appends, *(reuse.source for reuse in plan.reuses)}
+            for reuse in plan.reuses:
+                self._reuse(reuse, in_use)
+
     def _reuse(self, reuse: Reuse, in_use: Collection[SequenceKey]) -> None:
         if reuse.source == reuse.target:
             self.truncate(reuse.target, reuse.length)
@@ -195,9 +214,7 @@ class Executor:
             self.pool.free(reuse.target)  # first, so that the two are never allocated together
             self.pool.fork(reuse.source, reuse.target, reuse.length, in_use)
 
-    def _append(
-        self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool
-    ) -> dict[SequenceKey, Output]:
+    def _append(self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool) -> Output:
         """Checks everything, then runs micro-batches. If one fails, each sequence goes back or is dropped."""
         self._prepare(appends)
         before = {key: len(self.pool.tokens(key)) for key in appends}
@@ -210,13 +227,11 @@ class Executor:
                 sequence.adapter = append.adapter
                 if append.tentative:
                     sequence.begin_tentative()
-            outputs = {}
             rest = appends
             if self.network.config.kv_shared_layers and not hidden_layers:  # a pass with no logits skips those blocks
                 beginnings, rest = split_off_tokens_without_logits(appends)
-                outputs = self._run_micro_batches(beginnings, (), started)
-            outputs |= self._run_micro_batches(rest, hidden_layers, started, borrow_logits)
-            return {key: outputs[key] for key in appends}
+                self._run_micro_batches(beginnings, (), started)
+            return self._run_micro_batches(rest, hidden_layers, started, borrow_logits)
         except BaseException:
             for key in appends:
                 if key in started or before[key] == 0:
@@ -242,49 +257,44 @@ class Executor:
 
     def _run_micro_batches(
         self, appends: Appends, hidden_layers: tuple[int, ...], started: set[SequenceKey], borrow_logits: bool = False
-    ) -> dict[SequenceKey, Output]:
+    ) -> Output:
         """Runs the appends. Each key is added to `started` before its sequence changes, in case a pass fails."""
 
         def longest_span(key: SequenceKey, done: int) -> float:
             return self.pool.layout.longest_span(len(self.pool.sequences[key]) + done)
 
         micro_batches = split_into_micro_batches(appends, longest_span)
-        parts: defaultdict[SequenceKey, list[Output]] = defaultdict(list)
+        parts = []
         for micro_batch in micro_batches:
             started.update(micro_batch)
-            outputs = self._run_pass(micro_batch, hidden_layers, borrow_logits and len(micro_batches) == 1)
-            for key, output in outputs.items():
-                parts[key].append(output)
-        return {key: join_outputs(parts[key]) for key in appends}
+            parts.append(self._run_pass(micro_batch, hidden_layers, borrow_logits and len(micro_batches) == 1))
+        return join_outputs(parts)
 
-    def _run_pass(
-        self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool
-    ) -> dict[SequenceKey, Output]:
-        """One micro-batch through the network, and each sequence's rows of what it gave."""
-        spans = []
-        for key, append in appends.items():
-            sequence = self.pool.sequences[key]
-            spans.append(sequence.begin_step(append.tokens, len(sequence), append.logit_count))
+    def _run_pass(self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool) -> Output:
+        """One micro-batch through the network."""
+        sequences = [self.pool.sequences[key] for key in appends]
+        spans = [
+            sequence.begin_step(append.tokens, len(sequence.tokens), append.logit_count)
+            for sequence, append in zip(sequences, appends.values(), strict=True)
+        ]
         any_tentative = any(append.tentative for append in appends.values())
         logging = Logging(self.pool.layout.replayed_slots) if any_tentative else NO_LOGGING
         result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, logging)
-        logits, hidden = result.output
+        self.ranks.progress += 1  # the collectives of a replay are not counted one by one
+
+        row = logit_rows = 0
+        for sequence, append in zip(sequences, appends.values(), strict=True):
+            end = row + len(append.tokens)
+            log = {slot: inputs.rows(row, end) for slot, inputs in result.log.items()} if append.tentative else None
+            sequence.end_step(append.tokens, log)
+            row = end
+            logit_rows += append.logit_count
+
+        logits, hidden = result.output  # either may end in rows of padding
+        logits = logits[:logit_rows] if logits is not None and logit_rows else None
         if logits is not None and result.is_borrowed and not borrow_logits:
             logits = logits.clone()
-
-        outputs = {}
-        row = logit_row = 0
-        for key, append in appends.items():
-            end = row + len(append.tokens)
-            logit_end = logit_row + append.logit_count
-            log = {slot: inputs.rows(row, end) for slot, inputs in result.log.items()} if append.tentative else None
-            self.pool.sequences[key].end_step(append.tokens, log)
-            outputs[key] = Output(
-                logits=logits[logit_row:logit_end] if logits is not None and append.logit_count else None,
-                hidden=None if hidden is None else hidden[row:end],
-            )
-            row, logit_row = end, logit_end
-        return outputs
+        return Output(logits, None if hidden is None else hidden[:row])
 
     def _check_room(self, key: SequenceKey, append: Append) -> None:
         length = len(self.pool.tokens(key)) + len(append.tokens)

@@ -55,7 +55,7 @@ def split_into_micro_batches(
 
 
 def join_outputs(parts: Sequence[Output]) -> Output:
-    """One sequence's output, from its part of each micro-batch."""
+    """The rows of several micro-batches, one under the other."""
 
     def join(tensors: Sequence[Tensor | None]) -> Tensor | None:
         present = [tensor for tensor in tensors if tensor is not None]
