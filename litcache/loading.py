@@ -34,6 +34,8 @@ from litcache.text.assets import TextAssets
 from litcache.text.declarations import SETTINGS_FILE, TEMPLATE_FILE
 from litcache.text.tokenizer import TOKENIZER_FILE
 
+_CPU = torch.device("cpu")
+
 
 class _BaseFiles(NamedTuple):
     """What an adapter must record about the files that `LoadedModel.source` names."""
@@ -136,19 +138,39 @@ class LoadedModel:
             )
         return self.named_assets[adapter]
 
+    @property
+    def has_codes(self) -> bool:
+        """Whether any of the weights that have been read is quantised."""
+        return any(weight.dtype == torch.uint8 for weight in self.model.parameters())
+
     def origin(self) -> WeightSamples:
         """What the fingerprint is made from: the whole model, with its weights as floats."""
         return samples_of(self.model, self.stored.pick if self.stored else None)
 
-    def realize(self, quantize: str | None = None, shares: Mapping[str, WeightSpec] | None = None) -> None:
-        """Reads what has not been read. With `shares`, it keeps only those parts of those weights."""
+    def realize(
+        self,
+        quantize: str | None = None,
+        shares: Mapping[str, WeightSpec] | None = None,
+        device: torch.device = _CPU,
+        as_floats: bool = False,
+    ) -> None:
+        """Reads what has not been read. With `shares`, it keeps only those parts of those weights.
+
+        Weights that the files have as codes stay so, unless they are wanted `as_floats`.
+        """
         self.check_source()
-        origin = self.origin() if quantize and shares is None else None
+        keeps_codes = self.stored is not None and self.stored.has_codes and not as_floats
+        if quantize and (keeps_codes or self.has_codes):
+            warnings.warn(
+                f"This model is quantised already, so {quantize} applies only to the weights that it has as floats.",
+                stacklevel=1,
+            )
+        origin = self.origin() if (quantize or keeps_codes) and shares is None else None
         specs = {name: WeightSpec() for name, weight in self.model.named_parameters() if weight.is_meta}
         specs |= shares or {}
-        if quantize:  # an adapter's own matrices stay floats, so that it can still be trained and saved
-            specs = quantized_specs(self.model, specs, quantize, exempt=self._adapters_matrices())
-        fill(self.model, self.stored, specs)
+        if not as_floats:  # an adapter's own matrices stay floats, so that it can still be trained and saved
+            specs = quantized_specs(self.model, self.stored, specs, quantize, exempt=self._adapters_matrices())
+        fill(self.model, self.stored, specs, device)
         if self.stored is not None:
             self.stored.close()
         self.stored = None
@@ -208,7 +230,8 @@ class LoadedModel:
                 f"The method {self.adapter.method} adds modules that transformers does not have, so it cannot be "
                 "merged. Run the folder with litcache, or train with lora or full."
             )
-        self.realize()
+        self.realize(as_floats=True)
+        self.require_whole("Merging", floats=True)
         lora.merge(self.model)
         self.adapter = None
         self.source = None
@@ -219,6 +242,11 @@ class LoadedModel:
             raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
         if floats and self.quantize:
             raise LitCacheError(f"{action} needs the weights as floats. Load the model without quantize.")
+        if floats and self.has_codes:
+            raise LitCacheError(
+                f"{action} needs the weights as floats, and these are quantised. Load the original model, or the "
+                "folder that `litcache export` makes of this one."
+            )
 
     def _add_named_assets(self, name: str, assets: TextAssets) -> None:
         """Most adapters bring a copy of the base's tokenizer, which is large, so equal ones are kept once."""

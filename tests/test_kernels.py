@@ -17,7 +17,6 @@ from litcache.caches.span import Span
 from litcache.caches.storage import Storage
 from litcache.caches.table import SequenceTable
 from litcache.kvcache import DenseKVCache, LayerSpec, RecurrentKVCache
-from litcache.ops import packed
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
 from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing, route
@@ -58,35 +57,6 @@ def test_linear(native, dtype):
     for rows, outputs, inputs in [*shapes, (1, 1, 1), (2, 96, 64), (40, 128, 1600), (19, 67, 1601), (3, 50, 1601)]:
         bias = torch.randn(outputs).to(dtype) if rows % 2 else None
         check(native, "linear", torch.randn(rows, inputs), torch.randn(outputs, inputs).to(dtype), bias)
-
-
-def quantized(native, weight, bits, stack=1):
-    rows, columns = len(weight) // stack, weight.size(1)
-    padded = torch.nn.functional.pad(weight.view(stack, rows, columns), (0, -columns % 32, 0, -rows % 16))
-    codes = torch.empty(packed.storage_shape(stack, *weight.shape, bits), dtype=torch.uint8)
-    native._emit(f"quantize_weights_{bits}", codes.flatten(2), padded, torch.tensor(packed._PEAKS[bits]).float())
-    return packed.Packed(codes, rows, columns)
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_products(native, bits):
-    draw, top = random.Random(0), 32767 if bits == 8 else 127
-    shapes = [(rows, draw.randint(1, 140), draw.randint(1, 100)) for rows in range(1, 20)]
-    for rows, outputs, inputs in [*shapes, (40, 130, 1601)]:
-        weight = torch.randn(outputs, inputs).to(FLOAT_TYPES[rows % 3])
-        codes, x = quantized(native, weight, bits), torch.randint(-top, top, (rows, inputs)).float()
-        assert_close(codes.widen(0, outputs), weight, 2 ** (1.2 - bits))
-        x[:, ::32] = top  # so that no activation is rounded
-        check(native, "linear", x, codes, torch.randn(outputs) if rows % 2 else None)
-    for sign in (1, -1):  # the largest sums
-        check(native, "linear", torch.full((2, 64), sign * 3.0), quantized(native, torch.ones(16, 64), bits))
-    x[1, 77] = torch.nan
-    assert native.linear(x, codes).isnan().all(1).tolist() == [row == 1 for row in range(40)]
-    check(native, "lookup", quantized(native, weight, 8), torch.tensor([[129, 0, 17]]))
-    weights = [quantized(native, torch.randn(shape), bits, 5) for shape in [(5 * 70, 21)] * 2 + [(5 * 21, 70)]]
-    layers = [Projection(weight, torch.randn(5 * weight.rows)) for weight in weights]
-    arguments = torch.randn(30, 21), torch.randn(30, 5), Experts(*layers, "silu"), Routing(2)
-    assert_close(native.experts(*arguments), ops.REFERENCE.experts(*arguments), 4 / top)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

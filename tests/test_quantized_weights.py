@@ -9,7 +9,7 @@ from test_adapters import adapt
 from tiny import assert_close
 
 from litcache import LLM, CacheError, LitCacheError
-from litcache.ops import packed
+from litcache.ops import packed, rounding
 
 IDS = tiny.tokens(30)
 each_width = pytest.mark.parametrize("quantize", ["int8", "int4"])
@@ -20,11 +20,11 @@ def relative_error(actual, expected):
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(8, "Q8_0"), (4, "Q4_0")])
-@pytest.mark.parametrize("quantize", [packed.quantize, packed.quantize_in_torch])
+@pytest.mark.parametrize("quantize", [rounding.quantize, rounding.quantize_in_torch])
 def test_weights_are_nearer_than_ggufs(bits, kind, quantize):
     weight, kind = torch.distributions.StudentT(6).sample((64, 256)) * 0.03, gguf.GGMLQuantizationType[kind]
     weight[3], weight[5, :40] = 0, 1e-12
-    ours = packed.Packed(quantize(weight, bits)[None], 64, 256).widen(0, 64)
+    ours = packed.Panels(rounding.FORMAT_OF_BITS[bits], 64, quantize(weight, bits)[None]).widen(0, 64, 256)
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     assert relative_error(ours, weight) < 0.97 * relative_error(theirs, weight) and not ours[3].any()
 
@@ -34,10 +34,11 @@ def test_weights_are_nearer_than_ggufs(bits, kind, quantize):
 def test_every_family(family, quantize, tmp_path):
     oracles.make(family).save_pretrained(tmp_path)
     llm, floats = (LLM.load(tmp_path, precision="32-true", quantize=option) for option in (quantize, None))
-    for codes, weight in zip(llm.model.parameters(), floats.model.parameters(), strict=True):
-        if codes.dtype == torch.uint8:
-            rows = len(weight) // len(codes)
-            widened = torch.cat([packed.Packed(x[None], rows, weight.size(1)).widen(0, rows) for x in codes])
+    for name, weight in floats.model.named_parameters():
+        owner, _, attribute = name.rpartition(".")
+        codes = packed.as_weight(llm.model.get_submodule(owner), attribute)
+        if isinstance(codes, packed.Packed):
+            widened = torch.cat([codes.matrix(i).widen(0, codes.rows) for i in range(len(weight) // codes.rows)])
             assert relative_error(widened, weight.data) < (0.006 if quantize == "int8" else 0.1)
             weight.data = widened
     expected = tiny.uncached(floats.model, IDS)

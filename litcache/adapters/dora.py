@@ -36,14 +36,14 @@ class LayerReader:
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Yields a few rows at a time, each time with the index of the first."""
-        weight = as_weight(self.layer.weight.detach(), *self.shape)
+        weight = as_weight(self.layer)
         for start, stop in pieces(self.shape, multiple=PANEL):
             if isinstance(weight, Packed):
                 yield start, weight.widen(start, stop)
             elif weight.is_meta and self._stored is not None:
                 yield start, self._stored.read(self._name, start, stop).to(weight.dtype).float()
             else:
-                yield start, weight[start:stop].float()
+                yield start, weight.detach()[start:stop].float()
 
 
 @recordable

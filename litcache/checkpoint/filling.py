@@ -3,28 +3,33 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from litcache.checkpoint.coded_parts import CodedPart, coded_parts
 from litcache.checkpoint.sources import pieces
 from litcache.checkpoint.table import Shape
 from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
-from litcache.ops import packed
+from litcache.ops.packed import PANEL, Packed, Packing, PartShape, interleave
+from litcache.ops.rounding import FORMAT_OF_BITS, quantize
 
 _LARGE_BYTES = 2**16
 _PAGE = 4096
+_CPU = torch.device("cpu")
 
 
 class WeightSpec(NamedTuple):
-    """Which part of a weight is kept, and at how many bits. The default keeps all of it, as floats."""
+    """Which part of a weight is kept, and in what form. The default keeps all of it, as floats."""
 
     rows: Sequence[range] | None = None  # put end to end
     columns: range | None = None
-    bits: int = 0
+    bits: int = 0  # to round it to
+    as_stored: bool = False  # in the codes that the files have
     stack: int = 1  # how many matrices lie one under the other in it, as experts do
 
 
@@ -38,62 +43,98 @@ def read_rows(module: nn.Module, stored: StoredWeights | None, name: str, start:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def fill(module: nn.Module, stored: StoredWeights | None, specs: Mapping[str, WeightSpec]) -> None:
-    """Replaces each parameter named in `specs` by one on the CPU. If it fails, none is replaced."""
-    old = {name: module.get_parameter(name) for name in specs}
-    new = _allocate({name: _storage(old[name], spec) for name, spec in specs.items()})
-    for name, spec in specs.items():
-        destination = new[name].flatten(0, 1) if spec.bits else _as_matrix(new[name])
-        done = 0
-        for values in _kept_pieces(module, stored, name, spec):
-            if spec.bits:
-                values = packed.quantize(values.cpu(), spec.bits)
-            destination[done : done + len(values)] = values
-            done += len(values)
-
+def fill(
+    module: nn.Module, stored: StoredWeights | None, specs: Mapping[str, WeightSpec], device: torch.device = _CPU
+) -> None:
+    """Replaces each parameter named in `specs` by one on `device`. If it fails, none is replaced."""
+    fillers = {name: _Filler(module, stored, name, spec) for name, spec in specs.items()}
+    new = _allocate({name: filler.storage() for name, filler in fillers.items()}, device)
     replacements = {}
-    for name, weight in old.items():
-        replacements[id(weight)] = nn.Parameter(new[name], weight.requires_grad and not specs[name].bits)
-    for part in module.modules():  # all of them, since a tied weight has two owners
-        for name, weight in list(part.named_parameters(recurse=False)):
+    for name, filler in fillers.items():
+        filler.write(new[name])
+        is_trained = filler.old.requires_grad and filler.packing is None
+        replacements[id(filler.old)] = nn.Parameter(new[name], is_trained), filler.packing
+
+    for owner in module.modules():  # all of them, since a tied weight has two
+        for name, weight in list(owner.named_parameters(recurse=False)):
             if id(weight) in replacements:
-                part.register_parameter(name, replacements[id(weight)])
+                parameter, packing = replacements[id(weight)]
+                owner.register_parameter(name, parameter)
+                if packing is not None:
+                    setattr(owner, f"{name}_packing", packing)
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.view(len(tensor), math.prod(tensor.shape[1:]))
+class _Filler:
+    """Works out what is kept of one parameter, and then writes that a piece at a time."""
+
+    def __init__(self, module: nn.Module, stored: StoredWeights | None, name: str, spec: WeightSpec) -> None:
+        self.old = module.get_parameter(name)
+        self._module = module
+        self._stored = stored
+        self._name = name
+        self._spec = spec
+        self._rows = spec.rows or [range(len(self.old))]
+        self._coded_parts: list[CodedPart] = []
+        self.packing = self._plan_codes() if spec.bits or spec.as_stored else None
+
+    def _plan_codes(self) -> Packing:
+        stack = self._spec.stack
+        columns = self._spec.columns or range(self.old.size(1))
+        if self._spec.as_stored:
+            assert self._stored is not None
+            self._coded_parts = coded_parts(self._stored, self._name, self.old, self._rows, columns, stack)
+            return Packing(tuple(part.shape(stack) for part in self._coded_parts), len(columns), stack)
+        format = FORMAT_OF_BITS[self._spec.bits]
+        part = PartShape(format, sum(map(len, self._rows)) // stack, format.blocks(len(columns)))
+        return Packing((part,), len(columns), stack)
+
+    def storage(self) -> tuple[Shape, torch.dtype]:
+        """The shape and type of the tensor that will hold what is kept."""
+        if self.packing is not None:
+            return (self.packing.nbytes,), torch.uint8
+        rest = self.old.shape[1:] if self._spec.columns is None else (len(self._spec.columns),)
+        return (sum(map(len, self._rows)), *rest), self.old.dtype
+
+    def write(self, new: Tensor) -> None:
+        if self.packing is None:
+            matrix = new.view(len(new), math.prod(new.shape[1:]))
+            for _, kept, values in self._pieces(self._rows, self._read_floats, stack=1):
+                matrix[kept.start : kept.stop] = values
+        elif self._spec.as_stored:
+            self._copy_codes(self.packing.view(new))
+        else:
+            codes = self.packing.view(new).parts[0].codes
+            for index, kept, values in self._pieces(self._rows, self._read_floats, self._spec.stack):
+                codes[index, _panels(kept)] = quantize(values.cpu(), self._spec.bits)
+
+    def _copy_codes(self, packed: Packed) -> None:
+        assert self._stored is not None
+        for part, panels in zip(self._coded_parts, packed.parts, strict=True):
+            if panels.order is not None and part.order is not None:
+                panels.order.copy_(part.order)
+            read = partial(part.read, self._stored, self._name)
+            for index, kept, codes in self._pieces(part.rows, read, self._spec.stack):
+                interleave(part.format, codes, out=panels.codes[index, _panels(kept)])
+
+    def _read_floats(self, rows: range) -> Tensor:
+        values = read_rows(self._module, self._stored, self._name, rows.start, rows.stop)
+        columns = self._spec.columns
+        return values if columns is None else values[:, columns.start : columns.stop]
+
+    def _pieces(
+        self, rows: Sequence[range], read: Callable[[range], Tensor], stack: int
+    ) -> Iterator[tuple[int, range, Tensor]]:
+        """Reads these rows from top to bottom. Yields a matrix's index, a few whole panels of its rows, and those."""
+        rows_per_matrix = sum(map(len, rows)) // stack
+        for index in range(stack):
+            first = index * rows_per_matrix
+            for start, stop in pieces((rows_per_matrix, *self.old.shape[1:]), multiple=PANEL):
+                parts = [read(some) for some in _original_rows(rows, first + start, first + stop)]
+                yield index, range(start, stop), parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _kept_shape(weight: Tensor, spec: WeightSpec) -> Shape:
-    rows = len(weight) if spec.rows is None else sum(map(len, spec.rows))
-    if spec.columns is None:
-        return (rows, *weight.shape[1:])
-    return (rows, len(spec.columns))
-
-
-def _storage(weight: Tensor, spec: WeightSpec) -> tuple[Shape, torch.dtype]:
-    """The shape and type of the tensor that will hold what is kept."""
-    shape = _kept_shape(weight, spec)
-    if spec.bits:
-        return packed.storage_shape(spec.stack, shape[0], shape[1], spec.bits), torch.uint8
-    return shape, weight.dtype
-
-
-def _kept_pieces(module: nn.Module, stored: StoredWeights | None, name: str, spec: WeightSpec) -> Iterator[Tensor]:
-    """Yields the kept part of a parameter, from top to bottom. Each piece lies within one matrix of a stack."""
-    weight = module.get_parameter(name)
-    kept_rows = spec.rows or [range(len(weight))]
-    rows_per_matrix = _kept_shape(weight, spec)[0] // spec.stack
-    for matrix in range(spec.stack):
-        first = matrix * rows_per_matrix
-        for start, stop in pieces((rows_per_matrix, *weight.shape[1:]), multiple=packed.PANEL):
-            parts = []
-            for rows in _original_rows(kept_rows, first + start, first + stop):
-                part = read_rows(module, stored, name, rows.start, rows.stop)
-                if spec.columns is not None:
-                    part = part[:, spec.columns.start : spec.columns.stop]
-                parts.append(part)
-            yield parts[0] if len(parts) == 1 else torch.cat(parts)
+def _panels(rows: range) -> slice:
+    return slice(rows.start // PANEL, math.ceil(rows.stop / PANEL))
 
 
 def _original_rows(ranges: Sequence[range], start: int, stop: int) -> Iterator[range]:
@@ -105,13 +146,13 @@ def _original_rows(ranges: Sequence[range], start: int, stop: int) -> Iterator[r
         stop -= len(whole)
 
 
-def _allocate(wanted: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Tensor]:
+def _allocate(wanted: Mapping[str, tuple[Shape, torch.dtype]], device: torch.device) -> dict[str, Tensor]:
     """Makes empty tensors. The large ones share a mapping of huge pages where the system has them, for speed."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in wanted.items()}
     large = {name: math.ceil(size / _PAGE) * _PAGE for name, size in sizes.items() if size >= _LARGE_BYTES}
     weights: dict[str, Tensor] = {}
     try:
-        if large and hasattr(mmap, "MADV_HUGEPAGE"):
+        if large and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
             arena = mmap.mmap(-1, sum(large.values()), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(OSError):
                 arena.madvise(mmap.MADV_HUGEPAGE)
@@ -122,9 +163,10 @@ def _allocate(wanted: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Tens
                 offset += size
         for name, (shape, dtype) in wanted.items():
             if name not in weights:
-                weights[name] = torch.empty(shape, dtype=dtype, device="cpu")
+                weights[name] = torch.empty(shape, dtype=dtype, device=device)
     except (OSError, RuntimeError) as error:
+        place = "this machine" if device.type == "cpu" else device
         raise LitCacheError(
-            f"The weights need {sum(sizes.values()) / 2**30:.1f} GiB, more than this machine has. Use a smaller model."
+            f"The weights need {sum(sizes.values()) / 2**30:.1f} GiB, more than {place} has. Use a smaller model."
         ) from error
     return weights

@@ -1,8 +1,9 @@
-"""Which weights `quantize` turns into codes, and of how many bits."""
+"""Which weights are held as codes: those that the files have so, and those that `quantize` rounds."""
 
 from collections.abc import Collection, Mapping
 
 from litcache.checkpoint.filling import WeightSpec
+from litcache.checkpoint.weights import StoredWeights
 from litcache.gpt import GPT
 from litcache.model.layers import Linear
 from litcache.model.mlp import MixtureOfExperts
@@ -11,31 +12,46 @@ BITS = {"int8": 8, "int4": 4}
 
 
 def quantized_specs(
-    model: GPT, specs: Mapping[str, WeightSpec], quantize: str, exempt: Collection[str] = ()
+    model: GPT,
+    stored: StoredWeights | None,
+    specs: Mapping[str, WeightSpec],
+    quantize: str | None,
+    exempt: Collection[str] = (),
 ) -> dict[str, WeightSpec]:
-    """Adds to `specs` the bits of each weight that is to be rounded.
+    """Notes in `specs` which weights become codes. What the files have as codes is never rounded again.
 
     The embedding and the head lose most by rounding, so they keep 8 bits. Routers, narrow gates, folded weights and
-    the parameters named in `exempt` stay floats.
+    the parameters named in `exempt` are always floats.
     """
-    routers = [module.gate for module in model.modules() if isinstance(module, MixtureOfExperts)]
-    coded: dict[int, WeightSpec] = {}  # by the id of the weight
-    for module in model.transformer.h.modules():
-        if isinstance(module, Linear) and not (module.is_narrow or module.is_folded) and module not in routers:
-            coded[id(module.weight)] = WeightSpec(bits=BITS[quantize])
-        elif isinstance(module, MixtureOfExperts):
-            for experts in module.stacks():
-                coded[id(experts)] = WeightSpec(bits=BITS[quantize], stack=model.config.n_expert)
-    for end in (model.transformer.wte, model.lm_head):
-        coded[id(end.weight)] = WeightSpec(bits=8)
-    model.transformer.wte.remember_type()
+    if not quantize and not (stored and stored.has_codes):
+        return dict(specs)
+    stacks = _stacks_of_block_matrices(model)
+    embeddings = [model.transformer.wte]
     if model.transformer.layer_embeddings is not None:
-        coded[id(model.transformer.layer_embeddings.table.weight)] = WeightSpec(bits=8)
-        model.transformer.layer_embeddings.table.remember_type()
+        embeddings.append(model.transformer.layer_embeddings.table)
+    ends = {id(module.weight) for module in (*embeddings, model.lm_head)}
 
     result = dict(specs)
     for name, weight in model.named_parameters():
-        if id(weight) in coded and name not in exempt:
-            share = specs.get(name, WeightSpec())
-            result[name] = coded[id(weight)]._replace(rows=share.rows, columns=share.columns)
+        if name in exempt or not (id(weight) in stacks or id(weight) in ends):
+            continue
+        spec = specs.get(name, WeightSpec())._replace(stack=stacks.get(id(weight), 1))
+        if stored is not None and weight.is_meta and any(rows.format for rows in stored.stored_rows(name)):
+            result[name] = spec._replace(as_stored=True)
+        elif quantize and weight.is_floating_point():
+            result[name] = spec._replace(bits=8 if id(weight) in ends else BITS[quantize])
+    for embedding in embeddings:
+        embedding.remember_type()
     return result
+
+
+def _stacks_of_block_matrices(model: GPT) -> dict[int, int]:
+    """By the id of each weight in the blocks that may be codes, how many matrices it has."""
+    routers = [module.gate for module in model.modules() if isinstance(module, MixtureOfExperts)]
+    stacks = {}
+    for module in model.transformer.h.modules():
+        if isinstance(module, Linear) and not (module.is_narrow or module.is_folded) and module not in routers:
+            stacks[id(module.weight)] = 1
+        elif isinstance(module, MixtureOfExperts):
+            stacks |= dict.fromkeys(map(id, module.stacks()), model.config.n_expert)
+    return stacks

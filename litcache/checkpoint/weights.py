@@ -15,9 +15,25 @@ from litcache.checkpoint.table import RowRun, Shape, TableEntry, WeightTable
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 from litcache.model.config import Config
+from litcache.ops.formats import Format
 
 HEAD = "lm_head.weight"
 EMBEDDING = "transformer.wte.weight"
+
+_PICKED_ROWS = 4
+
+
+class StoredRows(NamedTuple):
+    """Consecutive rows of one of our tensors that the files store alike."""
+
+    rows: range
+    format: Format | None  # None for plain floats
+    order: Tensor | None  # as in `TensorSource.column_orders`
+
+    def is_like(self, other: "StoredRows") -> bool:
+        if self.order is None or other.order is None:
+            return self.format is other.format and self.order is other.order
+        return self.format is other.format and torch.equal(self.order, other.order)
 
 
 class _StoredRun(NamedTuple):
@@ -29,17 +45,23 @@ class _StoredRun(NamedTuple):
     entry: TableEntry
     offset: int  # how many of that tensor's rows come before the run
 
-    def read(self, start: int, stop: int) -> Tensor:
+    def read(self, start: int, stop: int, as_codes: bool = False) -> Tensor:
         """Reads our rows [start, stop), which must lie within the run, as [rows, the rest]."""
+        if self.name not in self.source.formats:
+            return self._cut(self.source.read, start, stop)
+        codes = self._cut(self.source.read_codes, start, stop)
+        return codes if as_codes else self.source.decode(self.name, codes)
+
+    def _cut(self, read: Callable[[str, int, int], Tensor], start: int, stop: int) -> Tensor:
         begin = self.offset + start - self.run.start
         end = self.offset + stop - self.run.start
         if self.entry.transposed and len(self.entry.shape) == 2:
-            return self.source.read(self.name, 0, self.entry.shape[0]).T[begin:end]
+            return read(self.name, 0, self.entry.shape[0]).T[begin:end]
         # A file is read along its first dimension. In a stack of experts, each item there has many rows.
         rows_per_item = self.entry.rows // self.entry.shape[0]
         first_item = begin // rows_per_item
         if self.entry.transposed or self.entry.alternating:  # then a run lies within one item
-            item = self.source.read(self.name, first_item, first_item + 1)[0]
+            item = read(self.name, first_item, first_item + 1)[0]
             rows = item.T if self.entry.transposed else item.reshape(rows_per_item, -1)
             begin %= rows_per_item
             if self.entry.alternating:
@@ -47,7 +69,7 @@ class _StoredRun(NamedTuple):
                 rows = rows[turn::2]
             return rows[begin : begin + stop - start]
         last_item = -(-end // rows_per_item)
-        items = self.source.read(self.name, first_item, last_item)
+        items = read(self.name, first_item, last_item)
         rows = items.reshape((last_item - first_item) * rows_per_item, -1)
         skipped = first_item * rows_per_item
         return rows[begin - skipped : end - skipped]
@@ -63,6 +85,7 @@ class StoredWeights:
     """
 
     def __init__(self, entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
+        entries = {key: _as_stored(entry, names.get(key) in source.formats) for key, entry in entries.items()}
         _check(entries, source, names)
         self._source = source
         self._runs: defaultdict[str, list[_StoredRun]] = defaultdict(list)
@@ -81,16 +104,40 @@ class StoredWeights:
             wanted = dtype or functools.reduce(torch.promote_types, stored_types)
             weight.data = weight.data.to(torch.float32 if name.endswith(ALWAYS_FLOAT32) else wanted)
 
-    def read(self, target: str, start: int, stop: int) -> Tensor:
-        """Reads rows of our tensor `target` as [rows, the rest]. The result may be a view of the file."""
+    @property
+    def has_codes(self) -> bool:
+        return bool(self._source.formats)
+
+    def stored_rows(self, target: str) -> list[StoredRows]:
+        """How our tensor `target` is stored, from top to bottom."""
+        stretches: list[StoredRows] = []
+        for run, source, name, *_ in self._runs[target]:
+            stretch = StoredRows(range(run.start, run.stop), source.formats.get(name), source.column_orders.get(name))
+            if stretches and stretches[-1].is_like(stretch):
+                stretch = stretch._replace(rows=range(stretches.pop().rows.start, run.stop))
+            stretches.append(stretch)
+        return stretches
+
+    def read(self, target: str, start: int, stop: int, as_codes: bool = False) -> Tensor:
+        """Reads rows of our tensor `target` as [rows, the rest]. The result may be a view of the file.
+
+        With `as_codes`, the rows must have one format, and come as its bytes.
+        """
         parts = []
         for stored in self._runs[target]:
             if stored.run.start < stop and start < stored.run.stop:
-                parts.append(stored.read(max(start, stored.run.start), min(stop, stored.run.stop)))
+                parts.append(stored.read(max(start, stored.run.start), min(stop, stored.run.stop), as_codes))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def pick(self, target: str, rows: Tensor, columns: Tensor) -> Tensor:
-        """Reads single values, touching no more of the file than their pages."""
+        """Reads single values for the fingerprint, touching no more of the file than their pages.
+
+        Quantised rows cost much more to read. So a tensor with any gives bytes of a few of its rows instead.
+        """
+        if any(stored.name in stored.source.formats for stored in self._runs[target]):
+            some = [self.read(target, row, row + 1, as_codes=True)[0] for row in rows[-_PICKED_ROWS:].tolist()]
+            picked = torch.cat([row.float() for row in some])
+            return picked[torch.arange(len(rows)) * len(picked) // len(rows)]
         values = torch.empty(len(rows), dtype=torch.float32)
         for stored in self._runs[target]:
             run = stored.run
@@ -103,6 +150,14 @@ class StoredWeights:
     def close(self) -> None:
         """Lets go of the files and their memory. A later read opens them again."""
         self._source.close()
+
+
+def _as_stored(entry: TableEntry, is_quantised: bool) -> TableEntry:
+    """A quantised tensor is never transposed, since its blocks run along the inputs."""
+    if not (is_quantised and entry.transposed):
+        return entry
+    *stack, inputs, outputs = entry.shape
+    return entry._replace(shape=(*stack, outputs, inputs), transposed=False)
 
 
 def weight_table(
@@ -182,7 +237,7 @@ def _stored_type(source: TensorSource, name: str) -> torch.dtype:
     dtype = source.dtypes[name]
     if isinstance(dtype, str):
         raise LitCacheError(
-            f"{name} in {source.path} is of type {dtype}: quantised weights are not supported. Use the original model."
+            f"{name} in {source.path} is of type {dtype}, which its config does not explain. Use the original model."
         )
     return torch.float32 if dtype == torch.float64 else dtype
 

@@ -39,7 +39,7 @@ class Linear(nn.Linear, Adaptable):
 
     @property
     def matrix(self) -> Weight:
-        return as_weight(self.weight, self.out_features, self.in_features)
+        return as_weight(self)
 
     def forward(self, x: Tensor) -> Tensor:
         y = ops.current().linear(x, self.matrix, self.bias)
@@ -66,7 +66,7 @@ class Embedding(nn.Embedding, Adaptable):
         return (self.weight if self.weight.is_floating_point() else self.get_buffer("_floats")).dtype
 
     def forward(self, indices: Tensor) -> Tensor:
-        table = as_weight(self.weight, self.num_embeddings, self.embedding_dim, self.dtype)
+        table = as_weight(self, dtype=self.dtype)
         y = ops.current().lookup(table, indices)
         return self.adapted(indices, y, self.num_embeddings)
 

@@ -128,16 +128,16 @@ class MixtureOfExperts(Shardable):
         return output
 
     def _experts(self) -> Experts:
-        def projection(name: str, outputs: int, inputs: int) -> Projection:
-            return Projection(as_weight(getattr(self, name), outputs, inputs), getattr(self, f"{name}_bias"))
+        def projection(name: str) -> Projection:
+            return Projection(as_weight(self, name), getattr(self, f"{name}_bias"))
 
         if "experts_fc" in self.first_layers:
             gate = None
-            up = projection("experts_fc", self.hidden, self.width)
+            up = projection("experts_fc")
         else:
-            gate = projection("experts_fc_1", self.hidden, self.width)
-            up = projection("experts_fc_2", self.hidden, self.width)
-        down = projection("experts_proj", self.width, self.hidden)
+            gate = projection("experts_fc_1")
+            up = projection("experts_fc_2")
+        down = projection("experts_proj")
         if not self.adds_output_biases:
             down = Projection(down.weight)
         return Experts(gate, up, down, self.activation)

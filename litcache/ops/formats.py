@@ -29,7 +29,7 @@ class BitRun(NamedTuple):
     place: int = 0  # of these bits in the number
     shift: int = 0  # of the first number's bits in its byte
     first: int = 0  # the first number that has bits here
-    count: int | None = None  # how many have; by default all
+    length: int | None = None  # how many have; by default all
 
     def locate(self, index: int) -> tuple[int, int]:
         """The byte and the shift of the run's `index`-th number."""
@@ -70,7 +70,7 @@ class Integers:
     def _views(self, blocks: Tensor) -> Iterator[tuple[BitRun, slice, Tensor, Tensor]]:
         """Yields each run with its numbers' indices, its bytes as [..., spans, 1, span], and the shifts in a byte."""
         for run in self.runs:
-            count = run.count or self.count
+            count = run.length or self.count
             turns = min(8 // run.width, count // run.span)
             stored = blocks[..., run.offset : run.offset + count // turns].unflatten(-1, (-1, 1, run.span))
             shifts = torch.arange(turns, dtype=torch.uint8, device=blocks.device) * run.width + run.shift
@@ -192,15 +192,15 @@ def _signed_bytes(count: int, offset: int) -> Integers:
 # Q4_K's and Q5_K's eight scales and eight minimums have 6 bits each. The last four of each are split in two.
 _K_SCALES = _integers(
     8,
-    BitRun(4, 6, 4, count=4),
-    BitRun(12, 4, 4, first=4, count=4),
-    BitRun(4, 2, 4, place=4, shift=6, first=4, count=4),
+    BitRun(4, 6, 4, length=4),
+    BitRun(12, 4, 4, first=4, length=4),
+    BitRun(4, 2, 4, place=4, shift=6, first=4, length=4),
 )
 _K_MINIMUMS = _integers(
     8,
-    BitRun(8, 6, 4, count=4),
-    BitRun(12, 4, 4, shift=4, first=4, count=4),
-    BitRun(8, 2, 4, place=4, shift=6, first=4, count=4),
+    BitRun(8, 6, 4, length=4),
+    BitRun(12, 4, 4, shift=4, first=4, length=4),
+    BitRun(8, 2, 4, place=4, shift=6, first=4, length=4),
 )
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)

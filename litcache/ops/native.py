@@ -11,8 +11,9 @@ from litcache.ops.codec import FORMATS, Codec
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
 from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing
+from litcache.ops.formats import Floats, Format
 from litcache.ops.low_rank import AdapterBank
-from litcache.ops.packed import GROUP, Packed, Weight, storage_shape
+from litcache.ops.packed import FORMAT_INDICES, GROUP, PANEL, Packed, Panels, Weight
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS, Operators
 from litcache.ops.state_space import StateSpaceGates
@@ -20,7 +21,6 @@ from litcache.ops.state_space import StateSpaceGates
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
-_GROUP_BYTES = {8: 8 + 2 * GROUP, 4: 8 + GROUP}  # of a `Group` in csrc/packed.h
 _SPLIT_UP_TO_TOKENS = 16  # beyond, blocks of tokens keep the threads busy
 
 
@@ -40,8 +40,23 @@ def _is_matrix(weight: Weight, stack: int, rows: int, columns: int) -> bool:
     """Whether the weight is `stack` matrices of this shape, as floats or as codes."""
     if isinstance(weight, Tensor):
         return _is_weight(weight, stack * rows, columns)
-    fits = weight.bits in _GROUP_BYTES and weight.shape == (rows, columns) and weight.codes.is_contiguous()
-    return fits and weight.codes.shape == storage_shape(stack, stack * rows, columns, weight.bits)
+    return weight.shape == (rows, columns) and all(_has_whole_panels(part, stack, columns) for part in weight.parts)
+
+
+def _has_whole_panels(part: Panels, stack: int, columns: int) -> bool:
+    shape = (stack, math.ceil(part.rows / PANEL), PANEL * part.format.row_bytes(part.stored_columns))
+    if part.order is None:
+        has_columns = part.format.blocks(columns) * part.format.columns == part.stored_columns
+    else:
+        has_columns = part.order.shape == (part.stored_columns,) and part.order.dtype == torch.int64
+    return has_columns and part.codes.shape == shape and part.codes.is_contiguous()
+
+
+def _group_bytes(format: Format) -> int:
+    """The size of a `Group` in csrc/packed.h: a scale, two sums, and the activations as the format takes them."""
+    if isinstance(format.codes, Floats):
+        return 12 + 4 * GROUP
+    return 12 + (2 if format.codes.signed else 1) * GROUP
 
 
 def _rows(x: Tensor) -> int:
@@ -72,13 +87,15 @@ class NativeOperators(Operators):
 
     def lookup(self, table: Weight, indices: Tensor) -> Tensor:
         if isinstance(table, Packed):
-            _require(table.bits == 8 and _is_matrix(table, 1, table.rows, table.columns), "lookup", table)
+            is_plain = len(table.parts) == 1 and table.parts[0].order is None
+            _require(is_plain and _is_matrix(table, 1, table.rows, table.columns), "lookup", table)
         else:
             _require(table.ndim == 2 and table.dtype in FLOAT_TYPES, "lookup", table)
         _require(indices.dtype == torch.int64, "lookup", indices)
         out = self._new(*indices.shape, table.shape[1])
         if isinstance(table, Packed):
-            self._emit("lookup_8", out, table.codes[0].flatten(1), indices.view(-1), table.rows)
+            format, rows, codes, _ = table.parts[0]
+            self._emit("packed_lookup", out, codes[0], indices.view(-1), rows, FORMAT_INDICES[format.name])
         else:
             self._emit("lookup", out, table, indices.view(-1))
         return out
@@ -87,22 +104,26 @@ class NativeOperators(Operators):
         outputs = weight.shape[0]
         _require(_is_matrix(weight, 1, outputs, x.size(-1)) and _is_weight(bias, outputs), "linear", x, weight, bias)
         out = self._new(*x.shape[:-1], outputs)
-        self._multiply("linear", out, self._activation(x), weight, bias)
+        self._multiply(out, self._activation(x), weight, bias)
         return out
 
-    def _multiply(self, kernel: str, out: Tensor, x: Tensor, weight: Weight, *extra: Tensor | None) -> None:
-        """Emits a matrix product. `extra` are the kernel's last arguments: a bias, and any experts' groups of rows.
-
-        A quantised weight has kernels of its own, which take quantised rows of x.
-        """
-        work = x.numel() * out.size(-1)
+    def _multiply(
+        self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, groups: Tensor | None = None
+    ) -> None:
+        """Emits a matrix product; or with experts' `groups` of rows, one for each group."""
+        kernel, last = ("linear", []) if groups is None else ("grouped_linear", [groups])
         if isinstance(weight, Tensor):
-            self._emit(kernel, out, x, weight, *extra, work=work)
+            self._emit(kernel, out, x, weight, bias, *last, work=x.numel() * out.size(-1))
             return
-        row_bytes = weight.codes.size(2) * _GROUP_BYTES[weight.bits]
-        quantized = self._new(_rows(x), row_bytes, dtype=torch.uint8)
-        self._emit(f"quantize_rows_{weight.bits}", quantized, x)
-        self._emit(f"{kernel}_{weight.bits}", out, quantized, weight.codes.flatten(2), *extra, work=work)
+        for first, part in weight.placed_parts():
+            format = FORMAT_INDICES[part.format.name]
+            packed_x = self._new(_rows(x), part.stored_columns // GROUP * _group_bytes(part.format), dtype=torch.uint8)
+            self._emit("pack_rows", packed_x, x, part.order, format)
+            outputs = slice(first, first + part.rows)
+            own_out = out.view(-1, weight.rows)[:, outputs]
+            own_bias = None if bias is None else bias[..., outputs]
+            arguments = (own_out, packed_x, part.codes, own_bias, format, *last)
+            self._emit(f"packed_{kernel}", *arguments, work=x.numel() * part.rows)
 
     def linear_per_head(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         heads, outputs, inputs = weights.shape
@@ -269,9 +290,7 @@ class NativeOperators(Operators):
             fits = _is_matrix(weight, count, outputs, inputs.size(1)) and _is_weight(bias, count * outputs)
             _require(fits, "experts", inputs, weight, bias)
             out = self._new(rows, outputs)
-            self._multiply(
-                "grouped_linear", out, inputs, weight, bias if bias is None else bias.view(count, -1), groups
-            )
+            self._multiply(out, inputs, weight, bias if bias is None else bias.view(count, -1), groups)
             return out
 
         by_expert = self.lookup(self._activation(x).view(tokens, width), sources)

@@ -1,149 +1,238 @@
-"""Weights as 8-bit or 4-bit codes, with a float16 scale for each group of 32 in a row.
+"""Quantised weights in memory: the bytes of their format, with the rows interleaved in panels of 16.
 
-Rows are interleaved in panels of 16, so that a product needs no horizontal sums. A block holds one group of one panel:
-the 16 scales, and then the codes, a few columns of every row at a time. At 8 bits that is two signed bytes. At 4 bits
-it is four bytes, with four columns in their low halves and the next four in their high halves, each 8 above its value.
+A panel has its rows' first blocks, then their second, and so on. Within those, each field comes a few bytes of every
+row at a time. So each lane of a vector is a row, and a product needs no horizontal sums.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litcache.ops.formats import FORMATS, Floats, Format
 from litcache.ops.library import best_library
 from litcache.ops.program import Immediate
 
-# As in csrc/packed.h.
+# As in csrc/weight_formats.h.
 PANEL = 16  # rows that are interleaved
-GROUP = 32  # columns that share a scale
+GROUP = 32  # columns that the kernels take at a time
+FORMAT_INDICES = {name: index for index, name in enumerate(FORMATS)}
 
-_SCALE_BYTES = 2  # a float16
+_ALIGNMENT = 64  # bytes
 
-# A group's largest weight is tried at each of these codes, and the scale that then fits best is kept.
-_PEAKS = {8: [-128 + step * 0.5 for step in range(8)], 4: [-9 + step * 0.25 for step in range(8)]}
+
+class Field(NamedTuple):
+    """A part of a block, in bytes. `unit` of them lie together in a panel, before the next row's."""
+
+    offset: int
+    size: int
+    unit: int
+
+
+@functools.cache
+def fields_of(format: Format) -> list[Field]:
+    """Codes lie as the kernels multiply them: a float, two 8-bit codes, or four bytes of narrower ones."""
+    fields = []
+    offset = 0
+    for size in format.fields:
+        unit = min(size, 4)
+        if isinstance(format.codes, Floats) and offset == format.codes.offset:
+            unit = format.codes.dtype.itemsize
+        elif not isinstance(format.codes, Floats) and format.codes.signed and offset == format.codes.runs[0].offset:
+            unit = 2
+        fields.append(Field(offset, size, unit))
+        offset += size
+    return fields
+
+
+class Panels(NamedTuple):
+    """Rows that have one format: of one matrix, or of each in a stack of experts.
+
+    Attributes:
+        codes: uint8 [matrices, panels, bytes of a panel]. They pad each matrix to whole panels and blocks.
+        order: For each stored column, the matrix's column that it is, or -1. Without it they are in their order.
+    """
+
+    format: Format
+    rows: int
+    codes: Tensor
+    order: Tensor | None = None
+
+    @property
+    def stored_columns(self) -> int:
+        return self.codes.size(2) // (PANEL * self.format.block_bytes) * self.format.columns
+
+    def widen(self, start: int, stop: int, columns: int) -> Tensor:
+        """Rows [start, stop) of the first matrix, as float32."""
+        panels = self.codes[0, start // PANEL : _divide_up(stop, PANEL)]
+        kernels = cpu_kernels() if panels.is_cpu else None
+        if kernels is None:
+            stored = self.format.decode(deinterleave(self.format, panels).flatten(0, 1))
+        else:
+            stored = kernels.new(len(panels) * PANEL, self.stored_columns)
+            kernels.emit("widen", stored, panels, FORMAT_INDICES[self.format.name])
+        skipped = start % PANEL
+        return self._in_order(stored[skipped : skipped + stop - start], columns)
+
+    def lookup(self, indices: Tensor, columns: int) -> Tensor:
+        """The rows of the first matrix at a vector of indices, as float32."""
+        panels = deinterleave(self.format, self.codes[0, indices // PANEL])
+        rows = panels[torch.arange(len(indices), device=indices.device), indices % PANEL]
+        return self._in_order(self.format.decode(rows), columns)
+
+    def _in_order(self, stored: Tensor, columns: int) -> Tensor:
+        if self.order is None:
+            return stored[:, :columns]
+        return stored[:, self.order.argsort()[-columns:]]  # the unused sort first
 
 
 class Packed(NamedTuple):
     """A quantised matrix, or a stack of them for experts.
 
-    Each has `rows` and `columns`. The codes pad it with zeros to whole panels and groups.
+    It has several parts, one under the other, if it joins tensors of a file that differ in format.
     """
 
-    codes: Tensor  # uint8 [matrices, panels, groups, bytes of a block]
-    rows: int
+    parts: tuple[Panels, ...]
     columns: int
     dtype: torch.dtype = torch.float32  # of the activations that a lookup starts
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.columns
 
-    @property
-    def bits(self) -> int:
-        """The bits of a code, which follow from the size of a block."""
-        code_bytes = self.codes.size(-1) // PANEL - _SCALE_BYTES
-        return code_bytes * 8 // GROUP
+    def placed_parts(self) -> Iterator[tuple[int, Panels]]:
+        """Yields each part with the index of its first row."""
+        first = 0
+        for part in self.parts:
+            yield first, part
+            first += part.rows
+
+    def matrix(self, index: int) -> "Packed":
+        """One matrix of a stack."""
+        return self._replace(parts=tuple(part._replace(codes=part.codes[index : index + 1]) for part in self.parts))
 
     def widen(self, start: int, stop: int) -> Tensor:
         """Rows [start, stop) of the first matrix, as float32."""
-        panels = self.codes[0, start // PANEL : _divide_up(stop, PANEL)]
-        rows = _decode(panels, self.bits).flatten(0, 1)
-        skipped = start % PANEL
-        return rows[skipped : skipped + stop - start, : self.columns]
+        pieces = [
+            part.widen(max(start - first, 0), min(stop - first, part.rows), self.columns)
+            for first, part in self.placed_parts()
+            if first < stop and start < first + part.rows
+        ]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def lookup(self, indices: Tensor) -> Tensor:
         """The rows of the first matrix at these indices, as float32."""
         flat = indices.flatten()
-        panels = _decode(self.codes[0, flat // PANEL], self.bits)
-        rows = panels[torch.arange(len(flat), device=flat.device), flat % PANEL, : self.columns]
+        if len(self.parts) == 1:
+            return self.parts[0].lookup(flat, self.columns).reshape(*indices.shape, self.columns)
+        rows = torch.empty(len(flat), self.columns, dtype=torch.float32, device=flat.device)
+        for first, part in self.placed_parts():
+            inside = (first <= flat) & (flat < first + part.rows)
+            rows[inside] = part.lookup(flat[inside] - first, self.columns)
         return rows.view(*indices.shape, self.columns)
 
 
 Weight = Tensor | Packed
 
 
-def as_weight(weight: Tensor, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Weight:
-    """A parameter as the operators take it. One of bytes holds codes, and so needs to be told its shape."""
-    return Packed(weight, rows, columns, dtype) if weight.dtype == torch.uint8 else weight
+class PartShape(NamedTuple):
+    """The sizes of one `Panels`."""
+
+    format: Format
+    rows: int
+    blocks: int  # in each row
+    has_order: bool = False
 
 
-def storage_shape(stack: int, rows: int, columns: int, bits: int) -> tuple[int, ...]:
-    """The shape of `Packed.codes` for `stack` matrices that have `rows` in all."""
-    panels = _divide_up(rows, stack * PANEL)
-    groups = _divide_up(columns, GROUP)
-    block_bytes = PANEL * (_SCALE_BYTES + GROUP * bits // 8)
-    return stack, panels, groups, block_bytes
+class Packing(NamedTuple):
+    """How a parameter's flat bytes make a `Packed`. Each part has its order, if any, and then its codes."""
+
+    parts: tuple[PartShape, ...]
+    columns: int
+    stack: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(_aligned(size) for part in self.parts for size in self._sizes(part))
+
+    def view(self, data: Tensor, dtype: torch.dtype = torch.float32) -> Packed:
+        parts = []
+        offset = 0
+        for part in self.parts:
+            order_bytes, code_bytes = self._sizes(part)
+            order = data[offset : offset + order_bytes].view(torch.int64) if part.has_order else None
+            offset += _aligned(order_bytes)
+            codes = data[offset : offset + code_bytes].view(self.stack, _divide_up(part.rows, PANEL), -1)
+            offset += _aligned(code_bytes)
+            parts.append(Panels(part.format, part.rows, codes, order))
+        return Packed(tuple(parts), self.columns, dtype)
+
+    def _sizes(self, part: PartShape) -> tuple[int, int]:
+        order_bytes = part.blocks * part.format.columns * torch.int64.itemsize if part.has_order else 0
+        padded_rows = _divide_up(part.rows, PANEL) * PANEL
+        return order_bytes, self.stack * padded_rows * part.blocks * part.format.block_bytes
 
 
-def quantize(weight: Tensor, bits: int) -> Tensor:
-    """Quantises [rows, columns] to [panels, groups, bytes of a block], with the CPU kernels if they are built."""
-    padding = (0, -weight.size(1) % GROUP, 0, -len(weight) % PANEL)
-    if any(padding):
-        weight = F.pad(weight, padding)
+def as_weight(owner: torch.nn.Module, name: str = "weight", dtype: torch.dtype = torch.float32) -> Weight:
+    """A module's parameter as the operators take it. Beside one of bytes, the module has its `Packing`."""
+    weight: Tensor = getattr(owner, name)
+    if weight.dtype != torch.uint8:
+        return weight
+    packing: Packing = getattr(owner, f"{name}_packing")
+    return packing.view(weight, dtype)
+
+
+def cpu_kernels() -> Immediate | None:
     library = best_library()
-    if library is None:
-        return quantize_in_torch(weight, bits)
-    if weight.dtype == torch.float64:
-        weight = weight.float()
-    codes = torch.empty(storage_shape(1, len(weight), weight.size(1), bits)[1:], dtype=torch.uint8)
-    peaks = torch.tensor(_PEAKS[bits], dtype=torch.float32)
-    kernels = Immediate(library, torch.get_num_threads())
-    kernels.emit(f"quantize_weights_{bits}", codes.flatten(1), weight.contiguous(), peaks)
-    return codes
+    return None if library is None else Immediate(library, torch.get_num_threads())
 
 
-def quantize_in_torch(weight: Tensor, bits: int) -> Tensor:
-    """The reference for `quantize`. The weight must already be padded to whole panels and groups."""
-    groups = weight.float().view(-1, PANEL, weight.size(1) // GROUP, GROUP)
-    groups = groups.transpose(1, 2)  # [panels, groups, rows of a panel, columns of a group]
-    scales = _best_scales(groups, bits)
-    codes = _round_to_codes(groups, scales, bits)
-    if bits == 8:
-        by_row = codes.to(torch.int8).view(torch.uint8).unflatten(-1, (-1, 2))
-    else:
-        unsigned = (codes + 8).to(torch.uint8)
-        low, high = unsigned.unflatten(-1, (-1, 2, 4)).unbind(-2)
-        by_row = low | high << 4
-    scale_bytes = scales.squeeze(-1).half().view(torch.uint8)
-    code_bytes = by_row.transpose(2, 3).flatten(2)
-    return torch.cat([scale_bytes, code_bytes], dim=-1)
+def interleave(format: Format, rows: Tensor, out: Tensor) -> None:
+    """Writes [rows, bytes of a row] into [panels, bytes of a panel]. The last panel is filled up with zeros."""
+    if len(rows) % PANEL:
+        rows = F.pad(rows, (0, 0, 0, -len(rows) % PANEL))
+    if out.shape != (len(rows) // PANEL, PANEL * rows.size(1)) or rows.size(1) % format.block_bytes:
+        raise ValueError(f"Rows of {format} that are {list(rows.shape)} do not make panels of {list(out.shape)}.")
+    kernels = cpu_kernels()
+    if kernels is None:
+        out.copy_(interleave_in_torch(format, rows))
+        return
+    panels = out if out.is_cpu else kernels.new(*out.shape, dtype=torch.uint8)
+    fields = torch.tensor(fields_of(format), device="cpu")
+    kernels.emit("interleave", panels, rows.contiguous(), fields, format.block_bytes)
+    out.copy_(panels)
 
 
-def _best_scales(groups: Tensor, bits: int) -> Tensor:
-    """For each group, the scale with the least squared error of those that `_PEAKS` lead to."""
-    extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    best_scale = torch.zeros_like(extreme)
-    least_error = torch.full_like(extreme, torch.inf)
-    for peak in _PEAKS[bits]:
-        codes = _round_to_codes(groups, extreme / peak, bits)
-        least_squares = (groups * codes).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True).clamp(min=1)
-        scale = least_squares.half().float()  # as it will be stored
-        error = (groups - scale * codes).square().sum(-1, keepdim=True)
-        best_scale = torch.where(error >= least_error, best_scale, scale)
-        least_error = torch.minimum(error, least_error)
-    return best_scale
+def interleave_in_torch(format: Format, rows: Tensor) -> Tensor:
+    """The reference for `interleave`, given whole panels."""
+    blocks = rows.reshape(len(rows) // PANEL, PANEL, -1, format.block_bytes)
+    pieces = []
+    for offset, size, unit in fields_of(format):
+        units = blocks[..., offset : offset + size].unflatten(-1, (-1, unit))  # [panels, rows, blocks, units, bytes]
+        pieces.append(units.permute(0, 2, 3, 1, 4).flatten(2))
+    return torch.cat(pieces, dim=-1).flatten(1)
 
 
-def _round_to_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """The nearest signed codes, as floats. A scale of zero gives zeros."""
-    limit = 2 ** (bits - 1)
-    return (groups / scales).nan_to_num(0, 0, 0).round().clamp(-limit, limit - 1)
-
-
-def _decode(blocks: Tensor, bits: int) -> Tensor:
-    """Widens [panels, groups, bytes of a block] to float32 [panels, rows, columns]."""
-    scales = blocks[..., : _SCALE_BYTES * PANEL].contiguous().view(torch.float16)
-    codes = blocks[..., _SCALE_BYTES * PANEL :]
-    if bits == 8:
-        values = codes.view(torch.int8).unflatten(-1, (-1, PANEL, 2))
-    else:
-        halves = codes.unflatten(-1, (-1, PANEL, 4))
-        values = torch.cat([halves & 15, halves >> 4], dim=-1).view(torch.int8) - 8
-    by_row = values.permute(0, 3, 1, 2, 4).flatten(3)  # [panels, rows, groups, columns of a group]
-    widened: Tensor = by_row * scales.float().mT.unsqueeze(-1)
-    return widened.flatten(2)
+def deinterleave(format: Format, panels: Tensor) -> Tensor:
+    """From [panels, bytes of a panel] back to [panels, 16, bytes of a row]."""
+    blocks = panels.unflatten(1, (-1, PANEL * format.block_bytes))
+    pieces = []
+    for offset, size, unit in fields_of(format):
+        units = blocks[..., offset * PANEL : (offset + size) * PANEL].unflatten(-1, (-1, PANEL, unit))
+        pieces.append(units.permute(0, 3, 1, 2, 4).flatten(3))
+    return torch.cat(pieces, dim=-1).flatten(2)
 
 
 def _divide_up(count: int, size: int) -> int:
     return (count + size - 1) // size
+
+
+def _aligned(size: int) -> int:
+    return _divide_up(size, _ALIGNMENT) * _ALIGNMENT

@@ -311,7 +311,7 @@ def _unstack(stack: Projection, count: int) -> Sequence[Projection]:
     """Splits a stack of `count` layers into views of each."""
     weights: Sequence[Weight]
     if isinstance(stack.weight, Packed):
-        weights = [stack.weight._replace(codes=codes) for codes in stack.weight.codes.split(1)]
+        weights = [stack.weight.matrix(index) for index in range(count)]
     else:
         weights = stack.weight.unflatten(0, (count, -1)).unbind()
     biases = [None] * count if stack.bias is None else stack.bias.view(count, -1).unbind()

@@ -107,7 +107,7 @@ def _read(
     except LitCacheError as error:
         raise LitCacheError(f"An MTP head must be of one block, with no embedding of its own. {error}") from error
     stored.set_types(head, dtype)
-    fill(head, stored, quantized_specs(head, specs, quantize, exempt=_BORROWED) if quantize else specs)
+    fill(head, stored, quantized_specs(head, stored, specs, quantize, exempt=_BORROWED))
     stored.close()
     return head
 

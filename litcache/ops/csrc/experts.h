@@ -97,19 +97,23 @@ struct Route {
 // Multiplies each group of rows by its expert's rows of `weight`, and adds its row of the optional `bias`.
 template <class Linear>
 struct GroupedLinear {
-  Matrix out, x, weight, bias, groups;
+  Linear all;
+  Matrix groups;
 
-  Int blocks() const { return ceil_div(out.cols, Linear::kLeastColumns); }
+  Int blocks() const { return ceil_div(all.out.cols, Linear::kLeastColumns); }
   Plan plan() const { return {groups.rows * blocks(), Linear::kScratch}; }
 
   void run(Int task, float* scratch) const {
     const Int* group = groups.row<Int>(task / blocks());
     const Int expert = group[0], row = group[1], count = group[2];
     if (count == 0) return;
-    const Int rows = Linear::weight_rows(out.cols);
-    const Linear linear{out.row_range(row, count), x.row_range(row, count),
-                        weight.row_range(expert * rows, rows), bias ? bias.row_range(expert, 1) : bias};
-    if (task % blocks() < linear.tasks()) linear.run(task % blocks(), scratch);
+    const Int rows = Linear::weight_rows(all.out.cols);
+    Linear one = all;
+    one.out = all.out.row_range(row, count);
+    one.x = all.x.row_range(row, count);
+    one.weight = all.weight.row_range(expert * rows, rows);
+    if (all.bias) one.bias = all.bias.row_range(expert, 1);
+    if (task % blocks() < one.tasks()) one.run(task % blocks(), scratch);
   }
 };
 

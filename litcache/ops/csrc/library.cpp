@@ -12,6 +12,7 @@
 #include "latent.h"
 #include "linear.h"
 #include "packed.h"
+#include "packing.h"
 #include "rowwise.h"
 #include "scheduler.h"
 #include "state_space.h"
@@ -47,13 +48,12 @@ constexpr Kernel kKernels[] = {
     kernel<GroupedLinear<Linear>>("grouped_linear"),
     kernel<QuantizeWeights<8>>("quantize_weights_8"),
     kernel<QuantizeWeights<4>>("quantize_weights_4"),
-    kernel<EachRow<QuantizeRows<8>>>("quantize_rows_8"),
-    kernel<EachRow<QuantizeRows<4>>>("quantize_rows_4"),
-    kernel<PackedLinear<8>>("linear_8"),
-    kernel<PackedLinear<4>>("linear_4"),
-    kernel<GroupedLinear<PackedLinear<8>>>("grouped_linear_8"),
-    kernel<GroupedLinear<PackedLinear<4>>>("grouped_linear_4"),
-    kernel<EachRow<PackedLookup>>("lookup_8"),
+    kernel<Interleave>("interleave"),
+    kernel<Widen>("widen"),
+    kernel<EachRow<PackedLookup>>("packed_lookup"),
+    kernel<PackRows>("pack_rows"),
+    kernel<PackedLinear>("packed_linear"),
+    kernel<GroupedLinear<PackedLinear>>("packed_grouped_linear"),
     kernel<EachRow<MixExperts>>("mix_experts"),
     kernel<EachRow<ClampedSwiglu>>("clamped_swiglu"),
     kernel<EachRow<Lookup>>("lookup"),

@@ -1,245 +1,275 @@
-// Products with quantised weights, in integers. packed.py describes the blocks.
+// Products with quantised weights, for every format of weight_formats.h.
 //
-// Activations are rounded too, in the same groups: to 16 bits beside 8-bit weights, where 8 would double the error and
-// be no faster without VNNI, and to 8 bits beside 4-bit weights.
+// Beside integer codes, activations are rounded too, in groups of 32: to 16 bits beside 8-bit codes, where 8 would
+// double the error, and to 8 bits beside narrower ones.
 #pragma once
 
-#include "integers.h"
+#include "blocks.h"
 #include "streams.h"
 #include "tile.h"
 
 namespace litcache {
 
-constexpr Int kPanelRows = 16, kGroup = 32;
 constexpr int kPanelVectors = kPanelRows / kLanes;
 
-template <int Width>
-struct Block {
-  static constexpr Int kChunkColumns = Width == 8 ? 2 : 8, kChunks = kGroup / kChunkColumns;
-
-  F16 scales[kPanelRows];
-  uint8_t codes[kChunks][kPanelRows][kChunkColumns * Width / 8];
-
-  // Columns must be set in order.
-  void set(Int row, Int column, int value) {
-    if constexpr (Width == 8) {
-      codes[column / 2][row][column % 2] = value;
-    } else {
-      uint8_t& byte = codes[column / 8][row][column % 4];
-      byte = column & 4 ? byte | (value + 8) << 4 : value + 8;
-    }
-  }
-};
-
 // One group of one row of activations.
-template <int Width>
+template <class Input>
 struct Group {
-  using Code = std::conditional_t<Width == 8, int16_t, int8_t>;
-
   float scale;
-  int32_t start;  // of the sums: it cancels the 8 that each 4-bit code is above its value
-  Code codes[kGroup];
+  union {                // for each part:
+    float sums[2];       // of the codes, if the weights have a minimum
+    int32_t starts[2];   // otherwise what cancels the weights' bias
+  };
+  Input codes[kGroup];
 };
 
-// For each group of each row, tries the largest weight at each of `peaks`, and keeps the scale that fits best.
-template <int Width>
-struct QuantizeWeights {
-  Matrix out, weight, peaks;
+// Turns rows of floats into the groups that a format's product takes. `order`, if given, has for each stored column
+// of the weight the column of x that it multiplies, or -1 for none.
+struct PackRows {
+  Matrix out, x, order;
+  Int format;
 
-  Plan plan() const { return {out.rows}; }
+  Plan plan() const { return {RowTasks(x).count()}; }
 
-  void run(Int panel, float*) const {
-    with_type(weight.dtype, [&](auto type) {
-      for (Int group = 0; group < weight.cols / kGroup; ++group) {
-        for (Int row = 0; row < kPanelRows; row += kLanes) {
-          Vec columns[kGroup / kLanes][kLanes];
-          for (Int c = 0; c < kGroup / kLanes; ++c) {
-            for (Int i = 0; i < kLanes; ++i) {
-              columns[c][i] = load(weight.row<decltype(type)>(panel * kPanelRows + row + i) + group * kGroup + c * kLanes);
-            }
-            transpose(columns[c]);
-          }
-          fit(columns, reinterpret_cast<Block<Width>*>(out.row<uint8_t>(panel))[group], row);
-        }
-      }
+  void run(Int task, float*) const {
+    Formats::with(format, [&](auto format) {
+      using Block = StoredBlock<decltype(format)>;
+      pack<typename Block::Sum::Input, Block::kParts>(task, Block::kHasMinimum, format.kCodes.bias);
     });
   }
 
  private:
-  static LITCACHE_INLINE Vec rounded(Vec x) {
-    constexpr float kTop = 1 << (Width - 1);
-    return -max(-max(x, splat(-kTop)), splat(1 - kTop)) + kRounder - kRounder;
-  }
-
-  static Vec as_stored(Vec scales, F16* stored) {
-    for (int i = 0; i < kLanes; ++i) narrow(scales[i], stored + i);
-    return load(stored);
-  }
-
-  // Each lane is a row.
-  void fit(const Vec (&columns)[kGroup / kLanes][kLanes], Block<Width>& block, Int row) const {
-    const auto w = [&](Int k) { return columns[k / kLanes][k % kLanes]; };
-    Vec extreme{}, poison{}, best{}, most = splat(-INFINITY);
-    for (Int k = 0; k < kGroup; ++k) extreme = w(k) * w(k) > extreme * extreme ? w(k) : extreme, poison += w(k) * 0.f;
-    for (Int i = 0; i < peaks.cols; ++i) {
-      const Vec inverse = extreme == 0.f ? Vec{} : peaks.row(0)[i] / extreme;
-      Vec overlap{}, squares{};
-      for (Int k = 0; k < kGroup; ++k) {
-        const Vec code = rounded(w(k) * inverse);
-        overlap += code * w(k), squares += code * code;
-      }
-      const Vec scale = as_stored(overlap / max(squares, splat(1)), block.scales + row);
-      const Vec explained = scale * (2.f * overlap - scale * squares);
-      best = explained > most ? scale : best, most = max(explained, most);
-    }
-    as_stored(best + poison, block.scales + row);
-    const Vec inverse = best == 0.f ? Vec{} : 1.f / best;
-    for (Int k = 0; k < kGroup; ++k) {
-      const Ints codes = __builtin_convertvector(rounded(w(k) * inverse), Ints);
-      for (int i = 0; i < kLanes; ++i) block.set(row + i, k, codes[i]);
-    }
-  }
-};
-
-template <int Width>
-struct QuantizeRows {
-  Matrix out, x;
-
-  void row(Int r, float*) const {
-    using Code = typename Group<Width>::Code;
-    constexpr float kTop = (1 << (8 * sizeof(Code) - 1)) - 1;
-    auto* group = reinterpret_cast<Group<Width>*>(out.row<uint8_t>(r));
-    for (Int first = 0; first < x.cols; first += kGroup, ++group) {
-      float padded[kGroup];
-      const float* in = x.row(r) + first;
-      if (first + kGroup > x.cols) std::fill(std::copy(in, in + x.cols - first, padded), padded + kGroup, 0.f), in = padded;
-      Vec sizes{}, total{};
-      LITCACHE_UNROLL
-      for (Int i = 0; i < kGroup; i += kLanes) sizes = max(max(load(in + i), -load(in + i)), sizes);
-      const float peak = max_lanes(sizes), inverse = peak > 1e-30f ? kTop / peak : 0;
-      Ints codes[kGroup / kLanes];
-      LITCACHE_UNROLL
-      for (Int i = 0; i < kGroup / kLanes; ++i) {
-        const Vec code = load(in + i * kLanes) * inverse + kRounder - kRounder;
-        codes[i] = __builtin_convertvector(code, Ints), total += code;
-      }
-      store_narrowed(codes, group->codes);
-      const float sum = sum_lanes(total);
-      group->scale = peak / kTop + sum * 0;  // keeps NaN, which comparisons lose
-      group->start = Width == 4 && sum == sum ? byte_sums_start(-8 * int32_t(sum)) : 0;
-    }
-  }
-};
-
-// Embeddings always have 8 bits.
-struct PackedLookup {
-  Matrix out, table, indices;
-  Int rows;
-
-  void row(Int r, float*) const {
-    const Int index = indices.row<Int>(0)[r];
-    if (index < 0 || index >= rows) return std::fill(out.row(r), out.row(r) + out.cols, NAN);
-    const auto* block = reinterpret_cast<const Block<8>*>(table.row<uint8_t>(index / kPanelRows));
-    for (Int first = 0; first < out.cols; first += kGroup, ++block) {
-      const float scale = load(block->scales + index % kPanelRows, 1)[0];
-      for (Int k = 0; k < std::min(kGroup, out.cols - first); ++k) {
-        out.row(r)[first + k] = scale * int8_t(block->codes[k / 2][index % kPanelRows][k % 2]);
-      }
-    }
-  }
-};
-
-// A row of x is its groups, and a row of `weight` is a panel's blocks.
-template <int Width>
-struct PackedLinear {
-  Matrix out, x, weight, bias;
-
-  static constexpr int kRows = std::min(8, kRegisters / 2 / kPanelVectors), kOnePass = 2;
-  static constexpr Int kBands = 3, kLeastColumns = kBands * kPanelRows, kScratch = kRows * kLeastColumns;
-
-  static Int weight_rows(Int outputs) { return ceil_div(outputs, kPanelRows); }
-  Int tasks() const { return ceil_div(out.cols, kLeastColumns); }
-  Plan plan() const { return {tasks(), kScratch}; }
-
-  // As in `Linear`: very few rows take a panel from each of a few bands, and more take adjacent panels and prefetch.
-  void run(Int task, float* sums) const {
-    if (x.rows <= kOnePass && prefers_one_stream()) {
-      for (Int panel = task * kBands; panel < std::min((task + 1) * kBands, weight.rows); ++panel) {
-        with_count<kOnePass>(x.rows, [&](auto rows) { tile<rows>(0, panel, 1, 1, sums, NoPrefetcher{}); });
-      }
-      return;
-    }
-    if (x.rows <= kOnePass) {
-      const Int panels = ceil_div(weight.rows - task, tasks());
-      return with_count<kOnePass>(x.rows, [&](auto rows) { tile<rows>(0, task, tasks(), panels, sums, NoPrefetcher{}); });
-    }
-    const Int passes = ceil_div(x.rows, kRows), first = task * kBands, panels = std::min(kBands, weight.rows - first);
-    Prefetcher ahead(weight.row<uint8_t>(first), panels * weight.stride, ceil_div(sizeof(Block<Width>), passes));
-    for (Int pass = 0; pass < passes; ++pass) {
-      const Int m = pass * x.rows / passes;
-      with_count<kRows>((pass + 1) * x.rows / passes - m, [&](auto rows) { tile<rows>(m, first, 1, panels, sums, ahead); });
-    }
-  }
-
- private:
-  template <int Rows, class Ahead>
-  __attribute__((noinline)) void tile(Int m, Int first, Int spacing, Int panels, float* sums, Ahead&& prefetcher) const {
-    const auto* blocks = reinterpret_cast<const Block<Width>*>(weight.row<uint8_t>(first));
-    const Int groups = weight.cols / sizeof *blocks, stride = x.stride;
-    const uint8_t* inputs = x.row<uint8_t>(m);
-    auto ahead = prefetcher;
-    std::fill_n(sums, panels * Rows * kPanelRows, 0.f);
-    for (Int group = 0; group < groups; ++group, inputs += sizeof(Group<Width>)) {
-      for (Int i = 0; i < panels; ++i) {
-        ahead.template advance<sizeof *blocks>();
-        add_block<Rows>(blocks[i * spacing * groups + group], inputs, stride, sums + i * Rows * kPanelRows);
-      }
-    }
-    prefetcher = ahead;
-    for (Int i = 0; i < panels; ++i) {
-      const Int n = (first + i * spacing) * kPanelRows, count = std::min(kPanelRows, out.cols - n);
-      for (Int r = 0; r < Rows; ++r) scale(sums + (i * Rows + r) * kPanelRows, 1.f, count, out.row(m + r) + n);
-      if (bias) add_bias(out.row_range(m, Rows), bias, n, count);
-    }
-  }
-
-  template <int Rows>
-  static LITCACHE_INLINE void add_block(const Block<Width>& block, const uint8_t* inputs, Int stride, float* sums) {
-    const auto group = [=](int r) { return reinterpret_cast<const Group<Width>*>(inputs + r * stride); };
-    Ints totals[Rows][kPanelVectors];
-    LITCACHE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      LITCACHE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) totals[r][v] = Width == 4 ? repeated(&group(r)->start) : Ints{};
-    }
-    LITCACHE_UNROLL
-    for (int turn = 0; turn < (Width == 8 ? 16 : 8); ++turn) {
-      Ints weights[kPanelVectors];
-      LITCACHE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        if constexpr (Width == 8) weights[v] = load_as_shorts(block.codes[turn][v * kLanes]);
-        if constexpr (Width == 4) weights[v] = load_nibbles(block.codes[turn / 2][v * kLanes], turn % 2);
-      }
-      LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Ints codes = repeated(reinterpret_cast<const uint8_t*>(group(r)->codes) + 4 * turn);
-        LITCACHE_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          totals[r][v] = Width == 8 ? add_short_products(totals[r][v], weights[v], codes)
-                                    : add_byte_products(totals[r][v], weights[v], codes);
+  template <class Input, int Parts>
+  __attribute__((noinline)) void pack(Int task, bool wants_sums, int bias) const {
+    const RowTasks tasks(x);
+    const Int groups = out.cols / sizeof(Group<Input>);
+    for (Int r = tasks.begin(task); r < tasks.end(task); ++r) {
+      auto* packed = reinterpret_cast<Group<Input>*>(out.row<uint8_t>(r));
+      for (Int group = 0; group < groups; ++group) {
+        float gathered[kGroup];
+        const float* in = columns(x.row(r), group * kGroup, gathered);
+        if constexpr (std::is_same_v<Input, float>) {
+          packed[group].scale = 1;
+          std::copy_n(in, kGroup, packed[group].codes);
+        } else {
+          round<Parts>(in, wants_sums, bias, packed[group]);
         }
       }
     }
+  }
+
+  LITCACHE_INLINE const float* columns(const float* row, Int first, float* gathered) const {
+    if (!order && first + kGroup <= x.cols) return row + first;
+    for (Int i = 0; i < kGroup; ++i) {
+      const Int column = order ? order.row<Int>(0)[first + i] : first + i;
+      gathered[i] = column >= 0 && column < x.cols ? row[column] : 0;
+    }
+    return gathered;
+  }
+
+  template <int Parts, class Input>
+  static LITCACHE_INLINE void round(const float* in, bool wants_sums, int bias, Group<Input>& group) {
+    constexpr float kTop = (1 << (8 * sizeof(Input) - 1)) - 1;
+    Vec sizes{}, totals[Parts] = {};
     LITCACHE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const Vec scales = load(block.scales + v * kLanes);
+    for (Int i = 0; i < kGroup; i += kLanes) sizes = max(max(load(in + i), -load(in + i)), sizes);
+    const float peak = max_lanes(sizes), inverse = peak > 1e-30f ? kTop / peak : 0;
+    Ints codes[kGroup / kLanes];
+    LITCACHE_UNROLL
+    for (Int i = 0; i < kGroup / kLanes; ++i) {
+      const Vec code = load(in + i * kLanes) * inverse + kRounder - kRounder;
+      codes[i] = __builtin_convertvector(code, Ints);
+      totals[i * kLanes * Parts / kGroup] += code;
+    }
+    store_narrowed(codes, group.codes);
+    float scale = peak / kTop;
+    LITCACHE_UNROLL
+    for (int part = 0; part < Parts; ++part) {
+      const float sum = sum_lanes(totals[part]);
+      scale += sum * 0;  // keeps NaN, which comparisons lose
+      if (wants_sums) group.sums[part] = sum;
+      if (!wants_sums) group.starts[part] = sum == sum ? -bias * int32_t(sum) : 0;
+    }
+    group.scale = scale;
+  }
+};
+
+// Adds to `totals` the products of one group of some rows of activations with that of a few vectors of weight rows.
+template <class Block, int Rows, int Vectors>
+LITCACHE_INLINE void add_group(const Block* blocks, int group, const uint8_t* inputs, Int stride, Vec (&totals)[Rows][Vectors]) {
+  using Sum = typename Block::Sum;
+  constexpr int kTurns = kGroup / Sum::kPerWord / Block::kParts;
+  const auto input = [=](int r) { return reinterpret_cast<const Group<typename Sum::Input>*>(inputs + r * stride); };
+  LITCACHE_UNROLL
+  for (int part = 0; part < Block::kParts; ++part) {
+    Sum sums[Rows][Vectors];
+    LITCACHE_UNROLL
+    for (int i = 0; i < Rows * Vectors * !Block::kHasMinimum; ++i) {
+      sums[i / Vectors][i % Vectors].start_at(repeated(input(i / Vectors)->starts + part));
+    }
+    _Pragma("GCC unroll 16")
+    for (int turn = 0; turn < kTurns; ++turn) {
+      Ints codes[Vectors];
+      LITCACHE_UNROLL
+      for (int v = 0; v < Vectors; ++v) codes[v] = blocks[v].codes(group, part * kTurns + turn);
       LITCACHE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec total = __builtin_convertvector(Width == 8 ? totals[r][v] : byte_sums(totals[r][v]), Vec);
-        float* sum = sums + r * kPanelRows + v * kLanes;
-        store(sum, load(sum) + total * scales * group(r)->scale);
+        const Ints word = repeated(input(r)->codes + (part * kTurns + turn) * Sum::kPerWord);
+        LITCACHE_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v].add(turn, codes[v], word);
       }
     }
+    LITCACHE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec scale = blocks[v].scale(group * Block::kParts + part);
+      const Vec minimum = blocks[v].minimum(group * Block::kParts + part);
+      LITCACHE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        Vec product = sums[r][v].value() * scale;
+        if constexpr (Block::kHasMinimum) product -= minimum * input(r)->sums[part];
+        totals[r][v] += product * input(r)->scale;
+      }
+    }
+  }
+}
+
+// A row of x is its groups, and a row of `weight` is a panel's blocks.
+struct PackedLinear {
+  Matrix out, x, weight, bias;
+  Int format;
+
+#ifndef KFUSED
+#define KFUSED 2
+#endif
+#ifndef KV
+#define KV 4
+#define KR 3
+#endif
+  // Up to kFewRows, blocks are decoded in registers as they stream by.
+  static constexpr int kFewRows = kLanes >= 8 ? KFUSED : 1, kFewVectors = kLanes >= 8 ? kPanelVectors : 1;
+  static constexpr Int kBands = 3, kLeastColumns = kBands * kPanelRows;
+  // For more rows, a chunk of several panels is unpacked once, and multiplied in tiles.
+  static constexpr int kTileVectors = kRegisters == 32 ? KV : 2, kTileRows = kRegisters == 32 ? KR : 4;
+  static constexpr Int kPanels = 4, kColumns = kPanels * kPanelRows, kRowBlock = 512;
+  static constexpr Int kUnpackedFloats = 8 * (kGroup + 4) * kColumns, kScratch = kUnpackedFloats + kRowBlock * kColumns;
+
+  static Int weight_rows(Int outputs) { return ceil_div(outputs, kPanelRows); }
+  Int tasks() const { return ceil_div(out.cols, x.rows <= kFewRows ? kLeastColumns : kColumns); }
+  Plan plan() const { return {tasks(), kScratch}; }
+
+  void run(Int task, float* scratch) const {
+    Formats::with(format, [&](auto format) {
+      using F = decltype(format);
+      if (x.rows > kFewRows) return many_rows(kUnpacker<F>, task, scratch);
+      with_count<kFewRows>(x.rows, [&](auto rows) { few_rows(stream<StoredBlock<F>, rows>, task, scratch); });
+    });
+  }
+
+ private:
+  using Stream = void (*)(const PackedLinear&, Int first, Int spacing, Int panels, float* sums);
+
+  // As in `Linear`, a task takes a panel from each of a few bands, unless the processor prefers one stream.
+  __attribute__((noinline)) void few_rows(Stream stream, Int task, float* sums) const {
+    const bool is_adjacent = prefers_one_stream();
+    const Int first = is_adjacent ? task * kBands : task, spacing = is_adjacent ? 1 : tasks();
+    const Int panels = std::min(kBands, ceil_div(weight.rows - first, spacing)), each = x.rows * kPanelRows;
+    std::fill_n(sums, panels * each, 0.f);
+    if (!is_adjacent) stream(*this, first, spacing, panels, sums);
+    for (Int i = 0; i < panels; ++i) {
+      if (is_adjacent) stream(*this, first + i, 1, 1, sums + i * each);
+      write(sums + i * each, 0, x.rows, (first + i * spacing) * kPanelRows, kPanelRows);
+    }
+  }
+
+  template <class Block, int Rows>
+  static void stream(const PackedLinear& self, Int first, Int spacing, Int panels, float* sums) {
+    constexpr Int kGroupBytes = sizeof(Group<typename Block::Sum::Input>);
+    const uint8_t *bytes = self.weight.row<uint8_t>(first), *end = bytes + self.weight.cols;
+    const uint8_t* inputs = self.x.row<uint8_t>(0);
+    const Int stride = self.x.stride, band = spacing * self.weight.stride;
+    for (; bytes < end; bytes += Block::kBytes, inputs += Block::kGroups * kGroupBytes) {
+      for (Int i = 0; i < panels; ++i) {
+        for (Int row = 0; row < kPanelRows; row += kFewVectors * kLanes) {
+          Block blocks[kFewVectors];
+          LITCACHE_UNROLL
+          for (int v = 0; v < kFewVectors; ++v) blocks[v] = {bytes + i * band, row + v * kLanes};
+          updating<Rows, kFewVectors>(sums + i * Rows * kPanelRows + row, kPanelRows, [&](auto& totals) __attribute__((always_inline)) {
+            LITCACHE_UNROLL_IF_WIDE
+            for (int group = 0; group < Block::kGroups; ++group) add_group(blocks, group, inputs + group * kGroupBytes, stride, totals);
+          });
+        }
+      }
+    }
+  }
+
+  template <class Unpacked>
+  __attribute__((noinline)) void many_rows(const Unpacker<Unpacked>& unpacker, Int task, float* scratch) const {
+    constexpr Int kChunk = unpacker.kChunk, kGroupBytes = sizeof(Group<typename Unpacked::Sum::Input>);
+    static_assert(kChunk * kColumns / kLanes * sizeof(Unpacked) <= kUnpackedFloats * sizeof(float));
+    auto* chunk = reinterpret_cast<Unpacked*>(scratch);  // [tiles across][groups][vectors of a tile]
+    float* sums = scratch + kUnpackedFloats;
+    const Int first = task * kPanels, panels = std::min(kPanels, weight.rows - first);
+    const Int groups = unpacker.groups_in(weight.cols), across = ceil_div(panels * kPanelVectors, kTileVectors);
+    const Int turns = ceil_div(x.rows, kTileRows) * across * groups;
+    Prefetcher ahead(weight.row<uint8_t>(first), panels * weight.stride, ceil_div(panels * weight.stride, turns));
+    for (Int top = 0; top < x.rows; top += kRowBlock) {
+      const Int rows = std::min(kRowBlock, x.rows - top), down = ceil_div(rows, kTileRows);
+      std::fill_n(sums, rows * kColumns, 0.f);
+      for (Int group = 0; group < groups; group += kChunk) {
+        const Int count = std::min(kChunk, groups - group);
+        for (Int v = 0; v < across * kTileVectors; ++v) {
+          const Int panel = first + std::min(v / kPanelVectors, panels - 1);  // a tile that overhangs repeats the last
+          Unpacked* place = chunk + v / kTileVectors * kChunk * kTileVectors + v % kTileVectors;
+          unpacker.unpack(weight.row<uint8_t>(panel) + unpacker.offset_of(group), v % kPanelVectors * kLanes, count, place, kTileVectors);
+        }
+        for (Int i = 0, m = 0; i < down; ++i) {
+          const Int height = i < rows - down * (rows / down) ? rows / down + 1 : rows / down;
+          const uint8_t* inputs = x.row<uint8_t>(top + m) + group * kGroupBytes;
+          for (Int j = 0; j < across; ++j) {
+            with_count<kTileRows>(height, [&](auto height) {
+              tile<height>(chunk + j * kChunk * kTileVectors, count, inputs, x.stride, sums + m * kColumns + j * kTileVectors * kLanes, ahead);
+            });
+          }
+          m += height;
+        }
+      }
+      write(sums, top, rows, first * kPanelRows, kColumns);
+    }
+  }
+
+  template <int Rows, class Unpacked>
+  static __attribute__((noinline)) void tile(const Unpacked* blocks, Int groups, const uint8_t* inputs, Int stride, float* sums, Prefetcher& prefetcher) {
+    constexpr Int kGroupBytes = sizeof(Group<typename Unpacked::Sum::Input>);
+    Prefetcher ahead = prefetcher;
+    updating<Rows, kTileVectors>(sums, kColumns, [&](auto& totals) __attribute__((always_inline)) {
+      for (Int group = 0; group < groups; ++group, blocks += kTileVectors, inputs += kGroupBytes) {
+        ahead.advance();
+        LITCACHE_UNROLL
+        for (int r = 0; r < Rows; ++r) {  // the next tile's activations
+          for (Int line = 0; line < kGroupBytes; line += 64) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(inputs) + (Rows + r) * stride + line));
+        }
+        add_group(blocks, 0, inputs, stride, totals);
+      }
+    });
+    prefetcher = ahead;
+  }
+
+  // Calls body with some of the sums in registers.
+  template <int Rows, int Vectors, class Body>
+  static LITCACHE_INLINE void updating(float* sums, Int width, Body body) {
+    Vec totals[Rows][Vectors];
+    LITCACHE_UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = load(sums + i / Vectors * width + i % Vectors * kLanes);
+    body(totals);
+    LITCACHE_UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i) store(sums + i / Vectors * width + i % Vectors * kLanes, totals[i / Vectors][i % Vectors]);
+  }
+
+  // From sums [rows, width] to their place in `out`, with the bias.
+  void write(const float* sums, Int top, Int rows, Int column, Int width) const {
+    const Int count = std::min(width, out.cols - column);
+    for (Int r = 0; r < rows; ++r) scale(sums + r * width, 1.f, count, out.row(top + r) + column);
+    if (bias) add_bias(out.row_range(top, rows), bias, column, count);
   }
 };
 

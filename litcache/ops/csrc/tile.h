@@ -23,6 +23,12 @@ struct Prefetcher {
     for (int line = 0; line < MaxStep; line += 64) __builtin_prefetch(reinterpret_cast<void*>(address + line), 0, 2);
     address += step;
   }
+
+  // The same, if no small bound on the step is known.
+  LITCACHE_INLINE void advance() {
+    for (Int line = 0; line < step; line += 64) __builtin_prefetch(reinterpret_cast<void*>(address + line), 0, 2);
+    address += step;
+  }
 };
 
 // Near enough that the processor's own prefetcher stays in front.

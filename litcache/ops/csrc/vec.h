@@ -31,6 +31,13 @@ constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+// For long loops. Narrow vectors would gain little for much time in the compiler.
+#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
+#define LITCACHE_UNROLL_IF_WIDE LITCACHE_UNROLL
+#else
+#define LITCACHE_UNROLL_IF_WIDE
+#endif
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -85,17 +92,50 @@ struct Code {
   void set(int value) { bits = Shift ? bits | value << Shift : value; }
 };
 
-template <int Shift, int Top>
-LITCACHE_INLINE Vec load(const Code<Shift, Top>* p) {
+LITCACHE_INLINE Bits load_bytes(const void* p) {
 #if defined(LITCACHE_AVX512)
-  const Ints bytes = Ints(_mm512_cvtepu8_epi32(read_as<__m128i>(p)));
+  return Bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))));
 #elif defined(LITCACHE_AVX2)
-  const Ints bytes = Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+  return Bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))));
 #else
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-  const Ints bytes = __builtin_convertvector(read_as<Bytes>(p), Ints);
+  return __builtin_convertvector(read_as<Bytes>(static_cast<const char*>(p)), Bits);
 #endif
+}
+
+template <int Shift, int Top>
+LITCACHE_INLINE Vec load(const Code<Shift, Top>* p) {
+  const Ints bytes = Ints(load_bytes(p));
   return __builtin_convertvector(Shift ? bytes >> Shift : Top == 255 ? bytes : bytes & Top, Vec);
+}
+
+// An 8-bit float. Moved into a float16, its bits are 256 times too small, subnormal ones too. NaN comes out as 480.
+struct E4M3 {
+  uint8_t bits;
+};
+
+LITCACHE_INLINE Vec load(const E4M3* p) {
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+#if defined(LITCACHE_AVX512)
+  const Halves wide = Halves(_mm256_cvtepi8_epi16(read_as<__m128i>(p)));
+#elif defined(LITCACHE_AVX2)
+  const Halves wide = Halves(_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Halves wide = __builtin_convertvector(read_as<Bytes>(p), Halves);
+#endif
+  const Halves moved = wide * 128 & ~0x4000;
+  return load(reinterpret_cast<const F16*>(&moved)) * 256.f;
+}
+
+// Half of the power of two that the byte stands for, 2^(bits - 127). The two smallest come out as zero.
+struct HalvedE8M0 {
+  uint8_t bits;
+};
+
+LITCACHE_INLINE Vec load(const HalvedE8M0* p) {
+  const Ints exponent = Ints(load_bytes(p)) - 1;
+  return Vec((exponent > 0 ? exponent : Ints{}) << 23);
 }
 
 // The first `count` elements, for the end of a row; the other lanes are zero.
