@@ -192,6 +192,25 @@ def test_experts_and_delta_layers(method, tmp_path):
     assert_same_logits(*quantised_pair(base, method, tmp_path))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacks_of_fp8_experts(transposed, tmp_path):
+    """Qwen3-VL's files have them transposed."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"moe_intermediate_size": 136, "num_experts": 3, "mlp_only_layers": []}
+    base = saved("qwen3_moe", tmp_path / "base", **sizes)
+    settings, make = METHODS["fp8-blocks"]
+    floats = {name: tensor for name, tensor in load_file(base / "model.safetensors").items() if "experts" not in name}
+    coded = dict(floats)
+    for part, shape in {"gate_up_proj": (272, 160), "down_proj": (160, 136)}.items():
+        name = f"model.layers.0.mlp.experts.{part}"
+        tensors, values = zip(*(make(*shape) for _ in range(3)), strict=True)
+        floats[name] = torch.stack(values)
+        for key in tensors[0]:
+            stack = torch.stack([expert[key] for expert in tensors])
+            coded[name + key.removeprefix("weight")] = stack.mT if transposed else stack
+    assert_same_logits(write(tmp_path / "coded", base, coded, settings), write(tmp_path / "floats", base, floats))
+
+
 def test_gpt_oss(tmp_path):
     """Its down projections are square, as in the real models, so that no shape would show a wrong transposition."""
     torch.manual_seed(0)

@@ -108,13 +108,27 @@ class Fp8(StoredCodes):
         if len(self.shape) < 2:
             self._refuse("it is no matrix")
         self._scales = scales
+        self._is_transposed = False
         self._block = self._claim_scales(scales)
         if self._block[1] % self.format.columns and self._block[1] != self.shape[-1]:
             self._refuse(f"its groups have {self._block[1]} columns, which is no multiple of {self.format.columns}")
 
+    def transpose(self) -> None:
+        """Says that the files have a stack as [experts, inputs, outputs], since our rows run along the inputs."""
+        experts, inputs, outputs = self.shape
+        if self._block[0] % self.format.columns and self._block[0] != inputs:
+            self._refuse(f"a scale covers {self._block[0]} inputs, which is no multiple of {self.format.columns}")
+        self.shape = (experts, outputs, inputs)
+        self._block = (self._block[1], self._block[0])
+        self._is_transposed = True
+
     def read(self, start: int, stop: int) -> Tensor:
-        scales = self._for_rows(self._whole(self._scales), self._block, start, stop)
-        return self._encode(self._files.read(self.name, start, stop), self._block[1], scale=scales)
+        codes = self._files.read(self.name, start, stop)
+        scales = self._whole(self._scales)
+        if self._is_transposed:
+            codes = codes.mT
+            scales = scales.mT if scales.ndim == 3 else scales
+        return self._encode(codes, self._block[1], scale=self._for_rows(scales, self._block, start, stop))
 
 
 class Mxfp4(StoredCodes):

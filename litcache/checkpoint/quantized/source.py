@@ -71,25 +71,32 @@ class QuantizedSource(TensorSource):
     def close(self) -> None:
         self._files.close()
 
+    def fit_layout(self, family: Family, config: Config) -> None:
+        """Evens out two habits of quantising tools, which show only against the layout."""
+        names = {key: name for name in self.shapes if (key := family.canonical_name(name))}
+        with torch.device("meta"):
+            table = weight_table(GPT(config), config, family.layout, {key: self.shapes[names[key]] for key in names})
+        for key, name in names.items():
+            weight = self._weights.get(name)
+            if isinstance(weight, Fp8) and len(weight.shape) == 3 and key in table and table[key].transposed:
+                weight.transpose()  # as in Qwen3-VL's own files
+                self.shapes[name] = weight.shape
+            if key not in table and self._is_zero_bias(name):  # AutoGPTQ gave every layer a bias
+                del self.shapes[name], self.dtypes[name]
+        self.close()
+
+    def _is_zero_bias(self, name: str) -> bool:
+        if not isinstance(self._weights.get(name.removesuffix("bias") + "weight"), Gptq) or not self.shapes[name]:
+            return False
+        return not self.read(name, 0, self.shapes[name][0]).any()
+
 
 def open_checkpoint(folder: Path, raw: ConfigJson, family: Family, config: Config) -> TensorSource:
     """The tensors of a folder with this config.json, whether they are floats or quantised."""
-    scheme = read_scheme(raw)
-    source = QuantizedSource(open_safetensors_folder(folder), scheme, family.canonical_name)
-    if scheme.method == "gptq":
-        _drop_spare_biases(source, family, config)
+    source = QuantizedSource(open_safetensors_folder(folder), read_scheme(raw), family.canonical_name)
+    if source.formats:
+        source.fit_layout(family, config)
     return source
-
-
-def _drop_spare_biases(source: TensorSource, family: Family, config: Config) -> None:
-    """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
-    with torch.device("meta"):
-        wanted = weight_table(GPT(config), config, family.layout, {})
-    for name in source.formats:
-        bias = name.removesuffix("weight") + "bias"
-        is_spare = source.shapes.get(bias) and family.canonical_name(bias) not in wanted
-        if is_spare and not source.read(bias, 0, source.shapes[bias][0]).any():
-            del source.shapes[bias], source.dtypes[bias]
 
 
 def _weight_marked_by(name: str, files: TensorSource, scheme: Scheme) -> StoredCodes | None:
