@@ -74,7 +74,7 @@ class SafetensorsSource(TensorSource):
         self._versions: dict[Path, tuple[int, ...]] = {}
         for file in map(Path.absolute, files):
             handle = _open_safetensors(file)
-            self._versions[file] = _version(file)
+            self._versions[file] = file_version(file)
             self.metadata |= handle.metadata() or {}
             for name in handle.keys():  # noqa: SIM118  (not a dict)
                 if name in self._files:
@@ -93,7 +93,7 @@ class SafetensorsSource(TensorSource):
             self._handle = _open_safetensors(file)
             self._open_file = file
             self._bytes_mapped = 0
-        _check_unchanged(file, self._versions[file])
+        check_unchanged(file, self._versions[file])
         view = self._handle.get_slice(name)
         part: Tensor = view[start:stop] if self.shapes[name] else view[...]  # a scale may have no dimensions
         self._bytes_mapped += part.nbytes
@@ -110,7 +110,7 @@ class TorchSource(TensorSource):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._file = path.absolute()
-        self._version = _version(self._file)
+        self._version = file_version(self._file)
         self._tensors = _load_state_dict(path)
         for name, tensor in self._tensors.items():
             self.shapes[name] = tuple(tensor.shape)
@@ -118,7 +118,7 @@ class TorchSource(TensorSource):
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if not self._tensors:
-            _check_unchanged(self._file, self._version)
+            check_unchanged(self._file, self._version)
             self._tensors = _load_state_dict(self._file)
         return self._tensors[name][start:stop].detach()
 
@@ -179,7 +179,7 @@ def open_safetensors_folder(folder: Path) -> TensorSource:
     raise LitCacheError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. {remedy}")
 
 
-def _version(file: Path) -> tuple[int, ...]:
+def file_version(file: Path) -> tuple[int, ...]:
     """Something that differs once the file has been replaced or written to."""
     try:
         status = file.stat()
@@ -188,8 +188,8 @@ def _version(file: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _check_unchanged(file: Path, version: tuple[int, ...]) -> None:
-    if _version(file) != version:
+def check_unchanged(file: Path, version: tuple[int, ...]) -> None:
+    if file_version(file) != version:
         raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
 
 
