@@ -1,7 +1,7 @@
 """A loaded model at work. `LLM`, the command line and the server are all written on this."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from litcache.errors import LitCacheError, check_choice
 from litcache.files.bounded_folder import make_private
 from litcache.generate.disk_cache import FOLDER_NAME
 from litcache.generate.engine import Engine
+from litcache.generate.followers import on_every_rank
 from litcache.generate.job import Job, beginning_of
 from litcache.generate.loop import DecodeLoop
 from litcache.generate.options import GenerationOptions
@@ -35,6 +36,8 @@ from litcache.gpt import GPT
 from litcache.load_options import LoadOptions, Placement
 from litcache.loading import LoadedModel
 from litcache.model.config import Config
+from litcache.parallel.joining import own_device
+from litcache.parallel.serving import lead_to_the_end
 from litcache.parallel.spread import spread
 from litcache.runtime.executor import Executor
 from litcache.runtime.memory import Memory
@@ -168,8 +171,12 @@ class Session:
                 self._unapplied_quantize = placement.quantize or self._unapplied_quantize
             if devices * nodes > 1:
                 strategy = placement.generate_strategy or "sequential"
-                device = spread(loaded, device.type, devices, nodes, strategy, self._unapplied_quantize)
+                # A drafter that reads hidden states also borrows the head, and it runs on the first rank alone.
+                shards_head = self.loop.speculation is None or not self.loop.speculation.drafter.hidden_layers
+                device = spread(loaded, device.type, devices, nodes, strategy, self._unapplied_quantize, shards_head)
                 self._unapplied_quantize = None
+            else:
+                device = own_device(device)
             self.model.to(device)
             if self.loop.speculation is not None:
                 self.loop.speculation.drafter.move(device)
@@ -184,6 +191,10 @@ class Session:
             if options.fixed:
                 self.model.open_caches(options)
             self.loop.cache_options = options  # only now, so that a size that is refused does not stay in force
+
+    def lead(self, work: Callable[[], None]) -> None:
+        """Does the work on the first rank alone, while any others follow its plans. Call it on every rank."""
+        lead_to_the_end(self.model, work)
 
     def max_seq_length(self) -> int:
         """The most tokens in a prompt and its reply. It first makes sure that nothing cached is stale."""
@@ -291,7 +302,11 @@ class Session:
 
     def _check_cache_options(self, options: CacheOptions) -> None:
         """Refuses impossible ones before the weights are read, rather than at the first prompt."""
-        CacheSetup(self._loaded.model, options).layout(self._loaded.model)
+        on_every_rank(self._loaded.model, _try_layout, options, has_collectives=True)
+
+
+def _try_layout(model: GPT, options: CacheOptions) -> None:
+    CacheSetup(model, options).layout(model)
 
 
 def _warn_of_other_caches(loaded: LoadedModel, options: LoadOptions, shared: tuple[CacheChoice, int | None]) -> None:

@@ -208,12 +208,16 @@ def _lines(commands: list[str]) -> Iterator[str]:
 def main(argv: Sequence[str]) -> None:
     command = Command("chat", "Talk with a model in the terminal.")
     shared.add_decoding_options(command, skip={"num_samples", "raw", "logprobs"})
-    shared.add_model_options(command)
+    shared.add_model_options(command, several_devices=True)
     command.parse(argv)
+    shared.expect_devices(command)
     options = shared.generation_options(command)
     session = shared.load_session(command)
     require_template(session, shared.chosen_adapter(command))
-    chat = Chat(session, options)
+    session.lead(lambda: _converse(Chat(session, options)))
+
+
+def _converse(chat: Chat) -> None:
     for line in _lines([*chat.commands, "/exit"]):
         if line.strip() in ("/exit", "/quit"):
             return

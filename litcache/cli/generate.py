@@ -11,18 +11,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from litcache.api import LLM
 from litcache.cli import inputs, shared
 from litcache.cli.parser import Command
 from litcache.cli.prompt_cache import CompressionFlags, DocumentCompression, PromptCache
-from litcache.devices import choose_device
 from litcache.errors import LitCacheError
 from litcache.files import as_path
 from litcache.generate.job import Job
 from litcache.generate.request import Completion
 from litcache.generate.stream import Stream
-from litcache.load_options import Placement
-from litcache.ranks import expect_processes, is_first_process
+from litcache.ranks import is_first_process
 from litcache.session import Session
 from litcache.text.prompts import Question
 
@@ -80,7 +77,7 @@ def main(argv: Sequence[str]) -> None:
     shared.add_decoding_options(command)
     shared.add_model_options(command, several_devices=True)
     command.parse(argv)
-    expect_processes(_process_count(command))
+    shared.expect_devices(command)
     io = InputAndOutput(**command.arguments(InputAndOutput))
     options = shared.generation_options(command)
     if command.values["adapters"] and options.adapter is None:
@@ -130,14 +127,6 @@ def _reply(session: Session, job: Job, as_json: bool) -> None:
         _print_one(session, job, as_json)
     else:
         _print_many(session, job, as_json)
-
-
-def _process_count(command: Command) -> int:
-    """How many processes the flags ask for."""
-    unset: dict[str, Any] = {"precision": None, "quantize": None, "fixed_kv_cache_size": None}
-    placement = Placement(**command.arguments(LLM.distribute), **unset)
-    devices, nodes = placement.device_counts(choose_device(placement.accelerator))
-    return devices * nodes
 
 
 def _as_json(reply: Completion) -> str:

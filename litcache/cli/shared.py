@@ -11,7 +11,8 @@ from litcache.devices import choose_device
 from litcache.errors import LitCacheError
 from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Completion
-from litcache.ranks import is_first_process
+from litcache.load_options import Placement
+from litcache.ranks import expect_processes, is_first_process
 from litcache.session import Session
 
 
@@ -72,6 +73,14 @@ def chosen_adapter(command: Command) -> str | None:
     """The name that --adapter gives, if it is one of --adapters. Otherwise that flag is a path."""
     given: str | None = command.values["adapter"]
     return given if given in _named_adapters(command) else None
+
+
+def expect_devices(command: Command) -> None:
+    """Notes how many processes the flags ask for, so that only the first reads and prints, even before the launch."""
+    unset: dict[str, Any] = {"precision": None, "quantize": None, "fixed_kv_cache_size": None}
+    placement = Placement(**command.arguments(LLM.distribute), **unset)
+    devices, nodes = placement.device_counts(choose_device(placement.accelerator))
+    expect_processes(devices * nodes)
 
 
 def load_session(command: Command, **options: Any) -> Session:
