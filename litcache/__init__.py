@@ -8,17 +8,19 @@ from litcache.errors import CacheError, LitCacheError
 if TYPE_CHECKING:
     from litcache.api import LLM
     from litcache.generate.request import Completion
+    from litcache.generate.scoring_job import Score
     from litcache.gpt import GPT
     from litcache.model.block import Block
     from litcache.model.config import Config
 
-__all__ = ["GPT", "LLM", "Block", "CacheError", "Completion", "Config", "LitCacheError"]
+__all__ = ["GPT", "LLM", "Block", "CacheError", "Completion", "Config", "LitCacheError", "Score"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line is in charge before PyTorch's slow import begins.
 _HOMES = {
     "LLM": "api",
     "Completion": "generate.request",
+    "Score": "generate.scoring_job",
     "Config": "model.config",
     "GPT": "gpt",
     "Block": "model.block",

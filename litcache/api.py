@@ -18,6 +18,7 @@ from litcache.generate.options import AdapterNames, GenerationOptions
 from litcache.generate.prefix import PinnedPrefix
 from litcache.generate.prefix_options import PrefixOptions, read_cache_dir
 from litcache.generate.sampling import LogitsProcessor
+from litcache.generate.scoring_job import Continuation
 from litcache.gpt import GPT
 from litcache.load_options import LoadOptions, Placement
 from litcache.model.config import Config
@@ -320,6 +321,30 @@ class LLM:
         job = self.session.job(prompt, options)
         completions = list(self.session.completions(job))
         return completions[0] if job.gives_one else completions
+
+    def score(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        continuation: Continuation | Sequence[Continuation] | None = None,
+        *,
+        sys_prompt: str | None = None,
+        raw: bool = False,
+        adapter: AdapterNames = None,
+    ) -> Any:
+        """A `Score`: how likely the continuation is after the prompt, through the model's caches. Lists give a list.
+
+        Args:
+            prompt: As in `complete`. One prompt may go with a list of continuations, and is then computed once.
+            continuation: Text or token ids; after the chat template, the beginning of the reply. With none, the
+                prompt itself is scored from its second token, and a string gets no template.
+            sys_prompt: As in `complete`.
+            raw: As in `complete`.
+            adapter: As in `complete`.
+        """
+        options = GenerationOptions(sys_prompt=sys_prompt, raw=raw, adapter=adapter)
+        job = self.session.scoring_job(prompt, continuation, options)
+        scores = list(self.session.scores(job))
+        return scores[0] if job.gives_one else scores
 
     def prefill(
         self,

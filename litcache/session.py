@@ -30,6 +30,7 @@ from litcache.generate.options import GenerationOptions
 from litcache.generate.prefix import PinnedPrefix
 from litcache.generate.request import Completion
 from litcache.generate.scoring import ScoringRequest, echoing
+from litcache.generate.scoring_job import Score, ScoringJob, scores_of
 from litcache.generate.speculation import Speculation
 from litcache.generate.stream import Stream
 from litcache.gpt import GPT
@@ -223,6 +224,13 @@ class Session:
         """The one reply to one prompt."""
         (completion,) = self.completions(self.job(prompt, options))
         return completion
+
+    def scoring_job(self, prompt: Any, continuation: Any, options: GenerationOptions) -> ScoringJob:
+        limits = (self.config.vocab_size, self.max_seq_length(), self._loaded.model.long_rope_after)
+        return ScoringJob(prompt, continuation, options, self.assets_of, *limits)
+
+    def scores(self, job: ScoringJob) -> Iterator[Score]:
+        return scores_of(self.loop.completions(job))
 
     def prefix_ids(self, prompt: Any, options: GenerationOptions) -> list[int]:
         """The token ids that later prompts will begin with, if they carry on from this one."""

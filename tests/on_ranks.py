@@ -148,6 +148,14 @@ def check_decoding(strategy):
     assert len(set(ranks.collect(tuple(many.complete(IDS, max_new_tokens=5, temperature=1).token_ids)))) == 1
 
 
+def check_scores(strategy):
+    one, many = pair("hybrid", strategy)
+    choices = [one.complete(IDS, max_new_tokens=2).token_ids, [4, 5], [4, 6], tiny.tokens(30)]
+    for actual, expected in zip(many.score(IDS, choices), one.score(IDS, choices), strict=True):
+        assert actual.token_logprobs == pytest.approx(expected.token_logprobs, abs=2e-4)
+        assert actual.is_greedy == (actual.token_ids == choices[0])
+
+
 def check_named_adapters(strategy):
     one, many = pair("biased", strategy, adapters={name: FOLDER / f"named-{name}" for name in ("lora", "dora")})
     options = {"adapter": ["lora", None, "dora"], "max_new_tokens": 3, "ignore_eos": True, "logprobs": 0}
@@ -180,6 +188,7 @@ for strategy in STRATEGIES:
     for check in (check_logits, check_caches_and_saving, check_key_basis, check_decoding, check_shares):
         check(strategy)
     check_named_adapters(strategy)
+    check_scores(strategy)
 check_families()
 check_users_code()
 print("passed", flush=True)

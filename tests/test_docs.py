@@ -63,6 +63,7 @@ def test_each_member_that_the_reference_lists_exists(tokenizer_dir):
     instances = {
         "`LLM`": llm,
         "`Completion`": reply,
+        "`Score`": llm.score("Hi"),
         "`GPT`": llm.model,
         "`Block`": Block(llm.config, 0),
         "`Config`": llm.config,
@@ -89,7 +90,9 @@ def test_each_member_that_the_reference_lists_exists(tokenizer_dir):
     assert checked == set(instances)
 
 
-@pytest.mark.parametrize("function", [LLM.load, LLM.complete, LLM.prefill, LLM.distribute, GPT.set_kv_caches, GPT.step])
+@pytest.mark.parametrize(
+    "function", [LLM.load, LLM.complete, LLM.score, LLM.prefill, LLM.distribute, GPT.set_kv_caches, GPT.step]
+)
 def test_the_reference_has_each_signature(function):
     written = re.search(rf"\.{function.__name__}\((.*?)\)\n", REFERENCE, re.DOTALL)[1]
     names = [name for name in inspect.signature(function).parameters if name != "self"]

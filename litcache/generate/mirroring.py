@@ -13,7 +13,7 @@ _RESULTS = (
     *("finish_reason", "cached_tokens", "compressed_tokens", "miss"),
     *("steps", "prefill_seconds", "decode_seconds", "backend"),
 )
-_SCORES = ("scored", "is_greedy")
+_SCORES = ("scored", "was_likeliest")
 
 
 class Gain(NamedTuple):
