@@ -110,13 +110,13 @@ def echoing(request: Request, *, wants_reply: bool, long_rope_after: int | None)
 
 
 def score_prompts(
-    requests: Mapping[SequenceKey, Request], outputs: Mapping[SequenceKey, Output]
+    requests: Mapping[SequenceKey, ScoringRequest], outputs: Mapping[SequenceKey, Output]
 ) -> dict[SequenceKey, Output]:
-    """Gives the requests that score their logits. Returns the outputs with only the rows that are to be sampled."""
+    """Has each request score its logits. Returns the outputs with only the rows that are to be sampled."""
     remaining = dict(outputs)
     for key, request in requests.items():
         logits = outputs[key].logits
-        if not isinstance(request, ScoringRequest) or logits is None:
+        if logits is None:
             continue
         try:
             logits = request.score(logits)
