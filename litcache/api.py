@@ -24,6 +24,7 @@ from litcache.load_options import LoadOptions, Placement
 from litcache.model.config import Config
 from litcache.runtime.memory import Memory
 from litcache.session import Session
+from litcache.text.calls.tools import ToolChoice, ToolDefinitions
 from litcache.text.tokenizer import Tokenizer
 
 
@@ -214,6 +215,11 @@ class LLM:
         logprobs: int | None = None,
         json_schema: Schema | None = None,
         adapter: AdapterNames = None,
+        tools: ToolDefinitions | None = None,
+        tool_choice: ToolChoice = "auto",
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = False,
+        truncate: bool = False,
     ) -> Any:
         """The reply's text; for a batch or several samples, a list of them. Takes the arguments of `complete`.
 
@@ -239,6 +245,11 @@ class LLM:
             logprobs=logprobs,
             json_schema=json_schema,
             adapter=adapter,
+            tools=tools,
+            tool_choice=tool_choice,
+            reasoning_effort=reasoning_effort,
+            continue_final_message=continue_final_message,
+            truncate=truncate,
         )
         job = self.session.job(prompt, options)
         if not return_as_token_ids:
@@ -274,6 +285,11 @@ class LLM:
         logprobs: int | None = None,
         json_schema: Schema | None = None,
         adapter: AdapterNames = None,
+        tools: ToolDefinitions | None = None,
+        tool_choice: ToolChoice = "auto",
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = False,
+        truncate: bool = False,
     ) -> Any:
         """A `Completion`; for a batch or several samples, one list of them, with each prompt's samples together.
 
@@ -298,6 +314,14 @@ class LLM:
             json_schema: The reply is JSON that follows this schema: a dict, its JSON text, or a file.
             adapter: The name of one of `load`'s adapters; for a batch, also a list with one for each prompt. None is
                 the model's default.
+            tools: Functions that the model may call, each with a name, a description and the JSON schema of its
+                parameters, as in OpenAI's API: a list, its JSON text, or a file.
+            tool_choice: auto, none, required, or the name of the one function to call.
+            reasoning_effort: How long the model is to think, as far as its chat template can tell it: none, minimal,
+                low, medium, high, xhigh or max.
+            continue_final_message: The conversation ends with the beginning of the reply, which is carried on.
+            truncate: When a conversation leaves too little room for a reply, drop its oldest turns. The system prompt
+                stays.
         """
         options = GenerationOptions(
             sys_prompt=sys_prompt,
@@ -317,6 +341,11 @@ class LLM:
             logprobs=logprobs,
             json_schema=json_schema,
             adapter=adapter,
+            tools=tools,
+            tool_choice=tool_choice,
+            reasoning_effort=reasoning_effort,
+            continue_final_message=continue_final_message,
+            truncate=truncate,
         )
         job = self.session.job(prompt, options)
         completions = list(self.session.completions(job))

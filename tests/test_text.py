@@ -120,25 +120,31 @@ def test_the_sandbox_holds(source, message, monkeypatch):
         (["b<s><|im_start|>"], [], "a"),
         (["<|im_start|>x", "<s>x"], [], "abc"),
         (["start"], [], "abc"),
-        ([], ["<s>"], "ab<s>c"),
-        (["<|im_start|>c"], ["<s>"], "ab<s>"),
+        ([], ["<s>"], "ab#c"),
+        (["<|im_start|>c"], ["<s>"], "ab#"),
     ],
 )
 def test_stop_strings_and_parsers_see_special_tokens(tokenizer, stop, keep, expected):
-    stream = TextStream(tokenizer, stop, keep_special=keep)
-    ids, text = tokenizer.encode("a<|im_start|>b<s><|im_start|>c", False), ""
+    stream = TextStream(tokenizer, stop, marks={tokenizer.core.token_to_id(tag): "#" for tag in keep})
+    ids, text, marked = tokenizer.encode("a<|im_start|>b<s><|im_start|>c", False), "", ""
     while ids and not stream.stopped:
         text += stream.push(ids.pop(0), last=not ids)
-    assert text == expected
+        marked += stream.marked
+    assert (text, marked) == (expected.replace("#", ""), expected)
 
 
-def test_any_ids_stream_as_they_decode_with_special_tokens_kept(tokenizer):
+def test_marks_stand_where_their_tokens_were(tokenizer):
     draw = random.Random(0)
     for _ in range(100):
-        ids = [draw.randrange(draw.choice([3, tiny.VOCAB])) for _ in range(draw.randint(1, 25))]
-        stream = TextStream(tokenizer, (), keep_special=set(tokenizer.special_tokens.values()))
-        text = "".join(stream.push(token, last=count == len(ids)) for count, token in enumerate(ids, start=1))
-        assert text == tokenizer.decode(ids, skip_special_tokens=False)
+        words = draw.choices(["<s>", "<|im_start|>", "é", "\n", "a b", "語"], k=draw.randint(1, 12))
+        ids = [token for word in words for token in tokenizer.encode(word, False)]
+        stream, marked = TextStream(tokenizer, ["\n!"], marks={0: "#"}), ""
+        for count, token in enumerate(ids, start=1):
+            stream.push(token, last=count == len(ids))
+            marked += stream.marked
+        assert marked.replace(" ", "") == "".join(words).replace("<s>", "#").replace("<|im_start|>", "").replace(
+            " ", ""
+        )
 
 
 @pytest.mark.parametrize("arguments", [{"x": "é<s>"}, '{"x":"é<s>"}'])

@@ -27,6 +27,8 @@ _HELP = """\
 /exit          Leave; so does Ctrl-D. Ctrl-C stops a reply.
 Begin a message with // to send one that begins with /."""
 
+_ONLY_FOR_PROGRAMS = ("tools", "tool_choice", "continue_final_message")
+
 
 class Chat:
     """A conversation, and the commands that change it."""
@@ -78,6 +80,10 @@ class Chat:
             options = replace(options, seed=options.seed + self._retries)
         job = self._session.job(messages, options)
         stream = self._session.stream(job)
+        if dropped := stream.dropped_messages:
+            system = [message for message in messages if message["role"] == "system"]
+            messages = system + [message for message in messages if message["role"] != "system"][dropped:]
+            shared.report(f"[To make room, the {dropped} oldest messages are forgotten.]")
         pieces = []
         try:
             for piece in stream:
@@ -105,6 +111,8 @@ class Chat:
             )
         else:
             way_on = "To go on, /save FILE, start again with a larger --max_seq_length, and /load FILE."
+        if not self._options.truncate:
+            way_on = f"A chat with --truncate drops its oldest turns instead. {way_on}"
         return (
             f"The conversation fills the context of {limit} tokens. /undo takes back the last turn, and /clear starts "
             f"a new conversation. {way_on}"
@@ -207,7 +215,7 @@ def _lines(commands: list[str]) -> Iterator[str]:
 
 def main(argv: Sequence[str]) -> None:
     command = Command("chat", "Talk with a model in the terminal.")
-    shared.add_decoding_options(command, skip={"num_samples", "raw", "logprobs"})
+    shared.add_decoding_options(command, skip={"num_samples", "raw", "logprobs", *_ONLY_FOR_PROGRAMS})
     shared.add_model_options(command, several_devices=True)
     command.parse(argv)
     shared.expect_devices(command)

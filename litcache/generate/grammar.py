@@ -1,6 +1,7 @@
-"""Constrained decoding: replies that follow a JSON schema, by llguidance."""
+"""Constrained decoding: replies that follow a grammar, by llguidance."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from litcache.errors import LitCacheError, first_line
 from litcache.files import as_path, check_nesting, parse_json, read_json_object
 from litcache.text.assets import TextAssets
+from litcache.text.calls.tools import OptionError
 from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -19,8 +21,9 @@ if TYPE_CHECKING:
 
 Schema = Mapping[str, Any] | str | Path
 
-# With free whitespace, a small model may never write anything else.
-_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Forced text would be tokenised, and a string such as "<think>" in it taken for a special token.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_PLACE_IN_GRAMMAR = re.compile(r"at \d+\(\d+\): |failed to compile JSON schema: ")
 
 _VOCABULARIES: WeakKeyDictionary[Tokenizer, "LLTokenizer"] = WeakKeyDictionary()
 _LOCK = threading.Lock()
@@ -56,59 +59,57 @@ def vocabulary(assets: TextAssets, size: int) -> "LLTokenizer":
 
 
 class Grammar:
-    """Tracks where one reply stands in its schema, and so which tokens may come next."""
+    """Tracks where one reply stands in its grammar, and so which tokens may come next."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
+    def __init__(self, matcher: "LLMatcher", option: str) -> None:
         self._matcher = matcher
+        self._option = option
 
     @classmethod
-    def of(cls, schema: str, assets: TextAssets, vocab_size: int) -> "Grammar":
-        """The grammar at the start of a reply. `schema` is JSON text."""
+    def of(cls, definition: str, option: str, assets: TextAssets, vocab_size: int) -> "Grammar":
+        """The grammar at the start of a reply. `definition` is in Lark's syntax, and errors blame the `option`."""
         from llguidance import LLMatcher
 
-        if not assets.stop_ids:
-            raise LitCacheError("json_schema needs an end-of-sequence token, and this model names none. Set one.")
-        definition = _grammar_definition(schema)
-        matcher = LLMatcher(vocabulary(assets, vocab_size), definition, log_level=0)
-        _raise_if_failed(matcher)
-        return cls(matcher)
+        grammar = cls(LLMatcher(vocabulary(assets, vocab_size), _OPTIONS + definition, log_level=0), option)
+        grammar._raise_if_failed()
+        return grammar
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self._option)
 
     def restrict(self, logits: np.ndarray) -> np.ndarray:
-        """The logits, with minus infinity for each token that the schema does not allow next."""
+        """The logits, with minus infinity for each token that the grammar does not allow next."""
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-        _raise_if_failed(self._matcher)
+        self._raise_if_failed()
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def bitmask(self) -> bytes | None:
         """For sampling on a device: bit i % 8 of byte i // 8 says whether token i may come next. None allows all."""
         allowed = self._matcher.compute_bitmask()
-        _raise_if_failed(self._matcher)
+        self._raise_if_failed()
         return allowed
 
     def advance(self, token: int) -> None:
         """Moves past a token that the reply has taken."""
         self._matcher.consume_token(token)
-        _raise_if_failed(self._matcher)
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        """A matcher raises no errors of its own, but keeps them until it is asked."""
+        if self._matcher.is_error():
+            reason = _reason(self._matcher.get_error())
+            raise OptionError(f"{self._option} cannot be followed: {reason}. Simplify or repair it.", self._option)
 
 
-def _grammar_definition(schema: str) -> str:
-    """The schema in llguidance's Lark syntax. Its own "x-guidance" options win over the defaults for whitespace."""
-    parsed = json.loads(schema)
-    own_options = parsed.get("x-guidance", {})
-    if isinstance(own_options, dict):
-        parsed["x-guidance"] = _WHITESPACE | own_options
-    # Forced text would be tokenised, and a string such as "<think>" in it taken for a special token.
-    return f'%llguidance {{"no_forcing": true}}\nstart: %json {json.dumps(parsed)}'
+def grammar_problem(definition: str) -> str:
+    """Why llguidance refuses a grammar; empty if it does not."""
+    from llguidance import LLMatcher
+
+    failed, messages = LLMatcher.validate_grammar_with_warnings(definition)
+    return _reason(messages[0]) if failed else ""
 
 
-def _raise_if_failed(matcher: "LLMatcher") -> None:
-    """A matcher raises no errors of its own, but keeps them until it is asked."""
-    if not matcher.is_error():
-        return
-    reason = " ".join(matcher.get_error().split())[:200]
-    if "coerce_one_of" in reason:
-        reason = "it has a oneOf whose options overlap, so use anyOf"
-    raise LitCacheError(f"json_schema cannot be followed: {reason}. Simplify or repair it.")
+def _reason(error: str) -> str:
+    """llguidance's message without the lines of the grammar, which the user has not written."""
+    message = re.split(r"\n *\d+ \| |\n<state>", error)[0]
+    return " ".join(_PLACE_IN_GRAMMAR.sub("", message).split())[:200].rstrip(".")

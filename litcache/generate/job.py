@@ -1,21 +1,24 @@
 """From prompts and their options to requests. Everything is checked before anything is computed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from litcache.errors import LitCacheError, PromptTooLongError, is_integer, token_list
-from litcache.generate.grammar import Grammar
 from litcache.generate.options import GenerationOptions
+from litcache.generate.replying import ReplyPlan
 from litcache.generate.request import Request
 from litcache.generate.sampling import Sampler, Sampling
 from litcache.text.assets import TextAssets
+from litcache.text.calls.parser import Stage
+from litcache.text.calls.tools import OptionError
 from litcache.text.messages import Message
 from litcache.text.openings import shared_beginning
 from litcache.text.prompts import Encoded, encode_prompt
-from litcache.text.streaming import TextStream
+from litcache.text.truncation import encode_truncated
 
 Prompt = str | Sequence[Message] | Sequence[int] | Tensor
 AssetsOf = Callable[[str | None], TextAssets]  # from an adapter's name; it refuses an unknown one
@@ -55,7 +58,7 @@ def beginning_of(
             prompt,
             options.sys_prompt,
             options.raw,
-            options.template_kwargs,
+            job.template_kwargs,
             max_seq_length,
         )
     if not ids:
@@ -69,7 +72,15 @@ class _AdapterSetup(NamedTuple):
     name: str | None
     assets: TextAssets
     sampling: Sampling
-    grammar: Grammar | None
+    plan: ReplyPlan | None  # None if the model has no tokenizer
+
+
+class _Prepared(NamedTuple):
+    """A prompt that is ready for its requests."""
+
+    encoded: Encoded
+    stage: Stage = Stage.OPEN
+    dropped_messages: int = 0
 
 
 class Job:
@@ -77,6 +88,8 @@ class Job:
 
     Attributes:
         assets: Those of the first prompt's adapter.
+        template_kwargs: The variables that its chat template gets, apart from the tools.
+        unenforced: What its schemas ask for and the grammar cannot enforce, by field.
     """
 
     def __init__(
@@ -91,15 +104,17 @@ class Job:
         names = self._adapter_names()
         setups = {name: self._set_up(name, assets_of(name)) for name in dict.fromkeys(names)}
         self._setups = [setups[name] for name in names]
-        self.assets = self._setups[0].assets
+        _, self.assets, _, plan = self._setups[0]
+        self.template_kwargs = None if plan is None else plan.template_kwargs
+        self.unenforced = [] if plan is None else plan.unenforced
 
         # Every prompt is checked now. The ids of a batch are not kept but made again when needed: it may be very long.
-        self._only_prompt: Encoded | None = None
+        self._only_prompt: _Prepared | None = None
         if self._batched:
             for index in range(len(self._prompts)):
-                self._encode(index)
+                self._prepare(index)
         else:
-            self._only_prompt = self._encode(0)
+            self._only_prompt = self._prepare(0)
 
     def __len__(self) -> int:
         return len(self._prompts) * self.options.num_samples
@@ -116,9 +131,9 @@ class Job:
 
     def __iter__(self) -> Iterator[Request]:
         for index in range(len(self._prompts)):
-            encoded = self._only_prompt or self._encode(index)
+            prepared = self._only_prompt or self._prepare(index)
             for sample in range(self.options.num_samples):
-                yield self._request(encoded, sample, self._setups[index])
+                yield self._request(prepared, sample, self._setups[index])
 
     def _adapter_names(self) -> Sequence[str | None]:
         """One for each prompt."""
@@ -136,31 +151,29 @@ class Job:
     def _set_up(self, name: str | None, assets: TextAssets) -> _AdapterSetup:
         options = self.options
         sampling = options.sampling(assets.generation_config)
-        if options.stops:
+        if options.stops or options.schema or options.chat_option:
             assets.require_tokenizer()
-        grammar = Grammar.of(options.schema, assets, self.vocab_size) if options.schema else None
-        return _AdapterSetup(name, assets, sampling, grammar)
+        plan = None if assets.tokenizer is None else ReplyPlan(options, assets, self.vocab_size)
+        return _AdapterSetup(name, assets, sampling, plan)
 
-    def _request(self, prompt: Encoded, sample: int, setup: _AdapterSetup) -> Request:
+    def _request(self, prepared: _Prepared, sample: int, setup: _AdapterSetup) -> Request:
         options = self.options
-        grammar = None if setup.grammar is None else setup.grammar.copy()
+        prompt, stage, dropped_messages = prepared
+        plan = setup.plan
+        grammar = None if plan is None else plan.grammar(stage)
+        stop_ids = setup.assets.stop_ids if plan is None else plan.stop_ids
         seed = self._seed(setup.sampling)
         return Request(
             tokens=list(prompt.ids),
             boundaries=prompt.boundaries,
             max_length=min(len(prompt.ids) + options.max_new_tokens, self.max_seq_length),
             adapter=setup.name,
-            stop_ids=() if options.ignore_eos else setup.assets.stop_ids,
+            stop_ids=() if options.ignore_eos else stop_ids,
             sampler=Sampler(setup.sampling, seed, sample, options.logits_processor, grammar, options.penalties),
-            text=self._text_stream(prompt, setup.assets),
+            text=None if plan is None else plan.stream(prompt, stage),
             alternatives=options.logprobs,
+            dropped_messages=dropped_messages,
         )
-
-    def _text_stream(self, prompt: Encoded, assets: TextAssets) -> TextStream | None:
-        if assets.tokenizer is None:
-            return None
-        context = prompt.ids if prompt.continued else ()
-        return TextStream(assets.tokenizer, self.options.stops, context, self.options.keep_special)
 
     def _seed(self, sampling: Sampling) -> int:
         """Without a seed, a sampled reply draws one from PyTorch's generator."""
@@ -168,26 +181,52 @@ class Job:
             return int(torch.randint(2**62, (), device="cpu"))
         return int(self.options.seed or 0)
 
-    def _encode(self, index: int) -> Encoded:
+    def _prepare(self, index: int) -> _Prepared:
         try:
-            return self._encode_one(_as_list(self._prompts[index]), self._setups[index].assets)
+            return self._prepare_one(_as_list(self._prompts[index]), self._setups[index])
         except LitCacheError as error:
+            if not self._batched:
+                raise
             error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else LitCacheError
-            raise error_type(f"Prompt {index + 1}: {error}" if self._batched else str(error)) from error
+            raise error_type(f"Prompt {index + 1}: {error}") from error
 
-    def _encode_one(self, prompt: Any, assets: TextAssets) -> Encoded:
+    def _prepare_one(self, prompt: Any, setup: _AdapterSetup) -> _Prepared:
+        options = self.options
         if not is_single(prompt):
             raise LitCacheError("A prompt's items must be all messages or all token ids; batches do not nest.")
-        if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
-            encoded = encode_prompt(
-                assets.require_tokenizer(),
-                prompt,
-                self.options.sys_prompt,
-                self.options.raw,
-                self.options.template_kwargs,
-                self.max_seq_length,
+        encode = partial(self._encode, setup=setup)
+        if options.truncate and isinstance(prompt[0] if prompt else None, Mapping):
+            tokenizer = setup.assets.require_tokenizer()
+            encoded, dropped = encode_truncated(tokenizer, prompt, encode, self.max_seq_length, options.max_new_tokens)
+        else:
+            encoded, dropped = encode(prompt), 0
+        if setup.plan is None:
+            return _Prepared(encoded)
+        stage = setup.plan.stage_after(encoded)
+        setup.plan.grammar(stage)  # so that one which fails is refused before anything is computed
+        return _Prepared(encoded, stage, dropped)
+
+    def _encode(self, prompt: Any, setup: _AdapterSetup) -> Encoded:
+        options = self.options
+        is_ids = not isinstance(prompt, str) and not isinstance(prompt[0], Mapping)
+        if options.chat_option and (is_ids or options.raw or not setup.assets.require_tokenizer().chat_template):
+            raise OptionError(
+                f"{options.chat_option} needs a prompt that goes through a chat template: text or messages, for a "
+                "model that has one, without raw. Leave it out.",
+                options.chat_option,
             )
-        elif self.options.sys_prompt is not None or self.options.template_kwargs:
+        if not is_ids:
+            encoded = encode_prompt(
+                setup.assets.require_tokenizer(),
+                prompt,
+                options.sys_prompt,
+                options.raw,
+                None if setup.plan is None else setup.plan.template_kwargs,
+                self.max_seq_length,
+                tools=[] if options.toolbox is None else options.toolbox.definitions,
+                continues=options.continue_final_message,
+            )
+        elif options.sys_prompt is not None or options.template_kwargs:
             raise LitCacheError("sys_prompt and template_kwargs cannot be added to token ids. Give the prompt as text.")
         else:
             encoded = Encoded(prompt)

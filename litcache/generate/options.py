@@ -9,6 +9,8 @@ from litcache.errors import LitCacheError, check_integer, is_integer
 from litcache.generate.grammar import Schema, read_schema
 from litcache.generate.penalties import Penalties
 from litcache.generate.sampling import LogitsProcessor, Sampling
+from litcache.text.calls.tools import OptionError, Toolbox, ToolChoice, ToolDefinitions, read_toolbox
+from litcache.text.effort import EFFORTS
 
 AdapterNames = str | Sequence[str | None] | None  # one for all prompts, or one for each; None is the default adapter
 
@@ -34,9 +36,16 @@ class GenerationOptions:
     logprobs: int | None = None
     json_schema: Schema | None = None
     adapter: AdapterNames = None
+    tools: ToolDefinitions | None = None
+    tool_choice: ToolChoice = "auto"
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    truncate: bool = False
 
     # Only the server sets these.
     penalties: Penalties = field(default_factory=Penalties)
+    parallel_tool_calls: bool = True  # if not, a reply ends with its first call
+    content_only: bool = False  # `stop` and `json_schema` apply to the content, and not to thinking or calls
     keep_special: Collection[str] = ()  # the special tokens that stay in a reply's text, for a parser to see
 
     def __post_init__(self) -> None:
@@ -53,6 +62,10 @@ class GenerationOptions:
         self._require("logits_processor", callable(self.logits_processor), "a function")
         self._require("stop", _are_stop_strings(self.stops), "a string or a list of strings, none of them empty")
         self._require("adapter", _are_names(self.adapter), "an adapter's name, or a list with one for each prompt")
+        if self.reasoning_effort is not None and self.reasoning_effort not in EFFORTS:
+            message = f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {self.reasoning_effort!r:.60}."
+            raise OptionError(message, "reasoning_effort")
+        self._check_tools()
 
     @property
     def stops(self) -> Sequence[str]:
@@ -66,6 +79,27 @@ class GenerationOptions:
         """`json_schema` as JSON text."""
         return None if self.json_schema is None else read_schema(self.json_schema)
 
+    @cached_property
+    def toolbox(self) -> Toolbox | None:
+        """`tools` and `tool_choice`; None if no tool is on offer."""
+        return read_toolbox(self.tools, self.tool_choice, self.parallel_tool_calls)
+
+    @property
+    def thinks_before_json(self) -> bool:
+        """Whether `json_schema` is for the content. Otherwise all of `Completion.text` is the JSON."""
+        return self.content_only or self.toolbox is not None or self.reasoning_effort is not None
+
+    @property
+    def chat_option(self) -> str | None:
+        """The name of an option that is set, and that means something only in a conversation."""
+        values = {
+            "tools": self.toolbox,
+            "reasoning_effort": self.reasoning_effort,
+            "continue_final_message": self.continue_final_message,
+            "truncate": self.truncate,
+        }
+        return next((name for name, value in values.items() if value), None)
+
     def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
         """The sampling options, with the checkpoint's in place of those left unset."""
         return Sampling.resolve(
@@ -76,6 +110,16 @@ class GenerationOptions:
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
         )
+
+    def _check_tools(self) -> None:
+        toolbox = self.toolbox
+        if toolbox is not None and (self.template_kwargs or {}).get("tools") is not None:
+            raise OptionError("tools are given twice, also in template_kwargs. Leave those out.", "tools")
+        if toolbox is not None and self.ignore_eos and (toolbox.is_required or toolbox.is_strict):
+            raise OptionError("Calls that are strict or required cannot go with ignore_eos. Drop it.", "ignore_eos")
+        if self.continue_final_message and (self.schema is not None or (toolbox is not None and toolbox.is_required)):
+            message = "A message that has been begun cannot be kept to a schema or to calls. Leave one of them out."
+            raise OptionError(message, "continue_final_message")
 
     def _require(self, name: str, is_right: bool, description: str) -> None:
         """Refuses an option that is set, and is not right."""

@@ -9,7 +9,8 @@ import numpy as np
 from litcache.generate.misses import MissReason
 from litcache.generate.sampling import Sampler, TokenLogprob, token_logprob
 from litcache.generate.scheduled import ScheduledRequest
-from litcache.text.streaming import TextStream
+from litcache.text.parts import ReplyPart, ToolCall, join_parts
+from litcache.text.reply_stream import ReplyStream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +18,13 @@ class Completion:
     """A reply, and what it cost.
 
     Attributes:
-        text: The reply alone, up to the earliest stop string.
+        text: All that the model wrote, up to the earliest stop string, without special tokens.
+        content: The part of that which is meant for the user.
+        reasoning: Its thinking.
+        tool_calls: The calls that it has made, if it was given tools. A malformed or cut-off one stays in `content`.
         token_ids: Every token generated, the one that ended the reply included.
-        finish_reason: "stop" at an end-of-sequence token or a stop string; "length" at a limit.
+        finish_reason: "stop" at an end-of-sequence token, a stop string or the one call asked for;
+            "length" at a limit.
         prompt_tokens: The length of the prompt, with its chat template.
         cached_tokens: How many of those were not computed again.
         logprobs: One for each token, if asked for.
@@ -31,6 +36,7 @@ class Completion:
             "reuse_off".
         missed_tokens: How many further tokens had been computed before, and were computed again for that reason.
         compressed_tokens: How many of the cached tokens were compressed. If any were, the reply is approximate.
+        dropped_messages: How many old messages `truncate` has left out of the prompt.
     """
 
     text: str
@@ -46,6 +52,10 @@ class Completion:
     miss_reason: MissReason = "new_text"
     missed_tokens: int = 0
     compressed_tokens: int = 0
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    dropped_messages: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,10 +64,12 @@ class Request(ScheduledRequest):
 
     stop_ids: Collection[int]
     sampler: Sampler
-    text: TextStream | None  # None if the model has no tokenizer
+    text: ReplyStream | None  # None if the model has no tokenizer
     alternatives: int | None  # how many log-probabilities to report beside each token's; None reports nothing
+    dropped_messages: int = 0
 
     pieces: list[str] = field(default_factory=list)
+    parts: list[ReplyPart] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
     error: Exception | None = None
@@ -74,7 +86,15 @@ class Request(ScheduledRequest):
     @property
     def terms(self) -> tuple[object, ...]:
         """All that decides what it computes and when it ends, on which several ranks must agree."""
-        return self.tokens, self.adapter, self.max_length, set(self.stop_ids), self.text and self.text.stop
+        return self.tokens, self.adapter, self.max_length, set(self.stop_ids), self.text and self.text.terms
+
+    @property
+    def stop_string(self) -> str | None:
+        return None if self.text is None else self.text.stop_string
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0 if self.text is None else self.text.reasoning_tokens
 
     def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
         """Adds the token that is sampled from these logits, or the one that another rank has `chosen`."""
@@ -89,7 +109,9 @@ class Request(ScheduledRequest):
         stopped = token in self.stop_ids
         full = len(self.tokens) >= self.max_length
         if self.text is not None:
-            if piece := self.text.push(None if stopped else token, last=stopped or full):
+            piece, parts = self.text.push(None if stopped else token, last=stopped or full)
+            self.parts += parts
+            if piece:
                 self.pieces.append(piece)
             stopped = stopped or self.text.stopped
         if stopped or full:
@@ -107,6 +129,7 @@ class Request(ScheduledRequest):
         if self.error is not None:
             raise self.error
         assert self.finish_reason is not None and self.cached_tokens is not None
+        content, reasoning, tool_calls = join_parts(self.parts)
         return Completion(
             text="".join(self.pieces),
             token_ids=self.tokens[self.prompt_length :],
@@ -121,4 +144,8 @@ class Request(ScheduledRequest):
             miss_reason=self.miss.reason,
             missed_tokens=self.miss.tokens,
             compressed_tokens=self.compressed_tokens,
+            content=content,
+            reasoning=reasoning,
+            tool_calls=tool_calls,
+            dropped_messages=self.dropped_messages,
         )

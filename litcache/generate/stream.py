@@ -10,6 +10,7 @@ class Stream(Iterator[str]):
     """The pieces of one reply's text. It computes only while it is read, and may be abandoned at any point."""
 
     def __init__(self, loop: DecodeLoop, request: Request) -> None:
+        self.dropped_messages = request.dropped_messages
         self._request = request
         self._pieces = loop.pieces(request)
 

@@ -18,6 +18,7 @@ from typing import Any
 
 from litcache.errors import LitCacheError
 from litcache.files import parse_json, plain_data
+from litcache.text.parts import ToolCall
 
 Message = Mapping[str, Any]
 
@@ -104,6 +105,8 @@ def _read_fields(given: Any, place: str) -> dict[str, Any]:
     fields = {}
     for key, item in given.items():
         name = str(key)
+        if isinstance(item, list):
+            item = [vars(each) if isinstance(each, ToolCall) else each for each in item]
         value = item if type(item) is str else plain_data(item, place)  # text may be long, and needs no copy
         blank = value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
         usual = name.strip().lower()

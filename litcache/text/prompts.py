@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from litcache.errors import LitCacheError, PromptTooLongError
 from litcache.files import plain_data
+from litcache.text.calls.history import ConversationFitter
+from litcache.text.calls.tools import OptionError
 from litcache.text.dialects import fit_to_template
 from litcache.text.messages import USUAL_ROLES, Message, read_messages
 from litcache.text.template import render
@@ -15,6 +18,10 @@ from litcache.text.windows import TooManyTokensError
 # Each message that the template drops costs a search to the end of the text. After so many, searches go only so far.
 _FULL_SEARCHES = 32
 _SHORT_SEARCH = 2**14
+
+_END_OF_PROMPT = (
+    "END_OF_THE_PROMPT"  # follows a message that is to be continued, so that no template trims or closes it
+)
 
 
 class Question(str):
@@ -47,10 +54,14 @@ def encode_prompt(
     template_kwargs: Mapping[str, Any] | None,
     max_seq_length: int | None = None,
     reply: str = "",
+    *,
+    tools: Sequence[dict[str, Any]] = (),
+    continues: bool = False,
 ) -> Encoded:
     """Renders and tokenises a prompt. One far longer than `max_seq_length` is refused before all of it is read.
 
-    A `reply` is text that follows it, which is tokenised together with it.
+    A `reply` is text that follows it, which is tokenised together with it. If it `continues`, the prompt ends
+    inside the last message.
     """
     if prompt == "":
         raise LitCacheError("The prompt is empty. Give some text.")
@@ -60,7 +71,8 @@ def encode_prompt(
         if isinstance(prompt, str) and (raw or not tokenizer.chat_template):
             return _encode_text(tokenizer, prompt, max_seq_length, reply)
         conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return _encode_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, max_seq_length, reply)
+        text, marks = _render_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, tools, continues)
+        return Encoded(*tokenizer.encode_escaped(text + tokenizer.escape(reply), marks, max_seq_length), continues)
     except TooManyTokensError as error:
         raise PromptTooLongError(
             f"The prompt has about {error.estimate} tokens, which leaves no room for a reply in a context of "
@@ -76,11 +88,27 @@ def escaped_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> l
 
 def render_messages(tokenizer: Tokenizer, messages: list[dict[str, Any]], extras: Mapping[str, Any]) -> str:
     """What the chat template makes of `escaped_messages`. `extras` are its other variables."""
-    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **tokenizer.named_tokens}
+    return _render(tokenizer, tokenizer.template_for(extras), messages, extras)
+
+
+def _render(
+    tokenizer: Tokenizer,
+    template: str,
+    messages: list[dict[str, Any]],
+    extras: Mapping[str, Any],
+    escaped_tools: list[dict[str, Any]] | None = None,
+) -> str:
+    variables: dict[str, Any] = {
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
+        **tokenizer.named_tokens,
+    }
     variables |= plain_data(extras, "template_kwargs")
     for name in ("tools", "documents"):
         variables[name] = _escaped(variables[name], tokenizer)
-    template = tokenizer.template_for(variables)
+    if escaped_tools is not None:
+        variables["tools"] = escaped_tools
     return render(template, variables | {"messages": fit_to_template(messages, template)})
 
 
@@ -102,14 +130,15 @@ def _encode_text(tokenizer: Tokenizer, text: str, limit: int | None, reply: str)
     return Encoded(ids, boundaries, continued=True)
 
 
-def _encode_conversation(
+def _render_conversation(
     tokenizer: Tokenizer,
     conversation: Sequence[Message],
     sys_prompt: str | None,
     extras: Mapping[str, Any],
-    limit: int | None,
-    reply: str,
-) -> Encoded:
+    tools: Sequence[dict[str, Any]],
+    continues: bool,
+) -> tuple[str, list[int]]:
+    """The escaped text, and where its whole messages end."""
     messages = escaped_messages(conversation, tokenizer)
     if sys_prompt is not None:
         if messages[0]["role"] == "system":
@@ -117,9 +146,32 @@ def _encode_conversation(
         system = {"role": "system", "content": sys_prompt}
         conversation = [system, *conversation]
         messages = escaped_messages([system], tokenizer) + messages
-    text = render_messages(tokenizer, messages, extras)
-    marks = _message_ends(tokenizer, text, conversation, messages)
-    return Encoded(*tokenizer.encode_escaped(text + tokenizer.escape(reply), marks, limit))
+    render_fitted = partial(_render_fitted, tokenizer, tools)
+    if not continues:
+        text = render_fitted(messages, extras)
+        return text, _message_ends(tokenizer, text, conversation, messages)
+
+    *earlier, last = messages
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        problem = "continue_final_message needs a last message that is the assistant's text. Add one, or leave it out."
+        raise OptionError(problem, "continue_final_message")
+    begun = last | {"content": last["content"] + _END_OF_PROMPT}
+    text, found, _ = render_fitted([*earlier, begun], {**extras, "add_generation_prompt": False}).rpartition(
+        _END_OF_PROMPT
+    )
+    if not found:
+        problem = "The chat template leaves out the last message, so it cannot be continued."
+        raise OptionError(problem, "continue_final_message")
+    return text, _message_ends(tokenizer, text, conversation[:-1], earlier)
+
+
+def _render_fitted(
+    tokenizer: Tokenizer, tools: Sequence[dict[str, Any]], messages: list[dict[str, Any]], extras: Mapping[str, Any]
+) -> str:
+    """As `render_messages`, with whatever the template has no place for rewritten."""
+    template = tokenizer.template_for({**extras, "tools": tools} if tools else extras)
+    messages, shown_tools = ConversationFitter(tokenizer, template).fit(messages, _escaped(list(tools), tokenizer))
+    return _render(tokenizer, template, messages, extras, shown_tools)
 
 
 def _message_ends(

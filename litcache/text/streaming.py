@@ -1,25 +1,53 @@
 """A reply's text, one token at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from litcache.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 8
 
 
+def first_stop(text: str, stops: Collection[str]) -> str | None:
+    """Of the strings that the text holds, the one that begins first."""
+    return min((stop for stop in stops if stop in text), key=text.index, default=None)
+
+
+def possible_start(text: str, strings: Collection[str]) -> int:
+    """The first place from which the rest of the text is the start of one of the strings, or else its end."""
+    longest = max(map(len, strings), default=0)
+    for start in range(max(0, len(text) - longest), len(text)):
+        if any(string.startswith(text[start:]) for string in strings):
+            return start
+    return len(text)
+
+
 class TextStream:
     """Releases text only once it is final: a character is whole, and cannot be the start of a stop string.
 
-    Special tokens are left out of the text, except those whose own text is in `keep_special`, as a parser of `<think>`
-    needs. A stop string sees those, and any other that it holds whole. `context` is the ids that the reply carries on.
+    Special tokens are left out of the text, though a stop string sees any that it holds whole.
+
+    Args:
+        context: The ids that the reply carries on.
+        marks: A character for each token that a parser must know by its id.
+
+    Attributes:
+        marked: What the last `push` has released, with those characters in place of their tokens.
+        stop_string: The one that has ended the text, if any has.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str], context: Sequence[int] = (), keep_special: Collection[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        context: Sequence[int] = (),
+        marks: Mapping[int, str] | None = None,
+        keep_special: Collection[str] = (),
     ) -> None:
-        self.stop = stop
-        self.stopped = False
+        self.marked = ""
+        self.stop_string: str | None = None
+        self._stop = stop
         self._tokenizer = tokenizer
+        self._marks = marks or {}
         self._keep_special = keep_special
 
         # A token's text depends on whether one came before it, so each is decoded behind those already settled.
@@ -29,7 +57,14 @@ class TextStream:
         self._settled = len(self._window)
 
         self._held = ""  # settled text that may be the start of a stop string
-        self._hidden: set[int] = set()  # which characters, counted from the start of that, only stop strings see
+        # Places in the text, counted from the start of that:
+        self._hidden: set[int] = set()  # the characters that only stop strings see
+        self._replaced: set[int] = set()  # the characters for which a mark stands
+        self._marks_before: dict[int, str] = {}
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int | None, last: bool) -> str:
         """The text that has become final. After the `last` token or a stop string, nothing is held back."""
@@ -38,43 +73,51 @@ class TextStream:
         new = self._unsettled_text()
         text = self._held + new
 
-        starts = [text.find(stop) for stop in self.stop if stop in text]
-        if starts or last:
-            self.stopped = bool(starts)
-            return self._release(text, min(starts, default=len(text)))
+        self.stop_string = first_stop(text, self._stop)
+        if self.stop_string is not None:
+            return self._release(text, text.index(self.stop_string))
+        if last:
+            return self._release(text, len(text))
 
         may_change = not new or new.endswith("\ufffd") or self._tokenizer.is_byte(self._window[-1])
         if may_change:
-            return ""
+            return self._release(self._held, 0)  # no text, but perhaps a mark
         del self._window[: self._settled]
         self._settled = len(self._window)
-        return self._release(text, self._possible_stop(text))
+        return self._release(text, possible_start(text, self._stop))
 
     def _append(self, token: int) -> None:
         special = self._tokenizer.special_tokens.get(token)
-        if special is None or special in self._keep_special:
+        special = None if special in self._keep_special else special
+        mark = self._marks.get(token)
+        if special is None and mark is None:
             if self._tokenizer.is_known(token):
                 self._window.append(token)
-        elif any(special in stop for stop in self.stop):
-            begin = len(self._held + self._unsettled_text())
+            return
+        begin = len(self._held + self._unsettled_text())
+        if special is None or any(special in stop for stop in self._stop):
             self._window.append(token)
-            self._hidden.update(range(begin, len(self._held + self._unsettled_text())))
+        end = len(self._held + self._unsettled_text())
+        if special is not None:
+            self._hidden.update(range(begin, end))
+        if mark is not None:
+            self._replaced.update(range(begin, end))
+            self._marks_before[end] = self._marks_before.get(end, "") + mark
 
     def _unsettled_text(self) -> str:
         settled = self._tokenizer.decode(self._window[: self._settled], skip_special_tokens=False)
         return self._tokenizer.decode(self._window, skip_special_tokens=False)[len(settled) :]
 
-    def _possible_stop(self, text: str) -> int:
-        """The first place from which the rest of the text is the start of a stop string, or else its end."""
-        longest = max(map(len, self.stop), default=0)
-        for start in range(max(0, len(text) - longest), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self.stop):
-                return start
-        return len(text)
-
     def _release(self, text: str, end: int) -> str:
         """What is shown of the text up to `end`. The rest is held."""
-        shown = "".join(character for index, character in enumerate(text[:end]) if index not in self._hidden)
         self._held = text[end:]
+        if not self._hidden and not self._marks_before:
+            self.marked = text[:end]
+            return self.marked
+        shown = {index: character for index, character in enumerate(text[:end]) if index not in self._hidden}
+        unmarked = {index: character for index, character in shown.items() if index not in self._replaced}
+        self.marked = "".join(self._marks_before.get(index, "") + unmarked.get(index, "") for index in range(end + 1))
         self._hidden = {index - end for index in self._hidden if index >= end}
-        return shown
+        self._replaced = {index - end for index in self._replaced if index >= end}
+        self._marks_before = {index - end: marks for index, marks in self._marks_before.items() if index > end}
+        return "".join(shown.values())

@@ -30,6 +30,7 @@ class TokenizerParts(NamedTuple):
     end_token: str
     templates: dict[str, str]
     adds_bos: bool = False  # even if the core does not
+    response_template: Any = None  # how replies are to be parsed, in transformers' notation
 
 
 class Tokenizer:
@@ -47,6 +48,7 @@ class Tokenizer:
         self.core = parts.core
         self.named_tokens = parts.named_tokens
         added = self.core.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_tokens: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
         self.eos_id: int | None = self.core.token_to_id(parts.end_token)
         self.bos_id: int | None = self.core.token_to_id(self.named_tokens.get("bos_token", ""))
@@ -54,6 +56,7 @@ class Tokenizer:
         self._adds_bos = parts.adds_bos
         self._quoting = Quoting(self.core, self.special_tokens)
 
+        self.response_template = parts.response_template
         self.other_templates = dict(parts.templates)
         self.chat_template = self.other_templates.pop(DEFAULT_TEMPLATE, None)
 
@@ -167,7 +170,8 @@ def _read_parts(folder: Path) -> TokenizerParts:
     named_tokens = declarations.add_declared_tokens(core, folder, settings)
     end_token = named_tokens.get("eos_token") or declarations.older_end_token(folder)
     templates = declarations.read_templates(folder, settings)
-    return TokenizerParts(core, named_tokens, end_token, templates, settings.get("add_bos_token") is True)
+    adds_bos = settings.get("add_bos_token") is True
+    return TokenizerParts(core, named_tokens, end_token, templates, adds_bos, settings.get("response_template"))
 
 
 def _read_core(path: Path) -> Any:

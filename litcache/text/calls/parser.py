@@ -1,0 +1,239 @@
+"""Sorts a reply, as it streams, into thinking, content and tool calls."""
+
+import enum
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from litcache.text.calls.cursor import WHITE_SPACE, Cursor, MalformedCallError, Reading, Write
+from litcache.text.calls.formats import HARMONY_CALL, HARMONY_THINKING, JSON, CallFormat, ThinkingFormat
+from litcache.text.calls.marks import Marks
+from litcache.text.calls.reading import CallReader, name_pattern
+from litcache.text.calls.schemas import JsonSchema
+from litcache.text.parts import CallArguments, ContentPart, ReplyPart, ThinkingPart
+
+_RECIPIENT = re.compile(rf"to=functions\.({name_pattern(HARMONY_CALL).pattern})")
+
+
+class Stage(enum.Enum):
+    """Where a prompt leaves its reply."""
+
+    OPEN = enum.auto()  # it may begin with thinking
+    THINKING = enum.auto()
+    ANSWER = enum.auto()  # the prompt has closed the thinking
+    CONTENT = enum.auto()  # it carries content on
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """How one model writes its replies."""
+
+    thinking: ThinkingFormat
+    can_think: bool  # whether anything shows that it knows those tags
+    calls: tuple[CallFormat, ...]  # its own, and any with the same opening that it may slip into; none without tools
+    marks: Marks
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.thinking == HARMONY_THINKING
+
+    def stage_after(self, prompt_ending: str) -> Stage:
+        ending = prompt_ending.rstrip()
+        if ending.endswith(self.thinking.opening):
+            return Stage.THINKING
+        return Stage.ANSWER if ending.endswith(self.thinking.closing) and not self.is_harmony else Stage.OPEN
+
+    def stage_within(self, message: str) -> Stage:
+        """For a reply that carries on from the beginning of a message."""
+        is_thinking = message.rfind(self.thinking.opening) > message.rfind(self.thinking.closing)
+        return Stage.THINKING if is_thinking else Stage.CONTENT
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    """What one reply may hold."""
+
+    functions: Mapping[str, JsonSchema] = field(default_factory=dict)  # the parameters of each that may be called
+    several_calls: bool = True
+    is_enforced: bool = False  # a grammar keeps its calls to those schemas
+    is_json: bool = False  # its content follows a schema, so no call can come inside that
+
+
+def new_parser(reply_format: ReplyFormat, rules: ReplyRules, stage: Stage) -> "ReplyParser":
+    return (HarmonyParser if reply_format.is_harmony else ReplyParser)(reply_format, rules, stage)
+
+
+class ReplyParser:
+    """Parses one reply. One with neither thinking nor calls passes unchanged, as does a malformed or cut-off call.
+
+    White space beside a tag belongs to the tag, and is dropped with it.
+
+    Attributes:
+        is_thinking: Whether the text so far ends inside thinking.
+        is_finished: Whether the reply has made the only call that it may, and should end.
+    """
+
+    def __init__(self, reply_format: ReplyFormat, rules: ReplyRules, stage: Stage) -> None:
+        self.is_thinking = stage == Stage.THINKING
+        self.is_finished = False
+        self.rules = rules
+        self.marks = reply_format.marks
+        self._format = reply_format
+        self._cursor = Cursor(reply_format.marks)
+        self._parts: list[ReplyPart] = []
+        self._calls = 0
+        self._call_opening = reply_format.calls[0].opening if reply_format.calls else None
+        self._reading = self._read(stage)
+
+    def push(self, text: str, last: bool) -> list[ReplyPart]:
+        """The parts that this marked text settles. After the `last` text, nothing is held back."""
+        self._cursor.text += text
+        self._cursor.has_ended = last
+        next(self._reading, None)
+        parts = _with_arguments_joined(self._parts)
+        self._parts.clear()
+        return parts
+
+    def _read(self, stage: Stage) -> Reading[None]:
+        cursor = self._cursor
+        thinking = self._format.thinking
+        if stage != Stage.CONTENT:
+            if self.is_thinking or (yield from cursor.take(thinking.opening)):
+                yield from self._read_thinking()
+            if thinking.answer_opening and (yield from cursor.take(thinking.answer_opening)):
+                yield from cursor.skip_space()
+        if self._call_opening == "" or (self._call_opening and self.rules.is_json):
+            yield from self._read_leading_calls()
+        while (yield from self._read_text(thinking.answer_closing, self._write_content)):
+            pass
+
+    def _read_thinking(self) -> Reading[None]:
+        self.is_thinking = True
+        yield from self._cursor.skip_space()
+        yield from self._read_text(self._format.thinking.closing, self._write_thinking)
+        self.is_thinking = False
+
+    def _read_leading_calls(self) -> Reading[None]:
+        """Reads the calls of a reply that can only have them at its beginning."""
+        while not self.is_finished and (yield from self._read_section(self._write_content)):
+            pass
+
+    def _read_text(self, closing: str, write: Write) -> Reading[bool]:
+        """Reads text, with any calls in it, up to a closing tag. Returns whether that came."""
+        cursor = self._cursor
+        tags = [tag for tag in (closing, None if self.rules.is_json else self._call_opening) if tag]
+        while not self.is_finished:
+            tag = yield from cursor.until(tags, write, trim=lambda text: text.rstrip(WHITE_SPACE))
+            if tag is None:
+                break
+            if tag == closing:
+                yield from cursor.take(closing)
+                yield from cursor.skip_space()
+                return True
+            yield from self._read_section(write)
+        return False
+
+    def _read_section(self, write: Write) -> Reading[bool]:
+        """Reads a section of calls, if one comes next. What is malformed in it goes to `write` as text."""
+        cursor = self._cursor
+        start = furthest = cursor.position
+        for call_format in self._format.calls:
+            cursor.position = start
+            calls_before = self._calls
+            try:
+                yield from cursor.expect(call_format.opening)
+                yield from cursor.expect(call_format.lead)
+                yield from self._read_call(call_format)
+                start = cursor.position
+                while call_format.separator is not None and not self.is_finished:
+                    if (yield from cursor.take(call_format.closing)):
+                        break
+                    yield from cursor.expect(call_format.separator)
+                    yield from self._read_call(call_format)
+                    start = cursor.position
+            except MalformedCallError:
+                furthest = max(furthest, cursor.position)
+                if self._calls > calls_before:  # it has been sent as a call of this format
+                    break
+            else:
+                if not self.is_finished:
+                    yield from cursor.skip_space()
+                return True
+        cursor.position = furthest
+        write(cursor.since(start))
+        return False
+
+    def _read_call(self, call_format: CallFormat, name: str | None = None) -> Reading[None]:
+        """Given the `name`, only the arguments are left to read."""
+        rules = self.rules
+        call = CallReader(self._cursor, self._parts, self._calls, rules.functions, rules.is_enforced)
+        call.name = name
+        try:
+            yield from call.read(call_format) if name is None else call.read_arguments(JSON)
+            if call_format.separator is None:
+                yield from self._cursor.expect(call_format.closing)
+        except MalformedCallError:
+            call.end(whole=False)
+            if call.has_started:
+                self._calls += 1
+            raise
+        call.end(whole=True)
+        self._calls += 1
+        self.is_finished = not rules.several_calls
+
+    def _write_content(self, text: str) -> None:
+        if text:
+            self._parts.append(ContentPart(text))
+
+    def _write_thinking(self, text: str) -> None:
+        if text:
+            self._parts.append(ThinkingPart(text))
+
+
+class HarmonyParser(ReplyParser):
+    """Parses a reply in gpt-oss's format: a row of messages, each with a header for its channel and its recipient."""
+
+    def _read(self, stage: Stage) -> Reading[None]:
+        if stage in (Stage.THINKING, Stage.CONTENT):
+            yield from self._read_body()
+        while not self.is_finished:
+            pieces: list[str] = []
+            tag = yield from self._cursor.until(["<|message|>"], pieces.append)
+            header = "".join(pieces)
+            if tag is None:
+                if not header.lstrip().startswith(("<|", "to=")):  # the model has not kept to the format
+                    self._write_content(header)
+                return
+            yield from self._cursor.take(tag)
+            recipient = _RECIPIENT.search(header)
+            if recipient and recipient[1] and self._format.calls:
+                yield from self._read_addressed_body(recipient[1])
+            else:
+                self.is_thinking = "<|channel|>analysis" in header
+                yield from self._read_body()
+
+    def _read_body(self) -> Reading[None]:
+        write = self._write_thinking if self.is_thinking else self._write_content
+        if tag := (yield from self._cursor.until(["<|end|>", HARMONY_CALL.end_token], write)):
+            yield from self._cursor.take(tag)
+        self.is_thinking = False
+
+    def _read_addressed_body(self, name: str) -> Reading[None]:
+        start = self._cursor.position
+        try:
+            yield from self._read_call(HARMONY_CALL, name)
+        except MalformedCallError:
+            self._write_content(self._cursor.since(start))
+        if not self.is_finished:
+            yield from self._read_body()
+
+
+def _with_arguments_joined(parts: list[ReplyPart]) -> list[ReplyPart]:
+    """Arguments are written a word or a sign at a time, and each part is an event for a client."""
+    joined: list[ReplyPart] = []
+    for part in parts:
+        if isinstance(part, CallArguments) and joined and isinstance(joined[-1], CallArguments):
+            joined[-1] = CallArguments(part.number, joined[-1].text + part.text)
+        else:
+            joined.append(part)
+    return joined

@@ -1,0 +1,88 @@
+"""The tools that a call offers the model, checked and in one form."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from litcache.errors import LitCacheError, suggestion
+from litcache.files import as_path, parse_json, plain_data, read_text
+from litcache.text.calls.schemas import JsonSchema
+
+MAX_TOOLS = 512
+
+ToolDefinitions = Sequence[Mapping[str, Any]] | str | Path
+ToolChoice = str | Mapping[str, Any]
+
+
+class OptionError(LitCacheError):
+    """An error for which one option is to blame. The server names it to its client."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    """The tools of one call, and what the reply may do with them."""
+
+    definitions: list[dict[str, Any]]  # all of them, in OpenAI's form, for the chat template
+    functions: dict[str, JsonSchema]  # the parameters of those that may be called
+    is_required: bool = False  # the reply is nothing but calls, after any thinking
+    is_strict: bool = False
+    several_calls: bool = True
+
+
+def read_toolbox(tools: ToolDefinitions | None, choice: ToolChoice, several_calls: bool = True) -> Toolbox | None:
+    """None if no tool is on offer. `choice` is auto, none, required, or a function's name, perhaps in OpenAI's form."""
+    definitions = [] if tools is None else _read_definitions(tools)
+    functions = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in definitions}
+    if len(functions) < len(definitions):
+        raise OptionError("Two of the tools have the same name. Give each its own.", "tools")
+    if choice == "none" or (choice == "auto" and not functions):
+        return None
+    if not functions:
+        raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")
+    if choice not in ("auto", "required"):
+        name = _chosen_name(choice, functions)
+        functions = {name: functions[name]}
+        several_calls = False
+    is_strict = any(tool["function"].get("strict") for tool in definitions)
+    return Toolbox(definitions, functions, choice != "auto", is_strict, several_calls)
+
+
+def _read_definitions(tools: ToolDefinitions) -> list[dict[str, Any]]:
+    if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
+        tools = parse_json(tools, "tools")
+    elif isinstance(tools, str | Path):
+        tools = parse_json(read_text(as_path(tools)), str(tools))
+    if not isinstance(tools, list | tuple):
+        raise OptionError("tools must be a list of functions' descriptions, its JSON text, or a file.", "tools")
+    if len(tools) > MAX_TOOLS:
+        raise OptionError(f"There are {len(tools)} tools, and the limit is {MAX_TOOLS}. Offer fewer.", "tools")
+    return [_read_definition(tool, number) for number, tool in enumerate(plain_data(tools, "tools"), start=1)]
+
+
+def _read_definition(tool: Any, number: int) -> dict[str, Any]:
+    if isinstance(tool, dict) and "function" not in tool:  # the function alone
+        tool = {"type": tool.pop("type", "function"), "function": tool}
+    function = tool["function"] if isinstance(tool, dict) and tool.get("type", "function") == "function" else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        example = '{"name": "now", "description": "The time", "parameters": {"type": "object"}}'
+        raise OptionError(f"Tool {number} must be a function with a name, as in {example}.", "tools")
+    parameters = function.get("parameters") or {}
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise OptionError(f"The parameters of tool {number} must be the JSON schema of an object.", "tools")
+    return {"type": "function", **tool}
+
+
+def _chosen_name(choice: Any, functions: Mapping[str, Any]) -> str:
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else choice
+    if not isinstance(name, str) or name not in functions:
+        hint = suggestion(str(name)[:100], [*functions, "auto", "none", "required"])
+        raise OptionError(
+            f"tool_choice must be auto, none, required or one of the tools, not {name!r:.60}.{hint}", "tool_choice"
+        )
+    return name

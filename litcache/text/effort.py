@@ -1,0 +1,24 @@
+"""`reasoning_effort` as the variables that chat templates read."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_NEAREST_USUAL = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_SETTINGS = re.compile(r"\b(reasoning_effort|enable_thinking)\b|\b(if|elif|not)\s+thinking\b")
+
+
+def with_effort(variables: Mapping[str, Any] | None, effort: str | None, template: str) -> Mapping[str, Any] | None:
+    """The variables, and those for this effort that they lack. A level that the template does not name is rounded."""
+    if effort is None:
+        return variables
+    if template and not _SETTINGS.search(template):
+        warnings.warn("This model's chat template has no setting for reasoning_effort, which is ignored.", stacklevel=2)
+    is_named = f"'{effort}'" in template or f'"{effort}"' in template
+    level = effort if is_named else _NEAREST_USUAL.get(effort, effort)
+    given = variables or {}
+    thinks = given.get("enable_thinking", given.get("thinking", effort != "none"))
+    return {"reasoning_effort": level, "enable_thinking": thinks, "thinking": thinks, **given}

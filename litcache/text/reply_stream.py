@@ -1,0 +1,80 @@
+"""A reply's text and its parts, one token at a time."""
+
+from collections.abc import Collection, Sequence
+
+from litcache.text.calls.parser import ReplyParser
+from litcache.text.parts import ContentPart, ReplyPart
+from litcache.text.streaming import TextStream, first_stop, possible_start
+from litcache.text.tokenizer import Tokenizer
+
+
+class ReplyStream:
+    """Turns tokens into text, parses that, and knows when a stop string or the last allowed call ends the reply.
+
+    Args:
+        content_only: Look for stop strings in the content alone. One that holds a special token still counts anywhere.
+        context: The ids that the reply carries on.
+
+    Attributes:
+        stop_string: The one that has ended the reply, if any has.
+        reasoning_tokens: How many tokens have gone to thinking, with its tags.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        parser: ReplyParser,
+        stop: Sequence[str],
+        content_only: bool = False,
+        context: Sequence[int] = (),
+        keep_special: Collection[str] = (),
+    ) -> None:
+        self.stop = stop
+        self.stop_string: str | None = None
+        self.reasoning_tokens = 0
+        self._parser = parser
+        special = tokenizer.special_tokens.values()
+        self._content_stops = [each for each in stop if content_only and not any(text in each for text in special)]
+        anywhere = [each for each in stop if each not in self._content_stops]
+        self._text = TextStream(tokenizer, anywhere, context, parser.marks.by_id, keep_special)
+        self._held_content = ""  # it may be the start of a stop string
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None or self._parser.is_finished
+
+    @property
+    def terms(self) -> tuple[object, ...]:
+        """All that decides where it stops."""
+        return self.stop, self._content_stops, self._parser.rules.several_calls
+
+    def push(self, token: int | None, last: bool) -> tuple[str, list[ReplyPart]]:
+        """The text and the parts that have become final. After the `last` token, nothing is held back."""
+        text = self._text.push(token, last)
+        self.stop_string = self._text.stop_string
+        last = last or self._text.stopped
+        was_thinking = self._parser.is_thinking
+        parts = self._parser.push(self._text.marked, last)
+        if token is not None and (was_thinking or self._parser.is_thinking):
+            self.reasoning_tokens += 1
+        if self._parser.is_finished and not last:
+            text += self._text.push(None, last=True)
+        return text, self._up_to_stop(parts, last) if self._content_stops else parts
+
+    def _up_to_stop(self, parts: list[ReplyPart], last: bool) -> list[ReplyPart]:
+        released: list[ReplyPart] = []
+        for part in parts:
+            if not isinstance(part, ContentPart):
+                released += [*self._release(len(self._held_content)), part]
+                continue
+            self._held_content += part.text
+            if (stop := first_stop(self._held_content, self._content_stops)) is not None:
+                self.stop_string = stop
+                return released + self._release(self._held_content.index(stop))
+        held = self._held_content
+        return released + self._release(len(held) if last else possible_start(held, self._content_stops))
+
+    def _release(self, end: int) -> list[ReplyPart]:
+        text = self._held_content[:end]
+        self._held_content = self._held_content[end:]
+        return [ContentPart(text)] if text else []
