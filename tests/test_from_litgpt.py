@@ -14,9 +14,9 @@ from litcache.cli import main
 PAGE = "docs/from-litgpt.md"
 
 # Those of LitGPT 0.5.13.
-SHARED_COMMANDS = """chat finetune finetune_adapter finetune_adapter_v2 finetune_full finetune_lora generate
+SHARED_COMMANDS = """chat evaluate finetune finetune_adapter finetune_adapter_v2 finetune_full finetune_lora generate
     generate_sequentially generate_tp serve"""
-OTHER_COMMANDS = """convert_from_litgpt convert_pretrained_checkpoint convert_to_litgpt download evaluate
+OTHER_COMMANDS = """convert_from_litgpt convert_pretrained_checkpoint convert_to_litgpt download
     generate_adapter generate_adapter_v2 generate_full generate_speculatively merge_lora pretrain validate"""
 
 

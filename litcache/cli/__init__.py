@@ -20,6 +20,7 @@ _COMMANDS = {
     "export": "Merge a LoRA into a folder that transformers loads.",
     "train_draft": "Train a drafter for a model, to speed up its decoding.",
     "serve": "Serve a model through OpenAI's HTTP interface.",
+    "evaluate": "Score a model, with its adapter and caches, on tasks of lm-evaluation-harness.",
     "bench": "Measure what each cache costs in memory, speed and quality.",
 }
 # LitGPT's names, and the command and flag that each stands for.

@@ -23,10 +23,6 @@ INSTEAD = {
     "generate_adapter": _ADAPTER,
     "generate_adapter_v2": _ADAPTER,
     "generate_speculatively": "Run `litcache generate MODEL --draft SMALLER_MODEL`.",
-    "evaluate": (
-        "Run `litcache export MODEL --out_dir DIR`, and give DIR to lm-evaluation-harness. "
-        "For perplexity on a text, run `litcache bench MODEL --text FILE`."
-    ),
     "validate": (
         "Every command checks a model as it loads it. "
         "To check training data, run `litcache finetune MODEL --data FILE --dry_run`."
@@ -43,6 +39,8 @@ _OPTIONS = {
     ),
     "speculative_k": ("draft_tokens", "Use --draft_tokens."),
     "openai_spec": ("port", "Leave it out: the server always has OpenAI's routes."),
+    "save_filepath": ("tasks", "Use --output FILE."),
+    "force_conversion": ("tasks", "Leave it out: nothing is converted."),
     "data.json_path": ("data", "Give the file as --data FILE."),
     "data.val_split_fraction": ("val_split_fraction", "Use --val_split_fraction."),
     "train.max_tokens": ("train.max_steps", "Limit the run with --train.max_steps or --train.epochs."),
