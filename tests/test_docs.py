@@ -70,6 +70,7 @@ def test_each_member_that_the_reference_lists_exists(tokenizer_dir):
         "`llm.tokenizer`": llm.tokenizer,
         "A stream": llm.generate("Hi", stream=True),
         "Each of `Completion.logprobs`": reply.logprobs[0],
+        "A tool call": llm.complete("Hi", tools=[{"name": "now"}], tool_choice="now").tool_calls[0],
         "The result of `step`": llm.model.step({0: [1]}),
         "A pinned prefix": llm.prefill("Hi there"),
         "`Compressor`": KeyDiff(),
