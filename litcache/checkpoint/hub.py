@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from litcache.checkpoint.gguf.choosing import choices, models_among, with_tag
+from litcache.checkpoint.gguf.files import part_names
+from litcache.checkpoint.gguf.header import SUFFIX
 from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE, shard_names
 from litcache.errors import LitCacheError, first_line
 from litcache.files import as_path, read_json_object
@@ -30,6 +33,7 @@ TEXT_FILES = (
 
 _WORD = r"\w[\w.-]{0,95}"
 _HUB_NAME = re.compile(rf"(?P<id>{_WORD}(/{_WORD})?)(?P<subfolder>(/{_WORD}){{0,8}})")
+_GGUF_TAG = re.compile(rf"(?P<repository>{_WORD}(/{_WORD}){{1,9}}):(?P<tag>{_WORD})")
 _REVISION = re.compile(r"\w[\w.+=@-]{0,127}(/\w[\w.+=@-]{0,127}){0,8}")
 
 
@@ -43,7 +47,8 @@ def locate(
     """Gives the path of a model, and downloads what is missing. What is whole in the cache needs no network.
 
     Args:
-        model: A path, or a Hugging Face id, which may be followed by a subfolder.
+        model: A path, or a Hugging Face id, which may be followed by a subfolder. For a GGUF file, it is followed by
+            the file's name, or by a colon and a tag such as Q4_K_M, and the result is that file's path.
         token: For a gated or private repository.
         weights: Whether the weights are needed, or only the config and the tokenizer.
         check_config: Is called on the folder before anything large is downloaded.
@@ -51,6 +56,8 @@ def locate(
     """
     if is_on_disk(model):
         return as_path(model)
+    if _names_gguf(model):
+        return _locate_gguf(str(model), token, revision)
     repository = _Repository(model, token, revision, "a model")
     with repository.explaining_errors():
         folder = repository.cached_folder(CONFIG_FILE)
@@ -73,6 +80,8 @@ def locate_adapter(adapter: str | Path, token: str | None) -> Path:
 
 def download_if_adapter(model: str | Path, token: str | None, revision: str | None) -> Path | None:
     """Gives the folder of the adapter that a Hugging Face repository holds, or None if it holds none."""
+    if _names_gguf(model):
+        return None
     repository = _Repository(model, token, revision, "a model")
     with repository.explaining_errors():
         if repository.cached_folder(CONFIG_FILE) and not repository.cached_folder(ADAPTER_CONFIG_FILE):
@@ -138,7 +147,27 @@ class _Repository:
         from huggingface_hub import try_to_load_from_cache
 
         path = try_to_load_from_cache(self._id, self._full_name(file), revision=self._revision)
-        return Path(path).parent if isinstance(path, str) else None
+        return _folder_of(Path(path), file) if isinstance(path, str) else None
+
+    def cached_files(self) -> list[str]:
+        """The names of the folder's files that are in the cache."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        try:
+            snapshot = snapshot_download(self._id, revision=self._revision, local_files_only=True, ignore_patterns="*")
+        except LocalEntryNotFoundError:
+            return []
+        folder = Path(str(snapshot), *self._subfolder)
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+    def files(self) -> list[str]:
+        """The names of the folder's files, and of those in its subfolders, as the hub lists them."""
+        from huggingface_hub import HfApi
+
+        names = HfApi().list_repo_files(self._id, revision=self._revision, token=self._token)
+        prefix = self._full_name("")
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def knows(self, folder: Path, files: Sequence[str]) -> bool:
         """Whether each of the files is either in this cached folder or known not to exist."""
@@ -163,8 +192,9 @@ class _Repository:
                     mark.parent.mkdir(parents=True, exist_ok=True)
                     mark.touch()
             return None
-        self._snapshot = self._snapshot or self._snapshot_of(path.parent)
-        return path.parents[len(Path(file).parts) - 1]
+        folder = _folder_of(path, file)
+        self._snapshot = self._snapshot or self._snapshot_of(folder)
+        return folder
 
     def fetch_text_files(self) -> None:
         for file in TEXT_FILES:
@@ -218,14 +248,77 @@ class _Repository:
         return f"{wanted} is not a folder, and downloading it failed ({reason}). Check the network and the name."
 
 
+def _folder_of(path: Path, file: str) -> Path:
+    """The folder in which `path` has the name `file`, which may begin with subfolders."""
+    return path.parents[len(Path(file).parts) - 1]
+
+
+def _names_gguf(name: str | Path) -> bool:
+    return bool(_GGUF_TAG.fullmatch(str(name))) or str(name).lower().endswith(SUFFIX)
+
+
+def _locate_gguf(name: str, token: str | None, revision: str | None) -> Path:
+    """Downloads only the file that is named, or its parts. Gives the path of the first."""
+    tagged = _GGUF_TAG.fullmatch(name)
+    folder_name, _, file = name.rpartition("/")
+    if not tagged and (not re.fullmatch(rf"{_WORD}(/{_WORD})+", folder_name) or Path(name.split("/")[0]).is_dir()):
+        raise LitCacheError(
+            f"There is no file {name!r}. Give a GGUF file's path, or an id with a tag, as in org/repo:Q4_K_M."
+        )
+    repository = _Repository(tagged["repository"] if tagged else folder_name, token, revision, "a model")
+    with repository.explaining_errors():
+        parts = part_names(_tagged_file(repository, tagged["tag"]) if tagged else file)
+        folders = [repository.cached_folder(part) for part in parts]
+        if not all(folders):
+            folders = [repository.fetch(part) for part in parts]
+        if folders[0] is None or not all(folders):
+            raise repository.lacks(parts[folders.index(None)])
+        return folders[0] / parts[0]
+
+
+def _tagged_file(repository: _Repository, tag: str) -> str:
+    found = with_tag(models_among(repository.cached_files()), tag)
+    if len(found) == 1:
+        return found[0]
+    models = models_among(repository.files())
+    found = with_tag(models, tag)
+    if not models:
+        raise LitCacheError(f"{repository.name} has no GGUF files. Leave out :{tag}, or choose a repository that has.")
+    if not found:
+        raise LitCacheError(f"{repository.name} has no GGUF file with the tag {tag}. It has: {choices(models)}.")
+    if len(found) > 1:
+        raise LitCacheError(
+            f"{repository.name} has {len(found)} GGUF files with the tag {tag}. "
+            f"Give the name of one, such as {repository.name}/{found[0]}."
+        )
+    return found[0]
+
+
+def _refuse_if_gguf(repository: _Repository) -> None:
+    """Points to the tags of a repository of GGUF files, which was named without one."""
+    try:
+        models = models_among(repository.files())
+    except Exception:  # a mirror may not list files, and the caller has an error of its own
+        return
+    if models:
+        raise LitCacheError(
+            f"{repository.name} has GGUF files. Give {repository.name}:TAG, with one of: {choices(models)}."
+        )
+
+
 def _download_model(repository: _Repository, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     folder = repository.fetch(CONFIG_FILE)
     if folder is None:
+        _refuse_if_gguf(repository)
         raise repository.lacks(CONFIG_FILE)
     if check_config is not None:
-        check_config(folder)
+        try:
+            check_config(folder)
+        except LitCacheError:
+            _refuse_if_gguf(repository)  # many have a config.json with only a model_type
+            raise
     try:
         repository.fetch_text_files()
     except LocalEntryNotFoundError:  # no network: make do with what another library has cached
@@ -242,6 +335,7 @@ def _download_model(repository: _Repository, weights: bool, check_config: Callab
     if repository.fetch(SINGLE_FILE):
         return folder
     if not repository.fetch(INDEX_FILE):
+        _refuse_if_gguf(repository)
         raise LitCacheError(
             f"{repository.name} has no safetensors weights, and pickles are not opened. Choose a model that has."
         )

@@ -1,13 +1,17 @@
 """From a model's name to the model, whatever the format of its files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from litcache.checkpoint import layouts, litgpt, nvlabs
 from litcache.checkpoint.families import read_config, wrapper_of
 from litcache.checkpoint.family import Family
+from litcache.checkpoint.gguf.choosing import gguf_in
+from litcache.checkpoint.gguf.reading import GgufCheckpoint
 from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, is_mtp_head, locate
 from litcache.checkpoint.mtp import StoredMtp, find_mtp, has_other_mtp
 from litcache.checkpoint.quantized.source import open_checkpoint
@@ -26,11 +30,12 @@ class OpenedModel:
 
     Attributes:
         stored: The values of the parameters that are on the meta device.
-        folder: Where its config and tokenizer are.
+        folder: Where its config and tokenizer are. That may be a GGUF file.
         chat_template: One to use in place of the tokenizer's; "" for none at all.
         multimodal_class: transformers' class, if the files have a vision tower and this model under `language_model`.
         mtp: Its head for multi-token prediction, if the files have one.
         skips_mtp: Whether they have such a head in a layout that is not read.
+        gguf_metadata: If it is from a GGUF file, that file's, which has the tokenizer.
     """
 
     model: GPT
@@ -41,6 +46,7 @@ class OpenedModel:
     multimodal_class: str | None = None
     mtp: StoredMtp | None = None
     skips_mtp: bool = False
+    gguf_metadata: Mapping[str, Any] | None = None
 
 
 def is_built_in(name: str | Path) -> bool:
@@ -57,6 +63,8 @@ def load_pretrained(
     if is_built_in(name):
         raise LitCacheError(f"{name} is a config with no weights. Pass init='random'.")
     path = locate(name, token, weights=True, check_config=_read_config_json, revision=revision)
+    if gguf_file := gguf_in(path):
+        return _load_gguf(gguf_file, dtype)
     if path.is_file() and path.name in (CONFIG_FILE, litgpt.WEIGHTS_FILE, SINGLE_FILE):
         path = path.parent
     if (path / litgpt.WEIGHTS_FILE).exists() or not (path / CONFIG_FILE).exists():
@@ -85,7 +93,7 @@ def load_random(
     name: str | Path | Config, token: str | None, dtype: torch.dtype | None, revision: str | None = None
 ) -> OpenedModel:
     """Builds a model with random weights from a config, a built-in config's name, a YAML file or a checkpoint."""
-    folder = family = None
+    folder = family = gguf_metadata = None
     if isinstance(name, Config):
         config = name
     elif name in presets():
@@ -97,13 +105,28 @@ def load_random(
             folder = locate(name, token, weights=False, revision=revision)
         except LitCacheError as error:
             raise LitCacheError(f"{error} The built-in configs are: {', '.join(presets())}.") from error
-        if (folder / litgpt.CONFIG_FILE).exists():
+        if gguf_file := gguf_in(folder):
+            checkpoint = GgufCheckpoint(gguf_file)
+            checkpoint.plan(dtype)  # holds the sizes to what the file has
+            folder, gguf_metadata = checkpoint.files.path, checkpoint.files.metadata
+            family, config = checkpoint.architecture.family, checkpoint.config
+        elif (folder / litgpt.CONFIG_FILE).exists():
             config = litgpt.read_config(folder)
         else:
             family, config = _read_config_json(folder)
     with torch.inference_mode(False):
         model = GPT(config).to(dtype or torch.float32).eval()
-    return OpenedModel(model, None, folder, family)
+    return OpenedModel(model, None, folder, family, gguf_metadata=gguf_metadata)
+
+
+def _load_gguf(path: Path, dtype: torch.dtype | None) -> OpenedModel:
+    checkpoint = GgufCheckpoint(path)
+    model, stored = checkpoint.plan(dtype)
+    opened = OpenedModel(model, stored, checkpoint.files.path, checkpoint.architecture.family)
+    opened.gguf_metadata = checkpoint.files.metadata
+    opened.mtp = checkpoint.mtp()
+    opened.skips_mtp = checkpoint.mtp_blocks > 0 and opened.mtp is None
+    return opened
 
 
 def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
@@ -137,7 +160,9 @@ def _load_torch_file(path: Path, dtype: torch.dtype | None) -> OpenedModel:
 def _find_torch_file(path: Path) -> Path:
     if not path.is_dir():
         if path.suffix not in (".pth", ".pt"):
-            raise LitCacheError(f"{path} is a file of a kind that cannot be loaded. Give a model's folder.")
+            raise LitCacheError(
+                f"{path} is a file of a kind that cannot be loaded. Give a model's folder, or a GGUF file."
+            )
         return path
     files = list(path.glob(litgpt.WEIGHTS_FILE)) or sorted(path.glob("*.pth"))
     if not files and (path / TRAINING_STATE_FILE).is_file():

@@ -1,0 +1,175 @@
+"""What a model's GGUF file must hold, as plain data. No weight is read, and `litcache/export/` writes the file."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litcache.checkpoint.family import Family
+from litcache.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
+from litcache.checkpoint.gguf.parts import MTP_BLOCKS
+from litcache.checkpoint.gguf.settings import FileFacts
+from litcache.checkpoint.gguf.tensors import GgufTensor, tensor_table
+from litcache.checkpoint.save import choose_family
+from litcache.checkpoint.table import RowRun, Shape
+from litcache.checkpoint.weights import EMBEDDING
+from litcache.errors import LitCacheError
+from litcache.gpt import GPT
+from litcache.model.config import Config
+from litcache.model.rope import Rope
+
+# Fields that change only which parameters there are, or their shapes. Those are compared instead.
+_SHOWN_BY_SHAPES = {
+    *("intermediate_size", "moe_intermediate_size", "shared_expert_size", "shared_expert_gate", "dense_mlp_layers"),
+    *("kv_shared_double_mlp", "global_query_groups", "global_head_size", "moe_selection_bias"),
+    *("attn_bias", "attn_proj_bias", "mlp_bias", "mamba_bias", "mamba_proj_bias", "mamba_conv_bias"),
+}
+_ROPE_FIELDS = {"rope_base", "rotary_percentage", "rope_scaling", "rope_local_base", "rope_local_scaling"}
+
+
+@dataclass(frozen=True)
+class GgufPlan:
+    """The part of a file that depends on the model.
+
+    Attributes:
+        values: Its metadata, by keys without the architecture's name.
+        tensors: By name, with where in our parameters each comes from.
+        constants: Tensors of float32 that hold settings, such as RoPE's divisors.
+    """
+
+    architecture: str
+    values: Mapping[str, Any]
+    tensors: Mapping[str, GgufTensor]
+    constants: Mapping[str, Tensor]
+
+    def metadata(self, with_mtp: bool = False) -> dict[str, Any]:
+        """By whole keys. An int is to be written as a uint32, and a float as a float32. Lists are NumPy's arrays.
+
+        `with_mtp` is for a file that also gets `mtp.mtp_tensors`.
+        """
+        values = dict(self.values)
+        if with_mtp:
+            values |= {"block_count": values["block_count"] + 1, MTP_BLOCKS: 1}
+            values["attention.recurrent_layers"] = np.append(values["attention.recurrent_layers"], False)
+        return {f"{self.architecture}.{key}": value for key, value in values.items()}
+
+
+def plan_file(config: Config, preferred: Family | None) -> GgufPlan:
+    """Finds an architecture that loses nothing of `config`, by writing it and reading it back."""
+    family = choose_family(config, preferred)[0] or preferred
+    model_type = family.model_type if family else None
+    own = [each for each in ARCHITECTURES.values() if model_type in each.model_types]
+    if family and not own:
+        raise LitCacheError(f"llama.cpp has no architecture for {model_type} models. Export it as safetensors.")
+    ours = _parameter_shapes(config)
+    faults = []
+    for architecture in own or ARCHITECTURES.values():
+        try:
+            return _plan_as(architecture, config, ours)
+        except LitCacheError as error:
+            faults.append(f"as {architecture.name}, {error}")
+    cause = "; ".join(faults) if own else "it fits none of llama.cpp's architectures"
+    raise LitCacheError(f"The model cannot be written as GGUF: {cause.rstrip('.')}. Export it as safetensors.")
+
+
+def _plan_as(architecture: Architecture, config: Config, ours: Mapping[str, Shape]) -> GgufPlan:
+    tensors = dict(tensor_table(config, ours, architecture.style, found={}))
+    if architecture.style.folds_multipliers:
+        tensors, config = _fold_multipliers(tensors, config)
+        ours = _parameter_shapes(config)
+    written = architecture.write(config)
+    constants = {name: value for name, value in written.items() if isinstance(value, Tensor)}
+    plan = GgufPlan(
+        architecture.name, {key: written[key] for key in written if key not in constants}, tensors, constants
+    )
+
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    shapes |= {name: tuple(values.shape) for name, values in constants.items()}
+    with warnings.catch_warnings(action="ignore"):
+        read_back = architecture.read(FileFacts(plan.architecture, plan.metadata(), shapes, constants.__getitem__))
+    before, after = _arithmetic(config), _arithmetic(read_back)
+    if lost := [name for name in before if not _is_same(before[name], after.get(name))]:
+        raise LitCacheError(f"it would lose its {', '.join(lost)}")
+    if differing := ours.items() ^ _parameter_shapes(read_back).items():
+        raise LitCacheError(f"it would differ in {min(differing)[0]}")
+    if (dense := sorted(config.dense_mlp_layers)) and config.n_expert and not architecture.style.starts_dense:
+        raise LitCacheError(f"block {dense[0]} would need experts")
+    if config.n_expert and dense != list(range(len(dense))):
+        raise LitCacheError("the blocks without experts would have to come first")
+    return plan
+
+
+def _parameter_shapes(config: Config) -> dict[str, Shape]:
+    with torch.device("meta"):
+        return {name: tuple(weight.shape) for name, weight in GPT(config).named_parameters()}
+
+
+def _arithmetic(config: Config) -> dict[str, Any]:
+    """What a config computes beyond its parameters' shapes, in a form in which equal models agree."""
+    skipped = {"name", *_SHOWN_BY_SHAPES, *_ROPE_FIELDS}
+    names = [field.name for field in fields(config) if field.name not in skipped]
+    found = {name: getattr(config, name) for name in names if config.n_expert or not name.startswith("moe_")}
+    found["attention_scores_scalar"] = config.attention_scores_scalar or config.head_size
+    found["multipliers"] = sorted((config.multipliers or {}).items())
+    found["query_growth_interval"] = config.query_growth_interval if config.query_growth else 1
+    found["RoPE"] = None
+    if config.rope_base is not None:
+        ropes = [Rope(config.global_rope_n_elem, config.rope_base, config.rope_scaling)]
+        if "sliding_attention" in config.layer_types:
+            local_scaling = config.rope_local_scaling if config.rope_local_base else config.rope_scaling
+            ropes.append(Rope(config.rope_n_elem, config.rope_local_base or config.rope_base, local_scaling))
+        found["RoPE"] = [(rope.frequencies.tolist(), rope.amplitude, _switch_point(rope)) for rope in ropes]
+    return found
+
+
+def _switch_point(rope: Rope) -> int | None:
+    return None if torch.equal(*rope.frequencies) else rope.long_after
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """A file has its numbers as float32."""
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    if isinstance(first, float) and isinstance(second, int | float):
+        return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-25)
+    if isinstance(first, int) and isinstance(second, float):
+        return _is_same(second, first)
+    return bool(first == second)
+
+
+def _fold_multipliers(tensors: Mapping[str, GgufTensor], config: Config) -> tuple[dict[str, GgufTensor], Config]:
+    """Falcon-H1's files have no keys for its constant factors, but weights that are multiplied by them."""
+    tensors = dict(tensors)
+    if config.tie_embeddings and config.multiplier("embedding") != config.multiplier("logits"):
+        tensors["output.weight"] = GgufTensor(
+            [RowRun(EMBEDDING, 0, config.vocab_size)], tensors["token_embd.weight"].shape
+        )
+    times = config.multiplier
+    key = math.sqrt(config.head_size / (config.attention_scores_scalar or config.head_size))
+    # For each module: the multiplier of its input, which leaves its bias alone, and that of each run of its output.
+    modules = {
+        "token_embd": (1.0, [times("embedding")]),
+        "output": (1.0, [times("logits")]),
+        "attn_q": (times("attention_in"), [1.0]),
+        "attn_k": (times("attention_in"), [key]),
+        "attn_v": (times("attention_in"), [1.0]),
+        "attn_output": (1.0, [times("attention_out")]),
+        "ssm_in": (times("mamba_in"), [times(f"mamba_{part}") for part in ("gate", "x", "b", "c", "dt")]),
+        "ssm_out": (1.0, [times("mamba_out")]),
+        "ffn_gate": (1.0, [times("mlp_gate")]),
+        "ffn_down": (1.0, [times("mlp_out")]),
+    }
+    for name, tensor in tensors.items():
+        module, kind = name.split(".")[-2:]
+        if module in modules:
+            of_input, of_runs = modules[module]
+            factors = [factor * of_input if kind == "weight" else factor for factor in of_runs]
+            tensors[name] = replace(tensor, factors=factors)
+    is_tied = "output.weight" not in tensors
+    residual = {"residual": times("residual")}
+    return tensors, replace(config, multipliers=residual, attention_scores_scalar=None, tie_embeddings=is_tied)
