@@ -105,7 +105,7 @@ class LoadedModel:
 
         digest = None
         if opened.stored is not None:
-            loaded.source = str(as_path(str(found.base)).resolve() if is_on_disk(str(found.base)) else found.base)
+            loaded.source = _lasting_name(str(found.base))
             digest = FilesDigest(model, opened.stored)
             loaded._base_files = _BaseFiles(found.revision, digest, opened.multimodal_class, config_scale(model.config))
             vectors = [name for name, weight in model.named_parameters() if weight.ndim < 2]
@@ -358,6 +358,16 @@ def _open_named_base(
         ) from error
 
 
+def _lasting_name(name: str) -> str:
+    """A name that leads to the same model from any working directory."""
+    if not is_on_disk(name):
+        return name
+    path = as_path(name)
+    if path.is_file():  # it may be a link, as in the hub's cache, and the parts of a GGUF file go by their names
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve())
+
+
 def _read_assets(
     opened: OpenedModel, adapter: Path | None, tokenizer_dir: str | Path | None, token: str | None
 ) -> TextAssets:
@@ -372,5 +382,7 @@ def _read_assets(
             "of its own. Save its tokenizer again with transformers, or give a tokenizer_dir.",
             stacklevel=1,
         )
+    if opened.gguf_metadata is not None:
+        return TextAssets.from_gguf(opened.gguf_metadata, opened.folder, tokenizer_folder, overlay)
     chat_template = None if overlay else opened.chat_template
     return TextAssets.read(opened.folder, tokenizer_folder, chat_template, overlay)
