@@ -300,6 +300,9 @@ class NativeOperators(Operators):
         self._emit("mix_experts", mixed, results, places, shares)
         return mixed
 
+    def has_kernels_for(self, kind: str) -> bool:
+        return kind != "sharded_attention"
+
     def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
         return True
 
