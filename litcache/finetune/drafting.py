@@ -168,7 +168,7 @@ class _Drafting(Task):
                     (temporary / name).write_bytes(content)
         return {"tokens_per_step": rate}
 
-    def finish(self, weights: Mapping[str, Tensor], history: Sequence[Metrics], is_first: bool) -> None:
+    def finish(self, weights: Iterable[tuple[str, Tensor]], history: Sequence[Metrics], is_first: bool) -> None:
         if is_first:
             say(f"Saved in {self._folder}, at {max(_tokens_per_step(history)):.2f} tokens a step on held-out prompts.")
 

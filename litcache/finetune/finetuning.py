@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import torch
@@ -191,23 +191,23 @@ class _Finetuning(Task):
         self.has_applied = False
 
     @torch.no_grad()
-    def apply(self, weights: Mapping[str, Tensor]) -> None:
+    def apply(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copies the trained weights into the user's model."""
         self.has_applied = True
-        for name, weight in weights.items():
+        for name, weight in weights:
             self._loaded.model.get_parameter(name.removeprefix("model.")).copy_(weight)
         if self._loaded.adapter is None:
             self._loaded.source = None
 
     def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
         if self._sample_length:
-            self.apply(weights)
+            self.apply(weights.items())
             prompt = (self.validation or self.train)[0].prompt
             shown = self._loaded.assets.require_tokenizer().decode(prompt)
             say(f"  Prompt: {shown[-200:]!r}\n  Sample: {self._reply(prompt, self._sample_length)!r}")
         return {}
 
-    def finish(self, weights: Mapping[str, Tensor], history: Sequence[Metrics], is_first: bool) -> None:
+    def finish(self, weights: Iterable[tuple[str, Tensor]], history: Sequence[Metrics], is_first: bool) -> None:
         self.apply(weights)
         if is_first:
             self._loaded.save_into(self._folder)

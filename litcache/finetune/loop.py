@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,8 +43,11 @@ class Task(ABC):
         """Is called at each validation, in the first process alone. Returns the values of the task's `columns`."""
 
     @abstractmethod
-    def finish(self, weights: Mapping[str, Tensor], history: Sequence[Metrics], is_first: bool) -> None:
-        """Is called in every process after the last step. The first one writes the result."""
+    def finish(self, weights: Iterable[tuple[str, Tensor]], history: Sequence[Metrics], is_first: bool) -> None:
+        """Is called in every process after the last step. The first one writes the result.
+
+        The weights are gathered as they are read, so every process must read all of them, or none.
+        """
 
     def is_finished(self, history: Sequence[Metrics]) -> bool:
         """Whether to stop before the schedule ends."""
@@ -174,7 +177,7 @@ class _Run:
         """Writes the result, and then the state, which is larger and matters less."""
         state = self._replica.state(self.done, self.history)
         try:
-            self._task.finish(state.weights(), self.history, self._fabric.is_global_zero)
+            self._task.finish(self._replica.each_weight(), self.history, self._fabric.is_global_zero)
         finally:
             if self._saved_step != self.done:
                 self._write_state(state)

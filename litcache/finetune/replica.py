@@ -1,7 +1,7 @@
 """An objective and its optimiser under Lightning Fabric: on one device, copied to several, or sharded over them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,10 +57,9 @@ def _shard(objective: Objective, mesh: Any) -> Objective:
     return objective
 
 
-def _gathered(tensor: Tensor) -> Tensor:
-    """The whole of a tensor that may be sharded, on the CPU."""
-    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-    return whole.detach().cpu()
+def _whole(tensor: Tensor) -> Tensor:
+    """The whole of a tensor that may be sharded. Every process must ask for it."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def _placed_like(tensor: Tensor, weight: Tensor) -> Tensor:
@@ -109,15 +108,22 @@ class Replica:
                 module.reshard()  # otherwise only a backward pass would
         return loss
 
+    def each_weight(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, whole and one at a time. All processes must take as many of them."""
+        for name, weight in self._weights.items():
+            yield name, _whole(weight)
+
     def weights(self) -> dict[str, Tensor]:
-        """The trained weights, whole and on the CPU."""
-        return {name: _gathered(weight) for name, weight in self._weights.items()}
+        """The trained weights in the first process, and none in the others."""
+        return self._gathered(self._weights)
 
     def state(self, step: int, history: list[Metrics]) -> TrainingState:
-        tensors = {WEIGHTS_PREFIX + name: weight for name, weight in self.weights().items()}
+        """Only the first process's has tensors."""
+        shards = {WEIGHTS_PREFIX + name: weight for name, weight in self._weights.items()}
         for name, weight in self._weights.items():
             for kind, value in self._optimizer.state[weight].items():
-                tensors[f"{kind}.{name}"] = _gathered(value)
+                shards[f"{kind}.{name}"] = value
+        tensors = self._gathered(shards)
         scaler = self._scaler.state_dict() if self._scaler else {}
         return TrainingState(step, tensors, history, scaler)
 
@@ -138,6 +144,15 @@ class Replica:
             self._optimizer.state[weight] = moments | {"step": count.to(count_device, copy=True)}
         if self._scaler and state.scaler:
             self._scaler.load_state_dict(state.scaler)
+
+    def _gathered(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Whole and on the CPU, in the first process alone: a copy in each would take 12 bytes a weight for each."""
+        kept = {}
+        for name, tensor in tensors.items():
+            whole = _whole(tensor)
+            if self._fabric.is_global_zero:
+                kept[name] = whole.cpu()
+        return kept
 
     def _new_optimizer(self) -> torch.optim.AdamW:
         matrices = [weight for weight in self._weights.values() if weight.ndim == 2]
