@@ -88,8 +88,7 @@ def carry_out(executor: Executor, plan: Plan, borrow_logits: bool = False) -> Ou
     growing = executor.outgrowing(plan.appends)
     targets = [reuse.target for reuse in plan.reuses]
     if growing or targets:
-        new = [key for key in growing if key not in executor.pool.sequences]
-        on_every_rank(executor, Executor.allocate, plan, spoils=[*targets, *new])
+        on_every_rank(executor, Executor.allocate, plan, spoils=[*targets, *growing])
     passes = Plan(appends=plan.appends, hidden_layers=plan.hidden_layers)
     if not plan.appends:
         outputs = executor.run(passes)

@@ -91,7 +91,7 @@ class MemoryGuard:
                 self._most_running = len(running) - 1
             else:
                 length = len(youngest.tokens)
-                youngest.error = _OutOfMemoryError(f"A request of {length} tokens ran out of memory. {_REMEDY}")
+                youngest.error = _OutOfMemoryError(f"Out of memory, for a request of {length} tokens. {_REMEDY}")
         self._has_run_out = True
 
     def _count_fitting(self, running: Sequence[Request], waiting: Sequence[Request]) -> int:
@@ -133,7 +133,7 @@ class MemoryGuard:
         most = self._room(if_emptied=True)
         if needed > most:
             request.error = _OutOfMemoryError(
-                f"A request of {len(request.tokens)} tokens would run out of memory: its caches take "
+                f"Out of memory: the caches for a request of {len(request.tokens)} tokens take "
                 f"{needed / 2**20:,.0f} MiB, and {most / 2**20:,.0f} MiB are left beside the model. {_REMEDY}"
             )
         return needed > most

@@ -27,7 +27,7 @@ def spread(
     quantize: str | None,
     shards_head: bool = False,
 ) -> torch.device:
-    """Leaves this rank's share on the CPU, and returns the device that it belongs on."""
+    """Leaves only this rank's share, and returns the device that all of it belongs on."""
     model = loaded.model
     if strategy == "sequential":
         check_block_count(model.config, devices * num_nodes)
@@ -42,14 +42,16 @@ def spread(
         raise LitCacheError("The ranks have different weights. Load the same files, or seed a random model alike.")
     if any(other != model.adapter_digests for other in ranks.collect(model.adapter_digests)):
         raise LitCacheError("The ranks have different named adapters. Give each the same.")
+    # Weights that have been read may fill the device already, so their share is cut on the CPU.
+    place = torch.device("cpu") if loaded.stored is None else device
     if strategy == "sequential":
         keep_own_blocks(model, ranks)
-        loaded.realize(quantize, {})
+        loaded.realize(quantize, {}, place)
     else:
         planner = ShardPlanner(model, ranks)
         if shards_head:
             planner.shard_head(model, loaded.stored)
-        loaded.realize(quantize, planner.specs)
+        loaded.realize(quantize, planner.specs, place)
         planner.finish()
     model.requires_grad_(False)  # no gradient crosses between ranks
     model.ranks = ranks
