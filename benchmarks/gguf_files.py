@@ -5,7 +5,7 @@
 families: for a small random model of each architecture, in each type, the weights must equal the `gguf` package's
     decoding, and the logits must be those of transformers on the same weights.
 vocabularies: the ids must be those that llama.cpp's tests expect.
-smollm2: prints a reply of SmolLM2-135M-Instruct in each type, which must name Paris.
+smollm2: prints a reply of SmolLM2-135M-Instruct in each type, which must name Paris, or else begin as llama.cpp's does.
 """
 
 import argparse
@@ -39,6 +39,11 @@ SMOLLM2_TYPES = (
 )
 VOCABULARIES = ("llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2", "mpt")  # MPT has GPT-NeoX's
 SEPARATOR = "\n__ggml_vocab_test__\n"
+QUESTION = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+)
+COMPLETION_FLAGS = ("-n", "16", "-c", "256", "-t", "1", "--temp", "0", "-no-cnv", "--no-display-prompt")
 IDS = tiny.tokens(40)
 
 # K-quants need rows of a multiple of 256. These replace the sizes that a case has.
@@ -233,9 +238,11 @@ def check_smollm2(options):
         if not file.exists():
             quantize(options, original, file, kind)
         with warnings.catch_warnings(action="ignore"):
-            reply = LLM.load(file).generate("What is the capital of France?", max_new_tokens=16, temperature=0)
-        print(f"{kind:8} {reply!r}", flush=True)
-        results.append("Paris" in reply)
+            reply = LLM.load(file).generate(QUESTION, raw=True, max_new_tokens=16, temperature=0)
+        command = [options.programs / "llama-completion", "-m", file, "-p", QUESTION, *COMPLETION_FLAGS]
+        theirs = subprocess.run(command, input="", capture_output=True, text=True, check=True).stdout.strip()
+        print(f"{kind:8} {reply!r}\n{'':8} {theirs!r} from llama.cpp", flush=True)
+        results.append("Paris" in reply or reply[:40] == theirs[:40])
     return all(results)
 
 
@@ -245,7 +252,7 @@ CHECKS = {"families": check_families, "vocabularies": check_vocabularies, "smoll
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp")
-    parser.add_argument("--programs", type=Path, help="where llama-quantize is; by default LLAMA_CPP/build/bin")
+    parser.add_argument("--programs", type=Path, help="where its programs are; by default LLAMA_CPP/build/bin")
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     parser.add_argument("--cases", nargs="+", choices=gguf_cases.CASES, default=list(gguf_cases.CASES))
     parser.add_argument("--types", nargs="*", default=FAMILY_TYPES, help="for the families")

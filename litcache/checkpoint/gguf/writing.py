@@ -20,7 +20,7 @@ from litcache.checkpoint.table import RowRun, Shape
 from litcache.checkpoint.weights import EMBEDDING
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
-from litcache.model.config import Config
+from litcache.model.config import DELTA_TYPES, MAMBA_TYPES, Config
 from litcache.model.rope import Rope
 
 # Fields that change only which parameters there are, or their shapes. Those are compared instead.
@@ -112,8 +112,10 @@ def _parameter_shapes(config: Config) -> dict[str, Shape]:
 def _arithmetic(config: Config) -> dict[str, Any]:
     """What a config computes beyond its parameters' shapes, in a form in which equal models agree."""
     skipped = {"name", *_SHOWN_BY_SHAPES, *_ROPE_FIELDS}
+    kinds = set(config.layer_types)
+    has_part = {"moe": config.n_expert, "mamba": kinds & set(MAMBA_TYPES), "delta": kinds & set(DELTA_TYPES)}
     names = [field.name for field in fields(config) if field.name not in skipped]
-    found = {name: getattr(config, name) for name in names if config.n_expert or not name.startswith("moe_")}
+    found = {name: getattr(config, name) for name in names if has_part.get(name.partition("_")[0], True)}
     found["attention_scores_scalar"] = config.attention_scores_scalar or config.head_size
     found["multipliers"] = sorted((config.multipliers or {}).items())
     found["query_growth_interval"] = config.query_growth_interval if config.query_growth else 1
