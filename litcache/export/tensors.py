@@ -1,0 +1,121 @@
+"""From rows of our parameters to bytes in the tensors of a GGUF file."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from litcache.checkpoint.gguf.tensors import GgufTensor
+from litcache.checkpoint.rounding import LEVELS, round_rows
+from litcache.checkpoint.sources import pieces
+from litcache.errors import LitCacheError
+from litcache.export.feedback import InputMoments, round_with_feedback
+from litcache.export.merged import MergedWeights
+from litcache.export.writer import TensorWriter
+from litcache.ops.formats import FORMATS
+
+
+class _Share(NamedTuple):
+    """The rows that one tensor of the file takes from one of our parameters, with the place and the factor of each."""
+
+    tensor: str
+    rows: Tensor
+    places: Tensor
+    factors: Tensor  # [rows, 1]
+
+
+class TensorGroup:
+    """Writes some of a file's tensors, such as those of one block. One parameter may fill several, of several types."""
+
+    def __init__(
+        self, tensors: Mapping[str, GgufTensor], types: Mapping[str, str], weights: MergedWeights, writer: TensorWriter
+    ) -> None:
+        self._tensors = tensors
+        self._types = types
+        self._weights = weights
+        self._writer = writer
+        self._calibrated: set[str] = set()
+        self._shares: defaultdict[str, list[_Share]] = defaultdict(list)
+        for name, tensor in tensors.items():
+            if not tensor.transposed:
+                self._find_shares(name, tensor)
+
+    def quantized_parameters(self) -> list[str]:
+        return [name for name, shares in self._shares.items() if any(self._types[s.tensor] in LEVELS for s in shares)]
+
+    def write_calibrated(self, parameter: str, first_row: int, rows: Tensor, moments: InputMoments) -> Tensor:
+        """Writes these rows of a parameter, and returns the values that the file gives them."""
+        self._calibrated.add(parameter)
+        values = rows.clone()
+        for share in self._shares_of(parameter, first_row, len(rows)):
+            name, chosen, places, factors = share
+            if self._types[name] not in LEVELS or not factors.all():
+                self._write_nearest(share, rows)
+                continue
+            format = FORMATS[self._types[name]]
+            columns = self._tensors[name].column_order()
+            encoded = round_with_feedback(rows[chosen] * factors, format, moments, columns)
+            self._writer.write(name, places, encoded)
+            decoded = format.decode(encoded) / factors
+            values[chosen] = decoded if columns is None else decoded[:, columns.argsort()]
+        return values
+
+    def write_the_rest(self) -> None:
+        """Writes whatever has not been calibrated, with the nearest codes."""
+        for parameter in self._shares:
+            if parameter not in self._calibrated:
+                for start, stop in pieces(self._weights.model.get_parameter(parameter).shape):
+                    rows = self._weights.rows(parameter, start, stop)
+                    for share in self._shares_of(parameter, start, len(rows)):
+                        self._write_nearest(share, rows)
+        for name, tensor in self._tensors.items():
+            if tensor.transposed:
+                sources = {run.target for run in tensor.runs}
+                values = tensor.gather({source: self._weights.whole(source) for source in sources})
+                write_whole(self._writer, name, values, self._types[name])
+
+    def _write_nearest(self, share: _Share, rows: Tensor) -> None:
+        name = share.tensor
+        tensor = self._tensors[name]
+        rows = rows[share.rows] * share.factors
+        if (columns := tensor.column_order()) is not None:
+            rows = rows[:, columns]
+        self._writer.write(name, share.places, _encode(name, tensor.change.apply(rows), self._types[name]))
+
+    def _find_shares(self, name: str, tensor: GgufTensor) -> None:
+        sizes = torch.tensor([run.size for run in tensor.runs])
+        rows = torch.cat([torch.arange(run.start, run.stop) for run in tensor.runs])
+        order = tensor.row_order()
+        places = torch.arange(tensor.rows) if order is None else order.argsort()
+        factors = torch.tensor(tensor.factors or [1.0] * len(sizes)).repeat_interleave(sizes)
+        for parameter in dict.fromkeys(run.target for run in tensor.runs):
+            its = torch.tensor([run.target == parameter for run in tensor.runs]).repeat_interleave(sizes)
+            self._shares[parameter].append(_Share(name, rows[its], places[its], factors[its, None]))
+
+    def _shares_of(self, parameter: str, first_row: int, count: int) -> list[_Share]:
+        """The shares of only so many rows, counted from the first of them."""
+        shares = []
+        for name, rows, places, factors in self._shares[parameter]:
+            inside = (first_row <= rows) & (rows < first_row + count)
+            if inside.any():
+                shares.append(_Share(name, rows[inside] - first_row, places[inside], factors[inside]))
+        return shares
+
+
+def write_whole(writer: TensorWriter, name: str, values: Tensor, type_name: str) -> None:
+    """Writes a tensor that is already as the file has it, with the nearest codes."""
+    rows = values.reshape(-1, values.size(-1))
+    for start, stop in pieces(rows.shape):
+        writer.write(name, torch.arange(start, stop), _encode(name, rows[start:stop].float(), type_name))
+
+
+def _encode(name: str, rows: Tensor, type_name: str) -> Tensor:
+    """From float32 [rows, columns] to uint8 [rows, bytes]."""
+    if type_name in LEVELS:
+        return round_rows(rows, FORMATS[type_name])
+    values = rows.to(torch.float16 if type_name == "F16" else torch.float32)
+    if not values.isfinite().all():
+        raise LitCacheError(f"{name} has values that are too large for {type_name}. Check the model's weights.")
+    return values.flatten().view(torch.uint8).view(len(rows), -1)
