@@ -31,6 +31,8 @@ def pairs(pair, separator=""):
 
 NL = "{{ '\\n' }}"
 OBJECT = '{"name": "NAME", "arguments": ARGS_ }'.replace(" }", "{{ '}' }}")
+# As LFM2.5's template, it escapes nothing.
+QUOTED = "NAME(" + pairs("""KEY={{ '"' ~ v ~ '"' if v is string else v }}""", ", ") + ")"
 PYTHON = "NAME(" + pairs("KEY={{ v | tojson if v is string else v }}", ", ") + ")"
 GEMMA_VALUE = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>'

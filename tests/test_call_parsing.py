@@ -5,7 +5,7 @@ import random
 
 import pytest
 import tiny
-from call_templates import DIALECTS, QWEN_TAGS, template_of, tool, write_tokenizer
+from call_templates import DIALECTS, QUOTED, QWEN_TAGS, Dialect, each, template_of, tool, write_tokenizer
 from transformers.utils.chat_parsing import parse_response
 
 from litcache.text.calls.detection import formats_of
@@ -29,7 +29,7 @@ PROPERTIES = {
     "items": {"type": "array"},
 }
 TOOLS = [tool("f", PROPERTIES, **{"$defs": {"zip": {"type": "string"}}}), tool("f.g-h", {})]
-FUNCTIONS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+FUNCTIONS = {t["function"]["name"]: t["function"]["parameters"] for t in TOOLS}
 JSON_CALL = '<tool_call>\n{"name": "f", "arguments": {"text": "007", "count": 2}}\n</tool_call>'
 XML_CALL = (
     "<tool_call>\n<function=f>\n<parameter=text>\n007\n</parameter>\n"
@@ -216,8 +216,13 @@ def test_other_formats(tmp_path, name, text, expected):
 
 
 def test_python_strings_with_quotes_that_are_not_escaped(tmp_path):
+    template = template_of(Dialect(f"<|tool_call_start|>[{each(QUOTED)}]<|tool_call_end|>"))
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, template))
     text = r"<|tool_call_start|>[f(text='it's \d\x41\u00e9\'')]<|tool_call_end|>"
-    assert parse(tokenizer_of(tmp_path, "LFM2"), text).tool_calls == [ToolCall("f", {"text": "it's \\dAé'"})]
+    assert parse(tokenizer, text).tool_calls == [ToolCall("f", {"text": "it's \\dAé'"})]
+    calls = [ToolCall("f", {"text": 'a "b" C:\\new'})]
+    ids = encode_prompt(tokenizer, [HI, {"role": "assistant", "tool_calls": calls}], None, False, None).ids
+    assert parse(tokenizer, tokenizer.decode(ids)).tool_calls == calls
 
 
 def test_an_answer_in_tags_of_its_own(tmp_path):
@@ -287,7 +292,7 @@ def test_a_response_template_is_read_as_transformers_reads_it(tmp_path, field, c
     tokenizer = Tokenizer(write_tokenizer(tmp_path, tiny.CHATML, "<hm> </hm> </do>", response_template=declared))
     text = "<hm>Well.</hm>Here." + call
     expected = parse_response(text, declared, prefix="", tools=TOOLS)
-    assert [ToolCall(**each["function"]) for each in expected["tool_calls"]] == [CALL]
+    assert [ToolCall(**found["function"]) for found in expected["tool_calls"]] == [CALL]
     assert parse(tokenizer, text) == (expected["content"], expected["thinking"], [CALL])
 
 

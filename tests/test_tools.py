@@ -276,6 +276,13 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(tmp_path):
     assert turns[2].startswith("<|im_start|>user\n<tool_response>\nresult 1") and "result 0" in turns[2]
 
 
+def test_a_user_may_speak_after_a_result(tmp_path):
+    rule = "{% for m in messages %}{{ raise_exception('no') if m.role == 'user' and not loop.first "
+    rule += "and loop.previtem.role == 'tool' }}{% endfor %}"
+    assets = assets_of(tmp_path, rule + template_of(DIALECTS["Ministral 3"]))
+    assert "tool:result 0\n\nHi<|im_end|>" in shown(assets, [*HISTORY, HI])
+
+
 def test_a_template_that_wants_tools_in_the_system_message(tmp_path):
     assets = assets_of(
         tmp_path, "{% for m in messages %}{{ m.content }}{{ '(' + m.tools + ')' if m.tools }}{% endfor %}"

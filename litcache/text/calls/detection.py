@@ -63,7 +63,9 @@ class ModelFormats:
 
         sample = probe(self._template).sample_reply
         if sample is not None:
-            found = next((each for each in candidates if self._parses(sample, each)), None)
+            parsing = [each for each in candidates if self._parses(sample, each)]
+            # A list's closing tag is not needed to parse it, and some templates forget it.
+            found = max(parsing, key=lambda each: all(tag in sample for tag in TAG.findall(each.closing)), default=None)
         else:  # the template writes no calls, so only tags can tell
             found = declared or self._first_known(candidates, lambda each: each.opening + each.closing) or HERMES
         if found in (HERMES, QWEN_XML):  # Qwen's models know both
@@ -93,8 +95,6 @@ class ModelFormats:
         return replace(self.without_tools, calls=calls, marks=Marks(self._added_tokens, text))
 
     def _parses(self, sample: str, call_format: CallFormat) -> bool:
-        if not all(tag in sample for tag in TAG.findall(call_format.closing)):
-            return False
         reply_format = self._reply_format(call_format)
         parser = new_parser(reply_format, ReplyRules({SAMPLE_CALL.name: SAMPLE_PARAMETERS}), Stage.OPEN)
         return join_parts(parser.push(reply_format.marks.marked(sample), last=True)).tool_calls == [SAMPLE_CALL]

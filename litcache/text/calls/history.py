@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from litcache.text.calls.detection import formats_of
-from litcache.text.calls.formats import HERMES, CallFormat
+from litcache.text.calls.formats import HERMES, PYTHON, CallFormat
 from litcache.text.calls.probes import probe
 from litcache.text.calls.writing import write_calls
 from litcache.text.tokenizer import Tokenizer
@@ -101,32 +101,38 @@ class ConversationFitter:
             written = write_calls(self._call_format, [call["function"] for call in message["tool_calls"]])
             others = {name: value for name, value in message.items() if name != "tool_calls"}
             return others | {"content": _paragraphs(content, written)}
+        if self._call_format.arguments == PYTHON and not self._probe.escapes_backslashes:
+            message = message | {"tool_calls": [_with_backslashes_escaped(call) for call in message["tool_calls"]]}
         if content and message.get("reasoning_content") and not self._probe.shows_calls_beside_both:
             return message | {"content": "", "reasoning_content": _paragraphs(message["reasoning_content"], content)}
         return message
 
     def _fit_roles(self, messages: _Messages) -> _Messages:
-        """A system message that the template has no place for joins the first one, or else becomes the user's."""
+        """A message that the template has no place for joins the one before, or else becomes the user's."""
         fitted: _Messages = []
         for message in messages:
             previous = fitted[-1]["role"] if fitted else None
-            if message["role"] in SYSTEM_ROLES and not self._has_place(message["role"], previous):
-                message = {"role": previous if previous in SYSTEM_ROLES else "user", "content": message["content"]}
-                joins = previous in SYSTEM_ROLES
-            else:
-                joins = False
-            if joins or (message["role"] == previous == "user" and not self._probe.takes_roles("user", "user")):
+            if message["role"] in SYSTEM_ROLES and self._is_out_of_place(message["role"], previous):
+                message = {"role": "user", "content": message["content"]}
+            if self._must_join(message["role"], previous):
                 fitted[-1] = fitted[-1] | {"content": _paragraphs(fitted[-1]["content"], message["content"])}
             else:
                 fitted.append(message)
         return fitted
 
-    def _has_place(self, system_role: str, previous_role: str | None) -> bool:
+    def _is_out_of_place(self, system_role: str, previous_role: str | None) -> bool:
         if previous_role is None:  # a template that leaves out every system prompt does so on purpose
-            return not self._probe.refuses_roles(system_role, "user")
+            return self._probe.refuses_roles(system_role, "user")
         if previous_role in SYSTEM_ROLES:
-            return self._probe.takes_roles(previous_role, system_role, "user")
-        return self._probe.takes_roles("user", "assistant", system_role, "user")
+            return False
+        return not self._probe.takes_roles("system", "user", "assistant", system_role, "user")
+
+    def _must_join(self, role: str, previous_role: str | None) -> bool:
+        if role in SYSTEM_ROLES and previous_role in SYSTEM_ROLES:
+            return not self._probe.takes_roles(previous_role, role, "user")
+        if role == "user" and previous_role == "tool":
+            return self._probe.refuses_user_after_result
+        return role == previous_role == "user" and not self._probe.takes_roles("user", "user")
 
 
 def _one_call_a_turn(messages: _Messages) -> _Messages:
@@ -149,6 +155,15 @@ def _one_call_a_turn(messages: _Messages) -> _Messages:
             turn = message if index == 0 else {"role": "assistant", "content": ""}
             fitted += [turn | {"tool_calls": [call]}, *results[index : index + 1]]
     return fitted
+
+
+def _with_backslashes_escaped(call: dict[str, Any]) -> dict[str, Any]:
+    """For a template that only puts quotes around a string, where the model has written a Python literal."""
+    given = call["function"]["arguments"]
+    if not isinstance(given, dict):
+        return call
+    arguments = {key: value.replace("\\", "\\\\") if isinstance(value, str) else value for key, value in given.items()}
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _with_description(tool: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,6 @@ import functools
 from typing import Any, Literal
 
 from litcache.errors import LitCacheError
-from litcache.text.calls.formats import HERMES
-from litcache.text.calls.writing import write_calls
 from litcache.text.dialects import fit_to_template
 from litcache.text.parts import ToolCall
 from litcache.text.template import render
@@ -105,16 +103,27 @@ class TemplateProbe:
         return self._render([_QUESTION, self._call_message(tool_calls=calls * 2)], prompting=False).count(_VALUE) > 1
 
     @functools.cached_property
+    def escapes_backslashes(self) -> bool:
+        (call,) = self._call_message()["tool_calls"]
+        call = call | {"function": {"name": SAMPLE_CALL.name, "arguments": {"first_argument": "back\\slash"}}}
+        return "back\\slash" not in self._render([_QUESTION, self._call_message(tool_calls=[call])], prompting=False)
+
+    @functools.cached_property
     def shows_results(self) -> bool:
-        reply = self._call_message()
-        if not self.shows_calls:
-            reply = {"role": "assistant", "content": write_calls(HERMES, [vars(SAMPLE_CALL)])}
-        result = {"role": "tool", "tool_call_id": _SAMPLE_IDS[self.id_style], "name": "f", "content": _RESULT}
-        return _RESULT in self._render([_QUESTION, reply, result])
+        return _RESULT in self._render(self._round_of_tools())
+
+    @functools.cached_property
+    def refuses_user_after_result(self) -> bool:
+        return self.shows_results and not self._render([*self._round_of_tools(), _QUESTION])
 
     @property
     def _shows_a_question(self) -> bool:
         return "text 0" in self._render_roles("user")
+
+    def _round_of_tools(self) -> list[dict[str, Any]]:
+        reply = self._call_message() if self.shows_calls else {"role": "assistant", "content": "A call"}
+        result = {"role": "tool", "tool_call_id": _SAMPLE_IDS[self.id_style], "name": "f", "content": _RESULT}
+        return [_QUESTION, reply, result]
 
     def _render_roles(self, *roles: str) -> str:
         if roles not in self._roles:
