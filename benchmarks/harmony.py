@@ -75,7 +75,9 @@ def main(folder: Path, replies: int = 2000) -> None:
     same = 0
     for _ in range(replies):
         conversation = Conversation.from_messages(random_reply(draw))
-        ids = encoding.render_conversation_for_training(conversation, RenderConversationConfig(auto_drop_analysis=False))
+        ids = encoding.render_conversation_for_training(
+            conversation, RenderConversationConfig(auto_drop_analysis=False)
+        )
         ids = ids[2:]  # the prompt has <|start|>assistant
         if draw.random() < 0.5:  # the model names the recipient after the channel, and the library before it
             text = encoding.decode(ids)

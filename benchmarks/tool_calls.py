@@ -3,19 +3,23 @@
     python benchmarks/tool_calls.py llama.cpp/models/templates
 
 The folder holds no tokenizers, so each template gets one of single bytes, once with its tags as special tokens and once
-with them as plain text.
+with them as plain text. With --samples, a model with random weights is also required to call under each template.
 """
 
 import itertools
+import json
 import re
+import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
 
+import jsonschema
 import tokenizers
+import torch
 from jsonargparse import auto_cli
 
-from litcache.errors import LitCacheError
+from litcache import LLM, Config, LitCacheError
 from litcache.text.calls.detection import formats_of
 from litcache.text.calls.formats import CALL_FORMATS, TAG
 from litcache.text.calls.parser import ReplyRules, Stage, new_parser
@@ -52,6 +56,17 @@ CASES = {
     "quotes and lines": [{"text": 'He said "it\'s" so\n\n  if a < b: {c}\n', "note": " None "}],
     "backslashes": [{"text": "C:\\new\\dir \\d+"}],
     "two calls": [{"text": "a"}, {"count": 2}],
+}
+REQUIRED = {
+    "type": "object",
+    "properties": {
+        "zip": PROPERTIES["zip"],
+        "code": {"type": "string", "pattern": "^[A-Z]{2}[0-9]$"},
+        "days": {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 31}, "maxItems": 3},
+        "text": {"type": "string"},
+    },
+    "required": ["zip", "code", "days"],
+    "additionalProperties": False,
 }
 QUESTION = {"role": "user", "content": "Look it up."}
 
@@ -112,17 +127,44 @@ def verdict(template: str, counts: Counter) -> tuple[str, str]:
     return ("same" if probe(template).sample_reply else "same, written by litcache"), name
 
 
-def main(folder: Path, others: bool = False) -> None:
-    """Args:
-    folder: Holds the templates, as .jinja files.
-    others: Take those of the architectures that litcache does not load, instead.
+def sample_calls(template: str, samples: int, counts: Counter) -> None:
+    """Counts the replies of a random model that end, and those of them that are nothing but valid calls."""
+    tokenizer = byte_tokenizer(template, tags_are_tokens=True)
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer.core.save(f"{name}/tokenizer.json")
+        Path(name, "tokenizer_config.json").write_text(
+            json.dumps({"chat_template": template, **tokenizer.named_tokens})
+        )
+        sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1, "intermediate_size": 16, "block_size": 16384}
+        llm = LLM.load(Config(vocab_size=tokenizer.core.get_vocab_size(), **sizes), "random", name)
+    options = {"temperature": 1, "num_samples": samples, "max_new_tokens": 600, "reasoning_effort": "none"}
+    tools = [{"name": "look_up", "description": "Looks it up", "parameters": REQUIRED}]
+    for reply in llm.complete([[QUESTION]], tools=tools, tool_choice="required", **options):
+        is_valid = [jsonschema.Draft202012Validator(REQUIRED).is_valid(call.arguments) for call in reply.tool_calls]
+        counts["random calls"] += len(is_valid)
+        counts["valid random calls"] += sum(is_valid)
+        if reply.finish_reason == "stop":
+            counts["finished replies"] += 1
+            counts["finished replies that are only calls"] += bool(reply.tool_calls and not reply.content)
+
+
+def main(folder: Path, others: bool = False, samples: int = 0) -> None:
+    """Prints a line for each template, and the counts.
+
+    Args:
+        folder: Holds the templates, as .jinja files.
+        others: Take those of the architectures that litcache does not load, instead.
+        samples: How many replies the random model gives under each template.
     """
     warnings.simplefilter("ignore")
+    torch.manual_seed(0)
     counts: Counter = Counter()
     for path in sorted(folder.glob("*.jinja")):
         if bool(OURS.search(path.stem)) != others:
             outcome, details = verdict(path.read_text(), counts)
             counts[outcome] += 1
+            if samples and outcome != "refused":
+                sample_calls(path.read_text(), samples, counts)
             print(f"{path.stem:50} {outcome:26} {details}")
     print(dict(counts))
 

@@ -1,5 +1,6 @@
 """Tools through `LLM.complete`: what is enforced, what the template is given, and what is refused."""
 
+import itertools
 import json
 import random
 import warnings
@@ -13,6 +14,7 @@ from call_templates import DIALECTS, QWEN_TAGS, template_of, tool, write_tokeniz
 
 from litcache import LitCacheError
 from litcache.cli import main
+from litcache.cli.chat import Chat
 from litcache.generate.job import Job
 from litcache.generate.options import GenerationOptions
 from litcache.text.assets import TextAssets
@@ -60,7 +62,7 @@ ANSWER = {
     "required": ["name"],
     "additionalProperties": False,
 }
-GOOD = ToolCall("get", {"code": "12", "zip": "9410"})
+ROUNDS = 20
 
 
 def assets_of(folder, template, tags="", **options):
@@ -348,3 +350,67 @@ def test_truncation_keeps_the_system_prompt_and_whole_turns(tmp_path):
     assert drops == sorted(drops) and 5 < len(set(drops)) < 20  # the beginning stays the same for several turns
     with pytest.raises(LitCacheError, match="leaves no room"):
         request_of(assets, [*messages, {"role": "user", "content": "u" * 999}], length=1000, truncate=True)
+
+
+def test_chat_shows_thinking_and_truncates(tmp_path, capsys):
+    dialect = DIALECTS["Harmony"]
+    llm = tiny.llm("dense", write_tokenizer(tmp_path, template_of(dialect), dialect.tags), max_seq_length=200)
+    script = llm.tokenizer.encode(dialect.thinking.format("Hm.") + "<|channel|>final<|message|>Yes<|im_end|>")
+    ids = itertools.cycle(script)
+
+    def say(_, logits):
+        return logits.index_fill(0, torch.tensor(next(ids)), 99)
+
+    chat = Chat(llm.session, GenerationOptions(sys_prompt="Be brief.", truncate=True, logits_processor=say))
+    for number in range(5):
+        chat.handle(f"Question {number}")
+    printed = capsys.readouterr()
+    assert printed.out == "<think>Hm.</think>\n\nYes\n" * 5 and "oldest messages are forgotten" in printed.err
+    assert chat._messages[0]["content"] == "Be brief." and len(chat._messages) < 11
+    assert chat._messages[-1] == {"role": "assistant", "content": "Yes", "reasoning_content": "Hm."}
+
+
+def random_schema(draw, depth):
+    def inner():
+        return random_schema(draw, depth - 1)
+
+    leaves = [SMALL, {"type": "string"}, {"type": ["null"]}, {"const": "7"}, {"enum": ["a", None]}, {"enum": ["1", 1]}]
+    leaves += [{"type": "boolean"}, {"type": ["string", "null"]}, {"type": "string", "minLength": 2, "maxLength": 3}]
+    leaves += [
+        {"$ref": "#/$defs/word"},
+        {"$ref": "#/$defs/word", "enum": ["x", "z"]},
+        {"type": "string", "format": "date"},
+    ]
+    if depth == 0 or draw.random() < 0.4:
+        return draw.choice(leaves)
+    return draw.choice(
+        [{"anyOf": [inner(), inner()]}, {"type": "array", "items": inner()}, random_object(draw, depth - 1)]
+    )
+
+
+def random_object(draw, depth):
+    properties = {key: random_schema(draw, depth) for key in draw.sample(["a", "ab", "B", "x-y", "two words"], 3)}
+    others = draw.choice([False, False, SMALL])
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": draw.sample([*properties], 2),
+        "additionalProperties": others,
+    }
+
+
+@pytest.mark.parametrize("name", ["Hermes", "Qwen XML", "GLM", "Gemma 4", "LFM2", "Llama 3"])
+def test_calls_are_valid_for_random_schemas(tmp_path, name):
+    assets = assets_of(tmp_path, template_of(DIALECTS[name]), DIALECTS[name].tags)
+    draw = random.Random(name)
+    finished = 0
+    for seed in range(ROUNDS):
+        definitions = {"word": {"enum": ["x", "y"]}, "all": random_object(draw, 2)}
+        schema = draw.choice([definitions["all"], {"$ref": "#/$defs/all"}]) | {"$defs": definitions}
+        request = request_of(assets, tools=[{"name": "f", "parameters": schema}], tool_choice="f")
+        content, _, calls = run(request, assets.tokenizer, seed)
+        if request.finish_reason == "stop":
+            finished += 1
+            assert content == "" and len(calls) == 1
+            jsonschema.validate(calls[0].arguments, schema)
+    assert finished > ROUNDS // 2

@@ -1,5 +1,6 @@
 """`litcache chat`."""
 
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,10 @@ from litcache.cli.pinning import SystemPromptPin
 from litcache.errors import LitCacheError, PromptTooLongError, suggestion
 from litcache.files import as_path, parse_json
 from litcache.generate.options import GenerationOptions
+from litcache.generate.stream import Stream
 from litcache.session import Session
+from litcache.text.messages import END_THINK, THINK
+from litcache.text.parts import ContentPart, ThinkingPart, join_parts
 
 _HELP = """\
 /undo          Take back your last message and its reply.
@@ -86,12 +90,15 @@ class Chat:
             shared.report(f"[To make room, the {dropped} oldest messages are forgotten.]")
         pieces = []
         try:
-            for piece in stream:
+            for piece in _with_thinking_tags(stream) if job.hides_thinking_tags else stream:
                 pieces.append(piece)
                 shared.write(piece)
         except KeyboardInterrupt:
             stream.close()
-        self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+        message = {"role": "assistant", "content": "".join(pieces)}
+        if job.hides_thinking_tags:
+            message["content"], message["reasoning_content"], _ = join_parts(stream.parts)
+        self._messages = [*messages, message]
         shared.write("\n")
         reply = stream.completion
         if reply is None:
@@ -185,6 +192,20 @@ class Chat:
             self._report_adapter()
         shared.report(f"Loaded {len(self._messages)} messages. The last was:\n{self._messages[-1]['content']}")
         self._pin.report_if_uncovered(self._messages)
+
+
+def _with_thinking_tags(stream: Stream) -> Iterator[str]:
+    """A reply's parts as text, for a model whose own tags do not show."""
+    shown = 0
+    was_thinking = False
+    for _ in itertools.chain(stream, [""]):  # the end may settle parts without adding text
+        for part in stream.parts[shown:]:
+            shown += 1
+            if isinstance(part, ThinkingPart | ContentPart):
+                if isinstance(part, ThinkingPart) != was_thinking:
+                    yield f"{END_THINK}\n\n" if was_thinking else THINK
+                    was_thinking = not was_thinking
+                yield part.text
 
 
 def require_template(session: Session, adapter: str | None) -> None:

@@ -10,6 +10,8 @@ from litcache.text.calls.schemas import JsonSchema
 # With free whitespace, a small model may never write anything else.
 _WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+_MAX_SEARCHED = 2**18  # characters; llguidance is asked about each doubtful keyword
+
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _SCHEMAS = ("items", "additionalProperties", "additionalItems")
@@ -35,7 +37,7 @@ def json_rule(schema: JsonSchema) -> str:
 def enforceable(schema: JsonSchema, owner: str) -> tuple[JsonSchema, list[str]]:
     """The schema without what cannot be enforced, and each such keyword with its field, as in "f.tags: uniqueItems".
 
-    A schema that is wrong stays wrong, for the grammar to refuse.
+    A schema that is wrong, or very long, stays as it is, for the grammar to refuse.
     """
     dropped: list[str] = []
 
@@ -55,7 +57,7 @@ def enforceable(schema: JsonSchema, owner: str) -> tuple[JsonSchema, list[str]]:
             dropped.append(f"{field}: that only one of its oneOf matches")
         return part
 
-    if schema_problem(schema):
+    if schema_problem(schema) and len(json.dumps(schema)) <= _MAX_SEARCHED:
         schema = rewritten(schema, without_doubtful, owner)
         if "coerce_one_of" in schema_problem(schema):
             schema = rewritten(schema, without_one_of, owner)

@@ -15,14 +15,17 @@ from litcache.text.calls.reading import NULL_WORDS
 from litcache.text.calls.schemas import (
     ANNOTATIONS,
     JsonSchema,
+    argument_schema,
     branches,
     is_plain_text,
     listed_values,
-    schema_of_others,
     types_of,
 )
-from litcache.text.calls.tools import Toolbox
+from litcache.text.calls.tools import OptionError, Toolbox
 
+MAX_ARGUMENTS = 256
+
+_MAX_CHARACTERS = 2**24  # each argument that refers to another part of its schema has a copy of it all
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
 _MARK_OR_BREAK = re.compile("([\ud800-\udfff\n])")
@@ -66,6 +69,7 @@ class ReplyGrammar:
         self._schema = schema
         self._is_special = is_special
         self._rules: dict[tuple[str, str], str] = {}  # the name of each, by its options and its body
+        self._characters = 0
         self._answer = self._calls_or_content()
 
     def definition(self, stage: Stage) -> str:
@@ -95,7 +99,7 @@ class ReplyGrammar:
         section = self._rule(f"{self._literal(call_format.opening)} {rest}")
         has_one_section = self._format.is_harmony or not call_format.opening
         repeats = toolbox.several_calls and call_format.separator is None and not has_one_section
-        calls = f"{section} ({_SPACE} {section})* {_SPACE}" if repeats else section
+        calls = f"({_SPACE} {section})+ {_SPACE}" if repeats else f"{self._space} {section}"
         if toolbox.is_required:
             return self._rule(calls)
         if self._schema is not None or has_one_section:
@@ -116,7 +120,8 @@ class ReplyGrammar:
         calls = self._rule(" | ".join(self._call(call_format, *function) for function in toolbox.functions.items()))
         if call_format.separator is not None and toolbox.several_calls:
             calls = f"{calls} ({self._layout(call_format.separator)} {calls})*"
-        return self._rule(f"{self._layout(call_format.lead)} {calls} {self._layout(call_format.closing)}")
+        lead = f'" "? {self._layout(call_format.lead)}' if call_format.lead else ""  # as older Mistral models write it
+        return self._rule(f"{lead} {calls} {self._layout(call_format.closing)}")
 
     def _call(self, call_format: CallFormat, name: str, parameters: JsonSchema) -> str:
         if not call_format.opening:  # as JSON, so that it may begin as the content's schema does
@@ -145,19 +150,20 @@ class ReplyGrammar:
         return self._object(syntax, first, parameters)
 
     def _object(self, syntax: Bracketed | Tagged, schema: JsonSchema, root: JsonSchema) -> str:
-        required = schema.get("required") or []
-        others = schema_of_others(schema)
-        properties = dict.fromkeys(required, others) | dict(schema.get("properties") or {})
-        keys = [*(schema.get("properties") or {}), *required]
-        keys = list(dict.fromkeys(key for key in keys if properties[key] is not False))
+        required = dict.fromkeys(schema.get("required") or ())
+        properties = {key: argument_schema(key, [schema]) for key in [*(schema.get("properties") or {}), *required]}
+        if len(properties) > MAX_ARGUMENTS:
+            raise OptionError(f"This model's calls can be enforced for up to {MAX_ARGUMENTS} arguments.", "tools")
+        keys = [key for key, each in properties.items() if each is not False]
         if isinstance(syntax, Bracketed) and syntax.quote:  # Gemma's template sorts them
             keys.sort(key=str.lower)
-        members = [
-            (self._member(syntax, self._key(syntax, key), properties[key], root), key in required) for key in keys
-        ]
+        members = []
+        for key in keys:
+            members.append((self._member(syntax, self._key(syntax, key), properties[key], root), key in required))
         extra = None
-        if schema.get("additionalProperties", not keys):
+        if schema.get("additionalProperties", not keys) is not False:
             other_key = " & ".join(["/[a-zA-Z_][a-zA-Z0-9_]{0,63}/", *(f"~{_quoted(key)}" for key in properties)])
+            others = argument_schema("", [{"additionalProperties": schema.get("additionalProperties")}])
             extra = self._member(syntax, self._terminal(other_key), others, root)
         if isinstance(syntax, Tagged):
             return self._in_order(members, extra, separator="")
@@ -214,7 +220,7 @@ class ReplyGrammar:
             values = listed_values(branch)
             if values is not None:
                 options += [self._literal(closing, text=value) for value in values if isinstance(value, str)]
-            elif branch.get("type") != "null":
+            elif "string" in types_of(branch, root):
                 return self._text_through(closing)
         return self._rule(" | ".join(options))
 
@@ -261,6 +267,9 @@ class ReplyGrammar:
         return f"<[{self._marks.ids[piece]}]>" if piece in self._marks.ids else _quoted(piece)
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._characters += len(body)
+        if self._characters > _MAX_CHARACTERS:
+            raise OptionError("The schemas are too large to be enforced. Shorten them, or offer fewer tools.", "tools")
         return self._rules.setdefault((options, body), f"rule_{len(self._rules)}")
 
     def _terminal(self, body: str) -> str:

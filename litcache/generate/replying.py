@@ -63,6 +63,11 @@ class ReplyPlan:
                 f"These are not enforced, so check them yourself: {'; '.join(self.unenforced)}.", stacklevel=2
             )
 
+    @property
+    def hides_thinking_tags(self) -> bool:
+        """Whether they are special tokens, so that thinking and content run together in a reply's text."""
+        return any(token in self._tokenizer.special_tokens for token in self._format.marks.by_id)
+
     def stage_after(self, prompt: Encoded) -> Stage:
         """Where the prompt leaves the reply."""
         options = self._options

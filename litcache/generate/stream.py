@@ -11,6 +11,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, loop: DecodeLoop, request: Request) -> None:
         self.dropped_messages = request.dropped_messages
+        self.parts = request.parts  # which grow as it is read
         self._request = request
         self._pieces = loop.pieces(request)
 

@@ -137,7 +137,7 @@ class LiteralReader:
         yield from self._cursor.skip_space()
         following = yield from self._cursor.peek()
         self._cursor.position = start
-        return following in ",:)]}"
+        return following in ",:=)]}"
 
     def _escape(self) -> Reading[str]:
         """JSON for what follows a backslash. As in Python, a backslash that escapes nothing stands for itself."""

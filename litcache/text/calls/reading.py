@@ -9,9 +9,9 @@ from litcache.text.calls.formats import JSON, Bracketed, CallFormat, Tagged, spl
 from litcache.text.calls.literals import LiteralReader, escaped, parse_literal
 from litcache.text.calls.schemas import (
     JsonSchema,
+    argument_schema,
+    branches,
     is_plain_text,
-    properties_of,
-    schema_of_others,
     type_name,
     types_of,
 )
@@ -137,7 +137,7 @@ class CallReader:
         cursor = self._cursor
         before, between, after = syntax.literals
         parameters = self._functions.get(self.name or "", {})
-        properties = properties_of(parameters)
+        objects = branches(parameters, parameters)[: 1 if self._is_enforced else None]  # a grammar writes the first
         separator = ""
         while (yield from cursor.take(before)):
             pieces: list[str] = []
@@ -145,11 +145,10 @@ class CallReader:
             yield from cursor.expect(between)
             if between.endswith("\n"):
                 yield from cursor.take_exactly("\n")
-            key = "".join(pieces)
-            key = key if key in properties else key.strip()
+            key = "".join(pieces).strip()
             self._write(f'{separator}"{escaped(key)}": ')
             separator = ", "
-            yield from self._read_tagged_value(syntax, properties.get(key, schema_of_others(parameters)), parameters)
+            yield from self._read_tagged_value(syntax, argument_schema(key, objects), parameters)
             yield from cursor.expect(after)
 
     def _read_tagged_value(self, syntax: Tagged, schema: JsonSchema, parameters: JsonSchema) -> Reading[None]:

@@ -1,6 +1,6 @@
 """What a function's JSON schema says about the types of its arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -81,19 +81,12 @@ def is_plain_text(schema: Any, root: JsonSchema) -> bool:
     return all(_is_plain(branch) for branch in branches(schema, root))
 
 
-def properties_of(parameters: JsonSchema) -> JsonSchema:
-    """The schema of each named argument. If the parameters are a union, it may be as in any of the branches."""
-    options: dict[str, list[Any]] = {}
-    for branch in branches(parameters, parameters):
-        for key, schema in _as_mapping(branch.get("properties")).items():
-            options.setdefault(key, []).append(schema)
-    return {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in options.items()}
-
-
-def schema_of_others(parameters: JsonSchema) -> JsonSchema:
-    """The schema of an argument that is not named. With none, it is taken as text."""
-    others = parameters.get("additionalProperties")
-    return others if isinstance(others, dict) else {"type": "string"}
+def argument_schema(key: str, objects: Sequence[JsonSchema]) -> Any:
+    """The schema of an argument, as any of these branches of the parameters has it. With none, it is taken as text."""
+    named = [each["properties"][key] for each in objects if key in _as_mapping(each.get("properties"))]
+    others = [each["additionalProperties"] for each in objects if isinstance(each.get("additionalProperties"), dict)]
+    options = named or others or [{"type": "string"}]
+    return options[0] if len(options) == 1 else {"anyOf": options}
 
 
 def _is_plain(branch: JsonSchema) -> bool:
@@ -118,7 +111,8 @@ def _target(reference: str, root: JsonSchema) -> Any:
     """What a reference within the schema points to. Any other allows anything."""
     place: Any = root if reference.startswith("#") else {}
     for step in reference.split("/")[1:]:
-        place = _as_mapping(place).get(unquote(step).replace("~1", "/").replace("~0", "~"))
+        by_step = {str(index): item for index, item in enumerate(place)} if isinstance(place, list) else place
+        place = _as_mapping(by_step).get(unquote(step).replace("~1", "/").replace("~0", "~"))
     return place
 
 

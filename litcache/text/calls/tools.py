@@ -71,6 +71,8 @@ def _read_definition(tool: Any, number: int) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         example = '{"name": "now", "description": "The time", "parameters": {"type": "object"}}'
         raise OptionError(f"Tool {number} must be a function with a name, as in {example}.", "tools")
+    if not function["name"].isprintable():
+        raise OptionError(f"The name of tool {number} has a character that cannot be written. Rename it.", "tools")
     parameters = function.get("parameters") or {}
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise OptionError(f"The parameters of tool {number} must be the JSON schema of an object.", "tools")
