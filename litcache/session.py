@@ -178,7 +178,8 @@ class Session:
                 self._unapplied_quantize = None
             else:
                 device = own_device(device)
-            self.model.to(device)
+            self._read_weights(device)
+            loaded.model.to(device)
             if self.loop.speculation is not None:
                 self.loop.speculation.drafter.move(device)
 
@@ -285,11 +286,12 @@ class Session:
             with self.loop.engine(check="thoroughly") as engine:
                 yield engine
 
-    def _read_weights(self) -> None:
+    def _read_weights(self, device: torch.device | None = None) -> None:
+        """They go to the device a piece at a time, so that the host never holds them all."""
         with self._lock:
             if self._loaded.stored is not None or self._unapplied_quantize:
                 self.loop.clear_caches()
-                self._loaded.realize(self._unapplied_quantize)
+                self._loaded.realize(self._unapplied_quantize, device=device or torch.device("cpu"))
                 self._unapplied_quantize = None
 
     def _first_cache_options(self, options: LoadOptions) -> CacheOptions:

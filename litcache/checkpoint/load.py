@@ -115,7 +115,7 @@ def load_random(
         else:
             family, config = _read_config_json(folder)
     with torch.inference_mode(False):
-        model = GPT(config).to(dtype or torch.float32).eval()
+        model = GPT(config, build_dtype=dtype).to(dtype or torch.float32).eval()
     return OpenedModel(model, None, folder, family, gguf_metadata=gguf_metadata)
 
 

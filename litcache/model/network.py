@@ -33,12 +33,13 @@ class Activations(NamedTuple):
 class Transformer(nn.Module):
     """The parts of the network under LitGPT's names."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, dtype: torch.dtype | None = None) -> None:
+        """The large parts are cast to `dtype` one by one, so that the whole never exists in float32."""
         super().__init__()
-        self.wte = Embedding(config.vocab_size, config.n_embd)
+        self.wte = Embedding(config.vocab_size, config.n_embd).to(dtype)
         self.wpe = Embedding(config.block_size, config.n_embd) if config.learned_positions else None
         self.layer_embeddings = LayerEmbeddings(config) if config.layer_embedding_size else None
-        self.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
+        self.h = nn.ModuleList(Block(config, index).to(dtype) for index in range(config.n_layer))
         self.ln_f = Norm.of(config, config.n_embd)
 
 
@@ -55,7 +56,7 @@ class Network(nn.Module):
         adapter_digests: A hash of each named adapter's weights, by its name. The layers hold the weights.
     """
 
-    def __init__(self, config: Config, **mha_kwargs: Any) -> None:
+    def __init__(self, config: Config, *, build_dtype: torch.dtype | None = None, **mha_kwargs: Any) -> None:
         super().__init__()
         keep_forked_children_on_one_thread()
         self.config = config
@@ -65,7 +66,7 @@ class Network(nn.Module):
         scale = (config.attention_scores_scalar or config.head_size) ** -0.5
         self.mha = MultiHeadSelfAttention(**{"scale": scale} | mha_kwargs)
         with torch.inference_mode(False):
-            self.transformer = Transformer(config)
+            self.transformer = Transformer(config, build_dtype)
             with torch.device("meta" if config.tie_embeddings else self.transformer.wte.weight.device):
                 self.lm_head = Linear(config.n_embd, config.vocab_size, bias=False)
             self.ropes = make_ropes(config, self.mixers())
