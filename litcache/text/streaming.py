@@ -9,12 +9,16 @@ _CONTEXT_TOKENS = 8
 
 def first_stop(text: str, stops: Collection[str]) -> str | None:
     """Of the strings that the text holds, the one that begins first."""
+    if not stops:
+        return None
     return min((stop for stop in stops if stop in text), key=text.index, default=None)
 
 
 def possible_start(text: str, strings: Collection[str]) -> int:
     """The first place from which the rest of the text is the start of one of the strings, or else its end."""
-    longest = max(map(len, strings), default=0)
+    if not strings:
+        return len(text)
+    longest = max(map(len, strings))
     for start in range(max(0, len(text) - longest), len(text)):
         if any(string.startswith(text[start:]) for string in strings):
             return start
@@ -105,8 +109,10 @@ class TextStream:
             self._marks_before[end] = self._marks_before.get(end, "") + mark
 
     def _unsettled_text(self) -> str:
-        settled = self._tokenizer.decode(self._window[: self._settled], skip_special_tokens=False)
-        return self._tokenizer.decode(self._window, skip_special_tokens=False)[len(settled) :]
+        decode = self._tokenizer.core.decode  # the window has only known ids, and checking them again is slow
+        settled = decode(self._window[: self._settled], False)
+        text: str = decode(self._window, False)
+        return text[len(settled) :]
 
     def _release(self, text: str, end: int) -> str:
         """What is shown of the text up to `end`. The rest is held."""
