@@ -17,7 +17,7 @@ _COMMANDS = {
     "generate": "Reply to a prompt, or to a file of prompts.",
     "chat": "Talk with a model in the terminal.",
     "finetune": "Train a model on a file, by LoRA, adapter, adapter v2 or in full.",
-    "export": "Merge a LoRA into a folder that transformers loads.",
+    "export": "Write a model or a merged LoRA for transformers, or as a GGUF file.",
     "train_draft": "Train a drafter for a model, to speed up its decoding.",
     "serve": "Serve a model through OpenAI's HTTP interface.",
     "evaluate": "Score a model, with its adapter and caches, on tasks of lm-evaluation-harness.",
