@@ -104,6 +104,10 @@ class StoredWeights:
             wanted = dtype or functools.reduce(torch.promote_types, stored_types)
             weight.data = weight.data.to(torch.float32 if name.endswith(ALWAYS_FLOAT32) else wanted)
 
+    def alias(self, target: str, original: str) -> None:
+        """Gives our tensor `target` the values of another, for a weight that is no longer tied to it."""
+        self._runs[target] = self._runs[original]
+
     @property
     def has_codes(self) -> bool:
         return bool(self._source.formats)
