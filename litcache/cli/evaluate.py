@@ -3,10 +3,11 @@
 import importlib.util
 import json
 import os
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -107,7 +108,7 @@ def main(argv: Sequence[str]) -> None:
     session = shared.load_session(command)
     model = HarnessModel(session, shared.chosen_adapter(command), compression, flags.template_kwargs)
     start = time.perf_counter()
-    with _blaming_the_tasks():
+    with _blaming_the_tasks(), redirect_stdout(sys.stderr):  # lm-eval prints some of its progress
         results = lm_eval.simple_evaluate(
             model=model,
             tasks=tasks,
