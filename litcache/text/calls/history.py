@@ -19,7 +19,10 @@ _Messages = list[dict[str, Any]]
 
 SYSTEM_ROLES = ("system", "developer")
 
-_TOOLS_PROMPT = "You can call these functions:\n{functions}\n\nTo call one, write:\n{example}"
+_TOOLS_PROMPT = (
+    "You can call these functions:\n{functions}\n\nTo call one, write:\n{example}\n\n"
+    "When you have its result, or need none, answer in plain words."
+)
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 _RESULT = "<tool_response>\n{}\n</tool_response>"
 

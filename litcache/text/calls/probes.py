@@ -110,7 +110,8 @@ class TemplateProbe:
 
     @functools.cached_property
     def shows_results(self) -> bool:
-        return _RESULT in self._render(self._round_of_tools())
+        """One that shows any role as it is given, and knows nothing of tools, comes with a model that does not."""
+        return "tool" in self._template and _RESULT in self._render(self._round_of_tools())
 
     @functools.cached_property
     def refuses_user_after_result(self) -> bool:
