@@ -273,7 +273,7 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(tmp_path):
     assets = assets_of(tmp_path, only_turns + tiny.CHATML, "<|tool_call_start|> <|tool_call_end|>")
     turns = shown(assets, HISTORY, tools=[{"name": "now"}], sys_prompt="Be brief.").split("<|im_end|>\n")
     assert turns[0].startswith("<|im_start|>user\nBe brief.\n\n") and '{"name": "now"}' in turns[0]
-    assert turns[0].endswith("<|tool_call_end|>\n\nHi")
+    assert "<|tool_call_start|>[function_name(" in turns[0] and turns[0].endswith("\n\nHi")
     assert turns[1] == "<|im_start|>assistant\n<|tool_call_start|>[now(n=0), now(n=1)]<|tool_call_end|>"
     assert turns[2].startswith("<|im_start|>user\n<tool_response>\nresult 1") and "result 0" in turns[2]
 
