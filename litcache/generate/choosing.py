@@ -27,7 +27,8 @@ class Turn(NamedTuple):
 def choose_tokens(logits: Tensor, turns: Sequence[Turn], on_device: bool) -> None:
     """Gives each request its new tokens, or an error of its own."""
     drawn = sample_on_device(logits, _device_draws(turns)) if on_device else {}
-    unsettled = [row for turn in turns for row in turn.rows if row not in drawn]
+    is_all_settled = len(drawn) == len(logits)
+    unsettled = [] if is_all_settled else [row for turn in turns for row in turn.rows if row not in drawn]
     on_host = _read_rows(logits, unsettled, on_device)
     for turn in turns:
         try:

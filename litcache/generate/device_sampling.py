@@ -3,6 +3,7 @@
 The number of launches does not depend on the number of rows, and one small tensor is read back.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -50,7 +51,7 @@ def sample_on_device(logits: Tensor, draws: Sequence[Draw]) -> dict[int, Drawn]:
     if adjusted is not logits:
         peaks = peaks + logits.amax(-1, keepdim=True)  # a grammar must not hide a logit that is not finite
 
-    columns = [peaks, tokens]  # float32 holds any token id exactly
+    columns = [peaks, tokens]  # they are read back as float32, which holds any token id exactly
     alternatives = [draw.request.alternatives for draw in draws]
     if wanted := [count for count in alternatives if count is not None]:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
@@ -124,18 +125,17 @@ def _sampled(logits: Tensor, peaks: Tensor, likeliest: Tensor, draws: Sequence[D
     `candidates` in sampling.py says in plain NumPy which tokens can be chosen.
     """
     vocab_size = logits.size(1)
-    samplings = [draw.request.sampler.sampling for draw in draws]
-    limits = {each: _Limits.of(each, vocab_size) for each in set(samplings)}
-    of_rows = [limits[each] for each in samplings]
-    offsets = [draw.request.sampler.noise.offset(draw.position) for draw in draws]
-    integers = np.array([offsets, [row.top_k - 1 for row in of_rows], [each.is_greedy for each in samplings]])
-    offset, last_of_top_k, is_greedy = _upload(integers, logits)[..., None]
-    temperature, top_p, lowest = _upload(np.array([row[1:] for row in of_rows], np.float32), logits).split(1, dim=1)
+    samplers = [draw.request.sampler for draw in draws]
+    limits = [_limits(sampler.sampling, vocab_size) for sampler in samplers]
+    offsets = [sampler.noise.offset(draw.position) for sampler, draw in zip(samplers, draws, strict=True)]
+    top_ks, *floats = zip(*limits, strict=True)
+    offset, last_of_top_k = _upload(np.array([offsets, np.subtract(top_ks, 1)]), logits)[..., None]
+    temperature, top_p, lowest = _upload(np.array(floats, np.float32), logits)[..., None]
+    is_sampled = last_of_top_k > 0
 
-    sampled = [limit for sampling, limit in limits.items() if not sampling.is_greedy]
-    has_top_k = any(limit.top_k < vocab_size for limit in sampled)
-    has_top_p = any(limit.top_p < math.inf for limit in sampled)
-    width = min(max(limit.top_k for limit in sampled) + _ROOM_FOR_TIES, vocab_size)
+    has_top_k = any(1 < top_k < vocab_size for top_k in top_ks)
+    has_top_p = any(limit.top_p < math.inf for limit in limits)
+    width = min(max(top_ks) + _ROOM_FOR_TIES, vocab_size)
     if has_top_k or has_top_p:
         values, ids = logits.topk(width) if width < vocab_size else logits.sort(descending=True)
     else:
@@ -145,14 +145,14 @@ def _sampled(logits: Tensor, peaks: Tensor, likeliest: Tensor, draws: Sequence[D
     if has_top_k:
         scores.masked_fill_(values < values.gather(1, last_of_top_k), -math.inf)
     if width < vocab_size:
-        has_more_ties = (scores[:, -1:] > -NOISE_RANGE) & (is_greedy == 0)
+        has_more_ties = (scores[:, -1:] > -NOISE_RANGE) & is_sampled
         peaks = peaks.masked_fill(has_more_ties, math.nan)
     if has_top_p:
         lowest = torch.maximum(lowest, _nucleus_edge(scores, top_p))
     scores.masked_fill_(scores < lowest, -math.inf)
 
     winners = scores.add_(noise_on_device(offset, ids)).argmax(-1, keepdim=True)
-    return torch.where(is_greedy == 0, ids.gather(1, winners), likeliest), peaks
+    return torch.where(is_sampled, ids.gather(1, winners), likeliest), peaks
 
 
 class _Limits(NamedTuple):
@@ -163,15 +163,19 @@ class _Limits(NamedTuple):
     top_p: float
     lowest_score: float
 
-    @classmethod
-    def of(cls, sampling: Sampling, vocab_size: int) -> "_Limits":
-        coldest, hottest = _TEMPERATURES
-        return cls(
-            top_k=1 if sampling.is_greedy else min(sampling.top_k or vocab_size, vocab_size),
-            temperature=min(max(sampling.temperature, coldest), hottest),
-            top_p=sampling.top_p if sampling.top_p < 1 else math.inf,
-            lowest_score=max(math.log(sampling.min_p), -NOISE_RANGE) if sampling.min_p else -NOISE_RANGE,
-        )
+
+@functools.lru_cache(maxsize=256)
+def _limits(sampling: Sampling, vocab_size: int) -> _Limits:
+    """A top_k of 1 stands for every way of being greedy."""
+    if sampling.is_greedy:
+        return _Limits(top_k=1, temperature=1, top_p=math.inf, lowest_score=0)
+    coldest, hottest = _TEMPERATURES
+    return _Limits(
+        top_k=min(sampling.top_k or vocab_size, vocab_size),
+        temperature=min(max(sampling.temperature, coldest), hottest),
+        top_p=sampling.top_p if sampling.top_p < 1 else math.inf,
+        lowest_score=max(math.log(sampling.min_p), -NOISE_RANGE) if sampling.min_p else -NOISE_RANGE,
+    )
 
 
 def _nucleus_edge(scores: Tensor, top_p: Tensor) -> Tensor:

@@ -248,6 +248,8 @@ class Executor:
         if self._needs_trial:
             self.runner = tried_runner(self.network, self.pool.layout, self.runner)
             self._needs_trial = False
+        if self.long_rope_after is None:
+            return
         for key, append in appends.items():
             self._match_long_rope(key, len(self.pool.tokens(key)) + len(append.tokens), in_use=appends)
 

@@ -31,12 +31,14 @@ def split_off_tokens_without_logits(appends: Appends) -> tuple[Appends, Appends]
 
 
 def split_into_micro_batches(
-    appends: Appends, longest_span: Callable[[SequenceKey, int], float]
-) -> list[dict[SequenceKey, Append]]:
-    """Fills one pass after another, so the memory for activations does not grow with the input.
+    appends: Appends, longest_span: Callable[[SequenceKey, int], float], size: int = MICRO_BATCH_TOKENS
+) -> Sequence[Appends]:
+    """Fills one pass of `size` tokens after another, so the memory for activations does not grow with the input.
 
     `longest_span` says how many tokens of a sequence one pass may take, once so many of its append have run.
     """
+    if 0 < len(appends) <= size and all(len(append.tokens) == 1 for append in appends.values()):
+        return [appends]  # plain decoding, which is most steps
     micro_batches: list[dict[SequenceKey, Append]] = []
     room = 0
     for key, append in appends.items():
@@ -45,7 +47,7 @@ def split_into_micro_batches(
         while start < len(append.tokens):
             if room == 0 or key in micro_batches[-1]:
                 micro_batches.append({})
-                room = MICRO_BATCH_TOKENS
+                room = size
             stop = int(min(len(append.tokens), start + room, start + longest_span(key, start)))
             logit_count = max(0, stop - max(start, first_logit))
             micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative, append.adapter)

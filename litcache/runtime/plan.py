@@ -9,7 +9,7 @@ MICRO_BATCH_TOKENS = 512  # the most in one pass through the network
 MAX_TENTATIVE = 16  # tokens of one sequence
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which takes three times as long to make, and a step makes one for each reply
 class Append:
     """New tokens for one sequence."""
 
