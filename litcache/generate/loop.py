@@ -56,7 +56,7 @@ class DecodeLoop:
             self._notice_cleared_caches()
             if self._engine is not None:
                 self._engine.prefixes.flush()
-                self._displaced = self._engine.scheduler.requests
+                self._displaced = [request for request in self._engine.scheduler.requests if not request.done]
             self._engine = None
             on_every_rank(self._model, GPT.clear_kv_caches)
 
@@ -134,8 +134,8 @@ class DecodeLoop:
             if len(request.tokens) >= max_length and not request.done:
                 request.error = CacheError(f"The caches now hold only {max_length} tokens, too few for this reply.")
             request.max_length = min(request.max_length, max_length)
-        engine.scheduler.submit(self._displaced)
-        self._displaced = []
+        displaced, self._displaced = self._displaced, []
+        engine.submit(displaced)
 
 
 @contextmanager

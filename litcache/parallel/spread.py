@@ -1,6 +1,7 @@
 """Spreading a model over devices by one of the two strategies."""
 
 import atexit
+import gc
 import weakref
 
 import torch
@@ -65,3 +66,5 @@ def _free_graphs(reference: "weakref.ref[GPT]") -> None:
     model = reference()
     if model is not None and model.executor is not None:
         model.executor.runner.recordings.clear()
+    if torch.cuda.is_initialized():
+        gc.collect()  # for any in a cycle of garbage

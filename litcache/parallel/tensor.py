@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.adapters.prefix import Prefix
-from litcache.checkpoint.filling import WeightSpec, read_rows
+from litcache.checkpoint.filling import WeightSpec
 from litcache.checkpoint.weights import HEAD, StoredWeights
 from litcache.collectives import Ranks
 from litcache.errors import LitCacheError
@@ -134,10 +134,11 @@ class ShardPlanner:
             return
         self._set(head, __class__=ShardedHead, ranks=self._ranks, vocab_size=head.out_features)  # so hooks stay
         name = self._names[id(head.weight)]
-        if name == HEAD:
-            self.specs[name] = WeightSpec([rows])
-        else:
-            head.weight = nn.Parameter(read_rows(model, stored, name, rows.start, rows.stop).clone())
+        if name != HEAD:
+            head.weight = nn.Parameter(head.weight.detach())
+            if stored is not None:
+                stored.alias(HEAD, name)
+        self.specs[HEAD] = WeightSpec([rows])
         if head.bias is not None:
             self.specs[self._names[id(head.bias)]] = WeightSpec([rows])
         self._set(head, out_features=len(rows))
