@@ -96,10 +96,10 @@ def _hash_chain(constant: int, factor: int) -> Callable[[np.ndarray], np.ndarray
 
     def hashed(words: np.ndarray) -> np.ndarray:
         nonlocal constant
-        words = words ^ np.uint32(constant)
+        result: np.ndarray = words ^ np.uint32(constant)
         constant = constant * factor % 2**32
-        words *= np.uint32(constant)
-        words ^= words >> 16
-        return words
+        result *= np.uint32(constant)
+        result ^= result >> 16
+        return result
 
     return hashed
