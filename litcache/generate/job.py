@@ -197,7 +197,7 @@ class Job:
         if not is_single(prompt):
             raise LitCacheError("A prompt's items must be all messages or all token ids; batches do not nest.")
         encode = partial(self._encode, setup=setup)
-        if options.truncate and isinstance(prompt[0] if prompt else None, Mapping):
+        if options.truncate and not isinstance(prompt, str) and isinstance(prompt[0], Mapping):
             tokenizer = setup.assets.require_tokenizer()
             encoded, dropped = encode_truncated(tokenizer, prompt, encode, self.max_seq_length, options.max_new_tokens)
         else:

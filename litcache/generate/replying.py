@@ -5,10 +5,11 @@ import warnings
 from dataclasses import replace
 
 from litcache.errors import LitCacheError
+from litcache.generate.argument_grammar import closed
 from litcache.generate.enforceable import enforceable, schema_problem
 from litcache.generate.grammar import Grammar, vocabulary
 from litcache.generate.options import GenerationOptions
-from litcache.generate.reply_grammar import ReplyGrammar, closed
+from litcache.generate.reply_grammar import ReplyGrammar
 from litcache.text.assets import TextAssets
 from litcache.text.calls.detection import formats_of
 from litcache.text.calls.parser import ReplyFormat, ReplyRules, Stage, new_parser
@@ -40,7 +41,8 @@ class ReplyPlan:
         self._grammars: dict[Stage, Grammar] = {}
 
         toolbox = options.toolbox
-        template = self._tokenizer.template_for({**(options.template_kwargs or {})} | _tools_variable(toolbox))
+        tools_variable = {} if toolbox is None else {"tools": toolbox.definitions}
+        template = self._tokenizer.template_for({**(options.template_kwargs or {}), **tools_variable})
         self.template_kwargs = with_effort(options.template_kwargs, options.reasoning_effort, template)
         self._format = self._reply_format(template, toolbox)
         self.stop_ids = assets.stop_ids | self._ids_that_end_calls()
@@ -130,7 +132,3 @@ class ReplyPlan:
         )
         self.unenforced += grammar.unenforced
         return grammar
-
-
-def _tools_variable(toolbox: Toolbox | None) -> dict[str, object]:
-    return {} if toolbox is None else {"tools": toolbox.definitions}

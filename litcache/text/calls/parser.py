@@ -104,7 +104,8 @@ class ReplyParser:
                 yield from cursor.skip_space()
         if self._call_opening == "" or (self._call_opening and self.rules.is_json):
             yield from self._read_leading_calls()
-        while (yield from self._read_text(thinking.answer_closing, self._write_content)):
+        closing = "" if self.rules.is_json else thinking.answer_closing
+        while (yield from self._read_text(closing, self._write_content)):
             pass
 
     def _read_thinking(self) -> Reading[None]:
