@@ -6,6 +6,7 @@ import shutil
 
 import oracles
 import pytest
+import tiny
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
@@ -160,8 +161,13 @@ def quantised_pair(base, method, folder):
 
 def assert_same_logits(coded, floats):
     expected = oracles.logits(oracles.load(floats), IDS)
-    with torch.no_grad():
-        torch.testing.assert_close(LLM.load(coded).model(torch.tensor([IDS]))[0], expected, atol=2e-4, rtol=1e-4)
+    model = LLM.load(coded).model
+    tiny.assert_close(tiny.uncached(model, IDS), expected)
+    model.set_kv_caches()
+    # The kernels round the inputs of codes, which may send a token to another expert.
+    errors = (model.step({0: IDS})[0] - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.05
+    return model
 
 
 def edit(folder, **changes):
@@ -181,7 +187,8 @@ def test_weights_and_logits(method, dense, tmp_path):
     for name in source.formats:
         assert torch.equal(source.read(name, 0, len(expected[name])), expected[name])
         assert torch.equal(source.read(name, 13, 91), expected[name][13:91])
-    assert_same_logits(coded, floats)
+    model = assert_same_logits(coded, floats)
+    assert all(weight.dtype == torch.uint8 for weight in model.transformer.h.parameters() if weight.numel() > 1000)
 
 
 @pytest.mark.parametrize("method", ["fp8-blocks", "awq", "gptq-v2"])

@@ -223,9 +223,9 @@ class Awq(_Integers):
 
     def read(self, start: int, stop: int) -> Tensor:
         def rows_of(words: Tensor) -> Tensor:
-            unpacked = _unpack(words[:, start // 8 : -(-stop // 8)], bits=4)
-            outputs = unpacked.view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
-            return outputs.T[start % 8 :][: stop - start]
+            eights = words.T[start // 8 : -(-stop // 8)].contiguous()
+            rows = torch.stack([(eights >> 4 * place).byte() & 15 for place in _AWQ_PLACES], dim=1).flatten(0, 1)
+            return rows[start % 8 :][: stop - start]
 
         scales, codes, zero_points = map(self._whole, self.parts)
         return self._encode_unsigned(rows_of(codes), scales.T[start:stop], rows_of(zero_points))
