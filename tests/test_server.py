@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import signal
 import socket
@@ -26,7 +25,6 @@ from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.generate.options import GenerationOptions
 from litcache.kvcache import DenseKVCache
-from litcache.server.parsing import CallPart, ContentPart, ReplyParser, ThinkingPart
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -39,16 +37,6 @@ SCHEMA = {
 }
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
-JSON_CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "007", "days": 2}}\n</tool_call>'
-XML_CALL = (
-    "<tool_call>\n<function=f>\n<parameter=city>\n007\n</parameter>\n"
-    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
-)
-BROKEN_XML_CALLS = [
-    XML_CALL.replace("007\n</parameter>", "007"),
-    XML_CALL.replace("2\n</parameter>", "2"),
-    XML_CALL.replace("<parameter=days>", "</function><function=g><parameter=days>"),
-]
 
 
 class Fragile(DenseKVCache):
@@ -116,7 +104,7 @@ def test_replies_equal_generate(server):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert choice.message.content == "".join(x.delta.content or "" for x in own) == wanted.text
         assert choice.finish_reason == own[-1].finish_reason == wanted.finish_reason
-        shown = [x.logprob for x in wanted.logprobs if x.token_id != 2]
+        shown = [x.logprob for x in wanted.logprobs[: -1 if wanted.finish_reason == "stop" else None]]
         assert [x.logprob for x in choice.logprobs.content] == pytest.approx(shown, abs=1e-4)
         assert [y.logprob for x in own if x.logprobs for y in x.logprobs.content] == pytest.approx(shown, abs=1e-4)
         assert len(choice.logprobs.content[0].top_logprobs) == 2
@@ -170,7 +158,7 @@ def test_a_schema_in_python_and_on_the_command_line(folder, tmp_path, capsys):
     [
         {"audio": {"voice": "x"}},
         {"tool_choice": "required"},
-        {"tools": TOOLS},
+        {"tools": [{"type": "function"}]},
         {"temperature": "hot"},
         {"n": 0},
         {"top_logprobs": 3},
@@ -282,27 +270,3 @@ def test_tools_and_thinking_go_there_and_back(tmp_path):
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}
         second = server.chat(model="m", messages=[*HI, message, result], tools=TOOLS, max_tokens=1)
         assert second.usage.prompt_tokens == len("fHi there:X") + 1 + len("ok:")
-
-
-@pytest.mark.parametrize(
-    ("thinking", "text", "expected"),
-    [
-        (False, "  <b> plain <tool  \n", ("", "  <b> plain <tool  \n", 0)),
-        (False, "\n<think>\nA <b>\n</think>\n\nYes ", ("A <b>", "Yes ", 0)),
-        (True, "Cut off </th", ("Cut off </th", "", 0)),
-        (True, f"So.\n</think>\n\nSure.\n\n{JSON_CALL}\n{XML_CALL}\n", ("So.", "Sure.", 2)),
-        (False, XML_CALL, ("", "", 1)),
-        (False, "a <tool_call>{oops</tool_call> b", ("", "a <tool_call>{oops</tool_call> b", 0)),
-        *((False, broken, ("", broken, 0)) for broken in BROKEN_XML_CALLS),
-        (False, JSON_CALL[:30], ("", JSON_CALL[:30], 0)),
-    ],
-)
-def test_parsing_does_not_depend_on_how_text_arrives(thinking, text, expected):
-    draw = random.Random(0)
-    for pieces in (1, 2, 3, 5, 9, len(text)):
-        cuts, parser = sorted(draw.sample(range(1, len(text)), pieces - 1)), ReplyParser(thinking, {"f": PARAMETERS})
-        spans = zip([0, *cuts], [*cuts, None], strict=True)
-        parts = [part for start, stop in spans for part in parser.push(text[start:stop], last=stop is None)]
-        calls = [json.loads(part.arguments) for part in parts if isinstance(part, CallPart)]
-        joined = ["".join(x.text for x in parts if isinstance(x, kind)) for kind in (ThinkingPart, ContentPart)]
-        assert (*joined, calls) == (*expected[:2], [{"city": "007", "days": 2}] * expected[2])

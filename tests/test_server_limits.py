@@ -8,50 +8,36 @@ from http.client import HTTPConnection
 
 import openai
 import pytest
+import scripted
 import tiny
-import torch
+from client_types import checked
+from scripted import CALL, END, TEMPLATE, save_model
 from test_server import HI, TOOLS, endless, fetch, serving, wait_for
-from tokenizers import Tokenizer
-
-from litcache import LLM
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
 CAPACITY = 4
-CALL = '{"name": "f", "arguments": {"city": "X"}}'
-TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-SCRIPT = ["<think>", "a", "<s>", "</think>", "b", "<|im_start|>", "<tool_call>", CALL, "</tool_call>", "<|im_end|>"]
-TEMPLATE = "{% if tools %}T{% endif %}{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if open }}"
+SCRIPT = ["<think>", "a", "<s>", "</think>", "b", "<|im_start|>", *CALL, END]
+CALL_TEXT = "".join(CALL[1:-1])
 IMPATIENT_SERVER = """
 from litcache.cli import main
-from litcache.server import admission
+from litcache.server import admission, worker
 admission.TIMEOUT_LAG_SECONDS = 3
+worker._SILENCE_SECONDS = 0.05
 main()
 """
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Its model's logits are all 0, and its tokenizer has the tags as special tokens."""
-    folder = tmp_path_factory.mktemp("served")
-    path = str(tiny.write_tokenizer(folder / "tokenizer", template=TEMPLATE) / "tokenizer.json")
-    core = Tokenizer.from_file(path)
-    core.add_special_tokens(TAGS)
-    core.add_tokens([CALL])
-    core.save(path)
-    llm = LLM.load(tiny.config("dense", block_size=10**6), "random", folder / "tokenizer")
-    with torch.no_grad():
-        llm.model.lm_head.weight.zero_()
-    llm.save(folder / "model")
-    with serving(folder / "model", "--batch_size", 2, "--max_queue", 2, program=["-c", IMPATIENT_SERVER]) as running:
-        running.token_id = core.token_to_id
+    folder, core = save_model(tmp_path_factory.mktemp("served"), template=TEMPLATE + "{{ '<think>' if open }}")
+    with serving(folder, "--batch_size", 2, "--max_queue", 2, program=["-c", IMPATIENT_SERVER]) as running:
+        running.core = core
         yield running
 
 
 def saying(server, script):
-    """Options that make the model write these tokens: each is the likeliest until it has come."""
-    biases = {str(server.token_id(token)): 50 - place / 10 for place, token in enumerate(script)}
-    return {"model": "m", "max_tokens": 20, "logit_bias": biases, "presence_penalty": 2}
+    return {"model": "m", "max_tokens": 20, **scripted.saying(server, script)}
 
 
 def test_special_tags_are_parsed_and_other_special_tokens_do_not_leak(server):
@@ -59,21 +45,24 @@ def test_special_tags_are_parsed_and_other_special_tokens_do_not_leak(server):
     (choice,) = server.chat(**options).choices
     message = choice.message
     assert (message.reasoning_content, message.content, choice.finish_reason) == ("a", "b", "tool_calls")
-    assert message.tool_calls[0].function.arguments == '{"city": "X"}'
+    assert message.tool_calls[0].function.arguments == '{"city": "XY"}'
 
     deltas = [chunk.choices[0].delta for chunk in server.chat(**options, stream=True)]
     assert "".join(delta.content or "" for delta in deltas) == "b"
-    assert [call.function.name for delta in deltas for call in delta.tool_calls or ()] == ["f"]
+    assert [call.function.name for delta in deltas for call in delta.tool_calls or () if call.id] == ["f"]
 
 
 def test_a_prompt_may_open_the_thinking_with_a_special_token(server):
     opening = {"chat_template_kwargs": {"open": True}}
     message = server.chat(**saying(server, SCRIPT[1:]), messages=HI, extra_body=opening).choices[0].message
-    assert (message.reasoning_content, message.content) == ("a", f"b{CALL}")  # with no tools, their tags are left out
+    assert (message.reasoning_content, message.content) == (
+        "a",
+        f"b{CALL_TEXT}",
+    )  # with no tools, their tags are left out
 
 
 def test_text_completions_show_no_special_token(server):
-    assert server.text(**saying(server, SCRIPT), prompt="Hi").choices[0].text == f"ab{CALL}"
+    assert server.text(**saying(server, SCRIPT), prompt="Hi").choices[0].text == f"ab{CALL_TEXT}"
 
 
 @pytest.mark.parametrize("stop", ["<|im_start|>", "<tool_call>"])
@@ -82,6 +71,32 @@ def test_a_stop_sees_a_special_token(server, stop):
     assert server.text(**options, prompt="Hi").choices[0].text == "ab"
     message = server.chat(**options, messages=HI, tools=TOOLS).choices[0].message
     assert (message.content, message.tool_calls) == ("b", None)
+
+
+def test_the_tokens_of_a_stop_string_have_no_logprobs(server):
+    options = saying(server, [*"abcde", END]) | {"stop": ["bx", "de"]}
+    assert server.text(**options, prompt="Hi", logprobs=0).choices[0].logprobs.tokens == [*"abc"]
+    choices = [chunk.choices[0] for chunk in server.chat(**options, messages=HI, logprobs=True, stream=True)]
+    assert [entry.token for choice in choices if choice.logprobs for entry in choice.logprobs.content] == [*"abc"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "sign"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1}, b": keep-alive"),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}, b"event: response.in_progress"),
+        ("/v1/messages", {"messages": HI, "max_tokens": 1}, b"event: ping"),
+    ],
+)
+def test_a_stream_that_waits_for_its_turn_is_kept_alive(server, route, body, sign):
+    wait_for(server, requests=0)
+    data = json.dumps(body | {"stream": True}).encode()
+    with endless(server) as first, endless(server), upload(server, data, len(data), route) as connection:
+        response, received = connection.getresponse(), b""
+        while received.count(sign) < 3:
+            received += response.readline() or pytest.fail("The stream ended.")
+        first.close()
+        assert checked(route, (received + response.read()).decode())
 
 
 def upload(server, sent, length, path="/v1/completions"):

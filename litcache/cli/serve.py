@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import ipaddress
 import os
+import re
 import signal
 import socket
 import warnings
@@ -16,6 +17,7 @@ from litcache.errors import LitCacheError, check_integer
 from litcache.session import Session
 
 _DRAIN_SECONDS = 120
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+")  # as a browser sends it, with no path
 
 
 @dataclass
@@ -28,6 +30,8 @@ class ServerOptions:
         api_key: Clients must send this. Defaults to LITCACHE_API_KEY, which other users cannot see.
         max_body_bytes: A larger request gets the status 413.
         max_queue: Requests that may wait beside the batch_size that run; further ones get the status 429.
+        truncate: A conversation that is too long loses its oldest turns, never its system prompt, instead of a 400.
+        cors_origins: Pages from this origin, such as http://localhost:3000, may call the server. * is any page.
     """
 
     host: str = "127.0.0.1"
@@ -35,6 +39,8 @@ class ServerOptions:
     api_key: str | None = None
     max_body_bytes: int = 4 * 2**20
     max_queue: int = 64
+    truncate: bool = False
+    cors_origins: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check_integer("port", self.port, 0, 65535)
@@ -44,18 +50,26 @@ class ServerOptions:
             self.api_key = os.environ.get("LITCACHE_API_KEY")
         if self.api_key is not None and not self.api_key.strip():
             raise LitCacheError("api_key is empty. Give a key, or leave it unset.")
+        for origin in self.origins:
+            if not isinstance(origin, str) or not _ORIGIN.fullmatch(origin):
+                raise LitCacheError(f"cors_origins takes * or an origin such as http://localhost:3000, not {origin!r}.")
+
+    @property
+    def origins(self) -> Sequence[str]:
+        """`cors_origins` as a list."""
+        return [self.cors_origins] if isinstance(self.cors_origins, str) else self.cors_origins or []
 
 
 def main(argv: Sequence[str]) -> None:
-    command = Command("serve", "Serve a model through OpenAI's HTTP interface.")
+    command = Command("serve", "Serve a model through OpenAI's and Anthropic's HTTP interfaces.")
     command.add("Server", ServerOptions)
     shared.add_model_options(command)
     command.parse(argv)
     options = ServerOptions(**command.arguments(ServerOptions))
     if (name := shared.chosen_adapter(command)) is not None:
         raise LitCacheError(f"On the server a request chooses {name!r} by its model name. Give --adapter a path.")
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise LitCacheError("The server needs FastAPI and uvicorn: pip install 'litcache[serve]'")
+    if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise LitCacheError("The server needs FastAPI, prometheus-client and uvicorn: pip install 'litcache[serve]'")
 
     with _bound_socket(options) as listener:  # before the model, which may take minutes to come
         session = shared.load_session(command)
@@ -68,9 +82,13 @@ def _serve(session: Session, name: str, options: ServerOptions, listener: socket
     import uvicorn
 
     from litcache.server.app import Service
+    from litcache.server.log import log_to_stderr
 
-    service = Service(session, name, options.api_key, options.max_body_bytes, options.max_queue)
+    service = Service(
+        session, name, options.api_key, options.max_body_bytes, options.max_queue, options.truncate, options.origins
+    )
     config = uvicorn.Config(service.app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+    log_to_stderr()  # only now, since that has closed all earlier handlers
     server = uvicorn.Server(config)
     # uvicorn drains, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

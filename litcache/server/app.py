@@ -1,56 +1,84 @@
-"""The routes, and the way of a call from its body to its response.
+"""The routes, and who may call them."""
 
-A `Body` translates one route's fields to a prompt and `GenerationOptions`, the `Worker` runs their requests, and a
-`ReplyWriter` translates the progress back. Only the first and the last know the shapes of a route.
-"""
-
-import asyncio
 import json
 import secrets
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime, timezone
 from functools import partial
 
+import prometheus_client as prometheus
 from fastapi import Depends, FastAPI, Response
 from fastapi import Request as HTTPRequest
-from fastapi.responses import StreamingResponse
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from litcache.errors import LitCacheError
 from litcache.server.admission import Admission
-from litcache.server.protocol import Body, ChatBody, TextBody
+from litcache.server.calls import OMITTED_HEADER, UNENFORCED_HEADER, Calls
+from litcache.server.chat_completions import ChatBody
+from litcache.server.completions import TextBody
+from litcache.server.messages.body import MessagesBody
+from litcache.server.monitoring import ServerMetrics, Monitor
 from litcache.server.refusals import Refusal
-from litcache.server.replies import JsonObject, ReplyWriter
-from litcache.server.worker import Order, Worker
+from litcache.server.responses.body import ResponsesBody
+from litcache.server.responses.history import stored
+from litcache.server.served import ServedModel
+from litcache.server.store import ResponseStore
+from litcache.server.tokenizing import DetokenizeBody, TokenizeBody, tokenizer_info
+from litcache.server.worker import Worker
+from litcache.server.writers import JsonObject
 from litcache.session import Session
-
-_CLIENT_HAS_LEFT = 499  # nginx's status for it; nobody receives it
 
 
 class Service:
-    """One model behind OpenAI's routes. `app` is the ASGI application; stop the `worker` when that has ended."""
+    """One model behind all the routes. `app` is the ASGI application; stop the `worker` when that has ended."""
 
-    def __init__(self, session: Session, name: str, api_key: str | None, max_body_bytes: int, max_queue: int) -> None:
-        self._session = session
-        self._name = name
+    def __init__(
+        self,
+        session: Session,
+        name: str,
+        api_key: str | None,
+        max_body_bytes: int,
+        max_queue: int,
+        truncate: bool = False,
+        cors_origins: Sequence[str] = (),
+    ) -> None:
+        self._served = ServedModel(session, name, truncate, ResponseStore(max_body_bytes))
         self._api_key = api_key
         self._admission = Admission(session.batch_size + max_queue, max_body_bytes)
-        self._max_seq_length = session.max_seq_length()  # asked once, since it waits for the model's lock
-        card = {"object": "model", "created": int(time.time()), "owned_by": "litcache"}
-        self._model_cards = {each: {"id": each, **card} for each in (name, *session.adapter_names)}
-        self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+        self._model_cards = {each: _model_card(each, self._served) for each in (name, *session.adapter_names)}
         self.worker = Worker(session)
-        self.app = self._new_app()
+        self._calls = Calls(self._served, self._admission, self.worker)
 
-    def _new_app(self) -> FastAPI:
+        self._metrics = ServerMetrics()
+        self._metrics.add_gauge("open_requests", "Requests that run or wait.", lambda: self._admission.open_calls)
+        self._metrics.add_gauge("running_sequences", "Replies in the batch.", lambda: self.worker.running)
+        self._metrics.add_gauge("stored_response_bytes", "Kept for later requests.", lambda: self._served.store.nbytes)
+        self.app = Monitor(_with_cors(self._routes(), cors_origins), self._metrics)
+
+    def _routes(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.add_api_route("/health", self._health)
         add_guarded: Callable[..., None] = partial(app.add_api_route, dependencies=[Depends(self._authorise)])
+        add_guarded("/metrics", self._read_metrics)
+        add_guarded("/tokenizer_info", self._tokenizer_info)
         add_guarded("/v1/models", self._models)
         add_guarded("/v1/models/{name:path}", self._model)
-        add_guarded("/v1/completions", self._complete, methods=["POST"])
-        add_guarded("/v1/chat/completions", self._chat, methods=["POST"])
+
+        generate, look_up = self._calls.generate, self._calls.look_up
+        add_post = partial(add_guarded, methods=["POST"])
+        add_post("/v1/completions", _endpoint(generate, TextBody))
+        add_post("/v1/chat/completions", _endpoint(generate, ChatBody))
+        add_post("/v1/responses", _endpoint(generate, ResponsesBody))
+        add_post("/v1/responses/input_tokens", _endpoint(look_up, ResponsesBody, ResponsesBody.count_tokens))
+        add_post("/v1/messages", _endpoint(generate, MessagesBody))
+        add_post("/v1/messages/count_tokens", _endpoint(look_up, MessagesBody, MessagesBody.count_tokens))
+        add_post("/tokenize", _endpoint(look_up, TokenizeBody, TokenizeBody.tokenize))
+        add_post("/detokenize", _endpoint(look_up, DetokenizeBody, DetokenizeBody.detokenize))
+        add_guarded("/v1/responses/{response_id}", self._stored_response)
+        add_guarded("/v1/responses/{response_id}", self._delete_response, methods=["DELETE"])
+
         for error_type in (Refusal, LitCacheError, HTTPException, Exception):
             app.add_exception_handler(error_type, _error_response)
         return app
@@ -58,16 +86,25 @@ class Service:
     async def _authorise(self, call: HTTPRequest) -> None:
         if self._api_key is None:
             return
-        scheme, _, key = call.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        if not is_right or scheme.lower() != "bearer":
-            raise Refusal("Send the server's key, as `Authorization: Bearer KEY`.", status=401, code="invalid_api_key")
+        scheme, _, bearer = call.headers.get("authorization", "").partition(" ")
+        keys = [call.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        if not any(secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode()) for key in keys):
+            message = "Send the server's key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+            raise Refusal(message, status=401, code="invalid_api_key")
 
     async def _health(self) -> Response:
         return _json({"status": "ok", "requests": self._admission.open_calls, "running": self.worker.running})
 
+    async def _read_metrics(self) -> Response:
+        return Response(self._metrics.as_text(), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    async def _tokenizer_info(self) -> Response:
+        return _json(tokenizer_info(self._served))
+
     async def _models(self) -> Response:
-        return _json({"object": "list", "data": list(self._model_cards.values())})
+        names = list(self._model_cards)
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return _json({"object": "list", "data": list(self._model_cards.values()), **page})
 
     async def _model(self, name: str) -> Response:
         if name not in self._model_cards:
@@ -75,62 +112,48 @@ class Service:
             raise Refusal(f"The model here is {known}.", "model", status=404, code="model_not_found")
         return _json(self._model_cards[name])
 
-    async def _complete(self, call: HTTPRequest) -> Response:
-        return await self._answer(call, TextBody)
+    async def _stored_response(self, response_id: str, call: HTTPRequest) -> Response:
+        if call.query_params.get("stream") == "true":
+            raise Refusal.unsupported("stream")
+        return Response(stored(self._served.store, response_id).response, media_type="application/json")
 
-    async def _chat(self, call: HTTPRequest) -> Response:
-        return await self._answer(call, ChatBody)
-
-    async def _answer(self, call: HTTPRequest, body_type: type[Body]) -> Response:
-        data = await self._admission.enter(call)
-        try:
-            body, writer = await run_in_threadpool(self._prepare, body_type, data)
-        except BaseException:
-            self._admission.leave()
-            raise
-
-        order = Order(writer.requests)
-        watcher = asyncio.create_task(self._close_on_disconnect(call, order))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        self.worker.submit(order)
-
-        if body.stream:
-            events = writer.events(order.progress(), body.wants_usage)
-            return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        return await _whole_response(writer, order)
-
-    def _prepare(self, body_type: type[Body], data: bytes) -> tuple[Body, ReplyWriter]:
-        """Parses, checks, renders and tokenises. That may take long, so it runs outside the event loop."""
-        body = body_type.parse(data)
-        prompt, options = body.arguments(self._session)
-        job = self._session.job(prompt, options, self._max_seq_length)
-        return body, body.writer(body.adapter(self._session) or self._name, job)
-
-    async def _close_on_disconnect(self, call: HTTPRequest, order: Order) -> None:
-        """Waits for the call to end, and frees its place. ASGI reports a complete response as a disconnection too."""
-        try:
-            while (await call.receive())["type"] != "http.disconnect":
-                pass
-        finally:
-            order.cancel()
-            self._admission.leave()
+    async def _delete_response(self, response_id: str) -> Response:
+        stored(self._served.store, response_id)
+        self._served.store.delete(response_id)
+        return _json({"id": response_id, "object": "response", "deleted": True})
 
 
-async def _whole_response(writer: ReplyWriter, order: Order) -> Response:
-    chunks: list[JsonObject] = []
-    async for progress in order.progress():
-        chunks += writer.choices(progress)
-    if not all(request.finish_reason for request in order.requests):
-        return Response(status_code=_CLIENT_HAS_LEFT)
-    return _json(writer.whole(chunks))
+def _endpoint(answer: Callable[..., Awaitable[Response]], *arguments: object) -> Callable[..., Awaitable[Response]]:
+    """A function of the call alone, as FastAPI wants it."""
+
+    async def endpoint(call: HTTPRequest) -> Response:
+        return await answer(call, *arguments)
+
+    return endpoint
+
+
+def _model_card(name: str, served: ServedModel) -> JsonObject:
+    """It has the fields of both OpenAI's and Anthropic's, which are at the same path."""
+    now = datetime.now(timezone.utc).replace(microsecond=0)
+    of_openai = {"id": name, "object": "model", "created": int(now.timestamp()), "owned_by": "litcache"}
+    of_anthropic = {"type": "model", "display_name": name, "created_at": now.isoformat(), "lifecycle": "active"}
+    return {**of_openai, **of_anthropic, "max_input_tokens": served.max_seq_length}
+
+
+def _with_cors(app: FastAPI, origins: Sequence[str]) -> ASGIApp:
+    if not origins:
+        return app
+    methods = ["GET", "POST", "DELETE"]
+    exposed = [OMITTED_HEADER, UNENFORCED_HEADER, "Retry-After"]
+    return CORSMiddleware(app, origins, allow_methods=methods, allow_headers=["*"], expose_headers=exposed)
 
 
 async def _error_response(call: HTTPRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(f"{error.detail}: {call.method} {call.url.path[:100]}", status=error.status_code)
-    refusal = Refusal.of(error)
-    return _json(refusal.body, refusal.status, refusal.headers)
+    refusal = call.state.record.refusal = Refusal.of(error)
+    is_anthropics = call.url.path.startswith("/v1/messages") or "anthropic-version" in call.headers
+    return _json(refusal.for_anthropic if is_anthropics else refusal.for_openai, refusal.status, refusal.headers)
 
 
 def _json(content: JsonObject, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -1,10 +1,13 @@
-"""Errors, in the shape that OpenAI gives them."""
+"""Errors, in the shapes that OpenAI and Anthropic give them."""
 
 from typing import Any
 
-from litcache.errors import LitCacheError, PromptTooLongError
+from litcache.errors import DeviceMemoryError, LitCacheError, PromptTooLongError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+_TOO_LONG = "context_length_exceeded"
 
 
 class Refusal(Exception):
@@ -22,9 +25,11 @@ class Refusal(Exception):
         if isinstance(error, Refusal):
             return error
         if isinstance(error, PromptTooLongError):
-            return cls(str(error), code="context_length_exceeded")
+            return cls(str(error), code=_TOO_LONG)
+        if isinstance(error, DeviceMemoryError):
+            return cls(str(error), status=503, code="out_of_memory")
         if isinstance(error, LitCacheError):
-            return cls(str(error))
+            return cls(str(error), getattr(error, "option", None))
         return cls(f"The server failed ({type(error).__name__}).", status=500)
 
     @classmethod
@@ -32,9 +37,16 @@ class Refusal(Exception):
         return cls(f"{param} is not supported as given. {remedy}", param, code="unsupported_parameter")
 
     @property
-    def body(self) -> dict[str, Any]:
-        error_type = _TYPES.get(self.status, "invalid_request_error")
+    def for_openai(self) -> dict[str, Any]:
+        error_type = _OPENAI_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
+
+    @property
+    def for_anthropic(self) -> dict[str, Any]:
+        # On these words, Claude Code compacts its conversation.
+        message = f"prompt is too long. {self}" if self.code == _TOO_LONG else str(self)
+        error_type = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": error_type, "message": message}}
 
     @property
     def headers(self) -> dict[str, str]:

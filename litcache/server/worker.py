@@ -7,14 +7,19 @@ import threading
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
+import anyio
+
 from litcache.generate.request import Request
 from litcache.generate.sampling import TokenLogprob
 from litcache.server.refusals import Refusal
 from litcache.session import Session
+from litcache.text.parts import ReplyPart
 
 # The tokens that all prompts share in one step (chunked prefill).
 _PROMPT_TOKENS_BESIDE_REPLIES = 48  # few, since others are waiting for their next token
 _PROMPT_TOKENS = 256  # few enough to let a new call in soon
+
+_SILENCE_SECONDS = 10  # agents give up on a silent stream, and a long prompt may take minutes
 
 _log = logging.getLogger("litcache.server")
 
@@ -24,6 +29,7 @@ class ChoiceProgress(NamedTuple):
 
     choice: int
     text: str
+    parts: Sequence[ReplyPart]
     logprobs: Sequence[TokenLogprob]
     finish_reason: str | None
 
@@ -32,6 +38,7 @@ class _Reported(NamedTuple):
     """How much of a reply has been passed to the event loop."""
 
     pieces: int = 0
+    parts: int = 0
     logprobs: int = 0
 
 
@@ -49,12 +56,22 @@ class Order:
         """Whether there is nothing more to report."""
         return not self._unfinished
 
-    async def progress(self) -> AsyncIterator[ChoiceProgress]:
-        """Ends when every request has finished or been cancelled. If one fails, it raises a `Refusal`."""
-        while (event := await self._events.get()) is not None:
-            if isinstance(event, Exception):
+    async def progress(self) -> AsyncIterator[ChoiceProgress | None]:
+        """Ends when every request has finished or been cancelled. If one fails, it raises a `Refusal`.
+
+        It gives None whenever there has been no progress for a while.
+        """
+        while True:
+            with anyio.move_on_after(_SILENCE_SECONDS) as waiting:
+                event = await self._events.get()
+            if waiting.cancelled_caught:
+                yield None
+            elif event is None:
+                return
+            elif isinstance(event, Exception):
                 raise Refusal.of(event)
-            yield event
+            else:
+                yield event
 
     def cancel(self) -> None:
         for request in self.requests:
@@ -76,10 +93,13 @@ class Order:
             if request.error is not None:
                 self._send(request.error)
                 self.cancel()
-            elif len(request.pieces) > reported.pieces or request.finish_reason:
+            else:
                 text = "".join(request.pieces[reported.pieces :])
-                self._send(ChoiceProgress(choice, text, request.logprobs[reported.logprobs :], request.finish_reason))
-                self._unfinished[choice] = _Reported(len(request.pieces), len(request.logprobs))
+                parts = request.parts[reported.parts :]
+                logprobs = request.logprobs[reported.logprobs :]
+                if text or parts or request.finish_reason:
+                    self._send(ChoiceProgress(choice, text, parts, logprobs, request.finish_reason))
+                    self._unfinished[choice] = _Reported(len(request.pieces), len(request.parts), len(request.logprobs))
             if request.done:
                 del self._unfinished[choice]
         if self.is_finished:
