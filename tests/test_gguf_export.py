@@ -101,7 +101,8 @@ def test_f16_gives_the_logits_and_calibration_loses_less_than_rounding(case, tex
 
 def test_k_types_with_reordered_columns(text_file, tmp_path):
     """Qwen3.5's output projection has its heads in another order in the file, and so in other blocks of 256."""
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "linear_value_head_dim": 128, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model = saved("qwen35", tmp_path / "model", **sizes, layer_types=["linear_attention", "full_attention"])
     ids = LLM.load(tmp_path / "model").tokenizer.encode(words(30, seed=1))
     expected = oracles.logits(model, ids)
