@@ -19,7 +19,7 @@ from litcache.server.calls import OMITTED_HEADER, UNENFORCED_HEADER, Calls
 from litcache.server.chat_completions import ChatBody
 from litcache.server.completions import TextBody
 from litcache.server.messages.body import MessagesBody
-from litcache.server.monitoring import ServerMetrics, Monitor
+from litcache.server.monitoring import Monitor, ServerMetrics
 from litcache.server.refusals import Refusal
 from litcache.server.responses.body import ResponsesBody
 from litcache.server.responses.history import stored
