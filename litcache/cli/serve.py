@@ -1,5 +1,6 @@
 """`litcache serve`."""
 
+import contextlib
 import gc
 import importlib.util
 import ipaddress
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from litcache.cli import shared
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError, check_integer
+from litcache.ranks import is_first_process
 from litcache.session import Session
 
 _DRAIN_SECONDS = 120
@@ -63,18 +65,22 @@ class ServerOptions:
 def main(argv: Sequence[str]) -> None:
     command = Command("serve", "Serve a model through OpenAI's and Anthropic's HTTP interfaces.")
     command.add("Server", ServerOptions)
-    shared.add_model_options(command)
+    shared.add_model_options(command, several_devices=True)
     command.parse(argv)
+    shared.expect_devices(command)
     options = ServerOptions(**command.arguments(ServerOptions))
     if (name := shared.chosen_adapter(command)) is not None:
         raise LitCacheError(f"On the server a request chooses {name!r} by its model name. Give --adapter a path.")
     if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise LitCacheError("The server needs FastAPI, prometheus-client and uvicorn: pip install 'litcache[serve]'")
 
-    with _bound_socket(options) as listener:  # before the model, which may take minutes to come
+    with contextlib.ExitStack() as sockets:
+        # The port is taken before the model, which may take minutes to come.
+        listener = sockets.enter_context(_bound_socket(options)) if is_first_process() else None
         session = shared.load_session(command)
         session.assets.require_tokenizer()
-        _serve(session, command.values["model"], options, listener)
+        name = command.values["model"]
+        session.lead(lambda: _serve(session, name, options, listener or sockets.enter_context(_bound_socket(options))))
 
 
 def _serve(session: Session, name: str, options: ServerOptions, listener: socket.socket) -> None:
