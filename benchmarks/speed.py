@@ -36,13 +36,15 @@ DENSE_WORK = {
     "deep": Work(4096, 32),
     "batch": Work(1, 16, sequences=8),
     "prefill": Work(512, 0),
+    "long_prefill": Work(4096, 0),
 }
 WORK = DENSE_WORK | {
     **{name: Work(512, 0, variant=name) for name in ("sliding", "window", "h2o", "snapkv", "python")},
     "python_decode": Work(512, 32, variant="python"),
     "shared": Work(4096, 16, sequences=8, variant="shared"),
 }
-GGUF_SUFFIXES = {"16-bit": "", "int8": "-Q8_0", "int4": "-Q4_0"}
+GGUF_SUFFIXES = {"16-bit": "", "int8": "-Q8_0", "int4": "-Q4_0", "Q4_K_M": "-Q4_K_M"}
+ROUNDED_AT_LOAD = ("16-bit", "int8", "int4")  # at any other width, both sides read the same file
 PAUSE_SECONDS = 0.1  # for the threads of the side that ran last to stop spinning
 
 
@@ -174,8 +176,8 @@ def main(
     gguf: Path | None = None,
     llama_cpp: Path | None = None,
     baseline: Path | None = None,
-    rows: tuple[str, ...] = tuple(DENSE_WORK),
-    widths: tuple[str, ...] = tuple(GGUF_SUFFIXES),
+    rows: tuple[str, ...] = ("decode", "deep", "batch", "prefill"),
+    widths: tuple[str, ...] = ROUNDED_AT_LOAD,
     runs: int = 5,
     threads: int = torch.get_num_threads(),
 ) -> None:
@@ -186,8 +188,9 @@ def main(
         gguf: The same model as F16, as in smol.gguf, with smol-Q8_0.gguf and smol-Q4_0.gguf beside it.
         llama_cpp: The folder of llama-bench and llama-batched-bench.
         baseline: Another checkout of litcache, with its kernels built, to compare with instead of llama.cpp.
-        rows: Of decode, deep, batch and prefill. Without llama.cpp, also sliding, window, h2o, snapkv, python,
-            python_decode and shared.
+        rows: Of decode, deep, batch, prefill and long_prefill. Without llama.cpp, also sliding, window, h2o, snapkv,
+            python, python_decode and shared.
+        widths: Of 16-bit, int8 and int4. With llama.cpp also Q4_K_M, for which both sides read smol-Q4_K_M.gguf.
     """
     known_rows = DENSE_WORK if llama_cpp else WORK
     if not set(rows) <= set(known_rows):
@@ -200,11 +203,12 @@ def main(
         checkouts["baseline"] = baseline.resolve()
     name = gguf.stem if gguf else Path(model).name
     for width in widths:
+        peer_file = gguf and gguf.with_stem(gguf.stem + GGUF_SUFFIXES[width])
+        source = (model, width) if width in ROUNDED_AT_LOAD else (str(peer_file), "16-bit")
         with ExitStack() as stack:
-            workers = {side: stack.enter_context(start_worker(path, model, width)) for side, path in checkouts.items()}
+            workers = {side: stack.enter_context(start_worker(path, *source)) for side, path in checkouts.items()}
             for row in rows:
                 if llama_cpp:
-                    peer_file = gguf.with_stem(gguf.stem + GGUF_SUFFIXES[width])
                     result = beside_llama_cpp(workers["litcache"], llama_cpp, peer_file, row, runs)
                 else:
                     result = beside_checkouts(workers, row, runs)

@@ -138,64 +138,81 @@ struct PackedLinear {
   Matrix out, x, weight, bias;
   Int format;
 
-#ifndef KFUSED
-#define KFUSED 2
-#endif
-#ifndef KV
-#define KV 4
-#define KR 3
-#endif
-  // Up to kFewRows, blocks are decoded in registers as they stream by.
-  static constexpr int kFewRows = kLanes >= 8 ? KFUSED : 1, kFewVectors = kLanes >= 8 ? kPanelVectors : 1;
-  static constexpr Int kBands = 3, kLeastColumns = kBands * kPanelRows;
-  // For more rows, a chunk of several panels is unpacked once, and multiplied in tiles.
-  static constexpr int kTileVectors = kRegisters == 32 ? KV : 2, kTileRows = kRegisters == 32 ? KR : 4;
-  static constexpr Int kPanels = 4, kColumns = kPanels * kPanelRows, kRowBlock = 512;
+  static constexpr Int kPanels = kRegisters == 32 ? 4 : 3, kLeastColumns = kPanels * kPanelRows;  // of a task
+  // For few rows, blocks are decoded in registers as they stream by, once for each pass.
+  static constexpr int kPassVectors = kLanes >= 8 ? kPanelVectors : 1;
+  static constexpr Int kPrefetchBytes = 12288;
+  // For more, a chunk of the task's panels is unpacked once, and multiplied in tiles.
+  static constexpr int kTileVectors = 2, kTileRows = kRegisters == 32 ? 6 : 4;
+  static constexpr Int kColumns = kLeastColumns, kRowBlock = 512;
   static constexpr Int kUnpackedFloats = 8 * (kGroup + 4) * kColumns, kScratch = kUnpackedFloats + kRowBlock * kColumns;
 
   static Int weight_rows(Int outputs) { return ceil_div(outputs, kPanelRows); }
-  Int tasks() const { return ceil_div(out.cols, x.rows <= kFewRows ? kLeastColumns : kColumns); }
+  Int tasks() const { return ceil_div(out.cols, kColumns); }
   Plan plan() const { return {tasks(), kScratch}; }
 
   void run(Int task, float* scratch) const {
     Formats::with(format, [&](auto format) {
       using F = decltype(format);
-      if (x.rows > kFewRows) return many_rows(kUnpacker<F>, task, scratch);
-      with_count<kFewRows>(x.rows, [&](auto rows) { few_rows(stream<StoredBlock<F>, rows>, task, scratch); });
+      // With 16 registers, only the simplest formats can be decoded beside many sums.
+      constexpr bool kIsSimple = std::is_same_v<F, Q4_0> || std::is_same_v<F, Q8_0>;
+      constexpr int kPassRows = kLanes == 16 ? 8 : kLanes < 8 ? 1 : kIsSimple ? 4 : 2;
+      if (x.rows > (kLanes == 8 && kIsSimple ? 2 : 1) * kPassRows) return many_rows(kUnpacker<F>, task, scratch);
+      const Int passes = ceil_div(x.rows, kPassRows);
+      with_count<kPassRows>(ceil_div(x.rows, passes), [&](auto rows) {
+        few_rows(stream<StoredBlock<F>, rows>, rows, passes, task, scratch);
+      });
     });
   }
 
  private:
-  using Stream = void (*)(const PackedLinear&, Int first, Int spacing, Int panels, float* sums);
+  // One pass of some rows of x over a panel, or over a few that lie `band` bytes apart.
+  struct Pass {
+    const uint8_t *weights, *inputs;
+    Int panels, band;
+    Int lead, pace;  // it prefetches from `lead` bytes ahead, and at 1 / pace of the speed at which it reads
+  };
+  using Stream = void (*)(const PackedLinear&, const Pass&, float* sums);
 
-  // As in `Linear`, a task takes a panel from each of a few bands, unless the processor prefers one stream.
-  __attribute__((noinline)) void few_rows(Stream stream, Int task, float* sums) const {
-    const bool is_adjacent = prefers_one_stream();
-    const Int first = is_adjacent ? task * kBands : task, spacing = is_adjacent ? 1 : tasks();
-    const Int panels = std::min(kBands, ceil_div(weight.rows - first, spacing)), each = x.rows * kPanelRows;
-    std::fill_n(sums, panels * each, 0.f);
-    if (!is_adjacent) stream(*this, first, spacing, panels, sums);
-    for (Int i = 0; i < panels; ++i) {
-      if (is_adjacent) stream(*this, first + i, 1, 1, sums + i * each);
-      write(sums + i * each, 0, x.rows, (first + i * spacing) * kPanelRows, kPanelRows);
+  // As in `Linear`, a task for very few rows takes a panel from each of a few bands, unless one stream is faster.
+  __attribute__((noinline)) void few_rows(Stream stream, Int rows, Int passes, Int task, float* sums) const {
+    if (x.rows <= 2 && !prefers_one_stream()) {
+      const Int panels = ceil_div(weight.rows - task, tasks());
+      std::fill_n(sums, panels * rows * kPanelRows, 0.f);
+      stream(*this, {weight.row<uint8_t>(task), x.row<uint8_t>(0), panels, tasks() * weight.stride, 0, 1}, sums);
+      for (Int i = 0; i < panels; ++i) write(sums + i * rows * kPanelRows, 0, rows, (task + i * tasks()) * kPanelRows, kPanelRows);
+      return;
+    }
+    for (Int panel = task * kPanels; panel < std::min((task + 1) * kPanels, weight.rows); ++panel) {
+      for (Int pass = 0; pass < passes; ++pass) {
+        const Int top = std::min(pass * rows, x.rows - rows);  // so two passes may share a row
+        const Int lead = passes == 1 ? kPrefetchBytes : weight.stride + pass * weight.stride / passes;
+        std::fill_n(sums, rows * kPanelRows, 0.f);
+        stream(*this, {weight.row<uint8_t>(panel), x.row<uint8_t>(top), 1, 0, lead, passes}, sums);
+        write(sums, top, rows, panel * kPanelRows, kPanelRows);
+      }
     }
   }
 
   template <class Block, int Rows>
-  static void stream(const PackedLinear& self, Int first, Int spacing, Int panels, float* sums) {
-    constexpr Int kGroupBytes = sizeof(Group<typename Block::Sum::Input>);
-    const uint8_t *bytes = self.weight.row<uint8_t>(first), *end = bytes + self.weight.cols;
-    const uint8_t* inputs = self.x.row<uint8_t>(0);
-    const Int stride = self.x.stride, band = spacing * self.weight.stride;
-    for (; bytes < end; bytes += Block::kBytes, inputs += Block::kGroups * kGroupBytes) {
+  static void stream(const PackedLinear& self, const Pass& pass, float* sums) {
+    constexpr Int kGroupBytes = sizeof(Group<typename Block::Sum::Input>), kShare = Block::kBytes / Block::kGroups;
+    const uint8_t *bytes = pass.weights, *end = bytes + self.weight.cols, *inputs = pass.inputs;
+    const Int stride = self.x.stride, panels = pass.panels, band = pass.band, step = kShare / pass.pace;
+    uintptr_t ahead = uintptr_t(bytes) + std::max(pass.lead, Block::kBytes);
+    for (; bytes < end; bytes += Block::kBytes, inputs += Block::kGroups * kGroupBytes, ahead += Block::kGroups * step) {
       for (Int i = 0; i < panels; ++i) {
-        for (Int row = 0; row < kPanelRows; row += kFewVectors * kLanes) {
-          Block blocks[kFewVectors];
+        for (Int row = 0; row < kPanelRows; row += kPassVectors * kLanes) {
+          Block blocks[kPassVectors];
           LITCACHE_UNROLL
-          for (int v = 0; v < kFewVectors; ++v) blocks[v] = {bytes + i * band, row + v * kLanes};
-          updating<Rows, kFewVectors>(sums + i * Rows * kPanelRows + row, kPanelRows, [&](auto& totals) __attribute__((always_inline)) {
+          for (int v = 0; v < kPassVectors; ++v) blocks[v] = {bytes + i * band, row + v * kLanes};
+          updating<Rows, kPassVectors>(sums + i * Rows * kPanelRows + row, kPanelRows, [&](auto& totals) __attribute__((always_inline)) {
             LITCACHE_UNROLL_IF_WIDE
-            for (int group = 0; group < Block::kGroups; ++group) add_group(blocks, group, inputs + group * kGroupBytes, stride, totals);
+            for (int group = 0; group < Block::kGroups; ++group) {
+              prefetch<kShare>(ahead + i * band + group * step);
+              add_group(blocks, group, inputs + group * kGroupBytes, stride, totals);
+              if constexpr (Block::kGroups > 1) finish(totals);
+            }
           });
         }
       }
@@ -245,9 +262,7 @@ struct PackedLinear {
       for (Int group = 0; group < groups; ++group, blocks += kTileVectors, inputs += kGroupBytes) {
         ahead.advance();
         LITCACHE_UNROLL
-        for (int r = 0; r < Rows; ++r) {  // the next tile's activations
-          for (Int line = 0; line < kGroupBytes; line += 64) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(inputs) + (Rows + r) * stride + line));
-        }
+        for (int r = 0; r < Rows; ++r) prefetch<kGroupBytes>(uintptr_t(inputs) + (Rows + r) * stride);  // for the next tile
         add_group(blocks, 0, inputs, stride, totals);
       }
     });

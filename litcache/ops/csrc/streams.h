@@ -1,7 +1,7 @@
 // In which order a product that is bound by memory reads its weights. Results are the same either way.
 #pragma once
 
-#if defined(LITCACHE_AVX512)
+#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
 #include <cpuid.h>
 #endif
 
@@ -9,7 +9,7 @@ namespace litcache {
 
 // Zen 3 is fastest with a few long streams at once. Zen 5 reads one stream twice as fast as three.
 inline bool prefers_one_stream() {
-#if defined(LITCACHE_AVX512)
+#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
   static const bool is_zen5_or_later = [] {
     constexpr unsigned kZen5Family = 0x1a;
     unsigned signature, ebx, ecx, edx;

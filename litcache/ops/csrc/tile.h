@@ -34,6 +34,12 @@ struct Prefetcher {
 // Near enough that the processor's own prefetcher stays in front.
 LITCACHE_INLINE void prefetch_just_ahead(const void* p) { __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(p) + 512)); }
 
+template <Int Bytes>
+LITCACHE_INLINE void prefetch(uintptr_t address) {
+  LITCACHE_UNROLL
+  for (Int line = 0; line < Bytes; line += 64) __builtin_prefetch(reinterpret_cast<void*>(address + line));
+}
+
 struct NoPrefetcher {
   template <int MaxStep>
   void advance() {}

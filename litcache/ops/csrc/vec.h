@@ -58,6 +58,15 @@ LITCACHE_INLINE To read_as(const From* source) {
   return value;
 }
 
+// Keeps the compiler from putting off the work on these values, and so from gathering a loop's prefetches at its top.
+template <int Rows, int Columns>
+LITCACHE_INLINE void finish([[maybe_unused]] Vec (&values)[Rows][Columns]) {
+#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
+  LITCACHE_UNROLL
+  for (int i = 0; i < Rows * Columns; ++i) asm volatile("" : "+v"(values[i / Columns][i % Columns]));
+#endif
+}
+
 LITCACHE_INLINE Vec splat(float value) { return value - Vec{}; }
 LITCACHE_INLINE Vec load(const float* p) { return read_as<Vec>(p); }
 LITCACHE_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
