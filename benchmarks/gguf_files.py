@@ -48,7 +48,7 @@ IDS = tiny.tokens(40)
 
 # K-quants need rows of a multiple of 256. These replace the sizes that a case has.
 WIDE = {"hidden_size": 256, "n_embd": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
-WIDE |= {"linear_key_head_dim": 32, "linear_value_head_dim": 64, "linear_head_dim": 64, "mamba_head_dim": 32}
+WIDE |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_head_dim": 64, "mamba_head_dim": 32}
 WIDE |= dict.fromkeys(("shared_expert_intermediate_size", "shared_intermediate_size", "q_lora_rank"), 64)
 WIDE |= {"moe_shared_expert_intermediate_size": 64, "hidden_size_per_layer_input": 32, "global_head_dim": 128}
 WIDE |= {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64, "n_routed_experts": 8}

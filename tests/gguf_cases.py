@@ -14,6 +14,7 @@ _OLMO_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_SQUARE_STATE = {"linear_key_head_dim": 6}  # as the values'
 _ALL_ATTENTION = {"layer_types": ["full_attention"] * 4}
 
 # The architecture, the name in `oracles.FAMILIES`, and the settings that differ from there.
@@ -29,17 +30,25 @@ CASES = {
         rope("yarn", factor=8.0, llama_4_scaling_beta=0.4, mscale=1.0, mscale_all_dim=0.5, **ORIGINAL),
     ),
     "smollm3": ("smollm3", "smollm3", {"no_rope_layer_interval": 4}),
-    "qwen2": ("qwen2", "qwen2-yarn", {}),
+    "qwen2": ("qwen2", "qwen2-yarn", {"head_dim": 10}),
     "qwen3": ("qwen3", "qwen3", {}),
     "qwen3moe": ("qwen3moe", "qwen3_moe", {"mlp_only_layers": [], "norm_topk_prob": True}),
-    "qwen35": ("qwen35", "qwen3_5", {}),
-    "qwen35moe": ("qwen35moe", "qwen3_5_moe", {}),
-    "qwen3next": ("qwen3next", "qwen3_next", {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}),
+    "qwen35": ("qwen35", "qwen3_5", _SQUARE_STATE),
+    "qwen35moe": ("qwen35moe", "qwen3_5_moe", _SQUARE_STATE),
+    "qwen3next": (
+        "qwen3next",
+        "qwen3_next",
+        _SQUARE_STATE | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+    ),
     "gemma2": ("gemma2", "gemma2", _GEMMA),
     "gemma3": ("gemma3", "gemma3_text", _GEMMA | {"sliding_window_pattern": 6, "num_hidden_layers": 6}),
-    "gemma4": ("gemma4", "gemma4_text", {}),
+    "gemma4": (
+        "gemma4",
+        "gemma4_text",
+        {"layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2]},
+    ),
     "gemma4-moe": ("gemma4", "gemma4_text-moe", {}),
-    "olmo2": ("olmo2", "olmo3", {"rope_parameters": _OLMO_ROPE}),
+    "olmo2": ("olmo2", "olmo3", {"rope_parameters": _OLMO_ROPE, "head_dim": 10}),
     "phi3": ("phi3", "phi3", {}),
     "phi3-longrope": ("phi3", "phi3-longrope", {}),
     "gptneox": ("gptneox", "gpt_neox", {}),

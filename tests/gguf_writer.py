@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import gguf
 import gguf_cases
 import numpy as np
+import tiny
 import torch
+from tokenizers.pre_tokenizers import ByteLevel
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 PAIRED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
@@ -99,7 +101,15 @@ def convert(case, model, mtp=None):
             tensors[theirs] = changed(architecture, config, theirs.split(".", 2)[-1], piece)
     if architecture == "falcon-h1":
         fold_multipliers(config, tensors)
-    return Content(architecture, values, tensors, {"tokenizer.ggml.model": "none"})
+    return Content(architecture, values, tensors, vocabulary())
+
+
+def vocabulary():
+    """The metadata of `tiny.write_tokenizer`'s tokenizer, with one more token, since a list cannot be empty."""
+    tokens = ["<s>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet()), "~~"]
+    values = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": ["~ ~"], "eos_token_id": 2}
+    values["token_type"] = [3] * 3 + [1] * (len(tokens) - 3)
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | {"tokenizer.chat_template": tiny.CHATML}
 
 
 def gguf_name(architecture, names, name):

@@ -1,5 +1,6 @@
 """Each architecture in both directions. The oracle is transformers, on the model that the file was made from."""
 
+import contextlib
 import functools
 
 import gguf_cases
@@ -17,6 +18,7 @@ from litcache.checkpoint.gguf.mtp import mtp_tensors
 from litcache.checkpoint.gguf.tensors import same_shape
 from litcache.checkpoint.gguf.writing import plan_file
 from litcache.checkpoint.load import load_pretrained
+from litcache.checkpoint.save import choose_family
 
 IDS = tiny.tokens(40)
 
@@ -43,11 +45,14 @@ def test_every_architecture_has_a_case_and_every_family_an_architecture():
 def test_both_directions(case, tmp_path):
     model, expected = oracle(case)
     content = convert(case, model)
-    assert_close(logits(content.write(tmp_path / "theirs.gguf")), expected)
+    llm = LLM.load(content.write(tmp_path / "theirs.gguf"), precision="32-true")
+    assert_close(tiny.uncached(llm.model, IDS), expected)
+    assert choose_family(llm.model.config, llm.session.loaded.family)[0], "transformers could not load it once saved"
 
     model.save_pretrained(tmp_path / "original")
     original = LLM.load(tmp_path / "original").model
-    plan = plan_file(original.config, read_config(model.config.to_dict())[0])
+    with pytest.warns(UserWarning, match="sliding window") if case == "phi3" else contextlib.nullcontext():
+        plan = plan_file(original.config, read_config(model.config.to_dict())[0])
     weights = dict(original.named_parameters())
     tensors = {name: tensor.gather(weights) for name, tensor in plan.tensors.items()} | plan.constants
     assert plan.architecture == content.architecture and tensors.keys() == content.tensors.keys()
@@ -153,6 +158,18 @@ def test_a_head_in_another_layout_is_named_when_saving(tmp_path):
     assert_close(oracles.logits(oracles.load(tmp_path / "saved"), IDS), expected)
 
 
+@pytest.mark.parametrize("case", ["falcon-h1", "olmo2"])
+def test_a_tied_head_is_written_where_llama_cpp_needs_one(case, tmp_path):
+    model = gguf_cases.make(case, gguf_cases.settings(case) | {"tie_word_embeddings": True})
+    model.save_pretrained(tmp_path / "original")
+    original = LLM.load(tmp_path / "original").model
+    plan = plan_file(original.config, read_config(model.config.to_dict())[0])
+    tensors = {name: tensor.gather(dict(original.named_parameters())) for name, tensor in plan.tensors.items()}
+    assert "output.weight" in tensors
+    file = Content(plan.architecture, plan.values, tensors, {}).write(tmp_path / "x.gguf")
+    assert_close(logits(file), oracles.logits(model, IDS))
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -163,6 +180,10 @@ def test_a_head_in_another_layout_is_named_when_saving(tmp_path):
         ("smollm3", "nope_layers"),
         ("deepseek_v3", "RoPE"),
         ("lfm2", "no tensor for .*conv_bias"),
+        ("qwen2-yarn", "head_size to be n_embd"),
+        ("gemma4_text", "share their caches"),
+        ("qwen3_5", "delta_key_size"),
+        ("mamba2", "no biases"),
         ("olmo_hybrid", "no architecture for olmo_hybrid"),
     ],
 )

@@ -97,6 +97,11 @@ def warn_if_base_differs(
     opened: OpenedModel, folder: Path, source: TensorSource, base_digest: FilesDigest | None
 ) -> None:
     trained_on = source.metadata.get(DIGEST_ENTRY)
+    if opened.has_folded_multipliers and base_digest and trained_on != base_digest.value:
+        raise LitCacheError(
+            f"{opened.folder} has its model's multipliers inside the weights, so only an adapter that was trained on "
+            f"that file fits it, and {folder} was not. Give the original model, with this folder as the adapter."
+        )
     if trained_on and base_digest and trained_on != base_digest.value:
         warnings.warn(
             f"{folder} was trained on other weights than those now in {opened.folder}, so its replies will differ. "

@@ -36,6 +36,7 @@ class OpenedModel:
         mtp: Its head for multi-token prediction, if the files have one.
         skips_mtp: Whether they have such a head in a layout that is not read.
         gguf_metadata: If it is from a GGUF file, that file's, which has the tokenizer.
+        has_folded_multipliers: Whether its files have the family's constant factors multiplied into the weights.
     """
 
     model: GPT
@@ -47,6 +48,7 @@ class OpenedModel:
     mtp: StoredMtp | None = None
     skips_mtp: bool = False
     gguf_metadata: Mapping[str, Any] | None = None
+    has_folded_multipliers: bool = False
 
 
 def is_built_in(name: str | Path) -> bool:
@@ -124,6 +126,7 @@ def _load_gguf(path: Path, dtype: torch.dtype | None) -> OpenedModel:
     model, stored = checkpoint.plan(dtype)
     opened = OpenedModel(model, stored, checkpoint.files.path, checkpoint.architecture.family)
     opened.gguf_metadata = checkpoint.files.metadata
+    opened.has_folded_multipliers = checkpoint.architecture.style.folds_multipliers
     opened.mtp = checkpoint.mtp()
     opened.skips_mtp = checkpoint.mtp_blocks > 0 and opened.mtp is None
     return opened

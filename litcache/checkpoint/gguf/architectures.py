@@ -23,6 +23,7 @@ from litcache.checkpoint.weights import listed
 from litcache.errors import LitCacheError
 from litcache.model.config import ATTENTION_TYPES, Config
 
+_MOST_NAMED = 20
 # Keys that would change the arithmetic, with the value at which they do not.
 _NEUTRAL: dict[str, tuple[type, Any]] = {
     "attention.causal": (bool, True),
@@ -69,9 +70,10 @@ class Architecture:
             if key in _NEUTRAL and (value := facts.get(key, _NEUTRAL[key][0])) != _NEUTRAL[key][1]:
                 raise LitCacheError(f"{facts.full(key)}={value} is not supported.")
         if unknown := [facts.full(key) for key in others if key not in _NEUTRAL]:
+            named = ", ".join(unknown) if len(unknown) <= _MOST_NAMED else listed(unknown)
             warnings.warn(
-                f"The GGUF file has {listed(unknown)}, which litcache does not know for this architecture and leaves "
-                "out. If the model needs that, its replies will differ from llama.cpp's.",
+                f"The GGUF file has settings that litcache does not know, and leaves out: {named}. "
+                "If the model needs them, its replies will differ from llama.cpp's.",
                 stacklevel=1,
             )
         return config
@@ -131,7 +133,7 @@ _LFM2 = Architecture(
     "lfm2",
     ["lfm2"],
     (Heads(otherwise="conv"), _RMS_EPS, _MLP, Rotation(), Key("shortconv.l_cache", "conv_size")),
-    TensorStyle({"output_norm.weight": "token_embd_norm.weight"}, starts_dense=True),
+    TensorStyle({"output_norm.weight": "token_embd_norm.weight"}),
 )
 
 _ALL = (
@@ -152,7 +154,7 @@ _ALL = (
         (
             *_USUAL,
             Windows(period=2, default_size=4096),
-            parts.GemmaScale(blocks_of_27b=46),
+            parts.ImpliedScale(blocks_of_27b=46),
             Key("attn_logit_softcapping", "attention_logit_softcapping", float, 50.0),
             replace(_FINAL_CAP, default=30.0),
         ),
@@ -161,7 +163,7 @@ _ALL = (
     Architecture(
         "gemma3",
         ["gemma3_text"],
-        (*_USUAL, Windows(period=6), LocalRotation(10000.0), parts.GemmaScale(blocks_of_27b=62), _FINAL_CAP),
+        (*_USUAL, Windows(period=6), LocalRotation(10000.0), parts.ImpliedScale(blocks_of_27b=62), _FINAL_CAP),
         fixed=_GEMMA,
     ),
     Architecture(
@@ -214,7 +216,7 @@ _ALL = (
     Architecture(
         "falcon-h1",
         ["falcon_h1"],
-        (*_USUAL, Mamba2Sizes()),
+        (*_USUAL, Mamba2Sizes(), parts.ImpliedScale()),
         TensorStyle({"ffn_norm.weight": "ffn_norm"}, folds_multipliers=True),
         fixed={"layer_types": ["attention_and_mamba2"]},
     ),
@@ -240,7 +242,6 @@ _ALL = (
         "deepseek2",
         ["deepseek_v3", "glm4_moe_lite"],
         (LatentHeads(), _RMS_EPS, _MLP, Rotation(), ExpertSizes(), RouterRule()),
-        TensorStyle(starts_dense=True),
         fixed={"latent_rope_interleaved": True},
     ),
     Architecture(
@@ -256,7 +257,6 @@ _ALL = (
             Key("kda.head_dim", "delta_key_size"),
             Key("ssm.conv_kernel", "delta_conv_size"),
         ),
-        TensorStyle(starts_dense=True),
     ),
 )
 ARCHITECTURES = {architecture.name: architecture for architecture in _ALL}

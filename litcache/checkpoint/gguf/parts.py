@@ -32,7 +32,6 @@ _SHOWN_BY = {
     "mlp_bias": ("ffn_down.bias", "ffn_down_shexp.bias"),
     "mamba_bias": ("ssm_in.bias",),
     "mamba_proj_bias": ("ssm_out.bias",),
-    "moe_selection_bias": ("exp_probs_b.bias",),
 }
 
 
@@ -93,6 +92,7 @@ class Heads(Setting):
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
         heads = _head_count(facts, HEADS)
         size = facts.get(KEY_LENGTH, int, fields["n_embd"] // heads)
+        check_integer(facts.full(KEY_LENGTH), size)
         if facts.get(VALUE_LENGTH, int, size) != size:
             raise LitCacheError(f"a {facts.full(VALUE_LENGTH)} other than that of the keys is not supported.")
         kv_heads = facts.by_block(KV_HEADS, fields["n_layer"], heads)
@@ -133,10 +133,10 @@ class Windows(Setting):
 
 
 @dataclass(frozen=True)
-class GemmaScale(Setting):
-    """No key has the scale of Gemma's scores. The 27B models have their own, and are known by their depth."""
+class ImpliedScale(Setting):
+    """No key has the scale of the scores, so it is the usual. Gemma's 27B models differ, and are known by depth."""
 
-    blocks_of_27b: int
+    blocks_of_27b: int | None = None
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
         is_27b = fields["n_layer"] == self.blocks_of_27b
@@ -213,6 +213,7 @@ class ExpertSizes(Setting):
             "n_expert_per_token": facts.get("expert_used_count", int),
             "moe_intermediate_size": stacks[min(stacks)][-1],
             "shared_expert_size": shared[min(shared)][-1] if shared else 0,
+            "moe_selection_bias": bool(facts.in_blocks("exp_probs_b.bias", count)),
             "dense_mlp_layers": sorted(facts.in_blocks("ffn_down.weight", count).keys() - stacks.keys()),
         }
 
@@ -239,7 +240,7 @@ class RouterRule(Setting):
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
         # Files made from a config.json that does not name the function have no key, but only a sigmoid has a bias.
-        router = facts.get("expert_gating_func", int, 0) or (2 if fields["moe_selection_bias"] else 1)
+        router = facts.get("expert_gating_func", int, 0) or (2 if fields.get("moe_selection_bias") else 1)
         check_choice(facts.full("expert_gating_func"), router, _ROUTERS)
         read = {
             "moe_router": _ROUTERS[router],
@@ -343,15 +344,14 @@ class GraniteMultipliers(Setting):
     """Granite's constant factors. For each, 0 stands for none."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        scale = facts.get("attention.scale", float, 0.0)
-        if scale:
-            check_number(facts.full("attention.scale"), scale, minimum=1e-30)
+        scale = facts.get("attention.scale", float, 0.0) or fields["head_size"] ** -0.5
+        check_number(facts.full("attention.scale"), scale, minimum=1e-30)
         multipliers = {
             "embedding": facts.get("embedding_scale", float, 0.0) or 1.0,
             "residual": facts.get("residual_scale", float, 0.0) or 1.0,
             "logits": 1 / (facts.get("logit_scale", float, 0.0) or 1.0),
         }
-        return {"multipliers": multipliers, "attention_scores_scalar": scores_scalar(scale) if scale else None}
+        return {"multipliers": multipliers, "attention_scores_scalar": scores_scalar(scale)}
 
     def write(self, config: Config) -> dict[str, Any]:
         return {

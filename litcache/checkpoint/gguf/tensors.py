@@ -165,7 +165,6 @@ class TensorStyle:
         joins_mlp: Whether `ffn_up` has the rows of a gated MLP's gate before its own.
         tiles_value_heads: Whether a delta-rule layer has its value heads in the order of `tiled`.
         folds_multipliers: Whether the weights have `Config.multipliers` in them.
-        starts_dense: Whether llama.cpp lets the first blocks of a model with experts have a dense MLP.
     """
 
     names: Mapping[str, str] = field(default_factory=dict)
@@ -174,7 +173,6 @@ class TensorStyle:
     joins_mlp: bool = False
     tiles_value_heads: bool = False
     folds_multipliers: bool = False
-    starts_dense: bool = False
 
 
 def tiled(run: RowRun, key_heads: int, value_heads: int) -> list[RowRun]:

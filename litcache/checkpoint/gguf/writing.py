@@ -12,12 +12,13 @@ from torch import Tensor
 
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
+from litcache.checkpoint.gguf.limits import NEEDS_OWN_HEAD, unmet_needs, warn_of_ignored
 from litcache.checkpoint.gguf.parts import MTP_BLOCKS
 from litcache.checkpoint.gguf.settings import FileFacts
 from litcache.checkpoint.gguf.tensors import GgufTensor, tensor_table
 from litcache.checkpoint.save import choose_family
-from litcache.checkpoint.table import RowRun, Shape
-from litcache.checkpoint.weights import EMBEDDING
+from litcache.checkpoint.table import Shape
+from litcache.checkpoint.weights import EMBEDDING, HEAD
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 from litcache.model.config import DELTA_TYPES, MAMBA_TYPES, Config
@@ -79,9 +80,15 @@ def plan_file(config: Config, preferred: Family | None) -> GgufPlan:
 
 def _plan_as(architecture: Architecture, config: Config, ours: Mapping[str, Shape]) -> GgufPlan:
     tensors = dict(tensor_table(config, ours, architecture.style, found={}))
-    if architecture.style.folds_multipliers:
-        tensors, config = _fold_multipliers(tensors, config)
-        ours = _parameter_shapes(config)
+    folds = architecture.style.folds_multipliers
+    ends_differ = folds and config.multiplier("embedding") != config.multiplier("logits")
+    if config.tie_embeddings and (architecture.name in NEEDS_OWN_HEAD or ends_differ):
+        tensors["output.weight"] = tensors["token_embd.weight"]
+        ours = {**ours, HEAD: ours[EMBEDDING]}
+        config = replace(config, tie_embeddings=False)
+    if folds:
+        tensors = _with_multipliers(tensors, config)
+        config = replace(config, multipliers={"residual": config.multiplier("residual")}, attention_scores_scalar=None)
     written = architecture.write(config)
     constants = {name: value for name, value in written.items() if isinstance(value, Tensor)}
     plan = GgufPlan(
@@ -97,10 +104,9 @@ def _plan_as(architecture: Architecture, config: Config, ours: Mapping[str, Shap
         raise LitCacheError(f"it would lose its {', '.join(lost)}")
     if differing := ours.items() ^ _parameter_shapes(read_back).items():
         raise LitCacheError(f"it would differ in {min(differing)[0]}")
-    if (dense := sorted(config.dense_mlp_layers)) and config.n_expert and not architecture.style.starts_dense:
-        raise LitCacheError(f"block {dense[0]} would need experts")
-    if config.n_expert and dense != list(range(len(dense))):
-        raise LitCacheError("the blocks without experts would have to come first")
+    if need := next(unmet_needs(architecture.name, config), None):
+        raise LitCacheError(f"llama.cpp needs {need}")
+    warn_of_ignored(architecture.name, config)
     return plan
 
 
@@ -144,13 +150,8 @@ def _is_same(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def _fold_multipliers(tensors: Mapping[str, GgufTensor], config: Config) -> tuple[dict[str, GgufTensor], Config]:
+def _with_multipliers(tensors: Mapping[str, GgufTensor], config: Config) -> dict[str, GgufTensor]:
     """Falcon-H1's files have no keys for its constant factors, but weights that are multiplied by them."""
-    tensors = dict(tensors)
-    if config.tie_embeddings and config.multiplier("embedding") != config.multiplier("logits"):
-        tensors["output.weight"] = GgufTensor(
-            [RowRun(EMBEDDING, 0, config.vocab_size)], tensors["token_embd.weight"].shape
-        )
     times = config.multiplier
     key = math.sqrt(config.head_size / (config.attention_scores_scalar or config.head_size))
     # For each module: the multiplier of its input, which leaves its bias alone, and that of each run of its output.
@@ -166,12 +167,11 @@ def _fold_multipliers(tensors: Mapping[str, GgufTensor], config: Config) -> tupl
         "ffn_gate": (1.0, [times("mlp_gate")]),
         "ffn_down": (1.0, [times("mlp_out")]),
     }
+    multiplied = dict(tensors)
     for name, tensor in tensors.items():
         module, kind = name.split(".")[-2:]
         if module in modules:
             of_input, of_runs = modules[module]
             factors = [factor * of_input if kind == "weight" else factor for factor in of_runs]
-            tensors[name] = replace(tensor, factors=factors)
-    is_tied = "output.weight" not in tensors
-    residual = {"residual": times("residual")}
-    return tensors, replace(config, multipliers=residual, attention_scores_scalar=None, tie_embeddings=is_tied)
+            multiplied[name] = replace(tensor, factors=factors)
+    return multiplied

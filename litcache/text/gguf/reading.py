@@ -35,6 +35,7 @@ SAMPLING_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 
+_OTHER_SAMPLERS = ("general.sampling.xtc_probability", "general.sampling.mirostat")
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # Most files give only one id that ends a reply, so the others are known by their text.
 _STOP_TEXTS = (
@@ -90,6 +91,8 @@ class VocabularyReader:
             if not (is_integer(value) or (isinstance(value, float | np.floating) and math.isfinite(value))):
                 raise self._damaged(f"{key} is not a number")
             config[name] = int(value) if is_integer(value) else round(float(value), 6)  # it was stored as a float32
+        if unused := [key for key in _OTHER_SAMPLERS if self._is_set(key)]:
+            warnings.warn(f"{self._source} recommends {', '.join(unused)}, which litcache does not have.", stacklevel=1)
         if config.keys() - {"repetition_penalty"}:
             config["do_sample"] = True
         return config
@@ -187,6 +190,10 @@ class VocabularyReader:
             raise self._damaged(f"{PREFIX}{key} is not a token id")
         count = len(self._tokens) if PREFIX + "tokens" in self._metadata else 2**31
         return int(value) if 0 <= value < count else None
+
+    def _is_set(self, key: str) -> bool:
+        value = self._metadata.get(key)
+        return isinstance(value, int | float) and value > 0
 
     def _flag(self, key: str, default: bool) -> bool:
         return bool(self._value(PREFIX + key, bool | np.bool_, default))
