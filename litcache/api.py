@@ -99,7 +99,7 @@ class LLM:
             revision: The branch, tag or commit of a model that is given by its Hugging Face id.
             adapters: LoRAs by name, each a folder or Hugging Face id. A call chooses one, in place of `adapter`.
             cache_bytes: The bytes for all that is kept warm for later prompts, as in 2000000000. Defaults to a quarter
-                of the weights, and at least 2 GiB.
+                of the weights, and at least 2 GiB; on a GPU, to half of the free memory.
             cache_dir: A folder in which prompts stay computed, for any later process. What it holds is as private as
                 their text.
             cache_dir_bytes: The budget for that folder. Defaults to 10 GiB.

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted(
     path for pattern in ("*.md", "docs/*.md", "config_hub/*.md", "extensions/*.md") for path in ROOT.glob(pattern)
 )
-RUN_ELSEWHERE = ("devices", "serving")  # by test_parallel.py and test_server.py, since they need other processes
+RUN_ELSEWHERE = ("devices", "several-devices", "serving")  # by test_parallel.py and test_server.py, in other processes
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 

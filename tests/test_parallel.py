@@ -83,7 +83,7 @@ def test_ranks_equal_one_process(devices, tmp_path):
 def test_the_manuals_three_ranks_on_a_real_model(tmp_path):
     logits = "llm.model.set_kv_caches(kv_dtype='float32')\nlogits = llm.model.step({0: list(range(5, 25))})[0]\n"
     saving = f"__import__('torch').save(logits, f'{tmp_path}/{{llm.model.ranks.index}}.pt')"
-    (tmp_path / "example.py").write_text(examples_of("docs/devices.md") + logits + saving)
+    (tmp_path / "example.py").write_text(examples_of("docs/several-devices.md") + logits + saving)
     out, _ = output(start(tmp_path / "example.py"))
     one = LLM.load(SMOL)
     assert out.count(one.generate("What do llamas eat?", max_new_tokens=8)) == 3
