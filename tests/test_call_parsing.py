@@ -240,6 +240,15 @@ def test_a_tag_that_is_a_token_counts_only_as_that(tmp_path, style, special):
     assert join_parts(parts_of_ids(tokenizer, tokenizer.encode(text, False))) == ("", "a", [CALL])
 
 
+@pytest.mark.parametrize("special", [True, False])
+def test_thinking_is_counted_with_its_tags(tmp_path, special):
+    tokenizer = tokenizer_of(tmp_path, "Hermes", special=special)
+    stream = ReplyStream(tokenizer, new_parser(format_of(tokenizer), ReplyRules(), Stage.OPEN), ())
+    for token in tokenizer.encode("<think>hm</think>\nok"):
+        stream.push(token, last=False)
+    assert stream.reasoning_tokens == 4
+
+
 def test_stop_strings_apply_to_the_content(tmp_path):
     tokenizer = tokenizer_of(tmp_path, "Qwen XML")
     ids = tokenizer.encode(f"a\n\nb</think>\n\nc\n{XML_CALL}d\ne\n\nf")

@@ -1,6 +1,6 @@
 """How replies are to be generated, as one value."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -46,7 +46,6 @@ class GenerationOptions:
     penalties: Penalties = field(default_factory=Penalties)
     parallel_tool_calls: bool = True  # if not, a reply ends with its first call
     content_only: bool = False  # `stop` and `json_schema` apply to the content, and not to thinking or calls
-    keep_special: Collection[str] = ()  # the special tokens that stay in a reply's text, for a parser to see
 
     def __post_init__(self) -> None:
         self.sampling({})  # which checks the sampling options

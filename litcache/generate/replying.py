@@ -94,7 +94,7 @@ class ReplyPlan:
         options = self._options
         parser = new_parser(self._format, self._rules, stage)
         context = prompt.ids if prompt.continued else ()
-        return ReplyStream(self._tokenizer, parser, options.stops, options.content_only, context, options.keep_special)
+        return ReplyStream(self._tokenizer, parser, options.stops, options.content_only, context)
 
     def _reply_format(self, template: str, toolbox: Toolbox | None) -> ReplyFormat:
         formats = formats_of(self._tokenizer, template)

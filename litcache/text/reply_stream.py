@@ -1,6 +1,6 @@
 """A reply's text and its parts, one token at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from litcache.text.calls.parser import ReplyParser
 from litcache.text.parts import ContentPart, ReplyPart
@@ -27,7 +27,6 @@ class ReplyStream:
         stop: Sequence[str],
         content_only: bool = False,
         context: Sequence[int] = (),
-        keep_special: Collection[str] = (),
     ) -> None:
         self.stop = stop
         self.stop_string: str | None = None
@@ -36,7 +35,7 @@ class ReplyStream:
         special = tokenizer.special_tokens.values()
         self._content_stops = [each for each in stop if content_only and not any(text in each for text in special)]
         anywhere = [each for each in stop if each not in self._content_stops]
-        self._text = TextStream(tokenizer, anywhere, context, parser.marks.by_id, keep_special)
+        self._text = TextStream(tokenizer, anywhere, context, parser.marks.by_id)
         self._held_content = ""  # it may be the start of a stop string
 
     @property

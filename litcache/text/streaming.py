@@ -45,14 +45,12 @@ class TextStream:
         stop: Sequence[str],
         context: Sequence[int] = (),
         marks: Mapping[int, str] | None = None,
-        keep_special: Collection[str] = (),
     ) -> None:
         self.marked = ""
         self.stop_string: str | None = None
         self._stop = stop
         self._tokenizer = tokenizer
         self._marks = marks or {}
-        self._keep_special = keep_special
 
         # A token's text depends on whether one came before it, so each is decoded behind those already settled.
         self._window = [token for token in context[-_CONTEXT_TOKENS:] if not tokenizer.is_silent(token)]
@@ -92,7 +90,6 @@ class TextStream:
 
     def _append(self, token: int) -> None:
         special = self._tokenizer.special_tokens.get(token)
-        special = None if special in self._keep_special else special
         mark = self._marks.get(token)
         if special is None and mark is None:
             if self._tokenizer.is_known(token):

@@ -106,13 +106,14 @@ class ReplyParser:
             yield from self._read_leading_calls()
         closing = "" if self.rules.is_json else thinking.answer_closing
         while (yield from self._read_text(closing, self._write_content)):
-            pass
+            yield from cursor.skip_space()
 
     def _read_thinking(self) -> Reading[None]:
         self.is_thinking = True
         yield from self._cursor.skip_space()
         yield from self._read_text(self._format.thinking.closing, self._write_thinking)
         self.is_thinking = False
+        yield from self._cursor.skip_space()
 
     def _read_leading_calls(self) -> Reading[None]:
         """Reads the calls of a reply that can only have them at its beginning."""
@@ -129,7 +130,6 @@ class ReplyParser:
                 break
             if tag == closing:
                 yield from cursor.take(closing)
-                yield from cursor.skip_space()
                 return True
             yield from self._read_section(write)
         return False
