@@ -14,8 +14,10 @@ import pytest
 import tiny
 import transformers
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
 from test_peft import train_in_peft
+from test_server import serving
 
 from litcache import LLM
 from litcache.cli import main
@@ -160,6 +162,21 @@ def test_all_three_kinds_of_request_equal_the_transformers_backend(model, tasks,
     assert "bits_per_byte" in ours["out"] and "acc_norm" in ours["out"]
     assert f"{ours['litcache']['cut_contexts']} of {ours['litcache']['requests']} requests lost the" in ours["err"]
     assert ours["litcache"]["options"]["max_seq_length"] == CONTEXT and "secret" not in json.dumps(ours)
+
+
+def test_the_server_equals_the_transformers_backend(dense, tasks):
+    files = [tasks["choose"], tasks["read"]]
+    with serving(dense) as server:
+        client = LocalCompletionsAPI(
+            base_url=f"{server.url}/v1/completions",
+            model=str(dense),
+            tokenizer_backend="huggingface",
+            add_bos_token=True,
+            max_length=256,
+            batch_size=4,
+        )
+        served = through(client, files)
+    assert_same(served, in_transformers(dense, files, max_length=256))
 
 
 def test_the_chat_template_with_a_reply_that_has_begun(dense, tasks, evaluate, tmp_path):
