@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from litcache.generate.enforceable import json_rule, rewritten
-from litcache.text.calls.marks import Marks
+from litcache.text.calls.marks import TagMarks
 from litcache.text.calls.schemas import JsonSchema
 from litcache.text.calls.tools import OptionError
 
@@ -24,7 +24,7 @@ class LarkRules:
         is_special: Whether llguidance keeps a token out of all text.
     """
 
-    def __init__(self, marks: Marks, is_special: Callable[[int], bool]) -> None:
+    def __init__(self, marks: TagMarks, is_special: Callable[[int], bool]) -> None:
         self._marks = marks
         self._is_special = is_special
         self._names: dict[tuple[str, str], str] = {}  # of each rule and terminal, by its options and its body

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from litcache.text.calls.marks import Marks
+from litcache.text.calls.marks import TagMarks
 from litcache.text.streaming import first_stop, possible_start
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ class MalformedCallError(Exception):
 class Cursor:
     """A position in a reply's marked text. Literals are given, and text is returned, with their tags spelled out."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: TagMarks) -> None:
         self.marks = marks
         self.text = ""
         self.position = 0

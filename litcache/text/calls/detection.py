@@ -18,7 +18,7 @@ from litcache.text.calls.formats import (
     CallFormat,
     ThinkingFormat,
 )
-from litcache.text.calls.marks import Marks
+from litcache.text.calls.marks import TagMarks
 from litcache.text.calls.parser import ReplyFormat, ReplyRules, Stage, new_parser
 from litcache.text.calls.probes import SAMPLE_CALL, SAMPLE_PARAMETERS, probe
 from litcache.text.parts import join_parts
@@ -48,7 +48,7 @@ class ModelFormats:
         self._added_tokens = added_tokens
         self._response_template = response_template
         thinking = self._thinking_format()
-        marks = Marks(added_tokens, (thinking or THINK_TAGS).text)
+        marks = TagMarks(added_tokens, (thinking or THINK_TAGS).text)
         self.without_tools = ReplyFormat(thinking or THINK_TAGS, thinking is not None, (), marks)
 
     @functools.cached_property
@@ -92,7 +92,7 @@ class ModelFormats:
 
     def _reply_format(self, *calls: CallFormat) -> ReplyFormat:
         text = " ".join([self.without_tools.thinking.text, *(each.text for each in calls)])
-        return replace(self.without_tools, calls=calls, marks=Marks(self._added_tokens, text))
+        return replace(self.without_tools, calls=calls, marks=TagMarks(self._added_tokens, text))
 
     def _parses(self, sample: str, call_format: CallFormat) -> bool:
         reply_format = self._reply_format(call_format)

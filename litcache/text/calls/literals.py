@@ -8,7 +8,7 @@ from typing import Any
 from litcache.files.structured import MAX_NESTING
 from litcache.text.calls.cursor import Cursor, MalformedCallError, Reading, Write
 from litcache.text.calls.formats import JSON, PYTHON, Bracketed
-from litcache.text.calls.marks import Marks
+from litcache.text.calls.marks import TagMarks
 
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,3999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")  # Python reads no longer integer
@@ -16,7 +16,7 @@ _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^:=,(){}"'\n\ud800-\udfff]*""")
 _PLAIN = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _HEX_DIGITS = {"u": 4, "x": 2}
-_NO_MARKS = Marks({}, "")
+_NO_MARKS = TagMarks({}, "")
 
 
 def escaped(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 _FIRST_MARK = 0xD800  # a lone surrogate, which no decoded text holds
 
 
-class Marks:
+class TagMarks:
     """Gives one character, its mark, to each added token that a format's tags contain.
 
     Attributes:

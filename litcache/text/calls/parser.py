@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from litcache.text.calls.cursor import WHITE_SPACE, Cursor, MalformedCallError, Reading, Write
 from litcache.text.calls.formats import HARMONY_CALL, HARMONY_THINKING, JSON, CallFormat, ThinkingFormat
-from litcache.text.calls.marks import Marks
+from litcache.text.calls.marks import TagMarks
 from litcache.text.calls.reading import CallReader, name_pattern
 from litcache.text.calls.schemas import JsonSchema
 from litcache.text.parts import CallArguments, ContentPart, ReplyPart, ThinkingPart
@@ -31,7 +31,7 @@ class ReplyFormat:
     thinking: ThinkingFormat
     can_think: bool  # whether anything shows that it knows those tags
     calls: tuple[CallFormat, ...]  # its own, and any with the same opening that it may slip into; none without tools
-    marks: Marks
+    marks: TagMarks
 
     @property
     def is_harmony(self) -> bool:
