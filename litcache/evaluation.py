@@ -36,7 +36,7 @@ class ContextCompression(NamedTuple):
 
 @dataclass
 class EvaluationTally:
-    """What the requests of a run have come to, in tokens."""
+    """Counts over all the requests of a run, for its last line."""
 
     requests: int = 0
     context_tokens: int = 0
