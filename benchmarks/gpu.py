@@ -45,7 +45,7 @@ def positive(text: str) -> int:
 
 def run_tests() -> bool:
     """Whether they all passed in time."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_gpu.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "tests/test_gpu.py"]
     environment = os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     try:
         return subprocess.run(command, env=environment, timeout=TEST_SECONDS).returncode == 0

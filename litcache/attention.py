@@ -1,6 +1,7 @@
 """The one object through which every block mixes tokens."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.table import SequenceTable
 from litcache.errors import LitCacheError, check_integer
 from litcache.ops.attention import causal_attention, causal_mask
+from litcache.ops.chunked import fastest_delta_rule
 from litcache.ops.delta_rule import CHUNK_SIZE
 from litcache.ops.recurrence import recurrence
 
@@ -39,7 +41,8 @@ class MultiHeadSelfAttention:
             packed = inputs.map(lambda tensor: tensor[0])
             return table.attend(packed, layer)[None]
         if inputs.gates is not None:
-            output, _ = recurrence((inputs.q, inputs.k, inputs.v), inputs.gates, {}, self.chunk_size)
+            delta_rule = partial(fastest_delta_rule, dtype=inputs.q.dtype, chunk_size=self.chunk_size)
+            output, _ = recurrence((inputs.q, inputs.k, inputs.v), inputs.gates, {}, self.chunk_size, delta_rule)
             return output
         q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
         if not layer.attention_options.is_plain:

@@ -16,6 +16,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import types
 import warnings
 import weakref
 from unittest import mock
@@ -27,8 +28,8 @@ from torch.utils._pytree import tree_leaves
 
 from litcache.caches.storage import Storage
 from litcache.ops import gpu as gpu_operators
+from litcache.ops.gpu import launch
 from litcache.runtime import executor
-from litcache.runtime.runner import Runner
 
 # The operators that wait for the device, and those that launch nothing.
 READ_BACKS = {"_local_scalar_dense", "nonzero", "_unique2", "equal", "masked_select", "is_nonzero"}
@@ -79,7 +80,7 @@ class Watching(TorchDispatchMode):
         super().__init__()
         self.gpu = gpu
 
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+    def __torch_dispatch__(self, function, classes, arguments=(), options=None):
         with _disable_current_modes():  # so that it is seen once, even if a capture begins while counting
             return self.gpu.dispatch(function, arguments, options or {})
 
@@ -138,6 +139,7 @@ class PretendGPU:
         self.computes = computes
         self.counts = Counts()
         self.thread = threading.local()
+        self.twins = pretend_kernels.Twins()
         self._patches = patches
 
     @contextlib.contextmanager
@@ -164,7 +166,7 @@ class PretendGPU:
             results = real(*arguments, **options)
             if getattr(self.thread, "triton_launches", 0) > before and self.computes:
                 self.thread.triton_launches = before  # so that a caller's twin runs only for launches of its own
-                self._run_or_tape(functools.partial(twin, *arguments, **options), results)
+                self.run_or_tape(functools.partial(twin, *arguments, **options), results)
             return results
 
         self.patch(owner, name, with_twin)
@@ -225,9 +227,9 @@ class PretendGPU:
         self.graph.tape.append((run, results))
         return results
 
-    def _run_or_tape(self, function, results):
-        poison(results)
+    def run_or_tape(self, function, results):
         if self.graph is not None:
+            poison(results)
             self.graph.tape.append((function, results))
             return
         with self.unseen():
@@ -271,54 +273,67 @@ def _separate_host_from_device(gpu):
 
 
 def _pretend_cuda(gpu):
-    @contextlib.contextmanager
-    def graph(frozen, pool, **options):
-        frozen.capture_begin(pool, **options)
-        try:
-            yield
-        finally:
-            frozen.capture_end()
-
-    can_capture = Runner._can_capture
-
-    def as_on_cuda(runner, network, layout, table):
-        return can_capture(runner, network, mock.Mock(device=torch.device("cuda"), drivers=layout.drivers), table)
-
+    stream = types.SimpleNamespace(wait_stream=lambda other: None)
+    gpu.patch(gpu_operators, "operators_for", lambda device, fuses: gpu_operators.GPUOperators(fuses))
     gpu.patch(torch.cuda, "CUDAGraph", functools.partial(FrozenGraph, gpu))
-    gpu.patch(torch.cuda, "graph", graph)
-    gpu.patch(Runner, "_can_capture", as_on_cuda)
+    gpu.patch(torch.cuda, "Stream", lambda device: stream)
+    gpu.patch(torch.cuda, "current_stream", lambda: stream)
+    gpu.patch(torch.cuda, "stream", contextlib.nullcontext)
 
 
 def _pretend_kernels(gpu):
     operators = gpu_operators.GPUOperators
-    gpu.patch(gpu_operators, "operators_for", lambda device: operators(constants={}))
-    gpu.patch(operators, "_launch", lambda self, name, *arguments, **constants: gpu.launch_triton(name))
-    gpu.patch(operators, "causal_attention", gpu_operators.Operators.causal_attention)  # its mask cannot be watched
-    twins = pretend_kernels.Twins()
+    gpu.patch(launch, "launch", lambda kernel, *arguments, **constants: gpu.launch_triton(kernel))
+    if not gpu.computes:
+        return
     address = Storage.address
 
     def noted_address(storage):
-        twins.storages[address(storage)] = storage
+        gpu.twins.storages[address(storage)] = storage
         return address(storage)
 
     def twin_of(name):
-        return lambda self, *arguments, **options: getattr(twins, name)(*arguments, **options)
+        return lambda self, *arguments, **options: getattr(gpu.twins, name)(*arguments, **options)
 
     gpu.patch(Storage, "address", noted_address)
-    for name in list(vars(operators)):
-        if not name.startswith("_") and callable(getattr(twins, name, None)):
-            gpu.add_twin(operators, name, twin_of(name))
+    for name in (*gpu_operators.STATELESS_KERNELS, *pretend_kernels.TABLE_KERNELS):
+        gpu.add_twin(operators, name, twin_of(name))
+
+
+def _interpret_kernels(gpu):
+    """Runs the kernels themselves. The self-check would take minutes on them."""
+    real_launch = launch.launch
+
+    def interpreted(kernel, *arguments, **constants):
+        gpu.launch(kernel)
+        gpu.run_or_tape(functools.partial(real_launch, kernel, *arguments, **constants), results=())
+
+    gpu.patch(launch, "launch", interpreted)
+    gpu.patch(gpu_operators.GPUOperators, "programs", 8)
 
 
 @contextlib.contextmanager
-def installed(computes=True):
-    """Inside the block, models on the CPU take the GPU's path. Any warning of a fallback is an error."""
+def installed(computes=True, interprets=False):
+    """Inside the block, models on the CPU take the GPU's path. Any warning of a fallback is an error.
+
+    If it `interprets`, Triton must have been imported with TRITON_INTERPRET=1.
+    """
     with contextlib.ExitStack() as patches, warnings.catch_warnings():
-        warnings.filterwarnings("error", "(The|A) (GPU kernel|CUDA graph)")
+        warnings.filterwarnings("error", "A (GPU kernel|CUDA graph)")
         gpu = PretendGPU(patches, computes)
         _separate_host_from_device(gpu)
         _pretend_cuda(gpu)
-        _pretend_kernels(gpu)
-        if not computes:
+        if interprets:
+            _interpret_kernels(gpu)
+        else:
+            _pretend_kernels(gpu)
+        if interprets or not computes:
             gpu.patch(executor, "tried_runner", lambda network, layout, runner: runner)
         yield gpu
+
+
+@contextlib.contextmanager
+def as_device(**options):
+    """The same, for a test that only needs the name of the device."""
+    with installed(**options):
+        yield "cpu"

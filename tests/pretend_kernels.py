@@ -5,11 +5,20 @@ import weakref
 import torch
 
 from litcache import ops
+from litcache.caches.inputs import Inputs
+from litcache.caches.sharded import ShardedKVCache
 from litcache.caches.store import Store
 from litcache.caches.tail import Side, Tail
+from litcache.ops.attention import attention_weights
 from litcache.ops.convolution import convolution
 from litcache.ops.delta_rule import delta_rule
+from litcache.ops.state_space import state_space
 from litcache.ops.table import STATE_WIDTH, SpanRow, StateRow
+
+TABLE_KERNELS = (
+    *("store_entries", "stored_attention", "share_of_attention", "merge_shares"),
+    *("cached_convolution", "cached_delta_rule", "cached_raw_delta_rule", "cached_state_space", "copy_states"),
+)
 
 
 class Twins(ops.Operators):
@@ -37,15 +46,28 @@ class Twins(ops.Operators):
             state.length = span.past
             yield slice(span.start, span.start + span.size), state
 
-    def cached_attention(self, q, k, v, table, slot, options, codecs):
+    def store_entries(self, q, k, v, table, slot, codecs, peers):
         for rows, state in self.spans(table, slot):
+            if peers is not None:
+                ShardedKVCache(peers)._append(k[rows], v[rows], state)
+                continue
             start = state.length - state.tail_offset
             Tail(state).encode(Side.KEYS, start, k[rows].transpose(0, 1))
             Tail(state).encode(Side.VALUES, start, v[rows].transpose(0, 1))
             if "queries" in state:
                 positions = state.length + torch.arange(len(q[rows]))
                 state["queries"][positions % len(state["queries"])] = q[rows].float()
-        return self.stored_attention(q, k.size(1), table, slot, options, codecs)
+
+    def share_of_attention(self, q, table, slot, options, codecs, peers):
+        out = torch.full((*q.shape[:2], q.size(2) + 1), torch.nan)
+        for rows, state in self.spans(table, slot):
+            end = state.length + len(q[rows])
+            own = torch.tensor(range(peers.index, end, peers.count), dtype=torch.int64)
+            keys, values = (Tail(state).decode(side, 0, len(own))[0].float() for side in Side)
+            is_seen = own <= torch.arange(state.length, end)[:, None, None]
+            weights, log_sums = attention_weights(q[rows].float(), keys, options, is_seen)
+            out[rows] = torch.cat([weights @ values, log_sums], dim=-1)
+        return out
 
     def stored_attention(self, q, kv_heads, table, slot, options, codecs):
         out = torch.full_like(q, torch.nan)
@@ -66,8 +88,26 @@ class Twins(ops.Operators):
         return outputs
 
     def cached_delta_rule(self, q, k, v, gates, table, slot):
-        out = torch.full(v.shape, torch.nan)
+        return self.recur(
+            lambda q, k, v, gates, state: delta_rule(q, k, v, *gates.per_token, state), (q, k, v, gates), table, slot
+        )
+
+    def cached_state_space(self, q, k, v, gates, table, slot):
+        return self.recur(state_space, (q, k, v, gates), table, slot)
+
+    def recur(self, rule, inputs, table, slot):
+        inputs = Inputs(*inputs)
+        out = torch.full(inputs.v.shape, torch.nan)
         for rows, state in self.spans(table, slot):
-            result, after = delta_rule(*(x[None, rows] for x in (q, k, v, *gates.per_token)), state["state"][None])
+            q, k, v, gates, _ = inputs.rows(rows.start, rows.stop).map(lambda x: x[None])
+            result, after = rule(q, k, v, gates, state["state"][None])
             out[rows], state["state"] = result[0], after[0]
         return out
+
+    def copy_states(self, batch, table, slot, into_batch):
+        states = [state["state"] for _, state in self.spans(table, slot)]
+        if into_batch:
+            return torch.stack(states)
+        for state, row in zip(states, batch, strict=True):
+            state.copy_(row)
+        return batch

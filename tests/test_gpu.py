@@ -1,18 +1,28 @@
-"""On a CUDA device, with no network and no oracle libraries. benchmarks/gpu.sh runs these."""
+"""The GPU's path, on a CUDA device and on the pretend GPU. benchmarks/gpu.sh runs these, so they need no network."""
 
+import contextlib
 import importlib.util
 import sys
 
 import gpu_cases
+import kernel_cases
+import pretend_gpu
 import pytest
-import stores
 import tiny
 import torch
+from tiny import assert_close
 
-from litcache.ops.gpu import GPUOperators
+from litcache import LLM
+from litcache.runtime.plan import Append, Plan
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The GPU kernels")]
+pytestmark = pytest.mark.filterwarnings("error:A GPU kernel", "error:A CUDA graph")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda]), "pretend"])
+def on_gpu(request):
+    """Gives a context, which gives the name of the device."""
+    return pretend_gpu.as_device if request.param == "pretend" else lambda: contextlib.nullcontext("cuda")
 
 
 @pytest.fixture
@@ -25,37 +35,100 @@ def fabric(monkeypatch):
                 monkeypatch.setitem(sys.modules, name.replace(".", "_", 1), module)
 
 
+@pytest.mark.gpu
 @needs_cuda
+@pytest.mark.parametrize("name", kernel_cases.CASES)
+def test_each_kernel_equals_the_reference(name):
+    kernel_cases.check(name, "cuda")
+
+
 @pytest.mark.parametrize("name", gpu_cases.CASES)
-def test_steps_equal_the_reference(name):
-    gpu_cases.check_case(name, "cuda", layers=4)
+def test_steps_equal_the_reference(name, on_gpu):
+    gpu_cases.check_case(name, on_gpu)
 
 
-@needs_cuda
-def test_segments_with_a_count_for_each_head():
-    counts, steps = [(37, 0, 16), (1, 420, 5)], [(1, 0), (20, 3), (1, 1), (70, 0)]
-    stores.check_ragged_store(GPUOperators(), counts, steps, ("float32", "float16"), "cuda")
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("hybrid", torch.bfloat16), ("int8", torch.bfloat16), ("mamba", torch.float16)]
+)
+def test_16_bit_steps_are_near_the_reference(name, dtype, on_gpu):
+    gpu_cases.check_case(name, on_gpu, dtype, tolerance=0.1)
 
 
-@needs_cuda
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["dense", "hybrid", "recurrent"])
-def test_16_bit_steps_are_near_the_reference(name, dtype):
-    gpu_cases.check_case(name, "cuda", dtype, tolerance=0.1)
+def test_a_prompt_too_long_for_a_graph(on_gpu):
+    """With flash-linear-attention installed, a GPU takes it in chunks."""
+    model, ids = tiny.model("hybrid", "torch", n_layer=3).half(), tiny.tokens(1100)
+    expected = tiny.uncached(model, ids)[-2:]
+    with on_gpu() as device:
+        model.backend = "auto"
+        model.to(device).set_kv_caches()
+        actual = torch.cat([model.step({0: part}, logits="last")[0] for part in (ids[:-1], ids[-1:])]).cpu()
+    assert_close(actual, expected, 0.02)
 
 
-@needs_cuda
-@pytest.mark.parametrize("options", [{}, {"draft": "ngram", "draft_tokens": 3}, {"quantize": "int4"}], ids=str)
-def test_graphs_decode_as_the_cpu_does(kind, options):
-    llm, prompts = tiny.llm(kind, backend="torch", **options), [tiny.tokens(5) * 3, [4]]
-    expected = [reply.token_ids for reply in llm.complete(prompts, max_new_tokens=70)]
+def moved(llm, device):
     llm.model.backend = "auto"
-    llm.distribute("cuda")
-    replies = llm.complete(prompts, max_new_tokens=70)
+    if device == "cuda":
+        llm.distribute(device)
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("hybrid", {}), ("windowed_hybrid", {"draft": "ngram", "draft_tokens": 3}), ("dense", {"quantize": "int8"})],
+)
+def test_graphs_decode_as_the_cpu_does(kind, options, on_gpu):
+    """The prompts share a segment, and the replies outgrow their first storage."""
+    prompts = [tiny.tokens(5) * 60 + [4], tiny.tokens(5) * 60 + [5, 6], [4]]
+    settings = {"max_new_tokens": 24, "temperature": 0.7, "top_k": 3, "seed": 1}
+    llm = tiny.llm(kind, backend="torch", **options)
+    expected = [reply.token_ids for reply in llm.complete(prompts, **settings)]
+    llm.model.clear_kv_caches()
+    with on_gpu() as device:
+        replies = moved(llm, device).complete(prompts, **settings)
     assert [reply.token_ids for reply in replies] == expected
     assert replies[0].backend == "cuda" and llm.model.executor.runner.recordings
 
 
+def test_rows_with_different_adapters_share_a_graph(on_gpu, fabric, folder, tmp_path):
+    for name in "ab":
+        rows = [{"prompt": "x", "completion": name * 3}]
+        LLM.load(folder, distribute=None).finetune(rows, tmp_path / name, lr=0.05, train={"max_steps": 1})
+    adapters = {name: tmp_path / name for name in "ab"}
+    llm = LLM.load(folder, adapters=adapters, backend="torch", precision="32-true", distribute=None)
+    llm.distribute("cpu")
+
+    def logits():
+        executor = llm.session.executor()
+        steps = [{0: "a", 1: None, 2: "b"}, {2: "b", 0: "a", 1: None}]
+        with executor.access():
+            plans = [
+                Plan(appends={key: Append([7, 8], 1, adapter=name) for key, name in step.items()}) for step in steps
+            ]
+            return torch.cat([executor.run(plan).logits for plan in plans]).cpu()
+
+    expected = logits()
+    assert (expected[0] - expected[2]).abs().max() > 0.1
+    llm.model.clear_kv_caches()
+    with on_gpu() as device:
+        moved(llm, device)
+        assert_close(logits(), expected, 1e-3)
+        assert [recording.choices is not None for recording in llm.model.executor.runner.recordings.values()][-1]
+
+
+def test_a_model_whose_weights_were_joined_saves_as_before(on_gpu, tmp_path):
+    llm = tiny.llm("hybrid", backend="torch")
+    expected = tiny.uncached(llm.model, [1, 2, 3])
+    with on_gpu() as device:
+        moved(llm, device).complete([1], max_new_tokens=1)
+    mlp = llm.model.transformer.h[0].mlp
+    assert mlp.fc_2.weight.data_ptr() == mlp.fc_1.weight.data_ptr() + mlp.fc_1.weight.nbytes
+    llm.save(tmp_path / "model")
+    saved = LLM.load(tmp_path / "model", distribute=None)
+    saved.distribute("cpu")
+    assert torch.equal(tiny.uncached(saved.model, [1, 2, 3]), expected)
+
+
+@pytest.mark.gpu
 def test_finetuning_lowers_the_loss(fabric, tokenizer_dir, tmp_path):
     """Without a GPU it trains on the CPU, which shows that a bare checkout has all that training imports."""
     rows = [{"prompt": "a", "completion": "bbb"}]

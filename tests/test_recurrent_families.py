@@ -16,7 +16,6 @@ from tiny import assert_close
 from litcache import LLM, Config, LitCacheError
 from litcache.checkpoint.families import read_config
 from litcache.kvcache import HybridKVCache, KVCache, RecurrentKVCache
-from litcache.ops import gpu
 
 IDS = tiny.tokens(70)
 MIXED = {
@@ -260,13 +259,6 @@ def test_a_users_cache_must_build_on_ours():
         model.set_kv_caches(kv_cache=HybridKVCache(recurrent=ForTheDeltaRule()))
     model.set_kv_caches(kv_cache=HybridKVCache(recurrent=Passing()))
     assert_close(torch.cat([model.step({0: part})[0] for part in (IDS[:5], IDS[5:])]), tiny.uncached(model, IDS))
-
-
-def test_the_gpu_operators_leave_these_rules_to_the_reference():
-    model = tiny.model("dense", **MIXED | {"layer_types": ["mamba2", "conv", "gdn", "attention"]})
-    model.set_kv_caches()
-    drivers = model.executor.pool.layout.drivers
-    assert [driver.uses_kernels(gpu.GPUOperators(), 1) for driver in drivers] == [False, False, True, True]
 
 
 def test_the_decay_stays_float32_in_a_16_bit_model():

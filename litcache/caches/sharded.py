@@ -10,7 +10,7 @@ from litcache.caches.base import LayerSpec, Marks, State
 from litcache.caches.dense import DenseKVCache, in_stored_basis, queries_in_stored_basis
 from litcache.caches.tail import Side, Tail
 from litcache.collectives import PeerGroup
-from litcache.ops.attention import attention_weights, share_beside_sinks
+from litcache.ops.attention import attention_weights
 
 _SCORES_AT_ONCE = 2**24
 
@@ -44,12 +44,7 @@ class ShardedKVCache(DenseKVCache):
     def _merged(self, q: Tensor, state: State, positions: Tensor) -> Tensor:
         """The output for this rank's queries, over the entries of all peers."""
         results = self.peers.stacked(self._attend_for_all(q, state, positions))[:, self.peers.index]
-        outputs = results[..., :-1]
-        log_sums = results[..., -1:]
-        merged = (log_sums.softmax(0) * outputs).sum(0)
-        if state.layer.sinks is not None:
-            merged = merged * share_beside_sinks(log_sums.logsumexp(0), state.layer.sinks[:, None])
-        return merged.to(q.dtype)
+        return ops.REFERENCE.merge_shares(results, state.layer.sinks, q.dtype)
 
     def _append(self, k: Tensor, v: Tensor, state: State) -> None:
         own_rows = slice((self.peers.index - state.length) % self.peers.count, None, self.peers.count)

@@ -17,7 +17,7 @@ def why_no_shift(layout: Layout) -> str | None:
             return "the dropped tokens would stay inside the recurrent state"
         if layer.window:
             return "a sliding window no longer has the tokens that would come into view"
-        if not driver.has_kernels:
+        if not driver.has_kernels or driver.kind == "sharded_attention":
             return f"the positions in {type(driver.strategy).__name__} are its own affair"
         if not layer.movable_keys:
             return "the model's positions are not rotations by fixed angles"

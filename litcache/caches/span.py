@@ -48,7 +48,7 @@ def attend_in_pieces(driver: Driver, slot: int, spans: Sequence[Span], inputs: I
         if number > 0 and driver.evicts:  # the first round's evictions came before the step
             for piece in pieces:
                 piece.storage.evict(slot, piece.past)
-        if driver.uses_kernels(operators, sum(piece.stop - piece.start for piece in pieces)):
+        if driver.uses_kernels(operators):
             results = _run_kernels(operators, driver, slot, pieces, inputs)
         else:
             results = [_call_strategy(driver, slot, piece, inputs, positions) for piece in pieces]

@@ -27,9 +27,16 @@ class Logging(NamedTuple):
 NO_LOGGING = Logging()
 
 
-def shape_of(spans: Sequence[Span]) -> tuple[int, int, int]:
-    """The tokens, sequences and rows of logits. Steps of one shape can share a recording."""
-    return sum(len(span.tokens) for span in spans), len(spans), sum(span.logit_count for span in spans)
+class StepShape(NamedTuple):
+    """The sizes of a step. Steps of one shape can share a recording."""
+
+    tokens: int
+    sequences: int
+    logit_rows: int
+
+
+def shape_of(spans: Sequence[Span]) -> StepShape:
+    return StepShape(sum(len(span.tokens) for span in spans), len(spans), sum(span.logit_count for span in spans))
 
 
 def overflowing_slots(spans: Sequence[Span], layout: Layout) -> frozenset[int]:
@@ -43,33 +50,37 @@ def overflowing_slots(spans: Sequence[Span], layout: Layout) -> frozenset[int]:
 
 
 class SequenceTable:
-    """The tokens of several sequences, packed without padding, and where each sequence's state is.
+    """The tokens of several sequences, packed one after another, and where each sequence's state is.
 
-    Its tensors are views of one buffer, which `refill` fills again for each replay of a recorded step.
+    Its tensors are views of one buffer, which `refill` fills again for each replay of a recorded step. For a GPU's
+    graphs it can be padded at the end to a larger `shape`: with empty spans, and with tokens that are in none.
 
     Attributes:
         rows: A `SpanRow` for each sequence, which is all that the kernels need.
         log: The inputs of the slots in `logging`, noted as they run.
     """
 
-    def __init__(self, spans: Sequence[Span], layout: Layout, logging: Logging = NO_LOGGING) -> None:
+    def __init__(
+        self, spans: Sequence[Span], layout: Layout, logging: Logging = NO_LOGGING, shape: StepShape | None = None
+    ) -> None:
         self._layout = layout
         self._logging = logging
         self.log: dict[int, Inputs] = {}
         self.overflowing_slots = overflowing_slots(spans, layout)
-        self.size, sequences, logits = shape_of(spans)
+        self.shape = shape or shape_of(spans)
+        self.size, sequences, logits = self.shape
         sizes = [self.size, self.size, self.size, logits, SPAN_WIDTH * sequences]
         self._buffer = np.empty(sum(sizes), np.int64)
         self._fill(spans)
-        self._on_device = torch.from_numpy(self._buffer).to(layout.device)
+        self._on_device = torch.from_numpy(self._buffer).to(layout.device, non_blocking=layout.device.type == "cuda")
         self.tokens, self.positions, self.long_rope, self.logit_rows, rows = self._on_device.split(sizes)
         self.rows = rows.view(sequences, SPAN_WIDTH)
 
     def refill(self, spans: Sequence[Span]) -> None:
-        """Takes other spans of the same shape."""
+        """Takes other spans of the same shape. CUDA has read the buffer when `copy_` returns, without waiting."""
         self._fill(spans)
         if not self._on_device.is_cpu:
-            self._on_device.copy_(torch.from_numpy(self._buffer))
+            self._on_device.copy_(torch.from_numpy(self._buffer), non_blocking=True)
 
     def wants_mixer_input(self, layer: LayerSpec) -> bool:
         return self._logging.with_mixer_input or self._layout.drivers[self._layout.slot_of(layer)].reads_mixer_input
@@ -82,7 +93,7 @@ class SequenceTable:
         if slot in self._logging.slots:
             self.log[slot] = inputs
         operators = ops.current()
-        if slot not in self.overflowing_slots and driver.uses_kernels(operators, self.size):
+        if slot not in self.overflowing_slots and driver.uses_kernels(operators):
             return driver.run_kernels(operators, inputs, self.rows, slot)
 
         # A recording keeps this function. With the real tensors in it, their buffers could not be reused.
@@ -101,7 +112,7 @@ class SequenceTable:
         if q.shape != (self.size, driver.layer.query_heads, driver.layer.key_size):
             raise CacheError(f"These queries, {list(q.shape)}, do not fit the cache of block {layer.index}.")
         operators = ops.current()
-        if driver.uses_kernels(operators, self.size):
+        if driver.uses_kernels(operators):
             return driver.run_kernels_again(operators, q, self.rows, slot)
 
         def in_python(q: Tensor) -> Tensor:
@@ -129,7 +140,10 @@ class SequenceTable:
             positions += range(span.past, span.past + count)
             long_rope += [span.long_rope] * count
             logit_rows += range(len(tokens) - span.logit_count, len(tokens))
-        self._buffer[:] = tokens + positions + long_rope + logit_rows + rows
+        rows += SpanRow(len(tokens), 0, 0, 0) * (self.shape.sequences - len(spans))
+        logit_rows += [0] * (self.shape.logit_rows - len(logit_rows))
+        padding = [0] * (self.size - len(tokens))
+        self._buffer[:] = [*tokens, *padding, *positions, *padding, *long_rope, *padding, *logit_rows, *rows]
 
 
 def _check_shapes(inputs: Inputs, layer: LayerSpec, tokens: int) -> None:

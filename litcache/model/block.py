@@ -9,6 +9,7 @@ from litcache import ops
 from litcache.attention import MultiHeadSelfAttention
 from litcache.caches.base import KVCache
 from litcache.model.config import Config
+from litcache.model.fusing import ResidualStream
 from litcache.model.layer_embeddings import LayerInput
 from litcache.model.layers import Norm, scaled
 from litcache.model.mixers import MIXERS
@@ -56,27 +57,24 @@ class Block(nn.Module):
         """Users call and wrap blocks with these arguments. With no step as `batch`, each row is a whole sequence."""
         if batch is None:
             batch = Step.whole(x.new_zeros(x.shape[:2], dtype=torch.int64))
-        step = replace(batch, rotation=rotation, mha=mha)
+        stream = ResidualStream(x)
+        self.update(stream, replace(batch, rotation=rotation, mha=mha))
+        return stream.value()
 
-        h = x
-        if self.has_mixer:
-            attended = self.attn(self.norm_1(x), step)
-            h = self._added(x, self.post_attention_norm(attended))
-        if self.mlp is None:
-            return self._finished(h, step)
-        transformed = self.mlp(self.norm_2(x if self.parallel_residual else h))
-        if self.experts is not None:
-            transformed = ops.current().add(self.dense_mlp_norm(transformed), self.experts(h))
-        return self._finished(self._added(h, self.post_mlp_norm(transformed)), step)
-
-    def _finished(self, h: Tensor, step: Step) -> Tensor:
-        """Adds the block's own embedding, and applies its scale, if it has those."""
+    def update(self, stream: ResidualStream, step: Step) -> None:
+        """Adds the results of its parts to the stream. The step must have this block's `rotation` and `mha`."""
         operators = ops.current()
+        mlp_input = ResidualStream(stream.value()) if self.parallel_residual else stream
+        if self.has_mixer:
+            attended = self.attn(stream.normed(self.norm_1), step)
+            stream.add(scaled(self.post_attention_norm(attended), self.residual_multiplier))
+        if self.mlp is not None:
+            transformed = self.mlp(mlp_input.normed(self.norm_2))
+            if self.experts is not None:
+                transformed = operators.add(self.dense_mlp_norm(transformed), self.experts(stream.value()))
+            stream.add(scaled(self.post_mlp_norm(transformed), self.residual_multiplier))
         if self.layer_input is not None:
-            h = operators.add(h, self.layer_input(h, step.layer_embeddings))
+            stream.add(self.layer_input(stream.value(), step.layer_embeddings))
         if (scale := self.scale) is not None:
-            h = operators.affine(h, ops.constant(self, lambda: scale.float().repeat(h.size(-1))))
-        return h
-
-    def _added(self, stream: Tensor, update: Tensor) -> Tensor:
-        return ops.current().add(stream, scaled(update, self.residual_multiplier))
+            h = stream.value()
+            stream.replace(operators.affine(h, ops.constant(self, lambda: scale.float().repeat(h.size(-1)))))

@@ -14,6 +14,7 @@ from litcache.collectives import Ranks
 from litcache.errors import LitCacheError, check_integer
 from litcache.model.block import Block
 from litcache.model.config import Config
+from litcache.model.fusing import ResidualStream
 from litcache.model.layer_embeddings import LayerEmbeddings
 from litcache.model.layers import Embedding, Linear, Norm, scaled
 from litcache.model.mixers import Mixer
@@ -117,12 +118,13 @@ class Network(nn.Module):
 
     def run(self, step: Step) -> Activations:
         """Computes a step on the current operators. It is the executor's one call into the network."""
-        x, hidden = self.run_blocks(step)
+        stream, hidden = self._through_blocks(step)
         if step.logit_rows is not None:
             if len(step.logit_rows) == 0:
                 return Activations(None, hidden)
-            x = ops.current().lookup(x[0], step.logit_rows[None])
-        x = step.call(self.transformer.ln_f, x)
+            stream.replace(ops.current().lookup(stream.value()[0], step.logit_rows[None]))
+        ln_f = self.transformer.ln_f
+        x = stream.normed(ln_f) if ops.current().fuses else step.call(ln_f, stream.value())
         logits = step.call(self.lm_head, x, shape=(*x.shape[:-1], self.config.vocab_size))
         return Activations(self._finish_logits(logits), hidden)
 
@@ -144,20 +146,29 @@ class Network(nn.Module):
 
     def run_blocks(self, step: Step) -> tuple[Tensor, list[Tensor]]:
         """The output of the last block that is needed, and those of the step's `hidden_layers`."""
-        x = self.embed(step)
+        stream, hidden = self._through_blocks(step)
+        return stream.value(), hidden
+
+    def _through_blocks(self, step: Step) -> tuple[ResidualStream, list[Tensor]]:
+        stream = ResidualStream(self.embed(step))
         if self.transformer.layer_embeddings is not None:
             shape = (*step.tokens.shape, self.config.n_layer * self.config.layer_embedding_size)
-            embeddings = step.call(self.transformer.layer_embeddings, x, step.tokens, shape=shape)
+            embeddings = step.call(self.transformer.layer_embeddings, stream.value(), step.tokens, shape=shape)
             step = replace(step, layer_embeddings=embeddings)
         rotations = {rope: rope.rotation(step.positions, step.long_rope) for rope in set(self.ropes) if rope}
         outputs = {}
         blocks = list(zip(self.transformer.h, self.ropes, strict=True))
         for index, (block, rope) in enumerate(blocks[: self._blocks_needed(step)]):
-            x = step.call_block(block, x, rotations[rope] if rope else None, self.mha)
-            x = self._hand_over(x, index, wanted_by_all=index in step.hidden_layers)
+            rotation = rotations[rope] if rope else None
+            if ops.current().fuses and isinstance(block, Block):  # its last addition joins the next block's norm
+                block.update(stream, replace(step, rotation=rotation, mha=self.mha))
+            else:
+                stream.replace(step.call_block(block, stream.value(), rotation, self.mha))
+            if self.block_owners is not None:
+                stream.replace(self._hand_over(stream.value(), index, wanted_by_all=index in step.hidden_layers))
             if index in step.hidden_layers:
-                outputs[index] = x
-        return x, [outputs[index] for index in step.hidden_layers]
+                outputs[index] = stream.value()
+        return stream, [outputs[index] for index in step.hidden_layers]
 
     def embed(self, step: Step) -> Tensor:
         """The input of the first block."""
@@ -173,9 +184,8 @@ class Network(nn.Module):
         return x
 
     def _hand_over(self, x: Tensor, index: int, wanted_by_all: bool) -> Tensor:
-        """Sends a block's output to the other ranks, if each has only some of the blocks and another needs it."""
-        if self.block_owners is None:
-            return x
+        """Sends a block's output to the other ranks, which have the other blocks, if one of them needs it."""
+        assert self.block_owners is not None
         owner = self.block_owners[index]
         has_next_block = index + 1 < len(self.block_owners) and self.block_owners[index + 1] == owner
         if has_next_block and not wanted_by_all:

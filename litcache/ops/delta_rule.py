@@ -27,6 +27,22 @@ class Gates(NamedTuple):
         return self.log_decay, self.erase, self.write
 
 
+class RawGates(NamedTuple):
+    """The same before their activations, for a kernel that applies those itself: see `Operators.activate_gates`."""
+
+    decay: Tensor
+    erase: Tensor
+    write: Tensor | None  # without one, it writes at the rate at which it erases
+    A_log: Tensor  # float32 [heads of the decay]
+    dt_bias: Tensor  # float32 [channels of the decay]
+    erase_limit: float
+    conv_weight: Tensor
+
+    @property
+    def per_token(self) -> tuple[Tensor, ...]:
+        return (self.decay, self.erase) if self.write is None else (self.decay, self.erase, self.write)
+
+
 def delta_rule(
     q: Tensor,
     k: Tensor,

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from litcache.ops.convolution import convolution
-from litcache.ops.delta_rule import CHUNK_SIZE, Gates, delta_rule
+from litcache.ops.delta_rule import CHUNK_SIZE, Gates, RawGates, delta_rule
 from litcache.ops.state_space import StateSpaceGates, state_space
 
 Rule = Literal["delta", "state_space", "convolution"]
@@ -24,7 +24,8 @@ class ConvolutionGates(NamedTuple):
         return ()
 
 
-AnyGates = Gates | StateSpaceGates | ConvolutionGates  # each has its `per_token` tensors as its first fields
+# Each has its `per_token` tensors as its first fields. Only a backend that `fuses` is given raw ones.
+AnyGates = Gates | RawGates | StateSpaceGates | ConvolutionGates
 
 
 def with_per_token(gates: AnyGates, tensors: Sequence[Tensor]) -> AnyGates:
@@ -47,6 +48,7 @@ def recurrence(
         state: The convolution's last inputs as "conv", and any matrix as "state". It is empty before the first token.
         own_delta_rule: A backend's faster delta rule.
     """
+    assert not isinstance(gates, RawGates)
     if isinstance(gates, ConvolutionGates):
         q, k, v = parts
         (mixed,), conv = convolution([k * v], gates.conv_weight, state.get("conv"), gates.conv_bias, activated=False)

@@ -3,15 +3,16 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.ops.attention import AttentionOptions, attention, causal_attention, soft_cap
+from litcache.collectives import PeerGroup
+from litcache.ops.attention import AttentionOptions, attention, causal_attention, share_beside_sinks, soft_cap
 from litcache.ops.codec import Codec
-from litcache.ops.delta_rule import Gates, delta_rule
+from litcache.ops.delta_rule import Gates, RawGates, delta_rule
 from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing, route
 from litcache.ops.low_rank import AdapterBank, AdapterChoices
 from litcache.ops.packed import Packed, Weight
@@ -19,7 +20,9 @@ from litcache.ops.recurrence import Rule
 from litcache.ops.state_space import StateSpaceGates
 from litcache.ops.widening import widening_linear
 
-GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
+SlotKind = Rule | Literal["attention", "sharded_attention"]
+
+_GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
 
 # In the order of `Activate::Function` in csrc/rowwise.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -32,11 +35,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class Normalisation(NamedTuple):
+    """A norm as one value: the arguments of `Operators.norm` after its input."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool = False
+    offset: float = 0.0
+
+
 class Operators:
     """The operators that models are written in, computed by PyTorch. Subclasses send them to faster kernels.
 
     Activations are [..., features], with the heads of a token side by side.
+
+    Attributes:
+        fuses: Whether modules should use the fused operators, which pass over submodules: see model/fusing.py.
     """
+
+    fuses = False
 
     def __init__(self, constants: dict[object, Any] | None = None) -> None:
         self.constants = constants  # see `ops.constant`
@@ -123,17 +141,13 @@ class Operators:
         """Returns the output and the new state. `dtype` is the type that q, k and v had before their convolution."""
         return delta_rule(q, k, v, *gates.per_token, state)
 
-    def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
-        """Whether the `cached_` operators serve a step of this many tokens. PyTorch has none.
+    def has_kernels_for(self, kind: SlotKind) -> bool:
+        """Whether the `cached_` operators serve this kind of cache slot. PyTorch has none.
 
         They find each sequence's state in a cache `slot` through a `table` (see table.py), and update it in place.
         Their inputs and outputs are [tokens, heads, size].
         """
         return False
-
-    def has_kernels_for(self, rule: Rule) -> bool:
-        """Whether, if they read tables at all, they serve a recurrent slot of this rule."""
-        return True
 
     def cached_attention(
         self,
@@ -154,6 +168,34 @@ class Operators:
         """The second half of `cached_attention`: the step's keys and values are in the tails already."""
         raise NotImplementedError
 
+    def store_entries(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: Tensor,
+        slot: int,
+        codecs: Sequence[Codec],
+        peers: PeerGroup | None,
+    ) -> None:
+        """The first half of `cached_attention`. Of `peers`, each keeps its own positions, as in caches/sharded.py."""
+        raise NotImplementedError
+
+    def share_of_attention(
+        self, q: Tensor, table: Tensor, slot: int, options: AttentionOptions, codecs: Sequence[Codec], peers: PeerGroup
+    ) -> Tensor:
+        """Attends to this peer's entries of one KV head. Each float32 output is followed by its log-sum-exp."""
+        raise NotImplementedError
+
+    def merge_shares(self, shares: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Attention's output, from what `share_of_attention` gave each peer: [peers, tokens, heads, size + 1]."""
+        outputs = shares[..., :-1]
+        log_sums = shares[..., -1:]
+        merged = (log_sums.softmax(0) * outputs).sum(0)
+        if sinks is not None:
+            merged = merged * share_beside_sinks(log_sums.logsumexp(0), sinks[:, None])
+        return merged.to(dtype)
+
     def cached_convolution(
         self,
         parts: Sequence[Tensor],
@@ -169,6 +211,12 @@ class Operators:
     def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
         """The delta rule of delta_rule.py, which carries on from each sequence's state."""
         raise NotImplementedError
+
+    def cached_raw_delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: RawGates, table: Tensor, slot: int
+    ) -> Tensor:
+        """The same, fused with the gates' activations."""
+        return self.cached_delta_rule(q, k, v, self.activate_gates(gates), table, slot)
 
     def cached_state_space(
         self, q: Tensor, k: Tensor, v: Tensor, gates: StateSpaceGates, table: Tensor, slot: int
@@ -199,6 +247,29 @@ class Operators:
         if bias is not None:
             y = y + bias
         return y.flatten(-2).to(x.dtype)
+
+    def add_and_norm(self, a: Tensor, b: Tensor, norm: Normalisation) -> tuple[Tensor, Tensor]:
+        """Fused: the sum, and its norm."""
+        summed = self.add(a, b)
+        return summed, self.norm(summed, *norm)
+
+    def gated_norm(self, x: Tensor, norm: Normalisation, gate: Tensor, function: str) -> Tensor:
+        """Fused: function(gate) * norm(x), in the type of the gate."""
+        return self.activate(gate.float(), function, times=self.norm(x, *norm)).to(gate.dtype)
+
+    def norm_and_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        norms: tuple[Normalisation, Normalisation] | None,
+        rotation: Tensor,
+        head_size: int,
+    ) -> tuple[Tensor, Tensor]:
+        """Fused: `rope` of queries and keys, after their `norms`, which are RMSNorms over each head."""
+        if norms is not None:
+            q = self.norm(q, *norms[0])
+            k = self.norm(k, *norms[1])
+        return self.rope(q, rotation, head_size), self.rope(k, rotation, head_size)
 
     def rotation(self, positions: Tensor, long: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """RoPE's angles at each position, as [positions, cosines | sines].
@@ -254,6 +325,15 @@ class Operators:
         step: Tensor = F.softplus(x.float() + bias).unflatten(-1, (len(log_rate), -1))
         return (-log_rate.exp().unsqueeze(-1) * step).flatten(-2)
 
+    def activate_gates(self, raw: RawGates) -> Gates:
+        """The delta rule's gates, from their projections."""
+        log_decay = self.log_decay(raw.decay.flatten(-2), raw.A_log, raw.dt_bias).view(raw.decay.shape)
+        erase = self.activate(raw.erase.flatten(-2).float(), "sigmoid", factor=raw.erase_limit).view(raw.erase.shape)
+        write = erase
+        if raw.write is not None:
+            write = self.activate(raw.write.flatten(-2).float(), "sigmoid").view(raw.write.shape)
+        return Gates(log_decay, erase, write, raw.conv_weight)
+
     def clamped_swiglu(self, gate: Tensor, up: Tensor, clamp: ClampedSwiGLU) -> Tensor:
         """(up + 1) * gate * sigmoid(alpha * gate), with the gate cut off above the limit, and up on both sides."""
         gate = gate.clamp(max=clamp.limit)
@@ -265,7 +345,7 @@ class Operators:
         count = scores.size(-1)
         shares, chosen = route(scores.flatten(0, -2), routing)
         shares = shares.to(x.dtype)
-        if not x.is_cpu and chosen.numel() <= GATHERED_EXPERTS and not isinstance(experts.up.weight, Packed):
+        if not x.is_cpu and chosen.numel() <= _GATHERED_EXPERTS and not isinstance(experts.up.weight, Packed):
             return self._gathered_experts(tokens, shares, chosen, count, experts).view_as(x)
 
         gates = [None] * count if experts.gate is None else _unstack(experts.gate, count)

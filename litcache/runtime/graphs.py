@@ -1,25 +1,133 @@
-"""A step as a CUDA graph."""
+"""Steps as CUDA graphs: which can be one, the few shapes that they are padded to, and capturing them."""
 
-from collections.abc import Callable
+import bisect
+import gc
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from litcache.caches.layout import Layout
+from litcache.caches.span import Span
+from litcache.caches.table import StepShape
+from litcache.errors import first_line
 from litcache.model.network import Activations
+from litcache.ops.gpu import GPUOperators
+from litcache.ops.gpu.recurrent import LONGEST_GRAPH
+
+# Padding is nearly free while a step only streams the weights. Longer ones compute, so their sizes lie closer.
+_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, LONGEST_GRAPH + 1, 128))
+_MOST_LOGIT_ROWS = 512  # a graph keeps its logits allocated
+
+_capture_lock = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
 class Graph:
-    """Captures a step, which must have run once directly to compile its kernels. Nothing is computed before `run`."""
+    """A captured step. It shares its siblings' memory, so its activations last only until any of them runs."""
 
     def __init__(self, forward: Callable[[], Activations], sibling: "Graph | None") -> None:
-        """It shares its `sibling`'s memory, so the activations of either last only until one runs again."""
         self._graph = torch.cuda.CUDAGraph()
-        memory = None if sibling is None else sibling.memory()
-        with torch.cuda.graph(self._graph, memory, capture_error_mode="thread_local"):
+        self._graph.capture_begin(None if sibling is None else sibling.memory(), capture_error_mode="thread_local")
+        try:
             self.activations = forward()
+        finally:
+            self._graph.capture_end()
 
     def memory(self) -> Any:
         return self._graph.pool()
 
     def run(self) -> None:
         self._graph.replay()
+
+
+class GraphMaker:
+    """Makes the graphs of one model. It holds none of them, so they are freed with their recordings.
+
+    Attributes:
+        failed: The keys of the steps whose capture has failed. They run directly from then on.
+    """
+
+    def __init__(self, operators: GPUOperators, device: torch.device) -> None:
+        self._operators = operators
+        self._stream = torch.cuda.Stream(device)  # its own, since cuBLAS keeps a workspace for each stream
+        self._siblings: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self.failed: set[Hashable] = set()
+
+    def padded_shape(self, spans: Sequence[Span], shape: StepShape, layout: Layout) -> StepShape | None:
+        """The shape of the graph that would hold this step, or None if Python has a part in it.
+
+        The answer is the same on every rank, as the sizes of their collectives must be.
+        """
+        if shape.tokens > LONGEST_GRAPH or shape.logit_rows > _MOST_LOGIT_ROWS:
+            return None
+        if not all(driver.uses_kernels(self._operators) for driver in layout.drivers):
+            return None
+        for span in spans:
+            if len(span.tokens) > 1 and any(len(span.tokens) > driver.room(span.past) for driver in layout.drivers):
+                return None
+        return _padded(shape)
+
+    def capture(self, key: Hashable, forward: Callable[[], Activations]) -> Graph | None:
+        """Captures a step, which computes nothing. It must just have run directly, in the same `on_own_stream`.
+
+        That has compiled its kernels and set up cuBLAS for this thread, neither of which a capture allows.
+        """
+        try:
+            with _capture_lock, _without_garbage_collection():
+                graph = Graph(forward, sibling=next(iter(self._siblings), None))
+        except Exception as error:  # a driver can raise anything
+            self.failed.add(key)
+            self._siblings.clear()  # their memory may still count as being captured into
+            warnings.warn(
+                f"A CUDA graph failed ({first_line(error)}), so steps of its shape run directly.", stacklevel=2
+            )
+            return None
+        self._siblings.add(graph)
+        return graph
+
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        """The work inside comes after all that the caller has started, and before all that it starts later."""
+        callers = torch.cuda.current_stream()
+        self._stream.wait_stream(callers)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            callers.wait_stream(self._stream)
+
+
+def _padded(shape: StepShape) -> StepShape:
+    """Rounds a shape up, so that few graphs serve all steps.
+
+    It keeps whether each sequence has one token, and whether each token needs logits, since those choose the kernels.
+    """
+    has_all_logits = shape.logit_rows == shape.tokens
+    if has_all_logits and shape.tokens == shape.sequences:
+        return StepShape(*[_round_up(shape.tokens)] * 3)
+    sequences = 1 << (shape.sequences - 1).bit_length()
+    if has_all_logits:
+        tokens = _round_up(shape.tokens)
+        return StepShape(tokens, min(sequences, tokens), tokens)
+    logit_rows = _round_up(max(shape.logit_rows, min(sequences, _MOST_LOGIT_ROWS))) if shape.logit_rows else 0
+    return StepShape(_round_up(max(shape.tokens, logit_rows + 1)), sequences, logit_rows)
+
+
+def _round_up(size: int) -> int:
+    return _SIZES[bisect.bisect_left(_SIZES, size)]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could destroy some other graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

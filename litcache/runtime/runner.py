@@ -13,8 +13,9 @@ from litcache.attention import MultiHeadSelfAttention
 from litcache.caches.inputs import Inputs
 from litcache.caches.layout import Layout
 from litcache.caches.span import Span
-from litcache.caches.table import NO_LOGGING, Logging, SequenceTable, overflowing_slots, shape_of
+from litcache.caches.table import NO_LOGGING, Logging, SequenceTable, StepShape, overflowing_slots, shape_of
 from litcache.errors import check_choice, check_integer
+from litcache.model.fusing import join_weights
 from litcache.model.network import Activations, Network
 from litcache.model.recordable import global_hook_tables, has_patched_method, needs_python
 from litcache.model.step import Output, Step
@@ -23,11 +24,15 @@ from litcache.ops.library import best_library
 from litcache.ops.low_rank import AdapterChoices
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
-from litcache.ops.reference import GATHERED_EXPERTS
-from litcache.runtime.graphs import Graph
+from litcache.runtime.graphs import Graph, GraphMaker
+from litcache.runtime.plan import MICRO_BATCH_TOKENS
 from litcache.threads import MAX_THREADS, thread_count
 
-_KEPT_RECORDINGS = 32
+_GPU_PASS_TOKENS = 2048
+_KEPT_GRAPHS = 128
+_KEPT_LOGIT_ROWS = 2048  # in all of them; the rest of their memory is shared
+
+_KEPT_PROGRAMS = 32
 _KEPT_TOKENS = 256  # in all of them
 _KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their buffers are large
 
@@ -54,24 +59,30 @@ class Runner:
 
     Attributes:
         gpu: The Triton operators, if it runs on them.
+        graphs: What captures its steps on a GPU, unless Python has a part in them.
+        pass_tokens: The most that one pass should be given.
         recordings: By shape of step, least recently used first.
         unrecordable: The parts of the network that run as Python between recorded calls.
     """
 
-    def __init__(self, network: Network, use_kernels: bool = True) -> None:
+    def __init__(self, network: Network) -> None:
         check_choice("backend", network.backend, ("auto", "torch"))
         if network.threads is not None:
             check_integer("threads", network.threads, maximum=MAX_THREADS)
-        use_kernels = use_kernels and network.backend == "auto"
+        use_kernels = network.backend == "auto"
         self._device = network.weights_device
         self._threads = thread_count(network.threads)
-        self.gpu = gpu.operators_for(self._device) if use_kernels else None
+        self.unrecordable = _unrecordable_parts(network)
+        self.gpu = gpu.operators_for(self._device, fuses=not self.unrecordable) if use_kernels else None
+        self.graphs: GraphMaker | None = None
+        if self.gpu is not None and not self.unrecordable:
+            join_weights(network)
+            self.graphs = GraphMaker(self.gpu, self._device) if network.ranks.allows_graphs else None
+        self.pass_tokens = MICRO_BATCH_TOKENS if self.gpu is None else _GPU_PASS_TOKENS
         library = best_library() if use_kernels and self.gpu is None and _suits_cpu_kernels(network) else None
         self._cpu = None if library is None else Immediate(library, self._threads)
         self._reference = ops.Operators(constants={})
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
-        self._shapes_run: set[Hashable] = set()
-        self.unrecordable = _unrecordable_parts(network)
         self._adapter_names = tuple(network.adapter_digests)
         self._adapter_numbers = {name: number for number, name in enumerate((None, *self._adapter_names))}
 
@@ -101,78 +112,81 @@ class Runner:
         logging: Logging = NO_LOGGING,
     ) -> PassResult:
         """Computes the spans' tokens into their storage."""
+        shape = shape_of(spans)
+        padded = None if self.graphs is None else self.graphs.padded_shape(spans, shape, layout)
         names_adapters = any(span.adapter is not None for span in spans)
-        key = (shape_of(spans), overflowing_slots(spans, layout), hidden_layers, logging, names_adapters)
+        key = (
+            padded or shape,
+            padded is None,
+            overflowing_slots(spans, layout),
+            hidden_layers,
+            logging,
+            names_adapters,
+        )
         recording = self.recordings.pop(key, None)
-        choices = self._adapter_choices(spans, layout, recording) if names_adapters else None
-        with self.operators(choices), _evaluating(network):
+        choices = self._adapter_choices(spans, padded or shape, layout, recording) if names_adapters else None
+        with self.operators(choices), evaluating(network):
             if recording is not None:
                 recording.table.refill(spans)
             else:
-                table = SequenceTable(spans, layout, logging)
+                table = SequenceTable(spans, layout, logging, padded)
                 step = Step.cached(table, hidden_layers, self.unrecordable)
-                recording = self._record(network, layout, step, key)
-                if recording is None:
-                    return PassResult(_output(network.run(step)), table.log, is_borrowed=False)
+                if self._cpu is None:
+                    return self._run_directly(network, step, shape, key if padded else None)
+                program = Program(self._cpu)
+                with ops.using(NativeOperators(program).with_adapters(choices)):
+                    recording = Recording(program, table, network.run(step), choices)
             recording.program.run()
-        recording.table.spans = []  # or freed sequences would stay allocated
         is_kept = self._keep(key, recording)
-        return PassResult(_output(recording.activations), recording.table.log, is_borrowed=is_kept)
+        return _result(recording.activations, recording.table, shape, is_borrowed=is_kept)
 
-    def _adapter_choices(self, spans: Sequence[Span], layout: Layout, recording: Recording | None) -> AdapterChoices:
-        """Each row's adapter, written where the recording reads it, if there is one."""
+    def _run_directly(self, network: Network, step: Step, shape: StepShape, graph_key: Hashable) -> PassResult:
+        """Runs the network's Python. With a key, it then captures the step, for the next of its shape."""
+        table = step.table
+        assert table is not None
+        if self.graphs is None or graph_key is None or graph_key in self.graphs.failed:
+            return _result(network.run(step), table, shape, is_borrowed=False)
+        with self.graphs.on_own_stream():
+            result = _result(network.run(step), table, shape, is_borrowed=False)
+            table.log = {}  # the result has the real one
+            graph = self.graphs.capture(graph_key, lambda: network.run(step))
+        if graph is not None:
+            self._keep(graph_key, Recording(graph, table, graph.activations, ops.current().adapter_choices))
+        return result
+
+    def _adapter_choices(
+        self, spans: Sequence[Span], shape: StepShape, layout: Layout, recording: Recording | None
+    ) -> AdapterChoices:
+        """Each row's adapter, written where the recording reads it, if there is one. Padding takes the default."""
         of_tokens: list[int] = []
         of_logit_rows: list[int] = []
         for span in spans:
             number = self._adapter_numbers[span.adapter]
             of_tokens += [number] * len(span.tokens)
             of_logit_rows += [number] * span.logit_count
+        of_tokens += [0] * (shape.tokens - len(of_tokens))
+        of_logit_rows += [0] * (shape.logit_rows - len(of_logit_rows))
         choices = None if recording is None else recording.choices
         if choices is None:
-            choices = AdapterChoices(self._adapter_names, len(of_tokens), len(of_logit_rows), layout.device)
+            choices = AdapterChoices(self._adapter_names, shape.tokens, shape.logit_rows, layout.device)
         choices.fill(of_tokens, of_logit_rows)
         return choices
 
-    def _record(self, network: Network, layout: Layout, step: Step, key: Hashable) -> Recording | None:
-        """Runs the network's Python without computing anything. Returns None if the step has to run directly."""
-        assert step.table is not None
-        choices = ops.current().adapter_choices
-        if self._cpu is not None:
-            program = Program(self._cpu)
-            with ops.using(NativeOperators(program).with_adapters(choices)):
-                return Recording(program, step.table, network.run(step), choices)
-        if not self._can_capture(network, layout, step.table):
-            return None
-        if key not in self._shapes_run:  # its kernels are compiled by a first, direct run
-            self._shapes_run.add(key)
-            return None
-        graphs = (other.program for other in self.recordings.values() if isinstance(other.program, Graph))
-        graph = Graph(lambda: network.run(step), sibling=next(graphs, None))
-        return Recording(graph, step.table, graph.activations, choices)
-
-    def _can_capture(self, network: Network, layout: Layout, table: SequenceTable) -> bool:
-        """A graph cannot hold Python, nor a routing that is read back. Collectives are left out, as untried."""
-        if self.gpu is None or layout.device.type != "cuda" or network.ranks.count > 1:
-            return False
-        if self.unrecordable or table.overflowing_slots:
-            return False
-        is_quantised = not network.lm_head.weight.is_floating_point()
-        expert_choices = table.size * network.config.n_expert_per_token
-        if expert_choices > (0 if is_quantised else GATHERED_EXPERTS):
-            return False
-        return all(driver.uses_kernels(self.gpu, table.size) for driver in layout.drivers)
-
     def _keep(self, key: Hashable, recording: Recording) -> bool:
-        """Keeps the recording if it is small, in place of the least recently used. Returns whether it did."""
-        if recording.table.size > _KEPT_UP_TO_TOKENS:
+        """Keeps a graph, or a program that is small, in place of the least recently used. Returns whether it did."""
+        recording.table.spans = []  # or freed sequences would stay allocated
+        if self._cpu is not None and recording.table.size > _KEPT_UP_TO_TOKENS:
             return False
         self.recordings[key] = recording
-        while len(self.recordings) > _KEPT_RECORDINGS or self._recorded_tokens() > _KEPT_TOKENS:
+        while self._has_too_many():
             self.recordings.popitem(last=False)
         return True
 
-    def _recorded_tokens(self) -> int:
-        return sum(recording.table.size for recording in self.recordings.values())
+    def _has_too_many(self) -> bool:
+        shapes = [recording.table.shape for recording in self.recordings.values()]
+        if self._cpu is None:
+            return len(shapes) > _KEPT_GRAPHS or sum(shape.logit_rows for shape in shapes) > _KEPT_LOGIT_ROWS
+        return len(shapes) > _KEPT_PROGRAMS or sum(shape.tokens for shape in shapes) > _KEPT_TOKENS
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton and CUDA graphs use the current device."""
@@ -193,13 +207,17 @@ def _unrecordable_parts(network: Network) -> set[nn.Module]:
     return set(filter(needs_python, parts))
 
 
-def _output(activations: Activations) -> Output:
-    """A cached step has one row."""
+def _result(activations: Activations, table: SequenceTable, shape: StepShape, is_borrowed: bool) -> PassResult:
+    """Leaves out any padding beyond the step's own `shape`. A cached step has one row."""
     logits, hidden = activations
-    return Output(
-        logits=None if logits is None else logits[0],
-        hidden=torch.stack([x[0] for x in hidden], dim=1) if hidden else None,
+    output = Output(
+        logits=None if logits is None else logits[0, : shape.logit_rows],
+        hidden=torch.stack([x[0, : shape.tokens] for x in hidden], dim=1) if hidden else None,
     )
+    log = table.log
+    if table.size > shape.tokens:
+        log = {slot: inputs.rows(0, shape.tokens) for slot, inputs in log.items()}
+    return PassResult(output, log, is_borrowed)
 
 
 @contextmanager
@@ -215,7 +233,7 @@ def _torch_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
+def evaluating(network: nn.Module) -> Iterator[None]:
     """Puts a network that is being trained in eval mode for a while."""
     training = [module for module in network.modules() if module.training] if network.training else []
     try:

@@ -13,6 +13,8 @@ from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Marks, Mutable,
 from litcache.caches.inputs import Inputs
 from litcache.caches.shard import Place
 from litcache.errors import CacheError
+from litcache.ops.delta_rule import RawGates
+from litcache.ops.reference import SlotKind
 from litcache.ops.table import SlotRows, StateRow
 
 Methods = tuple[object, object] | None
@@ -73,7 +75,8 @@ class Driver:
 
     def attend(self, inputs: Inputs, state: State, positions: Tensor) -> Tensor:
         """Calls the strategy for one sequence's tokens, and checks what it gives."""
-        recurrent_arguments = () if inputs.gates is None else (inputs.gates,)
+        gates = ops.REFERENCE.activate_gates(inputs.gates) if isinstance(inputs.gates, RawGates) else inputs.gates
+        recurrent_arguments = () if gates is None else (gates,)
         output = self.strategy.attend(inputs.q, inputs.k, inputs.v, state, positions, *recurrent_arguments)
         expected = (len(positions), *self.output_shape)
         if not isinstance(output, Tensor) or output.shape != expected:
@@ -86,10 +89,14 @@ class Driver:
         """Whether `run_kernels` does what the strategy's `attend` does. A subclass may have changed that."""
         return methods_of(self.strategy) == self.kernel_methods
 
-    def uses_kernels(self, operators: ops.Operators, tokens: int) -> bool:
-        """Whether these operators have kernels for a step of this many tokens."""
-        codecs = self.layer.codecs if self.layer.kind == "attention" else ()
-        return self.has_kernels and operators.reads_tables(tokens, codecs)
+    @property
+    def kind(self) -> SlotKind:
+        """Which kernels it needs."""
+        return "attention" if self.layer.kind == "attention" else self.layer.rule
+
+    def uses_kernels(self, operators: ops.Operators) -> bool:
+        """Whether these operators have kernels for it."""
+        return self.has_kernels and operators.has_kernels_for(self.kind)
 
     def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
         """Attends for all of a step's sequences at once."""

@@ -15,6 +15,7 @@ from litcache.caches.segment import STORED_NAMES
 from litcache.caches.shard import Place
 from litcache.caches.sharded import ShardedKVCache
 from litcache.caches.store import Store, oldest_visible
+from litcache.ops.reference import SlotKind
 from litcache.ops.table import SlotRows
 
 
@@ -35,12 +36,14 @@ class DenseDriver(Driver):
 
     def run_kernels_again(self, operators: ops.Operators, q: Tensor, table: Tensor, slot: int) -> Tensor:
         """Attends with a later block's queries, for the step that `run_kernels` has just stored."""
+        return queries_in_stored_basis(
+            operators, self.layer, q, lambda q: self.attend_to_stored(operators, q, table, slot)
+        )
+
+    def attend_to_stored(self, operators: ops.Operators, q: Tensor, table: Tensor, slot: int) -> Tensor:
+        """The queries and the output are in the stored basis."""
         layer = self.layer
-
-        def attend_as_stored(q: Tensor) -> Tensor:
-            return operators.stored_attention(q, layer.key_heads, table, slot, layer.attention_options, layer.codecs)
-
-        return queries_in_stored_basis(operators, layer, q, attend_as_stored)
+        return operators.stored_attention(q, layer.key_heads, table, slot, layer.attention_options, layer.codecs)
 
     def rows(self, state: State) -> SlotRows:
         return Store(state).rows()
@@ -104,8 +107,32 @@ class ShardedDriver(DenseDriver):
     """Runs the exact cache where it is split by position. Files hold it whole, as the dense cache."""
 
     strategy_class = ShardedKVCache
-    kernel_methods = None
+    kernel_methods = (ShardedKVCache.allocate, ShardedKVCache.attend)
     strategy: ShardedKVCache
+
+    @property
+    def kind(self) -> SlotKind:
+        return "sharded_attention"
+
+    @property
+    def shares_segments(self) -> bool:
+        return False
+
+    def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
+        def attend_as_stored(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            operators.store_entries(q, k, v, table, slot, self.layer.codecs, self.strategy.peers)
+            return self.attend_to_stored(operators, q, table, slot)
+
+        return in_stored_basis(operators, self.layer, inputs.q, inputs.k, inputs.v, attend_as_stored)
+
+    def attend_to_stored(self, operators: ops.Operators, q: Tensor, table: Tensor, slot: int) -> Tensor:
+        """Each peer attends to its own entries with the queries of all, and then merges the results for its own."""
+        layer = self.layer
+        peers = self.strategy.peers
+        all_queries = peers.stacked(q).transpose(0, 1).flatten(1, 2)
+        share = operators.share_of_attention(all_queries, table, slot, layer.attention_options, layer.codecs, peers)
+        own_shares = peers.stacked(share).unflatten(2, (peers.count, -1))[:, :, peers.index]
+        return operators.merge_shares(own_shares, layer.sinks, q.dtype)
 
     @property
     def name(self) -> str:

@@ -39,9 +39,9 @@ class EvictingDriver(DenseDriver):
     def reads_mixer_input(self) -> bool:
         return self.strategy.uses_inputs
 
-    def uses_kernels(self, operators: ops.Operators, tokens: int) -> bool:
+    def uses_kernels(self, operators: ops.Operators) -> bool:
         """The kernels do not keep the mixer's input."""
-        return super().uses_kernels(operators, tokens) and not self.reads_mixer_input
+        return super().uses_kernels(operators) and not self.reads_mixer_input
 
     def attend(self, inputs: Inputs, state: State, positions: Tensor) -> Tensor:
         if self.reads_mixer_input:

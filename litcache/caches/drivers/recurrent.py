@@ -11,7 +11,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.recurrent import RecurrentKVCache
 from litcache.caches.shard import Place
 from litcache.errors import CacheError
-from litcache.ops.delta_rule import Gates
+from litcache.ops.delta_rule import Gates, RawGates
 from litcache.ops.recurrence import ConvolutionGates
 from litcache.ops.table import SlotRows, StateRow
 
@@ -22,9 +22,6 @@ class RecurrentDriver(Driver):
     strategy_class = RecurrentKVCache
     kernel_methods = (RecurrentKVCache.allocate, RecurrentKVCache.attend)
 
-    def uses_kernels(self, operators: ops.Operators, tokens: int) -> bool:
-        return operators.has_kernels_for(self.layer.rule) and super().uses_kernels(operators, tokens)
-
     def run_kernels(self, operators: ops.Operators, inputs: Inputs, table: Tensor, slot: int) -> Tensor:
         gates = inputs.gates
         if gates is None or gates.conv_weight.size(1) != self.layer.conv_size:
@@ -32,8 +29,10 @@ class RecurrentDriver(Driver):
         parts = (inputs.q, inputs.k, inputs.v)
         if isinstance(gates, ConvolutionGates):
             return _gated_convolution(operators, parts, gates, table, slot)
-        if isinstance(gates, Gates):
+        if isinstance(gates, Gates | RawGates):
             q, k, v = operators.cached_convolution(parts, gates.conv_weight, table, slot)
+            if isinstance(gates, RawGates):
+                return operators.cached_raw_delta_rule(q, k, v, gates, table, slot)
             return operators.cached_delta_rule(q, k, v, gates, table, slot)
         q, k, v = operators.cached_convolution(parts, gates.conv_weight, table, slot, gates.conv_bias)
         return operators.cached_state_space(q, k, v, gates, table, slot)

@@ -11,6 +11,7 @@ from litcache.caches.base import KVCache, LayerSpec
 from litcache.caches.inputs import Inputs
 from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
+from litcache.model.fusing import SharesInput, norm_and_rope
 from litcache.model.layers import Linear, Norm, WeightlessNorm
 from litcache.model.mixers.base import LoRARole
 from litcache.model.mixers.qkv import QKVMixer
@@ -39,7 +40,7 @@ def attention_slot(config: Config, block_idx: int) -> LayerSpec:
 
 
 @recordable
-class CausalSelfAttention(QKVMixer):
+class CausalSelfAttention(QKVMixer, SharesInput):
     """Grouped-query attention, full or sliding, with optional norms on q and k and an optional output gate."""
 
     def __init__(self, config: Config, block_idx: int, kv_cache: KVCache | None = None) -> None:
@@ -70,18 +71,21 @@ class CausalSelfAttention(QKVMixer):
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v before their norms and RoPE, with the heads side by side."""
-        parts = self.qkv(x).split(self.widths[: self.parts], dim=-1)
+        return self._split(self.qkv(x))
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        parts = qkv.split(self.widths[: self.parts], dim=-1)
         return parts[0], parts[1], parts[-1]
+
+    def input_layers(self) -> list[nn.Module]:
+        return [self.qkv] if self.gate is None else [self.qkv, self.gate]
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         operators = ops.current()
-        q, k, v = self.project(x)
-        q = self.norm_q(q)
-        k = self.norm_k(k)
+        projected = self.project_input(x)
+        q, k, v = self._split(projected[0])
+        q, k = norm_and_rope(q, k, self.norm_q, self.norm_k, step.rotation, self.layer.key_size)
         v = self.norm_v(v)
-        if step.rotation is not None:
-            q = operators.rope(q, step.rotation, self.layer.key_size)
-            k = operators.rope(k, step.rotation, self.layer.key_size)
         if self.query_growth is not None:
             q = operators.scale_by_position(q, step.positions, *self.query_growth)
         q, k, v = self.split_heads(q, k, v)
@@ -93,7 +97,7 @@ class CausalSelfAttention(QKVMixer):
             y = self.adapter(y, q, step.mha, self)
         y = y.flatten(-2)
         if self.gate is not None:
-            y = operators.activate(self.gate(x), "sigmoid", times=y)
+            y = operators.activate(projected[1], "sigmoid", times=y)
         output: Tensor = self.sum_over_ranks(self.proj(y))
         return output
 

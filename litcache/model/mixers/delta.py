@@ -11,17 +11,18 @@ from litcache.caches.base import KVCache, LayerSpec
 from litcache.caches.inputs import Inputs
 from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
+from litcache.model.fusing import SharesInput, gated_norm
 from litcache.model.layers import Linear, Norm
 from litcache.model.mixers.float32 import KeepsDecayInFloat32
 from litcache.model.mixers.qkv import QKVMixer
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards, channels
 from litcache.model.step import Step
-from litcache.ops.delta_rule import Gates
+from litcache.ops.delta_rule import RawGates
 
 
 @recordable
-class GatedDeltaNet(QKVMixer, KeepsDecayInFloat32):
+class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
     """GDN, KDA or GDN2: the same layer, with a decay and gates for each head or for each channel.
 
     GDN has one of each for a head. KDA decays each channel. GDN2 also erases and writes each channel, with two gates.
@@ -76,23 +77,28 @@ class GatedDeltaNet(QKVMixer, KeepsDecayInFloat32):
         self.A_log.uniform_(1, 16).log_()
         self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # the inverse of softplus
 
+    def input_layers(self) -> list[nn.Module]:
+        return [layer for layer in (self.qkv, self.gate, self.decay, self.erase, self.write) if layer is not None]
+
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        q, k, v = self.split_heads(*self.qkv(x).split(self.widths, dim=-1))
-        y = step.mix(Inputs(q, k, v, self._gates(x)), self.layer)
-        y = self.norm(y.flatten(-2))
-        y = ops.current().activate(self.gate(x).float(), self.output_activation, times=y)
+        operators = ops.current()
+        qkv, output_gate, *for_gates = self.project_input(x)
+        q, k, v = self.split_heads(*qkv.split(self.widths, dim=-1))
+        raw = self._raw_gates(*for_gates)
+        gates = raw if operators.fuses and step.table is not None else operators.activate_gates(raw)
+        y = step.mix(Inputs(q, k, v, gates), self.layer)
+        y = gated_norm(y.flatten(-2), self.norm, output_gate, self.output_activation)
         output: Tensor = self.sum_over_ranks(self.proj(y.to(x.dtype)))
         return output
 
-    def _gates(self, x: Tensor) -> Gates:
-        operators = ops.current()
-        log_decay = operators.log_decay(self.decay(x), self.A_log, self.dt_bias)
-        erase = operators.activate(self.erase(x).float(), "sigmoid", factor=self.erase_limit)
-        write = erase if self.write is None else operators.activate(self.write(x).float(), "sigmoid")
-        return Gates(
-            log_decay.unflatten(-1, (self.gate_heads, -1)),
+    def _raw_gates(self, decay: Tensor, erase: Tensor, write: Tensor | None = None) -> RawGates:
+        return RawGates(
+            decay.unflatten(-1, (self.gate_heads, -1)),
             erase.unflatten(-1, (self.gate_heads, -1)),
-            write.unflatten(-1, (self.layer.value_heads, -1)),
+            None if write is None else write.unflatten(-1, (self.layer.value_heads, -1)),
+            self.A_log,
+            self.dt_bias,
+            self.erase_limit,
             self.conv_weight,
         )
 

@@ -12,6 +12,7 @@ from litcache.caches.base import KVCache, LayerSpec
 from litcache.caches.inputs import Inputs
 from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
+from litcache.model.fusing import SharesInput
 from litcache.model.layers import GroupedNorm, Linear, Norm, scaled
 from litcache.model.mixers.attention import CausalSelfAttention
 from litcache.model.mixers.base import LoRARole, Mixer
@@ -42,7 +43,7 @@ def _slot(config: Config, block_idx: int, part: int) -> LayerSpec:
 
 
 @recordable
-class Mamba2Layer(KeepsDecayInFloat32):
+class Mamba2Layer(SharesInput, KeepsDecayInFloat32):
     """Mamba-2's weights and arithmetic. A mixer holds it as `mamba`, and owns its cache slot.
 
     `qkv` gives C, B and x, which act as queries, keys and values.
@@ -81,18 +82,20 @@ class Mamba2Layer(KeepsDecayInFloat32):
         self.A_log.uniform_(1, 16).log_()
         self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # the inverse of softplus
 
+    def input_layers(self) -> list[nn.Module]:
+        return [self.qkv, self.gate, self.dt]
+
     def forward(self, x: Tensor, step: Step, layer: LayerSpec) -> Tensor:
         x = scaled(x, self.input_multiplier)
-        c, b, inner_x = self.qkv(x).split(qkv_widths(layer), dim=-1)
-        raw_dt = self.dt(x).float()
-        gate = self.gate(x).float()
+        qkv, gate, raw_dt = self.project_input(x)
+        c, b, inner_x = qkv.split(qkv_widths(layer), dim=-1)
 
         multipliers = self.part_multipliers
         q = scaled(c, multipliers["c"]).unflatten(-1, (-1, layer.key_size))
         k = scaled(b, multipliers["b"]).unflatten(-1, (-1, layer.key_size))
         v = scaled(inner_x, multipliers["x"]).unflatten(-1, (-1, layer.value_size))
-        raw_dt = scaled(raw_dt, multipliers["dt"]).unsqueeze(-1)
-        gate = scaled(gate, multipliers["gate"])
+        raw_dt = scaled(raw_dt.float(), multipliers["dt"]).unsqueeze(-1)
+        gate = scaled(gate.float(), multipliers["gate"])
         gates = StateSpaceGates(raw_dt, self.dt_bias, self.A_log, self.D, self.conv_weight, self.conv_bias)
         y = step.mix(Inputs(q, k, v, gates), layer).flatten(-2)
 

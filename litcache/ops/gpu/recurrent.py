@@ -1,0 +1,165 @@
+"""Recurrent slots on a GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from litcache.ops import chunked
+from litcache.ops.convolution import split_like
+from litcache.ops.delta_rule import Gates, RawGates
+from litcache.ops.gpu import launch
+from litcache.ops.gpu.launch import block, blocks, strided_rows
+from litcache.ops.reference import Operators
+from litcache.ops.state_space import StateSpaceGates
+from litcache.ops.table import SpanRow
+
+LONGEST_GRAPH = 1024  # tokens; a longer step runs directly, and so may use kernels that a graph could not hold
+
+_CONVOLUTION_COLUMNS = 128  # channels for each program
+_CONVOLUTION_TOKENS = 16  # at once, in a prompt
+_STATE_COLUMNS = 8  # for each program, which is one warp, so that its sums need no barrier
+_COPIED_AT_ONCE = 4096  # cells of a state
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """One token's heads in an input of a recurrence, as the kernels are compiled for them."""
+
+    heads: int
+    size: int
+    block: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "HeadShape":
+        return cls(x.size(1), x.size(2), block(x.size(2)))
+
+
+class RecurrentOperators(Operators):
+    """Each sequence's state goes token by token. Long steps of the delta rule go to flash-linear-attention."""
+
+    _latest_boundaries: tuple[Tensor, chunked.Boundaries] | None = None  # with the table that they are from
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, state: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        return chunked.fastest_delta_rule(q, k, v, gates, state, dtype)
+
+    def cached_convolution(
+        self,
+        parts: Sequence[Tensor],
+        weight: Tensor,
+        table: Tensor,
+        slot: int,
+        bias: Tensor | None = None,
+        activated: bool = True,
+    ) -> list[Tensor]:
+        x = _side_by_side([part.flatten(1) for part in parts])
+        channels, taps = weight.shape
+        out = x.new_empty(x.shape, dtype=torch.float32)
+        launch.launch(
+            ".recurrent:convolution",
+            (len(table), blocks(channels, _CONVOLUTION_COLUMNS)),
+            *(out, *strided_rows(x), weight.contiguous(), bias, table, slot, channels),
+            ACTIVATED=activated,
+            TAPS=taps,
+            TAPS_BLOCK=block(taps),
+            TOKENS=1 if len(x) == len(table) else _CONVOLUTION_TOKENS,
+            COLUMNS=_CONVOLUTION_COLUMNS,
+        )
+        return split_like(out, parts)
+
+    def cached_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int) -> Tensor:
+        kernel = chunked.kernel_for(q, v, gates, gates.conv_weight.dtype) if len(q) > LONGEST_GRAPH else None
+        if kernel is not None:
+            return self._in_chunks(kernel, q, k, v, gates, table, slot)
+        return _delta_rule((q, k, v), gates.per_token, (None, None, 1.0, 1.0), table, slot)
+
+    def cached_raw_delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: RawGates, table: Tensor, slot: int
+    ) -> Tensor:
+        if len(q) > LONGEST_GRAPH:
+            return super().cached_raw_delta_rule(q, k, v, gates, table, slot)
+        write, write_limit = (gates.erase, gates.erase_limit) if gates.write is None else (gates.write, 1.0)
+        activations = (gates.A_log, gates.dt_bias, float(gates.erase_limit), float(write_limit))
+        return _delta_rule((q, k, v), (gates.decay, gates.erase, write), activations, table, slot)
+
+    def cached_state_space(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: StateSpaceGates, table: Tensor, slot: int
+    ) -> Tensor:
+        by_head = (gates.dt_bias, gates.A_log, gates.D)
+        return _recur(".recurrent:state_space", (q, k, v, gates.raw_dt), by_head, table, slot, {})
+
+    def _in_chunks(
+        self, kernel: chunked.ChunkedKernel, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int
+    ) -> Tensor:
+        """One call for all sequences. The kernel wants their states as one tensor."""
+        room = v.new_empty(len(table), v.size(1), k.size(2), v.size(2))
+        states = self.copy_states(room, table, slot, into_batch=True)
+        per_token = [gate[None] for gate in gates.per_token]
+        output, states = kernel(q[None], k[None], v[None], per_token, states, self._boundaries(table))
+        self.copy_states(states.contiguous(), table, slot, into_batch=False)
+        return output[0]
+
+    def copy_states(self, batch: Tensor, table: Tensor, slot: int, into_batch: bool) -> Tensor:
+        """Copies each sequence's matrices into its row of a batch, or back."""
+        size = batch[0].numel()
+        grid = (len(table), blocks(size, _COPIED_AT_ONCE))
+        constants = {"INTO_BATCH": into_batch, "COLUMNS": _COPIED_AT_ONCE}
+        launch.launch(".recurrent:copy_states", grid, batch, table, slot, size, **constants)
+        return batch
+
+    def _boundaries(self, table: Tensor) -> chunked.Boundaries:
+        """Reads the table back, once for all layers. It is at the start of the step, so there is little to wait for."""
+        if self._latest_boundaries is None or self._latest_boundaries[0] is not table:
+            spans = [SpanRow(*row) for row in table.tolist()]
+            boundaries = chunked.Boundaries.of([span.size for span in spans], table.device)
+            self._latest_boundaries = (table, boundaries)
+        return self._latest_boundaries[1]
+
+
+def _delta_rule(
+    parts: Sequence[Tensor], gates: Sequence[Tensor], activations: Sequence[object], table: Tensor, slot: int
+) -> Tensor:
+    shapes = dict(zip(("DECAY", "ERASE", "WRITE"), map(HeadShape.of, gates), strict=True))
+    return _recur(".recurrent:delta_rule", (*parts, *gates), activations, table, slot, shapes)
+
+
+def _recur(
+    kernel: str,
+    per_token: Sequence[Tensor],
+    others: Sequence[object],
+    table: Tensor,
+    slot: int,
+    shapes: dict[str, HeadShape],
+) -> Tensor:
+    """Starts a kernel that has a program for each strip of each state. `per_token` begins with q, k and v."""
+    _, k, v, *_ = per_token
+    out = v.new_empty(v.shape)
+    launch.launch(
+        kernel,
+        (len(table), v.size(1), blocks(v.size(2), _STATE_COLUMNS)),
+        out,
+        *(argument for x in per_token for argument in strided_rows(x, 2)),
+        *(*others, table, slot),
+        **shapes,
+        KEYS=HeadShape.of(k),
+        VALUES=HeadShape.of(v),
+        COLUMNS=_STATE_COLUMNS,
+        num_warps=1,
+    )
+    return out
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """Joins matrices by their columns. If they were split from one, as they mostly are, it is a view of that."""
+    first = parts[0]
+    for left, right in pairwise(parts):
+        follows = right.storage_offset() == left.storage_offset() + left.size(1)
+        has_same_rows = len(left) == 1 or left.stride(0) == right.stride(0)
+        is_dense = left.stride(1) == right.stride(1) == 1
+        if not (follows and has_same_rows and is_dense and left.untyped_storage() is right.untyped_storage()):
+            return torch.cat(list(parts), dim=1)
+    return first.as_strided((len(first), sum(part.size(1) for part in parts)), first.stride())

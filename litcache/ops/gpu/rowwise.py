@@ -1,0 +1,130 @@
+"""Norms, activations and RoPE on a GPU."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from litcache import ops
+from litcache.ops.gpu import launch
+from litcache.ops.gpu.launch import block, blocks, strided_rows
+from litcache.ops.reference import Normalisation, Operators
+
+_COLUMNS = 1024  # of an activation, for each program
+_FEATURES_PER_WARP = 512  # of a norm
+_MAX_WARPS = 16
+
+
+class RowOperators(Operators):
+    """The operators that work on one token at a time. Each is one launch."""
+
+    def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
+        out = x.new_empty(x.shape) if times is None else times.new_empty(times.shape, dtype=torch.result_type(x, times))
+        width = out.size(-1)
+        grid = (out.numel() // width, blocks(width, _COLUMNS))
+        arguments = (out, *strided_rows(x), *strided_rows(times), width, float(factor))
+        constants = {"FUNCTION": function, "HAS_ONE_FEATURE": x.size(-1) == 1, "COLUMNS": _COLUMNS}
+        launch.launch(".rowwise:activate", grid, *arguments, **constants)
+        return out
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool = False, offset: float = 0.0
+    ) -> Tensor:
+        return _norm(x, Normalisation(weight, bias, eps, centered, offset), x.dtype)
+
+    def add_and_norm(self, a: Tensor, b: Tensor, norm: Normalisation) -> tuple[Tensor, Tensor]:
+        summed = a.new_empty(a.shape, dtype=torch.result_type(a, b))
+        return summed, _norm(a, norm, summed.dtype, summed=summed, update=b)
+
+    def gated_norm(self, x: Tensor, norm: Normalisation, gate: Tensor, function: str) -> Tensor:
+        return _norm(x, norm, gate.dtype, gate=gate, function=function)
+
+    def rotation(self, positions: Tensor, long: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        pairs = frequencies.size(1)
+        out = frequencies.new_empty(*positions.shape, 2 * pairs)
+        arguments = (out, positions.contiguous(), long.contiguous(), frequencies.contiguous(), float(amplitude))
+        constants = {"PAIRS": pairs, "PAIRS_BLOCK": block(pairs)}
+        launch.launch(".rowwise:rotation", (positions.numel(),), *arguments, **constants)
+        return out
+
+    def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
+        if x.numel() // x.size(-1) != len(rotation):  # several rows of whole sequences
+            return super().rope(x, rotation, head_size)
+        out = x.new_empty(x.shape)
+        _rotate(rotation, head_size, _rotated_side(out, x, None), _rotated_side(None, None, None))
+        return out
+
+    def norm_and_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        norms: tuple[Normalisation, Normalisation] | None,
+        rotation: Tensor,
+        head_size: int,
+    ) -> tuple[Tensor, Tensor]:
+        q_norm, k_norm = norms or (None, None)
+        q_out = q.new_empty(q.shape)
+        k_out = k.new_empty(k.shape)
+        _rotate(rotation, head_size, _rotated_side(q_out, q, q_norm), _rotated_side(k_out, k, k_norm))
+        return q_out, k_out
+
+    def hadamard(self, x: Tensor) -> Tensor:
+        """One product with a matrix of signs, which any type holds exactly."""
+        size = x.size(-1)
+        factor = (size & -size) ** -0.5
+
+        def make_signs() -> Tensor:
+            return ops.REFERENCE.hadamard(torch.eye(size, dtype=torch.float32, device=x.device)).sign().to(x.dtype)
+
+        signs = ops.constant(("hadamard", size, x.dtype), make_signs)
+        out = x.new_empty(x.shape)
+        by_token = signs.expand(len(x), size, size)  # as a batch, so that a slice of wider rows is not copied
+        return out.baddbmm_(x, by_token, beta=0, alpha=factor)
+
+
+def _norm(
+    x: Tensor,
+    norm: Normalisation,
+    dtype: torch.dtype,
+    summed: Tensor | None = None,
+    update: Tensor | None = None,
+    gate: Tensor | None = None,
+    function: str = "identity",
+) -> Tensor:
+    out = x.new_empty(x.shape, dtype=dtype)
+    size = len(norm.weight)
+    launch.launch(
+        ".rowwise:norm",
+        (math.prod(x.shape[:-1]), x.size(-1) // size),
+        *(out, *strided_rows(x), norm.weight, norm.bias, float(norm.eps), float(norm.offset)),
+        *(summed, *strided_rows(update), *strided_rows(gate)),
+        CENTERED=norm.centered,
+        FUNCTION=function,
+        SIZE=size,
+        SIZE_BLOCK=block(size),
+        num_warps=min(_MAX_WARPS, max(1, block(size) // _FEATURES_PER_WARP)),
+    )
+    return out
+
+
+def _rotated_side(out: Tensor | None, x: Tensor | None, norm: Normalisation | None) -> tuple[object, ...]:
+    """The kernel's arguments for the queries, or for the keys."""
+    if norm is None:
+        return out, *strided_rows(x), None, 0.0, 0.0
+    return out, *strided_rows(x), norm.weight, float(norm.eps), float(norm.offset)
+
+
+def _rotate(rotation: Tensor, head_size: int, queries: tuple[object, ...], keys: tuple[object, ...]) -> None:
+    query_heads, key_heads = (
+        out.size(-1) // head_size if isinstance(out, Tensor) else 0 for out, *_ in (queries, keys)
+    )
+    launch.launch(
+        ".rowwise:norm_and_rope",
+        (len(rotation), query_heads + key_heads),
+        *(*queries, *keys, rotation.contiguous()),
+        QUERY_HEADS=query_heads,
+        PAIRS=rotation.size(-1) // 2,
+        SIZE=head_size,
+        SIZE_BLOCK=block(head_size),
+        num_warps=1,
+    )

@@ -1,0 +1,5 @@
+"""The GPU kernels, in Triton. `ops/gpu/` starts them.
+
+Names in capitals are known when a kernel is compiled. One that ends in _BLOCK is a size rounded up to a power of two.
+A pointer that may be None switches a part of its kernel off.
+"""
