@@ -67,7 +67,7 @@ def scores_of(completions: Iterable[Completion]) -> Iterator[Score]:
             )
 
 
-class _Pair(NamedTuple):
+class _ScoredPair(NamedTuple):
     """A prompt and its continuation as token ids."""
 
     context: list[int]
@@ -110,7 +110,7 @@ class ScoringJob:
         continuations = [continuation] * count if _is_one_continuation(continuation) else continuation
         adapters = [options.adapter] * count if isinstance(options.adapter, str | None) else options.adapter
 
-        self._pairs: list[_Pair] = []
+        self._pairs: list[_ScoredPair] = []
         for index, adapter in enumerate(adapters):
             assets = assets_of(adapter)
             try:
@@ -138,7 +138,7 @@ class ScoringJob:
                 alternatives=None,
             )
 
-    def _pair(self, prompt: Any, continuation: Any, adapter: str | None, assets: TextAssets) -> _Pair:
+    def _pair(self, prompt: Any, continuation: Any, adapter: str | None, assets: TextAssets) -> _ScoredPair:
         if not is_single(prompt) or not _is_one_continuation(continuation):
             raise LitCacheError("Batches do not nest. Give a list of prompts, a list of continuations, or both.")
         if continuation is None:
@@ -154,7 +154,7 @@ class ScoringJob:
                 f"{self._max_seq_length + 1} can be scored at once. Cut it into windows."
             )
         ids = token_list(whole.ids, self._vocab_size, "The text")
-        return _Pair(ids[:start], ids[start:], whole.boundaries, adapter)
+        return _ScoredPair(ids[:start], ids[start:], whole.boundaries, adapter)
 
     def _encode_alone(self, prompt: Any, assets: TextAssets) -> Encoded:
         """A text that is scored itself. A string is no message then, and no reply is opened after a conversation."""
