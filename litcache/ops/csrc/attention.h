@@ -56,7 +56,7 @@ struct Attention {
   AttentionOptions options;
   Int values_are_keys;  // then each run of keys is decoded into scratch space, which `value_codec` describes
 
-  static constexpr Int kPositions = 128, kScores = std::max(2 * kTileRows * kPositions, kBandRows * kLongestRun);
+  static constexpr Int kPositions = 128, kScores = 2 * std::max(kTileRows * kPositions, kBandRows * kLongestRun);
 
   Int group() const { return q.cols / head_size / kv_heads; }
   Int block_tokens() const { return kTileRows * ceil_div(16, group()); }
@@ -119,9 +119,7 @@ struct Attention {
       const auto* data = reinterpret_cast<decltype(type)*>(keys.data) + element * kKeyTile;
       multiply_keys(products, queries + first, rows, data, size, width, ahead);
       for (Int r = 0; kCoded && r < rows; ++r) {
-        Vec query{};
-        for_vectors(size, [&](Int i, auto n) { query += load(queries + r * head_size + first + i, n); });
-        const float query_sum = sum_lanes(query);
+        const float query_sum = sum_of(queries + r * head_size + first, size);
         for (Int p = 0, at = r * kPositions; p < width; p += kLanes, at += kLanes) {
           const Vec part = load(products + at) * load(keys.scale_at(group, p)) +
                            query_sum * load(keys.scale_at(key_codec.groups + group, p));
@@ -161,16 +159,15 @@ struct Attention {
                        Int count) const {
     with_count<kBandRows>(block.rows, [&](auto constant) {
       constexpr int kRows = decltype(constant)::value;
-      with_type(DType(key_codec.format), [&](auto type) {
-        score_bands<kRows>(block.scores, block.queries, reinterpret_cast<decltype(type)*>(keys.data), head_size, count);
-      });
+      score_run<kRows>(block.scores, block.queries, keys, count);
+      // The values begin to arrive during the softmax.
+      for (Int line = 0; line < count * 2 * value_codec.groups; line += 32) __builtin_prefetch(values.scales + line, 0, 2);
       for (Int r = 0; r < block.rows; ++r) {
+        prefetch<kStreamLead / kBandRows>(uintptr_t(values.data) + r * kStreamLead / kBandRows);
         cap_and_bias(block.scores + r * kLongestRun, biases, count);
         block.softmax[r].reweigh(block.scores + r * kLongestRun, count, 0, count, block.sums + r * head_size, head_size);
       }
-      with_type(DType(value_codec.format), [&](auto type) {
-        gather_bands<kRows>(block.sums, block.scores, reinterpret_cast<decltype(type)*>(values.data), head_size, count);
-      });
+      gather_run<kRows>(block.sums, block.scores, block.scores + kBandRows * kLongestRun, values, count);
     });
   }
 
@@ -178,8 +175,7 @@ struct Attention {
     const Int heads = group(), oldest = options.oldest_visible(run.own), aligned = oldest - oldest % kKeyTile;
     const Int share = round_up(ceil_div(run.count - aligned, splits), kKeyTile);
     const Int end = std::min(run.count, aligned + (split + 1) * share);
-    const bool has_floats = !key_codec.groups && !value_codec.groups;
-    const bool fits_bands = block.tokens == 1 && block.rows <= kBandRows && has_floats && !values_are_keys;
+    const bool fits_bands = block.tokens == 1 && block.rows <= kBandRows && !values_are_keys;
     for (Int entry = aligned + split * share, count; entry < end; entry += count) {
       const Int place = entry % run.capacity, adjacent = std::min(end - entry, run.capacity - place);
       const Entries keys(key_codec, run.keys, run.first_place + place);

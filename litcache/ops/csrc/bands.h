@@ -1,29 +1,45 @@
-// The two products of attention for one token with a few query heads, over a long run of float keys or values.
+// The two products of attention for one token with a few query heads, over a long run of keys or values.
 //
-// They are bound by memory, so they read the run as a few bands at once, as `Linear` reads its weights.
+// They are bound by memory, so they read the run as `Linear` reads its weights: as a few bands at once, or as one stream.
 #pragma once
 
 #include "formats.h"
+#include "streams.h"
 
 namespace litcache {
 
 constexpr Int kBandRows = 4, kLongestRun = 1536, kRunStep = 96;  // a run splits into bands of whole tiles
 
-// A row of `scores` or `weights` is kLongestRun wide.
-template <int Rows, class T>
-__attribute__((noinline)) void score_bands(float* scores, const float* queries, const T* keys, Int size, Int count) {
+// How a run of entries is read, `Bands` pieces of `Piece` entries in each turn.
+template <int Bands, int Piece>
+struct Walk {
+  Int turns, step, spacing;  // the last two in entries: from turn to turn, and from piece to piece
+  Int lead;                  // in bytes, of the prefetches
+
+  explicit Walk(Int count) : turns(count / (Bands * Piece)) {
+    step = prefers_one_stream() ? Bands * Piece : Piece;
+    spacing = prefers_one_stream() ? Piece : count / Bands;
+    lead = prefers_one_stream() ? kStreamLead : 512;
+  }
+};
+
+// One group of dimensions of `count` keys, whose entries have `width` elements. It calls take(row, first entry, scores).
+template <int Rows, class T, class Take>
+__attribute__((noinline)) void score_bands(const float* queries, Int query_stride, const T* keys, Int width, Int size,
+                                           Int count, Take take) {
   constexpr int kVectors = kKeyTile / kLanes, kBands = std::clamp((kRegisters - 4) / (Rows * kVectors), 1, 3);
-  const Int band = count / kBands;
-  for (Int p = 0; p < band; p += kKeyTile) {
+  constexpr Int kPerLine = 64 / (kKeyTile * sizeof(T));  // dimensions of a tile
+  const Walk<kBands, kKeyTile> walk(count);
+  for (Int turn = 0, p = 0; turn < walk.turns; ++turn, p += walk.step) {
     Vec sums[Rows][kBands * kVectors] = {};
     for (Int d = 0; d < size; ++d) {
       Vec query[Rows];
       LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) query[r] = splat(queries[r * size + d]);
+      for (int r = 0; r < Rows; ++r) query[r] = splat(queries[r * query_stride + d]);
       LITCACHE_UNROLL
       for (int c = 0; c < kBands * kVectors; ++c) {
-        const T* at = keys + (c / kVectors * band + p) * size + d * kKeyTile + c % kVectors * kLanes;
-        if (c % kVectors == 0) prefetch_just_ahead(at);
+        const T* at = keys + (c / kVectors * walk.spacing + p) * width + d * kKeyTile + c % kVectors * kLanes;
+        if (c % kVectors == 0 && d % kPerLine == 0) prefetch<1>(uintptr_t(at) + walk.lead);
         const Vec key = load(at);
         LITCACHE_UNROLL
         for (int r = 0; r < Rows; ++r) sums[r][c] += query[r] * key;
@@ -32,37 +48,109 @@ __attribute__((noinline)) void score_bands(float* scores, const float* queries, 
     LITCACHE_UNROLL
     for (int i = 0; i < Rows * kBands * kVectors; ++i) {
       const int r = i / (kBands * kVectors), c = i % (kBands * kVectors);
-      store(scores + r * kLongestRun + c / kVectors * band + p + c % kVectors * kLanes, sums[r][c]);
+      take(r, c / kVectors * walk.spacing + p + c % kVectors * kLanes, sums[r][c]);
     }
   }
 }
 
+// The same for values, as one stream: `Vectors` vectors of their dimensions, whose sums stay in registers.
+template <int Rows, int Vectors, class T>
+LITCACHE_INLINE void gather_stream(float* sums, Int sum_stride, const float* weights, const T* values, Int width, Int count) {
+  Vec totals[Rows][Vectors];
+  LITCACHE_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = load(sums + i / Vectors * sum_stride + i % Vectors * kLanes);
+  for (Int p = 0; p < count; ++p, values += width) {
+    prefetch<Vectors * kLanes * sizeof(T)>(uintptr_t(values) + kStreamLead);
+    Vec weight[Rows];
+    LITCACHE_UNROLL
+    for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * kLongestRun + p]);
+    LITCACHE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec value = load(values + v * kLanes);
+      LITCACHE_UNROLL
+      for (int r = 0; r < Rows; ++r) totals[r][v] += weight[r] * value;
+    }
+  }
+  LITCACHE_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) store(sums + i / Vectors * sum_stride + i % Vectors * kLanes, totals[i / Vectors][i % Vectors]);
+}
+
+// Adds one group of dimensions of `count` weighted values to `sums`. A row of `weights` is kLongestRun wide.
 template <int Rows, class T>
-__attribute__((noinline)) void gather_bands(float* sums, const float* weights, const T* values, Int size, Int count) {
+__attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const float* weights, const T* values, Int width,
+                                            Int size, Int count) {
+  constexpr Int kStrip = 4 * kLanes, kAtOnce = 32;  // dimensions, and entries that stay in the L1 cache for all strips
+  if (kRegisters == 32 && prefers_one_stream() && size % kStrip == 0) {
+    for (Int p = 0; p < count; p += kAtOnce) {
+      for (Int d = 0; d < size; d += kStrip) gather_stream<Rows, 4>(sums + d, sum_stride, weights + p, values + p * width + d, width, kAtOnce);
+    }
+    return;
+  }
   constexpr int kBands = Rows <= 3 || kRegisters == 32 ? 4 : 2;
-  const Int band = count / kBands;
-  for (Int p = 0; p < band; ++p) {
+  const Walk<kBands, 1> walk(count);
+  for (Int turn = 0, p = 0; turn < walk.turns; ++turn, p += walk.step) {
     Vec weight[Rows][kBands];
     LITCACHE_UNROLL
     for (int b = 0; b < kBands; ++b) {
-      for (Int d = 0; d < size; d += 64 / sizeof(T)) prefetch_just_ahead(values + (b * band + p) * size + d);
+      for (Int d = 0; d < size; d += 64 / sizeof(T)) prefetch<1>(uintptr_t(values + (b * walk.spacing + p) * width + d) + walk.lead);
       LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) weight[r][b] = splat(weights[r * kLongestRun + b * band + p]);
+      for (int r = 0; r < Rows; ++r) weight[r][b] = splat(weights[r * kLongestRun + b * walk.spacing + p]);
     }
     for_vectors(size, [&](Int d, auto n) __attribute__((always_inline)) {
       Vec sum[Rows];
       LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) sum[r] = load(sums + r * size + d, n);
+      for (int r = 0; r < Rows; ++r) sum[r] = load(sums + r * sum_stride + d, n);
       LITCACHE_UNROLL
       for (int b = 0; b < kBands; ++b) {
-        const Vec value = load(values + (b * band + p) * size + d, n);
+        const Vec value = load(values + (b * walk.spacing + p) * width + d, n);
         LITCACHE_UNROLL
         for (int r = 0; r < Rows; ++r) sum[r] += weight[r][b] * value;
       }
       LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) store(sums + r * size + d, sum[r], n);
+      for (int r = 0; r < Rows; ++r) store(sums + r * sum_stride + d, sum[r], n);
     });
   }
+}
+
+// The scores of `Rows` queries, in rows of kLongestRun. A code's scale and offset apply to the products, which are fewer.
+template <int Rows>
+void score_run(float* scores, const float* queries, const Entries& keys, Int count) {
+  const Int head_size = keys.codec.size, groups = keys.codec.groups;
+  for (Int line = 0; line < count * 2 * groups; line += 32) __builtin_prefetch(keys.scales + line, 0, 2);
+  keys.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
+    constexpr bool kCoded = sizeof(type) == 1;
+    float query_sums[Rows];
+    for (int r = 0; kCoded && r < Rows; ++r) query_sums[r] = sum_of(queries + r * head_size + first, size);
+    const auto* data = reinterpret_cast<decltype(type)*>(keys.data) + element * kKeyTile;
+    score_bands<Rows>(queries + first, head_size, data, keys.codec.width(), size, count, [&](int r, Int p, Vec score) {
+      float* out = scores + r * kLongestRun + p;
+      if constexpr (kCoded) {
+        score = score * load(keys.scale_at(group, p)) + query_sums[r] * load(keys.scale_at(groups + group, p));
+        if (group > 0) score += load(out);
+      }
+      store(out, score);
+    });
+  });
+}
+
+// Adds the weighted values to `sums`. `scaled` has room for another copy of the weights.
+template <int Rows>
+void gather_run(float* sums, const float* weights, float* scaled, const Entries& values, Int count) {
+  const Int head_size = values.codec.size, groups = values.codec.groups;
+  values.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
+    constexpr bool kCoded = sizeof(type) == 1;
+    for (int r = 0; kCoded && r < Rows; ++r) {
+      Vec offsets{};
+      for (Int p = 0, at = r * kLongestRun; p < count; p += kLanes, at += kLanes) {
+        store(scaled + at, load(weights + at) * load(values.scale_at(group, p)));
+        offsets += load(weights + at) * load(values.scale_at(groups + group, p));
+      }
+      float *out = sums + r * head_size + first, offset = sum_lanes(offsets);
+      for_vectors(size, [&](Int i, auto n) { store(out + i, load(out + i, n) + offset, n); });
+    }
+    const auto* data = reinterpret_cast<decltype(type)*>(values.data) + element;
+    gather_bands<Rows>(sums + first, head_size, kCoded ? scaled : weights, data, values.codec.width(), size, count);
+  });
 }
 
 }  // namespace litcache

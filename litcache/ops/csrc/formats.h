@@ -21,6 +21,12 @@ struct Codec {
   Int entry_bytes() const { return width() * (format == Format::f32 ? 4 : groups ? 1 : 2); }
 };
 
+inline float sum_of(const float* values, Int count) {
+  Vec sum{};
+  for_vectors(count, [&](Int i, auto n) { sum += load(values + i, n); });
+  return sum_lanes(sum);
+}
+
 // The entries of one head from some place on, which for tiled data must be the first of a tile.
 struct Entries {
   Codec codec;

@@ -33,6 +33,9 @@ struct Matrix {
 // Tasks are independent, and each may use `scratch` floats of its thread's own.
 struct Plan {
   Int tasks, scratch = 0;
+  // Weights that the tasks read in their order, each an equal share, if memory is what they wait for.
+  const void* streamed = nullptr;
+  Int streamed_bytes = 0;
 };
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }

@@ -16,10 +16,14 @@ struct Linear {
 
   static constexpr Int kOnePass = 3, kLeastColumns = 24;
 
+  static constexpr int bands_for(Int inputs) { return kRegisters == 32 || inputs <= 2 ? 4 : 3; }
   static Int weight_rows(Int outputs) { return outputs; }
   Int columns_per_task() const { return x.rows <= kOnePass ? kLeastColumns : x.rows <= kFewRows ? 48 : kColumns; }
   Int tasks() const { return ceil_div(out.cols, columns_per_task()); }
-  Plan plan() const { return {tasks(), kScratch}; }
+  Plan plan() const {
+    const Int bands = x.rows <= kOnePass ? bands_for(x.rows) : 1;
+    return {tasks(), kScratch, weight.data, weight.rows / bands * weight.row_bytes()};
+  }
 
   void run(Int task, float* scratch) const {
     const Int first = task * columns_per_task(), count = std::min(columns_per_task(), out.cols - first);
@@ -67,7 +71,7 @@ struct Linear {
   // some rows from each of a few bands, and the next task carries on in each.
   template <class T, int Inputs>
   void one_pass(Int task) const {
-    constexpr int kBands = kRegisters == 32 || Inputs <= 2 ? 4 : 3, kEach = kLeastColumns / kBands;
+    constexpr int kBands = bands_for(Inputs), kEach = kLeastColumns / kBands;
     const Int spacing = tasks() * kEach, first = task * kEach;
     for (Int n = first; n < first + kEach; ++n) {
       if (n + (kBands - 1) * spacing < out.cols) {

@@ -141,7 +141,6 @@ struct PackedLinear {
   static constexpr Int kPanels = kRegisters == 32 ? 4 : 3, kLeastColumns = kPanels * kPanelRows;  // of a task
   // For few rows, blocks are decoded in registers as they stream by, once for each pass.
   static constexpr int kPassVectors = kLanes >= 8 ? kPanelVectors : 1;
-  static constexpr Int kPrefetchBytes = 12288;
   // For more, a chunk of the task's panels is unpacked once, and multiplied in tiles.
   static constexpr int kTileVectors = 2, kTileRows = kRegisters == 32 ? 6 : 4;
   static constexpr Int kColumns = kLeastColumns, kRowBlock = 512;
@@ -149,7 +148,8 @@ struct PackedLinear {
 
   static Int weight_rows(Int outputs) { return ceil_div(outputs, kPanelRows); }
   Int tasks() const { return ceil_div(out.cols, kColumns); }
-  Plan plan() const { return {tasks(), kScratch}; }
+  bool reads_bands() const { return x.rows <= 2 && !prefers_one_stream(); }
+  Plan plan() const { return {tasks(), kScratch, weight.data, (reads_bands() ? tasks() : weight.rows) * weight.stride}; }
 
   void run(Int task, float* scratch) const {
     Formats::with(format, [&](auto format) {
@@ -176,7 +176,7 @@ struct PackedLinear {
 
   // As in `Linear`, a task for very few rows takes a panel from each of a few bands, unless one stream is faster.
   __attribute__((noinline)) void few_rows(Stream stream, Int rows, Int passes, Int task, float* sums) const {
-    if (x.rows <= 2 && !prefers_one_stream()) {
+    if (reads_bands()) {
       const Int panels = ceil_div(weight.rows - task, tasks());
       std::fill_n(sums, panels * rows * kPanelRows, 0.f);
       stream(*this, {weight.row<uint8_t>(task), x.row<uint8_t>(0), panels, tasks() * weight.stride, 0, 1}, sums);
@@ -186,7 +186,7 @@ struct PackedLinear {
     for (Int panel = task * kPanels; panel < std::min((task + 1) * kPanels, weight.rows); ++panel) {
       for (Int pass = 0; pass < passes; ++pass) {
         const Int top = std::min(pass * rows, x.rows - rows);  // so two passes may share a row
-        const Int lead = passes == 1 ? kPrefetchBytes : weight.stride + pass * weight.stride / passes;
+        const Int lead = passes == 1 ? kStreamLead : weight.stride + pass * weight.stride / passes;
         std::fill_n(sums, rows * kPanelRows, 0.f);
         stream(*this, {weight.row<uint8_t>(panel), x.row<uint8_t>(top), 1, 0, lead, passes}, sums);
         write(sums, top, rows, panel * kPanelRows, kPanelRows);

@@ -34,8 +34,31 @@ struct FlushSubnormals {
 #endif
 };
 
-inline void wait_until(const std::atomic<Int>& counter, Int target) {
+// The weights that a thread will read next. It prefetches them while it waits, when the memory would else be idle.
+struct NextWeights {
+  static constexpr Int kMostBytes = 256 << 10, kBytesAtOnce = 1024;  // half of a small L2 cache
+  const char *next = nullptr, *end = nullptr;
+
+  NextWeights() = default;
+  NextWeights(const Plan& plan, int thread, int threads) {
+    const char* all = static_cast<const char*>(plan.streamed);
+    next = all + plan.streamed_bytes * ceil_div(plan.tasks * thread, threads) / plan.tasks;
+    end = next + std::min({kMostBytes, plan.streamed_bytes / threads, all + plan.streamed_bytes - next});
+  }
+
+  // Returns false if there was nothing left.
+  bool prefetch_some() {
+    if (next == end) return false;
+    const Int bytes = std::min<Int>(kBytesAtOnce, end - next);
+    for (Int line = 0; line < bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
+    next += bytes;
+    return true;
+  }
+};
+
+inline void wait_until(const std::atomic<Int>& counter, Int target, NextWeights& weights) {
   for (int spins = 0; counter.load(std::memory_order_acquire) < target;) {
+    if (weights.prefetch_some()) continue;
     if (spins == 2000) {
       std::this_thread::yield();
       continue;
@@ -86,6 +109,8 @@ inline void run_calls(const std::vector<Call>& calls, int threads) {
     [[maybe_unused]] const FlushSubnormals flush;
     Counter* claimed = counters.data();
     float* const own_scratch = reinterpret_cast<float*>(scratch + thread * lines);
+    auto streaming = calls.begin();  // the next call that streams weights
+    NextWeights next_weights;
     for (auto first = calls.begin(), end = first; first != calls.end(); first = end) {
       // A run of calls with one task each is one task, so that its data stays with one core.
       const Int tasks = first->plan.tasks;
@@ -103,7 +128,11 @@ inline void run_calls(const std::vector<Call>& calls, int threads) {
         }
       }
       if (finished) claimed[threads].value.fetch_add(finished, std::memory_order_release);
-      wait_until(claimed[threads].value, tasks);
+      if (streaming < end) {
+        streaming = std::find_if(end, calls.end(), [](const Call& call) { return call.plan.streamed; });
+        next_weights = streaming == calls.end() ? NextWeights() : NextWeights(streaming->plan, thread, threads);
+      }
+      wait_until(claimed[threads].value, tasks, next_weights);
       claimed += threads + 1;
     }
   });

@@ -31,8 +31,7 @@ struct Prefetcher {
   }
 };
 
-// Near enough that the processor's own prefetcher stays in front.
-LITCACHE_INLINE void prefetch_just_ahead(const void* p) { __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(p) + 512)); }
+constexpr Int kStreamLead = 12288;  // bytes: how far ahead one stream is prefetched
 
 template <Int Bytes>
 LITCACHE_INLINE void prefetch(uintptr_t address) {
