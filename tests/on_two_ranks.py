@@ -4,6 +4,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pretend_gpu
 import pytest
 import tiny
 import torch
@@ -107,6 +108,16 @@ def check_the_rank_with_the_least_memory_decides(patch):
     with pytest.raises(LitCacheError, match="are left beside the model"):
         many.complete(tiny.tokens(2000), **OPTIONS)
     assert many.complete(PROMPTS[0], **OPTIONS).finish_reason == "length"
+
+
+def check_graphs_replay_their_collectives(patch):
+    options = OPTIONS | {"max_new_tokens": 5}
+    expected = LLM.load(FOLDER / "model", precision="32-true").complete(PROMPTS, **options)
+    for strategy in ("tensor_parallel", "sequential"):
+        with pretend_gpu.installed() as gpu:
+            _, many = pair(strategy)
+            assert ids_of(many.complete(PROMPTS, **options)) == ids_of(expected)
+            assert gpu.counts.replays >= 3 and many.model.executor.runner.graphs is not None
 
 
 def check_failures_inside_a_pass(patch):

@@ -45,7 +45,7 @@ class Engine:
         self.scheduler.submit(requests)
 
     def step(self, budget: int = MICRO_BATCH_TOKENS) -> None:
-        """One step for the requests that have a reader, in which prompts take up to `budget` tokens."""
+        """One step for the requests that have a reader, in which prompts take up to `budget` tokens on a CPU."""
         if not self._is_on_every_rank:
             self._step_within_memory(budget)
             return
@@ -83,7 +83,7 @@ class Engine:
         self._retire()
         capacity = self._memory.capacity()
         self.prefixes.before_admitting(self.scheduler.next_in_line(capacity))
-        plan = self.scheduler.schedule(self.executor.pool.histories(), capacity, budget)
+        plan = self.scheduler.schedule(self.executor.pool.histories(), capacity, self._on_this_device(budget))
         self.prefixes.before_running(plan)
         requests = self.scheduler.requests_in(plan)
         lengths = [len(request.tokens) for request in requests.values()]
@@ -104,6 +104,14 @@ class Engine:
             request.count_step(seconds, length > request.prompt_length, backend)
         self._memory.note_tokens(sum([len(append.tokens) for append in plan.appends.values()]))
         self._retire()
+
+    def _on_this_device(self, budget: int) -> int:
+        """A GPU's passes are longer, and so is its budget, as far as that leaves room for the replies."""
+        pass_tokens = self.executor.runner.pass_tokens
+        if pass_tokens == MICRO_BATCH_TOKENS:
+            return budget
+        room = pass_tokens - self.executor.pool.batch_size
+        return max(budget, min(budget * pass_tokens // MICRO_BATCH_TOKENS, room))
 
     def _retire(self) -> None:
         self._memory.note_ended(self.scheduler.retire(self.executor.pool.histories()))

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 Owner = Executor | GPT
 
 
-class _Call(NamedTuple):
+class _SharedCall(NamedTuple):
     """A call that every rank makes, with its own model or executor as the first argument."""
 
     function: Callable[..., Any]
@@ -70,7 +70,7 @@ def on_every_rank(
     """Calls `function(owner, *arguments)` here and on the followers. If it fails on any rank, it raises here."""
     if not owner.ranks.is_leading:
         return function(owner, *arguments)
-    call = _Call(function, arguments, isinstance(owner, Executor), has_collectives, spoils)
+    call = _SharedCall(function, arguments, isinstance(owner, Executor), has_collectives, spoils)
     with _uninterrupted():
         owner.ranks.decide(call)
         result: Result = _make(call, owner)
@@ -115,7 +115,7 @@ def _follow(owner: Owner) -> Any:
     """Makes the calls that the first rank sends, until it sends its result."""
     ranks = owner.ranks
     last_error = None
-    while isinstance(message := ranks.decide(None), _Call):
+    while isinstance(message := ranks.decide(None), _SharedCall):
         try:
             _make_as_follower(message, owner)
             last_error = None
@@ -129,7 +129,7 @@ def _follow(owner: Owner) -> Any:
     return message.result
 
 
-def _make_as_follower(call: _Call, owner: Owner) -> None:
+def _make_as_follower(call: _SharedCall, owner: Owner) -> None:
     if not call.is_for_executor:
         _make(call, owner)
         return
@@ -139,7 +139,7 @@ def _make_as_follower(call: _Call, owner: Owner) -> None:
         _make(call, executor)
 
 
-def _make(call: _Call, owner: Owner) -> Any:
+def _make(call: _SharedCall, owner: Owner) -> Any:
     """Makes the call on this rank. Either it succeeds on all ranks or it raises on all."""
     try:
         if call.has_collectives:
@@ -152,7 +152,7 @@ def _make(call: _Call, owner: Owner) -> Any:
         raise
 
 
-def _make_together(call: _Call, owner: Owner) -> Any:
+def _make_together(call: _SharedCall, owner: Owner) -> Any:
     ranks = owner.ranks
     ranks.progress = 0
     try:
@@ -165,7 +165,7 @@ def _make_together(call: _Call, owner: Owner) -> Any:
         raise
 
 
-def _make_and_compare(call: _Call, owner: Owner) -> Any:
+def _make_and_compare(call: _SharedCall, owner: Owner) -> Any:
     try:
         result = call.function(owner, *call.arguments)
     except Exception as error:

@@ -265,7 +265,7 @@ class Executor:
         def longest_span(key: SequenceKey, done: int) -> float:
             return self.pool.layout.longest_span(len(self.pool.sequences[key]) + done)
 
-        micro_batches = split_into_micro_batches(appends, longest_span)
+        micro_batches = split_into_micro_batches(appends, longest_span, self.runner.pass_tokens)
         parts = []
         for micro_batch in micro_batches:
             started.update(micro_batch)

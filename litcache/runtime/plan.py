@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from litcache.caches.history import SequenceKey
 
-MICRO_BATCH_TOKENS = 512  # the most in one pass through the network
+MICRO_BATCH_TOKENS = 512  # the most in one pass through the network on a CPU; see `Runner.pass_tokens`
 MAX_TENTATIVE = 16  # tokens of one sequence
 
 
