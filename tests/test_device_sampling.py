@@ -11,10 +11,11 @@ import torch
 
 from litcache import LitCacheError
 from litcache.generate.choosing import Turn, choose_tokens
-from litcache.generate.noise import Noise, noise_on_device
+from litcache.generate.noise import Noise
 from litcache.generate.penalties import Penalties
 from litcache.generate.request import Request
 from litcache.generate.sampling import Sampler, Sampling
+from litcache.ops.noise import gumbel_noise
 
 VOCAB = 700
 
@@ -47,7 +48,7 @@ def test_the_noise_is_numpys(seed):
     positions = [0, 255, 256, 70_000, 9]
     ids = np.arange(0, 250_000, 7)
     offsets = torch.tensor([[noise.offset(position)] for position in positions])
-    actual = noise_on_device(offsets, torch.from_numpy(ids)).numpy()
+    actual = gumbel_noise(offsets, torch.from_numpy(ids)).numpy()
     expected = np.stack([noise.at(position, ids) for position in positions])
     can_win = expected > -2
     assert np.abs(actual - expected)[can_win].max() < 1e-4 and np.abs(actual - expected).max() < 0.2

@@ -1,4 +1,4 @@
-"""Gumbel noise that is a hash of the seed, the sample, the position and the token id, in NumPy and on a device.
+"""Gumbel noise that is a hash of the seed, the sample, the position and the token id.
 
 Since each token's noise is its own, rounding in other logits changes nothing.
 """
@@ -6,18 +6,12 @@ Since each token's noise is its own, rounding in other logits changes nothing.
 from collections.abc import Callable
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from litcache.ops.noise import ID_STEP, ROUNDS, UNIFORM_BITS
 
 NOISE_RANGE = 21.0  # the noise lies in (-3, 18): a token further behind than this cannot win
 
-_LEAST_NOISE = -3.0
-_BITS = 24
 _POSITIONS_AT_ONCE = 256
-
-# SplitMix64: a step between ids, and the shift and the factor of each round.
-_STEP = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 class Noise:
@@ -32,38 +26,19 @@ class Noise:
     def at(self, position: int, ids: np.ndarray) -> np.ndarray:
         """The noise of these token ids."""
         offset = np.random.SeedSequence([self._seed, self._sample, position]).generate_state(1, np.uint64)
-        bits = ids.astype(np.uint64) * np.uint64(_STEP) + offset
-        for shift, factor in _ROUNDS:
+        bits = ids.astype(np.uint64) * np.uint64(ID_STEP) + offset
+        for shift, factor in ROUNDS:
             bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-        uniform = ((bits >> np.uint64(64 - _BITS)).astype(np.int64) + 0.5) / 2**_BITS
+        uniform = ((bits >> np.uint64(64 - UNIFORM_BITS)).astype(np.int64) + 0.5) / 2**UNIFORM_BITS
         noise: np.ndarray = -np.log(-np.log(uniform))
         return noise
 
     def offset(self, position: int) -> int:
-        """What `noise_on_device` needs to know of a position, as a signed 64-bit number."""
+        """What the operator `add_gumbel_noise` needs to know of a position, as a signed 64-bit number."""
         if not 0 <= position - self._first_position < len(self._offsets):
             self._offsets = _offsets(self._seed, self._sample, position).tolist()
             self._first_position = position
         return self._offsets[position - self._first_position]
-
-
-def noise_on_device(offsets: Tensor, ids: Tensor) -> Tensor:
-    """`Noise.at` in float32, for the offsets of [rows, 1] positions. PyTorch's signed integers wrap in the same way."""
-    bits = torch.add(offsets, ids, alpha=_signed(_STEP))
-    for shift, factor in _ROUNDS:
-        bits.bitwise_xor_(_top_bits(bits, 64 - shift)).mul_(_signed(factor))
-    # One minus the uniform number is exact in float32 where that matters: near 1, where the noise is large.
-    rest = _top_bits(bits.bitwise_not_(), _BITS).float().add_(0.5)
-    exponential = rest.mul_(-(2.0**-_BITS)).log1p_().neg_()
-    return exponential.log_().neg_().clamp_(min=_LEAST_NOISE)
-
-
-def _signed(number: int) -> int:
-    return number - 2**64 if number >= 2**63 else number
-
-
-def _top_bits(bits: Tensor, count: int) -> Tensor:
-    return (bits >> (64 - count)).bitwise_and_(2**count - 1)
 
 
 def _offsets(seed: int, sample: int, first_position: int) -> np.ndarray:
