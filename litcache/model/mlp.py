@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from litcache import ops
 from litcache.model.config import Config
+from litcache.model.fusing import SharesInput
 from litcache.model.layers import Linear, Norm, init_normal, scaled
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shardable, Shards, channels
@@ -13,7 +14,7 @@ from litcache.ops.packed import as_weight
 
 
 @recordable
-class GatedMLP(Shardable):
+class GatedMLP(Shardable, SharesInput):
     """proj(activation(fc_1(x)) * fc_2(x)), as in Llama."""
 
     def __init__(self, config: Config, hidden: int) -> None:
@@ -25,9 +26,12 @@ class GatedMLP(Shardable):
         self.fc_2 = Linear(config.n_embd, hidden, config.mlp_bias)
         self.proj = Linear(hidden, config.n_embd, config.mlp_bias)
 
+    def input_layers(self) -> list[nn.Module]:
+        return [self.fc_1, self.fc_2]
+
     def forward(self, x: Tensor) -> Tensor:
-        gate = scaled(self.fc_1(x), self.gate_multiplier)
-        hidden = ops.current().activate(gate, self.activation, times=self.fc_2(x))
+        gate, up = self.project_input(x)
+        hidden = ops.current().activate(scaled(gate, self.gate_multiplier), self.activation, times=up)
         output: Tensor = self.sum_over_ranks(scaled(self.proj(hidden), self.output_multiplier))
         return output
 

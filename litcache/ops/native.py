@@ -15,7 +15,7 @@ from litcache.ops.formats import Floats, Format
 from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import FORMAT_INDICES, GROUP, PANEL, Packed, Panels, Weight
 from litcache.ops.program import Immediate
-from litcache.ops.reference import ACTIVATIONS, Operators
+from litcache.ops.reference import ACTIVATIONS, Operators, SlotKind
 from litcache.ops.state_space import StateSpaceGates
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -300,11 +300,8 @@ class NativeOperators(Operators):
         self._emit("mix_experts", mixed, results, places, shares)
         return mixed
 
-    def has_kernels_for(self, kind: str) -> bool:
+    def has_kernels_for(self, kind: SlotKind) -> bool:
         return kind != "sharded_attention"
-
-    def reads_tables(self, tokens: int, codecs: Sequence[Codec]) -> bool:
-        return True
 
     def cached_attention(
         self,
