@@ -8,9 +8,20 @@ from typing import NoReturn
 
 import torch
 
+from litcache.cores import online_cpus, physical_cores, quota_cores
 from litcache.errors import LitCacheError
 
 MAX_THREADS = 1024
+
+# Those that give a number of threads, and those that pin threads, after which this one's affinity says nothing.
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OMP_PROC_BIND",
+    "OMP_PLACES",
+    "GOMP_CPU_AFFINITY",
+    "KMP_AFFINITY",
+)
 
 _is_forked_child = False
 _model_locks: "weakref.WeakSet[ModelLock]" = weakref.WeakSet()
@@ -40,6 +51,22 @@ def thread_count(requested: int | None) -> int:
     return requested or torch.get_num_threads()
 
 
+def fit_default_threads() -> None:
+    """Lowers PyTorch's number of threads to the cores that this process can keep busy, unless the user chose it.
+
+    PyTorch counts physical cores, but knows nothing of a quota, and without MKL nothing of the affinity. Threads
+    beyond those spin while they wait, and so use up the time of the ones that work.
+    """
+    if not hasattr(os, "sched_getaffinity") or any(os.environ.get(name) for name in _THREAD_VARIABLES):
+        return
+    allowed = physical_cores(os.sched_getaffinity(0))
+    usable = min(allowed, quota_cores() or allowed)
+    current = torch.get_num_threads()
+    # PyTorch does not tell whether its number was set, but by itself it picks one of these two.
+    if current > usable and current in (allowed, physical_cores(online_cpus())):
+        torch.set_num_threads(usable)
+
+
 @functools.cache
 def keep_forked_children_on_one_thread() -> None:
     """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
@@ -56,3 +83,7 @@ def _become_forked_child() -> None:
             lock.release()
         else:
             lock.__class__ = _LostLock  # in place, since the model, its caches and its session all refer to it
+
+
+# On import, so that a program's own `torch.set_num_threads` comes later and has the last word.
+fit_default_threads()
