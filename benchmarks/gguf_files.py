@@ -22,6 +22,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from litcache import LLM, LitCacheError
+from litcache.checkpoint.families.common import without
 from litcache.checkpoint.gguf.header import read_header
 from litcache.checkpoint.hub import locate
 from litcache.checkpoint.load import load_pretrained
@@ -93,8 +94,8 @@ def write_sources(name, work):
     folder, twin = work / name, work / f"{name}.indices"
     model.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text()) | PUBLISHED.get(gguf_cases.CASES[name][0], {})
-    if name == "nemotron_h":  # the converter takes this key for a sign of experts
-        del config["num_experts_per_tok"]
+    if name == "nemotron_h":  # the converter takes these keys for a sign of experts
+        config = without(config, "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
     if name.startswith("nemotron_h"):
         config["hybrid_override_pattern"] = gguf_cases.settings(name)["hybrid_override_pattern"]
         config["num_hidden_layers"] = len(config.pop("layers_block_type"))

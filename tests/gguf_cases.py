@@ -72,7 +72,8 @@ CASES = {
     "deepseek2-glm": (
         "deepseek2",
         "glm4_moe_lite",
-        {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"], "attention_bias": False, "rope_interleave": True},
+        {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"], "attention_bias": False, "rope_interleave": True}
+        | {"q_lora_rank": 18},
     ),
     "kimi-linear": ("kimi-linear", "kimi_linear", {"linear_num_heads": 4}),
 }

@@ -15,7 +15,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-PAIRED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
+PAIRED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid", "nemotron_h", "nemotron_h_moe")
 QWEN_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 # For the names that the package's map does not know.
 RENAMES = [

@@ -126,7 +126,7 @@ _NEMOTRON = Architecture(
         parts.NemotronBlocks(),
         NoRotation(),
     ),
-    TensorStyle({"ffn_norm.weight": "attn_norm.weight"}),
+    TensorStyle({"ffn_norm.weight": "attn_norm.weight"}, pairs_rows=True),  # although it has no RoPE
     fixed={"mlp_activation": "relu2"},
 )
 _LFM2 = Architecture(
