@@ -192,6 +192,8 @@ def check_family(options, name, folder, twin):
         exact, kernels = logit_errors(file, options.work / "oracle")
         line += f" | {kind} weights {'equal' if is_same else 'DIFFER'}, logits {exact:.0e}, kernels {kernels:.0e}"
         passed &= is_same and exact < 1e-4
+        if kind == "Q8_0":  # beside narrower types, activations have 8 bits, whose error these models magnify
+            passed &= kernels < 2e-3
     print(line, flush=True)
     return passed
 

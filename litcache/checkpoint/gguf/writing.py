@@ -1,7 +1,6 @@
 """What a model's GGUF file must hold, as plain data. No weight is read, and `litcache/export/` writes the file."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -91,23 +90,26 @@ def _plan_as(architecture: Architecture, config: Config, ours: Mapping[str, Shap
         config = replace(config, multipliers={"residual": config.multiplier("residual")}, attention_scores_scalar=None)
     written = architecture.write(config)
     constants = {name: value for name, value in written.items() if isinstance(value, Tensor)}
-    plan = GgufPlan(
-        architecture.name, {key: written[key] for key in written if key not in constants}, tensors, constants
-    )
+    values = {key: value for key, value in written.items() if key not in constants}
+    plan = GgufPlan(architecture.name, values, tensors, constants)
+    _check_nothing_is_lost(architecture, plan, config, ours)
+    if need := next(unmet_needs(architecture.name, config), None):
+        raise LitCacheError(f"llama.cpp needs {need}")
+    warn_of_ignored(architecture.name, config)
+    return plan
 
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    shapes |= {name: tuple(values.shape) for name, values in constants.items()}
-    with warnings.catch_warnings(action="ignore"):
-        read_back = architecture.read(FileFacts(plan.architecture, plan.metadata(), shapes, constants.__getitem__))
+
+def _check_nothing_is_lost(
+    architecture: Architecture, plan: GgufPlan, config: Config, ours: Mapping[str, Shape]
+) -> None:
+    shapes = {name: tensor.shape for name, tensor in plan.tensors.items()}
+    shapes |= {name: tuple(values.shape) for name, values in plan.constants.items()}
+    read_back = architecture.read(FileFacts(plan.architecture, plan.metadata(), shapes, plan.constants.__getitem__))
     before, after = _arithmetic(config), _arithmetic(read_back)
     if lost := [name for name in before if not _is_same(before[name], after.get(name))]:
         raise LitCacheError(f"it would lose its {', '.join(lost)}")
     if differing := ours.items() ^ _parameter_shapes(read_back).items():
         raise LitCacheError(f"it would differ in {min(differing)[0]}")
-    if need := next(unmet_needs(architecture.name, config), None):
-        raise LitCacheError(f"llama.cpp needs {need}")
-    warn_of_ignored(architecture.name, config)
-    return plan
 
 
 def _parameter_shapes(config: Config) -> dict[str, Shape]:
