@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(litcache LANGUAGES CXX)
+include(CheckCXXCompilerFlag)
 
 # Only on Linux does a library loaded after PyTorch share its OpenMP threads; elsewhere two runtimes would clash.
+# Without OpenMP, the kernels keep threads of their own (csrc/team.h).
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   find_package(OpenMP)
 endif()
@@ -19,10 +21,22 @@ function(add_kernels instruction_set)
   install(TARGETS ${target} DESTINATION litcache/ops)
 endfunction()
 
+# An older compiler leaves out only the builds that it does not know.
+function(add_kernels_if_known instruction_set)
+  list(JOIN ARGN " " flags)
+  check_cxx_compiler_flag("${flags}" compiles_${instruction_set})
+  if(compiles_${instruction_set})
+    add_kernels(${instruction_set} ${ARGN})
+  endif()
+endfunction()
+
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 ${avx2})
+  add_kernels_if_known(avx_vnni ${avx2} -mavxvnni)
+  add_kernels_if_known(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
+  add_kernels_if_known(neon_dot -march=armv8.2-a+dotprod)
 endif()

@@ -1,13 +1,12 @@
 """Every build of the kernels that this machine can run, against the reference operators."""
 
-import os
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import stores
 import torch
+from builds import libraries_under_test
 from tiny import assert_close
 
 from litcache import ops
@@ -20,15 +19,13 @@ from litcache.kvcache import DenseKVCache, LayerSpec, RecurrentKVCache
 from litcache.ops.codec import FORMATS
 from litcache.ops.delta_rule import Gates
 from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing, route
-from litcache.ops.library import Library, runnable_libraries
 from litcache.ops.low_rank import AdapterBank, LowRankUpdate
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate
 from litcache.ops.reference import ACTIVATIONS
 from litcache.ops.state_space import StateSpaceGates
 
-OTHER_BUILD = os.environ.get("LITCACHE_TEST_LIBRARY")
-LIBRARIES = {"other": Library(Path(OTHER_BUILD))} if OTHER_BUILD else runnable_libraries()
+LIBRARIES = libraries_under_test()
 
 each_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 

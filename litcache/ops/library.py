@@ -11,7 +11,7 @@ import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP 
 
 from litcache.errors import check_choice, first_line
 
-INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
+INSTRUCTION_SETS = ("avx512", "avx_vnni", "avx2", "neon_dot", "neon", "portable")  # best first
 
 
 class Library:

@@ -26,7 +26,7 @@ struct StoredBlock {
     if constexpr (kHasFloats) {
       return Ints(load_float<typename F::FloatCode>(column * sizeof(typename F::FloatCode)));
     } else if constexpr (F::kCodes.is_signed) {
-      return load_as_shorts(address(F::kCodes.runs[0].offset + column, 2));
+      return Sum::load_codes(address(F::kCodes.runs[0].offset + column, 2), 2 * kPanelRows);
     } else {
       Bits codes = four_codes(F::kCodes.runs[0], column);
       if constexpr (F::kCodes.runs[1].width > 0) codes |= four_codes(F::kCodes.runs[1], column);

@@ -12,14 +12,20 @@ LITCACHE_INLINE Ints repeated(const void* word) { return read_as<int32_t>(static
 
 // Loads unsigned numbers of `unit` bytes each.
 LITCACHE_INLINE Bits load_units(const uint8_t* p, int unit) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   if (unit == 1) return load_bytes(p);
+#if defined(LITCACHE_NEON)
+  if (unit == 2) return Bits(vmovl_u16(read_as<uint16x4_t>(p)));
+#else
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   if (unit == 2) return __builtin_convertvector(read_as<Halves>(p), Bits);
+#endif
   return read_as<Bits>(p);
 }
 
+// The primitives of each instruction set. `add_byte_products` and `byte_products` take unsigned codes and signed inputs,
+// and the latter only codes up to 127.
 #if defined(LITCACHE_AVX512)
-constexpr bool kHasByteDot = true;
+
 LITCACHE_INLINE Ints load_as_shorts(const uint8_t* p) { return Ints(_mm512_cvtepi8_epi16(read_as<__m256i>(p))); }
 LITCACHE_INLINE Ints look_up_bytes(const uint8_t* table, Ints indices) {
   return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read_as<__m128i>(table)), __m512i(indices)));
@@ -31,11 +37,8 @@ LITCACHE_INLINE Ints add_byte_products(Ints sums, Ints codes, Ints bytes) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(bytes)));
 }
 
-#else
+#elif defined(LITCACHE_AVX2)
 
-constexpr bool kHasByteDot = false;
-
-#if defined(LITCACHE_AVX2)
 // Or GCC adds the products up as a tree, for which there are too few registers.
 LITCACHE_INLINE Ints in_order(Ints sums) {
   asm("" : "+x"(sums));
@@ -47,7 +50,25 @@ LITCACHE_INLINE Ints look_up_bytes(const uint8_t* table, Ints indices) {
 }
 LITCACHE_INLINE Ints short_products(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 LITCACHE_INLINE Shorts byte_products(Ints a, Ints b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+
+#elif defined(LITCACHE_NEON)
+
+LITCACHE_INLINE Ints in_order(Ints sums) { return sums; }
+LITCACHE_INLINE Ints load_as_shorts(const uint8_t* p) { return Ints(vmovl_s8(read_as<int8x8_t>(p))); }
+LITCACHE_INLINE Ints look_up_bytes(const uint8_t* table, Ints indices) {
+  return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+LITCACHE_INLINE Ints short_products(Ints a, Ints b) {
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+LITCACHE_INLINE Shorts byte_products(Ints a, Ints b) {
+  const int8x16_t x = int8x16_t(a), y = int8x16_t(b);
+  return Shorts(vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y)));
+}
+
 #else
+
 LITCACHE_INLINE Ints in_order(Ints sums) { return sums; }
 LITCACHE_INLINE Ints load_as_shorts(const uint8_t* p) {
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
@@ -65,74 +86,19 @@ LITCACHE_INLINE Ints short_products(Ints a, Ints b) {
 LITCACHE_INLINE Shorts byte_products(Ints a, Ints b) {
   return (Shorts(a) & 127) * (Shorts(UnsignedShorts(b) << 8) >> 8) + (Shorts(a) >> 8) * (Shorts(b) >> 8);
 }
+
 #endif
 
+#if defined(LITCACHE_AVX_VNNI)
+LITCACHE_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+}
+LITCACHE_INLINE Ints add_byte_products(Ints sums, Ints codes, Ints bytes) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(bytes)));
+}
+#elif !defined(LITCACHE_AVX512)
 LITCACHE_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) { return in_order(sums + short_products(a, b)); }
-
 #endif
-
-// The three kinds of running sum of codes times activations. Each takes a word of both in a turn, and all its turns
-// are a part of a group. `code` gives one of a word's codes.
-
-struct FloatSum {
-  using Input = float;
-  static constexpr int kPerWord = 1;
-  Vec total{};
-
-  static LITCACHE_INLINE Vec code(Ints word, int) { return Vec(word); }
-  LITCACHE_INLINE void add(int, Ints codes, Ints inputs) { total += Vec(codes) * Vec(inputs); }
-  LITCACHE_INLINE void start_at(Ints) {}
-  LITCACHE_INLINE Vec value() const { return total; }
-};
-
-struct ShortSum {
-  using Input = int16_t;
-  static constexpr int kPerWord = 2;
-  Ints total{};
-
-  static LITCACHE_INLINE Vec code(Ints word, int i) { return __builtin_convertvector(Ints(Bits(word) << (16 - 16 * i)) >> 16, Vec); }
-  LITCACHE_INLINE void add(int, Ints codes, Ints inputs) { total = add_short_products(total, codes, inputs); }
-  LITCACHE_INLINE void start_at(Ints) {}
-  LITCACHE_INLINE Vec value() const { return __builtin_convertvector(total, Vec); }
-};
-
-// Codes are unsigned, up to `Top`.
-template <int Top>
-struct ByteSum {
-  using Input = int8_t;
-  static constexpr int kPerWord = 4;
-  Ints total{};
-
-  static LITCACHE_INLINE Vec code(Ints word, int i) { return __builtin_convertvector(word >> 8 * i & 255, Vec); }
-  LITCACHE_INLINE void start_at(Ints start) { total = start; }
-
-#if defined(LITCACHE_AVX512)
-  LITCACHE_INLINE void add(int, Ints codes, Ints inputs) { total = add_byte_products(total, codes, inputs); }
-  LITCACHE_INLINE Vec value() const { return __builtin_convertvector(total, Vec); }
-#else
-  // Products are summed in 16 bits for as many turns as cannot overflow. Codes too large for one go as two nibbles.
-  static constexpr bool kSplits = Top > 127;
-  static constexpr int kTurns = kSplits ? 8 : 32767 / (2 * Top * 127);
-  Ints low{}, high{};
-
-  static LITCACHE_INLINE Ints plus(Ints sums, Shorts products) { return in_order(Ints(Shorts(sums) + products)); }
-
-  LITCACHE_INLINE void add(int turn, Ints codes, Ints inputs) {
-    if (turn % kTurns == 0 && turn > 0) total = widened();
-    const Shorts products = byte_products(kSplits ? codes & 0x0f0f0f0f : codes, inputs);
-    low = turn % kTurns == 0 ? Ints(products) : plus(low, products);
-    if constexpr (kSplits) high = plus(high, byte_products(codes >> 4 & 0x0f0f0f0f, inputs));
-  }
-  LITCACHE_INLINE Ints widened() const {
-    const Ints sum = total + short_products(low, Ints{} + 0x10001);
-    return kSplits ? sum + short_products(high, Ints{} + 0x100010) : sum;
-  }
-  LITCACHE_INLINE Vec value() const { return __builtin_convertvector(widened(), Vec); }
-#endif
-};
-
-// The `Top` to use for codes up to `top`. There are few, so that formats share kernels.
-constexpr int room_for(int top) { return kHasByteDot || top > 63 ? 255 : top > 31 ? 63 : top > 15 ? 31 : 15; }
 
 // The values must fit.
 template <class Code, size_t Count>
@@ -153,6 +119,17 @@ LITCACHE_INLINE void store_narrowed(const Ints (&values)[Count], Code* out) {
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(out) + i, _mm512_cvtepi32_epi16(__m512i(values[i])));
     } else {
       _mm_storeu_si128(reinterpret_cast<__m128i*>(out) + i, _mm512_cvtepi32_epi8(__m512i(values[i])));
+    }
+  }
+#elif defined(LITCACHE_NEON)
+  static_assert(Count % 2 == 0);
+  LITCACHE_UNROLL
+  for (size_t i = 0; i < Count; i += 2) {
+    const int16x8_t shorts = vuzp1q_s16(int16x8_t(values[i]), int16x8_t(values[i + 1]));
+    if constexpr (sizeof(Code) == 2) {
+      vst1q_s16(out + i * kLanes, shorts);
+    } else {
+      vst1_s8(out + i * kLanes, vmovn_s16(shorts));
     }
   }
 #else

@@ -13,6 +13,7 @@
 #include "linear.h"
 #include "packed.h"
 #include "packing.h"
+#include "processor.h"
 #include "rowwise.h"
 #include "scheduler.h"
 #include "state_space.h"
@@ -103,19 +104,4 @@ LITCACHE_EXPORT bool litcache_run(const char* program, Int size, int threads) tr
 }
 
 // Whether this processor can run the library of that name. Only the portable library is asked.
-LITCACHE_EXPORT bool litcache_supports(const char* instruction_set) {
-  const std::string_view name = instruction_set;
-#if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask for.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (name == "avx2") return avx2;
-  if (name == "avx512") {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vnni");
-  }
-#elif defined(__aarch64__)
-  if (name == "neon") return true;
-#endif
-  return name == "portable";
-}
+LITCACHE_EXPORT bool litcache_supports(const char* instruction_set) { return litcache::processor_supports(instruction_set); }

@@ -81,7 +81,7 @@ struct PackRows {
       codes[i] = __builtin_convertvector(code, Ints);
       totals[i * kLanes * Parts / kGroup] += code;
     }
-    store_narrowed(codes, group.codes);
+    store_inputs(codes, group.codes);
     float scale = peak / kTop;
     LITCACHE_UNROLL
     for (int part = 0; part < Parts; ++part) {
@@ -114,7 +114,7 @@ LITCACHE_INLINE void add_group(const Block* blocks, int group, const uint8_t* in
       for (int v = 0; v < Vectors; ++v) codes[v] = blocks[v].codes(group, part * kTurns + turn);
       LITCACHE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Ints word = repeated(input(r)->codes + (part * kTurns + turn) * Sum::kPerWord);
+        const Ints word = Sum::inputs(input(r)->codes + part * kTurns * Sum::kPerWord, turn);
         LITCACHE_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v].add(turn, codes[v], word);
       }
@@ -221,7 +221,7 @@ struct PackedLinear {
 
   template <class Unpacked>
   __attribute__((noinline)) void many_rows(const Unpacker<Unpacked>& unpacker, Int task, float* scratch) const {
-    constexpr Int kChunk = unpacker.kChunk, kGroupBytes = sizeof(Group<typename Unpacked::Sum::Input>);
+    constexpr Int kChunk = Unpacker<Unpacked>::kChunk, kGroupBytes = sizeof(Group<typename Unpacked::Sum::Input>);
     static_assert(kChunk * kColumns / kLanes * sizeof(Unpacked) <= kUnpackedFloats * sizeof(float));
     auto* chunk = reinterpret_cast<Unpacked*>(scratch);  // [tiles across][groups][vectors of a tile]
     float* sums = scratch + kUnpackedFloats;

@@ -113,7 +113,7 @@ struct QuantizeWeights {
 // Calls body(first column, block) with each group of one vector of a panel's rows.
 template <class Unpacked, class Body>
 void for_groups(const Unpacker<Unpacked>& unpacker, const uint8_t* panel, Int row, Int columns, Body body) {
-  Unpacked chunk[unpacker.kChunk];
+  Unpacked chunk[Unpacker<Unpacked>::kChunk];
   const Int groups = ceil_div(columns, kGroup);
   for (Int first = 0; first < groups; first += unpacker.kChunk) {
     const Int count = std::min(unpacker.kChunk, groups - first);

@@ -6,16 +6,11 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
-#include <system_error>
 #include <thread>
 #include <vector>
 
+#include "team.h"
 #include "vec.h"
-
-#if defined(_OPENMP)
-#include <omp.h>
-#endif
 
 namespace litcache {
 
@@ -70,24 +65,6 @@ inline void wait_until(const std::atomic<Int>& counter, Int target, NextWeights&
     asm volatile("yield");
 #endif
   }
-}
-
-// Calls work(0), and work(1 ... threads - 1) as far as the system grants threads.
-template <class Work>
-void in_parallel(int threads, Work work) {
-#if defined(_OPENMP)
-#pragma omp parallel num_threads(threads)
-  work(omp_get_thread_num());
-#else
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    for (int thread = 1; thread < threads; ++thread) helpers.emplace_back(work, thread);
-  } catch (const std::system_error&) {
-  }
-  work(0);
-  for (auto& helper : helpers) helper.join();
-#endif
 }
 
 inline void run_calls(const std::vector<Call>& calls, int threads) {

@@ -1,6 +1,8 @@
 // In which order a product that is bound by memory reads its weights. Results are the same either way.
 #pragma once
 
+#include "vec.h"
+
 #if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
 #include <cpuid.h>
 #endif

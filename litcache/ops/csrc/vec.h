@@ -1,4 +1,4 @@
-// The vector layer: with integers.h, all that knows an instruction set. Arithmetic is the compiler's vector extension.
+// The vector layer: with integers.h and the sums, all that knows an instruction set. Arithmetic is the compiler's vector extension.
 #pragma once
 
 #include <cmath>
@@ -9,9 +9,23 @@
 #include "kernel.h"
 
 #if defined(__x86_64__)
+// GCC 12 warns of its own AVX-512 intrinsics, which start from undefined vectors on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#endif
+
+// Two builds only add integer dot products to another.
+#if defined(LITCACHE_AVX_VNNI)
+#define LITCACHE_AVX2
+#elif defined(LITCACHE_NEON_DOT)
+#define LITCACHE_NEON
 #endif
 
 #define LITCACHE_INLINE inline __attribute__((always_inline))
@@ -31,8 +45,8 @@ constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
-// For long loops. Narrow vectors would gain little for much time in the compiler.
-#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
+// For long loops. Builds that take few products at a time would gain little for much time in the compiler.
+#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2) || defined(LITCACHE_NEON_DOT)
 #define LITCACHE_UNROLL_IF_WIDE LITCACHE_UNROLL
 #else
 #define LITCACHE_UNROLL_IF_WIDE
@@ -61,9 +75,12 @@ LITCACHE_INLINE To read_as(const From* source) {
 // Keeps the compiler from putting off the work on these values, and so from gathering a loop's prefetches at its top.
 template <int Rows, int Columns>
 LITCACHE_INLINE void finish([[maybe_unused]] Vec (&values)[Rows][Columns]) {
-#if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
+#if (defined(LITCACHE_AVX512) && defined(__AVX512F__)) || defined(LITCACHE_AVX2)  // emulated, AVX-512 has no registers
   LITCACHE_UNROLL
   for (int i = 0; i < Rows * Columns; ++i) asm volatile("" : "+v"(values[i / Columns][i % Columns]));
+#elif defined(LITCACHE_NEON_DOT)
+  LITCACHE_UNROLL
+  for (int i = 0; i < Rows * Columns; ++i) asm volatile("" : "+w"(values[i / Columns][i % Columns]));
 #endif
 }
 
@@ -106,6 +123,9 @@ LITCACHE_INLINE Bits load_bytes(const void* p) {
   return Bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))));
 #elif defined(LITCACHE_AVX2)
   return Bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))));
+#elif defined(LITCACHE_NEON)
+  const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(read_as<uint32_t>(static_cast<const char*>(p))));
+  return Bits(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 #else
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(read_as<Bytes>(static_cast<const char*>(p)), Bits);
@@ -129,6 +149,8 @@ LITCACHE_INLINE Vec load(const E4M3* p) {
   const Halves wide = Halves(_mm256_cvtepi8_epi16(read_as<__m128i>(p)));
 #elif defined(LITCACHE_AVX2)
   const Halves wide = Halves(_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+#elif defined(LITCACHE_NEON)
+  const Halves wide = Halves(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(read_as<uint32_t>(p))))));
 #else
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   const Halves wide = __builtin_convertvector(read_as<Bytes>(p), Halves);
@@ -174,6 +196,8 @@ inline void narrow(float value, BF16* out) {
 inline void narrow(float value, F16* out) {
 #if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
   out->bits = _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT), 0);
+#elif defined(LITCACHE_NEON)
+  out->bits = vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0);
 #else
   const float size = std::fabs(value);
   const auto bits = read_as<uint32_t>(&size);

@@ -1,7 +1,7 @@
 // The formats of quantised weights, as ops/formats.py describes them, and in its order. blocks.h reads any of them.
 #pragma once
 
-#include "integers.h"
+#include "sums.h"
 
 namespace litcache {
 
@@ -139,7 +139,7 @@ struct FormatList {
   // Calls body with a value of the format that has this index.
   template <class Body>
   static void with(Int index, Body body) {
-    ((index-- == 0 && (body(F{}), true)) || ...);
+    static_cast<void>(((index-- == 0 && (body(F{}), true)) || ...));
   }
 };
 
