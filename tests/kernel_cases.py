@@ -102,6 +102,14 @@ def activations(bench):
 
 
 @case()
+def gumbel_noise(bench):
+    offsets = torch.tensor([[2**63 - 5, 7], [-(3**39), 7]], device=bench.device)[:, :1]
+    every_id = torch.arange(1030, device=bench.device).expand(2, -1)
+    for ids in (every_id, every_id.flip(1) * 241):
+        bench.compare("add_gumbel_noise", bench.noise(2, 1030), offsets, ids)
+
+
+@case()
 def norms(bench):
     x, other = bench.noise(1, 2, 24), bench.noise(1, 2, 24)
     for norm in (Normalisation(bench.weight(12), None, 0.1, offset=1), Normalisation(*bench.weight(2, 24), 0.1, True)):

@@ -100,11 +100,13 @@ def with_weights(name, tokens):
 
 
 def beside_steps():
-    """Attention on one of four ranks that share a KV head, and the copies of states around fla's kernels."""
+    """Attention on one of four ranks that share a KV head, the sampler's noise, and copies of states for fla."""
     table, states = on_meta(1, SPAN_WIDTH, dtype=torch.int64), on_meta(1, 16, 128, 128, dtype=torch.float32)
     arguments = (on_meta(1, 4, 256), table, 0, AttentionOptions(1.0), [Codec("bfloat16", 256)] * 2, Mirror(4, 1))
     sharded = launches_of(lambda: GPUOperators().share_of_attention(*arguments))
-    return sharded + launches_of(lambda: GPUOperators().copy_states(states, table, 0, into_batch=True))
+    ids = on_meta(64, 248320, dtype=torch.int64)
+    noise = launches_of(lambda: GPUOperators().add_gumbel_noise(ids.float(), on_meta(64, 1, dtype=torch.int64), ids))
+    return sharded + noise + launches_of(lambda: GPUOperators().copy_states(states, table, 0, into_batch=True))
 
 
 def one_of_each():

@@ -15,6 +15,7 @@ from litcache.ops.codec import Codec
 from litcache.ops.delta_rule import Gates, RawGates, delta_rule
 from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing, route
 from litcache.ops.low_rank import AdapterBank, AdapterChoices
+from litcache.ops.noise import gumbel_noise
 from litcache.ops.packed import Packed, Weight
 from litcache.ops.recurrence import Rule
 from litcache.ops.state_space import StateSpaceGates
@@ -298,6 +299,10 @@ class Operators:
         """[rotary | rest]. If `interleaved`, adjacent pairs become the half-split ones that `rope` turns."""
         parts = [rotary[..., 0::2], rotary[..., 1::2]] if interleaved else [rotary]
         return torch.cat([*parts, rest], dim=-1)
+
+    def add_gumbel_noise(self, scores: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
+        """For sampling: float32 [rows, candidates] scores plus the noise of their ids, at [rows, 1] offsets."""
+        return gumbel_noise(offsets, ids).add_(scores)
 
     def hadamard(self, x: Tensor) -> Tensor:
         """Spreads the outliers of [tokens, heads, size] over each head, and is its own inverse.

@@ -33,6 +33,7 @@ _GRAPHS = "graphs"
 _STEPS = ((40, 1), (1, 1))  # the tokens of two sequences: a prompt beside a reply, and then two replies
 _PASTS = (MIN_SEGMENT_TOKENS + 5, 70)  # what a slot holds of them before; the first becomes a segment
 _ROOM = 512
+_NOISE_IDS = 2000
 
 # Of one row. Attention that misses one of those entries is off by 6% or more, and 16-bit rounding by about 1%.
 _TOLERANCE = 0.025
@@ -148,6 +149,8 @@ def _check_stateless_kernels(
             spans = [_made_up_span(network, layout, count, seed) for seed, count in enumerate(counts)]
             table = SequenceTable(spans, layout, every_slot)
             network.run(Step.cached(table, (), runner.unrecordable))
+    ids = torch.arange(_NOISE_IDS, device=layout.device).expand(2, -1)  # the sampler's one kernel
+    comparing.add_gumbel_noise(torch.zeros_like(ids, dtype=torch.float32), ids[:, -1:] * -(3**30), ids)
     return comparing.problems, table.log
 
 

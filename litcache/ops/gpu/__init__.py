@@ -14,7 +14,7 @@ from litcache.ops.reference import Operators, SlotKind
 # The operators that have both a kernel and a reference, so that each can be checked, and switched off, on its own.
 STATELESS_KERNELS = (
     *("activate", "norm", "add_and_norm", "gated_norm", "rotation", "rope", "norm_and_rope", "hadamard"),
-    *("linear", "lookup", "experts"),
+    *("linear", "lookup", "experts", "add_gumbel_noise"),
 )
 
 

@@ -68,6 +68,13 @@ class RowOperators(Operators):
         _rotate(rotation, head_size, _rotated_side(q_out, q, q_norm), _rotated_side(k_out, k, k_norm))
         return q_out, k_out
 
+    def add_gumbel_noise(self, scores: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
+        rows, width = scores.shape
+        out = scores.new_empty(rows, width)
+        arguments = (out, *strided_rows(scores), *strided_rows(offsets), *strided_rows(ids), width)
+        launch.launch(".rowwise:add_gumbel_noise", (rows, blocks(width, _COLUMNS)), *arguments, COLUMNS=_COLUMNS)
+        return out
+
     def hadamard(self, x: Tensor) -> Tensor:
         """One product with a matrix of signs, which any type holds exactly."""
         size = x.size(-1)

@@ -129,3 +129,24 @@ def norm_and_rope(
         key_out = k_out + (token * (tl.num_programs(1) - QUERY_HEADS) + key_head) * SIZE
         key = k + token * k_stride + key_head * SIZE
         _rotate_head(key_out, key, k_weight, k_eps, k_offset, angles, PAIRS, SIZE, SIZE_BLOCK)
+
+
+@triton.jit
+def add_gumbel_noise(
+    out, scores, scores_stride, offsets, offsets_stride, ids, ids_stride, width, COLUMNS: tl.constexpr
+):
+    """ops/noise.py has the hash."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    bits = tl.load(ids + row * ids_stride + columns, inside, other=0).to(tl.uint64, bitcast=True)
+    bits = bits * 0x9E3779B97F4A7C15 + tl.load(offsets + row * offsets_stride).to(tl.uint64, bitcast=True)
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    number = (bits >> 40).to(tl.int32)
+    uniform = (number.to(tl.float32) + 0.5) * 2.0**-24
+    rest = ((2**24 - 1 - number).to(tl.float32) + 0.5) * 2.0**-24
+    # Near 1, float32 cannot hold the uniform number, but it holds the rest, in which the logarithm is a short series.
+    exponential = tl.where(rest < 1 / 64, rest * (1 + rest * (1 / 2 + rest * (1 / 3))), -tl.log(uniform))
+    own_scores = tl.load(scores + row * scores_stride + columns, inside, other=0)
+    tl.store(out + row * width + columns, own_scores - tl.log(exponential), inside)
