@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing
 from litcache.ops.formats import Floats, Format
 from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import FORMAT_INDICES, GROUP, PANEL, Packed, Panels, Weight
-from litcache.ops.program import Immediate
+from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import ACTIVATIONS, Operators, SlotKind
 from litcache.ops.state_space import StateSpaceGates
 
@@ -68,6 +69,14 @@ def _codec_fields(codecs: Sequence[Codec]) -> list[int]:
     return [field for codec in codecs for field in (FORMATS.index(codec.format), codec.size, codec.groups)]
 
 
+class _PackedRows(NamedTuple):
+    """Activations, and their form for products with weights of one format."""
+
+    x: Tensor
+    format: Format
+    packed: Tensor
+
+
 class NativeOperators(Operators):
     """Turns each operator into calls to the C++ kernels, which `target` either runs at once or records.
 
@@ -81,6 +90,7 @@ class NativeOperators(Operators):
         self._new = target.new
         self._activation = target.activation
         self._emit = target.emit
+        self._latest_packed: _PackedRows | None = None
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return self._target.call(function, inputs, shape)
@@ -117,13 +127,24 @@ class NativeOperators(Operators):
             return
         for first, part in weight.placed_parts():
             format = FORMAT_INDICES[part.format.name]
-            packed_x = self._new(_rows(x), part.stored_columns // GROUP * _group_bytes(part.format), dtype=torch.uint8)
-            self._emit("pack_rows", packed_x, x, part.order, format)
+            packed_x = self._packed_rows(x, part)
             outputs = slice(first, first + part.rows)
             own_out = out.view(-1, weight.rows)[:, outputs]
             own_bias = None if bias is None else bias[..., outputs]
             arguments = (own_out, packed_x, part.codes, own_bias, format, *last)
             self._emit(f"packed_{kernel}", *arguments, work=x.numel() * part.rows)
+
+    def _packed_rows(self, x: Tensor, part: Panels) -> Tensor:
+        """x as the product with `part` takes it. Layers that have the same input, one after another, share that."""
+        latest = self._latest_packed
+        if latest is not None and latest.x is x and latest.format is part.format and part.order is None:
+            return latest.packed
+        packed = self._new(_rows(x), part.stored_columns // GROUP * _group_bytes(part.format), dtype=torch.uint8)
+        self._emit("pack_rows", packed, x, part.order, FORMAT_INDICES[part.format.name])
+        # Outside a recording, a user's code could change x between two calls.
+        may_keep = isinstance(self._target, Program) and part.order is None
+        self._latest_packed = _PackedRows(x, part.format, packed) if may_keep else None
+        return packed
 
     def linear_per_head(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         heads, outputs, inputs = weights.shape

@@ -13,12 +13,13 @@ struct Convolution {
   Int slot, activated;
 
   static constexpr Int kChannels = 512;
+  static constexpr Int kLeadTokens = 3;  // rows are too far apart for the processor to prefetch them
 
   static Int blocks(const Matrix& part) { return ceil_div(part.cols, kChannels); }
   Int blocks() const { return blocks(parts[0]) + blocks(parts[1]) + blocks(parts[2]); }
-  Plan plan() const { return {table.rows * blocks()}; }
+  Plan plan() const { return {table.rows * blocks(), 2 * weight.rows}; }
 
-  void run(Int task, float*) const {
+  void run(Int task, float* scratch) const {
     const Span& span = span_at(table, task / blocks());
     const Matrix* x = parts;
     Int block = task % blocks(), first = 0;
@@ -29,15 +30,21 @@ struct Convolution {
     const auto input = [&](Int t) {
       return t < 0 ? state + (t + taps - 1) * out.cols : x->row(span.start + t) + column;
     };
+    const float *weights = weight.row(0) + first, *biases = bias ? bias.row(0) + first : nullptr;
+    const Int weight_stride = weight.stride;
+    auto* inputs = reinterpret_cast<const float**>(scratch);
     for (Int t = 0; t < span.count; ++t) {
+      for (Int tap = 0; tap < taps; ++tap) inputs[tap] = input(t + tap + 1 - taps);
       float* y = out.row(span.start + t) + first;
-      bias ? std::copy_n(bias.row(0) + first, count, y) : std::fill_n(y, count, 0.f);
-      for (Int tap = 0; tap < taps; ++tap) {
-        const float *in = input(t + tap + 1 - taps), *w = weight.row(tap) + first;
-        for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) + load(in + i, n) * load(w + i, n), n); });
-      }
-      if (!activated) continue;
-      for_vectors(count, [&](Int i, auto n) { store(y + i, load(y + i, n) * sigmoid(load(y + i, n)), n); });
+      const Int later = std::min(t + kLeadTokens, span.count - 1);
+      const float *later_input = input(later), *later_output = out.row(span.start + later) + first;
+      for_vectors(count, [&](Int i, auto n) __attribute__((always_inline)) {
+        __builtin_prefetch(later_input + i);
+        __builtin_prefetch(later_output + i, 1);
+        Vec sum = biases ? load(biases + i, n) : Vec{};
+        for (Int tap = 0; tap < taps; ++tap) sum += load(inputs[tap] + i, n) * load(weights + tap * weight_stride + i, n);
+        store(y + i, activated ? sum * sigmoid(sum) : sum, n);
+      });
     }
     for (Int t = 1 - taps; t < 0; ++t) std::copy_n(input(t + span.count), count, input(t));
   }
