@@ -42,7 +42,7 @@ def main(
     texts: list[Path],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     quantize: str = "q4_0",
-    chunks: int = 12,
+    chunks: int = 10,
     threads: int = 1,
 ) -> None:
     """`texts` must not overlap the calibration. Of each, the second halves of `chunks` x 512 tokens are measured."""

@@ -93,7 +93,7 @@ def find_grid(rows: Tensor, format: Format, importance: Tensor | None = None) ->
     return Grid(**{name: torch.cat([terms[name] for terms in parts]) for name in parts[0]})
 
 
-class _Trial(NamedTuple):
+class _ScaleTrial(NamedTuple):
     """For each group, a choice of its scale and its minimum, and the error that it leaves."""
 
     error: Tensor
@@ -128,11 +128,11 @@ class _Search:
         """The extreme value goes near the lowest code, whatever its sign, since that side has one code more."""
         weighted = self.weights * self.values
 
-        def fitted(scale: Tensor) -> _Trial:
+        def fitted(scale: Tensor) -> _ScaleTrial:
             codes = self.levels.nearest(self.values, scale)
             products = (weighted * codes).sum(0)
             scale = products * _inverse(codes.square_().mul_(self.weights).sum(0))
-            return _Trial(-scale * products, scale, scale)  # the error, less what all trials have in common
+            return _ScaleTrial(-scale * products, scale, scale)  # the error, less what all trials have in common
 
         shifts = (0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1, 1, 1.4)
         return Grid(_as_half(_best(fitted(self.extreme / (self.levels.lowest + shift)) for shift in shifts).scale))
@@ -144,9 +144,9 @@ class _Search:
         units = self._spread(block_scales)
         nearest = (wanted * _inverse(units)).round()
 
-        def tried(step: int) -> _Trial:
+        def tried(step: int) -> _ScaleTrial:
             multiples = (nearest + step * wanted.sign()).clamp(-128, 127)
-            return _Trial(self._error(units * multiples), multiples, multiples)
+            return _ScaleTrial(self._error(units * multiples), multiples, multiples)
 
         return Grid(block_scales, _best(map(tried, range(-2, 8))).scale)
 
@@ -160,21 +160,21 @@ class _Search:
         scale_below = (wanted.scale * _inverse(scale_units)).floor()
         minimum_below = (wanted.minimum * _inverse(minimum_units)).floor()
 
-        def tried(scale_step: int, minimum_step: int) -> _Trial:
+        def tried(scale_step: int, minimum_step: int) -> _ScaleTrial:
             scale = (scale_below + scale_step).clamp(0, 63)
             minimum = (minimum_below + minimum_step).clamp(0, 63)
-            return _Trial(self._error(scale_units * scale, minimum_units * minimum), scale, minimum)
+            return _ScaleTrial(self._error(scale_units * scale, minimum_units * minimum), scale, minimum)
 
         best = _best(tried(scale_step, minimum_step) for scale_step in (0, 1) for minimum_step in (0, 1))
         return Grid(block_scales, best.scale, block_minimums, best.minimum)
 
-    def _fit_scale_and_minimum(self) -> _Trial:
+    def _fit_scale_and_minimum(self) -> _ScaleTrial:
         """Each trial rounds on a grid that about spans the group, and fits a line from its codes to the values."""
         least = self.least.clamp(max=0)  # a stored minimum can only lower the values
         mean = (self.weights * self.values).sum(0)
         weighted = self.weights * (self.values - mean)
 
-        def fitted(steps: float, margin: float) -> _Trial:
+        def fitted(steps: float, margin: float) -> _ScaleTrial:
             scale = (self.most - least) / steps
             codes = self.levels.nearest(self.values, scale, margin * scale - least)
             covariance = (weighted * codes).sum(0)
@@ -184,7 +184,7 @@ class _Search:
             scale = torch.where(variance > 1e-3, covariance / variance, scale)
             minimum = (scale * mean_code - mean).clamp(min=0)
             bias = scale * mean_code - minimum - mean
-            return _Trial(scale * (scale * variance - 2 * covariance) + bias.square(), scale, minimum)
+            return _ScaleTrial(scale * (scale * variance - 2 * covariance) + bias.square(), scale, minimum)
 
         spans = [self.levels.highest + more for more in (0, -0.35, 0.35, -0.7, 0.7)]
         return _best(fitted(steps, margin) for steps in spans for margin in (0, -0.3, 0.3))
@@ -207,11 +207,11 @@ def _cache_sized(rows: Tensor) -> Sequence[Tensor]:
     return parts
 
 
-def _best(trials: Iterable[_Trial]) -> _Trial:
+def _best(trials: Iterable[_ScaleTrial]) -> _ScaleTrial:
     """For each group, the first of the trials that have the least error."""
     errors, scales, minimums = map(torch.stack, zip(*trials, strict=True))
     error, chosen = errors.min(0, keepdim=True)
-    return _Trial(error[0], scales.gather(0, chosen)[0], minimums.gather(0, chosen)[0])
+    return _ScaleTrial(error[0], scales.gather(0, chosen)[0], minimums.gather(0, chosen)[0])
 
 
 def _times(of_blocks: Tensor, of_groups: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from litcache.ops.packed import Weight
 Rounder = Callable[[str, int, Tensor, InputMoments], Tensor]
 
 
-class _Call(NamedTuple):
+class _LayerCall(NamedTuple):
     """What a block has given to a linear layer or, with the last three, to its experts."""
 
     weight: Weight
@@ -43,24 +43,24 @@ class _Listener(ops.Operators):
 
     def __init__(self, last: Tensor | None = None) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[_LayerCall] = []
         self._last = last
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        self._note(_Call(weight, x))
+        self._note(_LayerCall(weight, x))
         return ops.REFERENCE.linear(x, weight, bias)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, routing: Routing) -> Tensor:
-        self._note(_Call(experts.up.weight, x, scores, experts, routing))
+        self._note(_LayerCall(experts.up.weight, x, scores, experts, routing))
         return ops.REFERENCE.experts(x, scores, experts, routing)
 
-    def _note(self, call: _Call) -> None:
+    def _note(self, call: _LayerCall) -> None:
         self.calls.append(call)
         if call.weight is self._last:
             raise _Reached
 
 
-class _Stream:
+class _HiddenStates:
     """The text's windows on their way through one of the two models. It holds the input of the current block."""
 
     def __init__(self, model: GPT, steps: Sequence[Step], inputs: Sequence[Tensor]) -> None:
@@ -69,13 +69,13 @@ class _Stream:
         self._inputs = list(inputs)
         self._index = 0
 
-    def calls(self, block: nn.Module) -> list[_Call]:
+    def calls(self, block: nn.Module) -> list[_LayerCall]:
         """All of the block's calls for the first window, in order."""
         listener = _Listener()
         self._run(block, 0, listener, keeps_keys=False)
         return listener.calls
 
-    def calls_of(self, block: nn.Module, name: str) -> Iterator[_Call]:
+    def calls_of(self, block: nn.Module, name: str) -> Iterator[_LayerCall]:
         """For each window, the call of the layer with this parameter."""
         for window in range(len(self._steps)):
             listener = _Listener(block.get_parameter(name))
@@ -111,8 +111,8 @@ class Calibration:
     def __init__(self, weights: MergedWeights, windows: Sequence[Tensor]) -> None:
         self._weights = weights
         steps, inputs = _embedded(weights, windows)
-        self._exact = _Stream(weights.model, steps, inputs)
-        self._rounded = _Stream(weights.model, steps, inputs)
+        self._exact = _HiddenStates(weights.model, steps, inputs)
+        self._rounded = _HiddenStates(weights.model, steps, inputs)
 
     def round_block(self, index: int, names: Collection[str], rounder: Rounder) -> None:
         """Gives `rounder` those of the named matrices that the block multiplies with, in the order of their use."""
@@ -163,16 +163,18 @@ def _embedded(weights: MergedWeights, windows: Sequence[Tensor]) -> tuple[list[S
     return steps, inputs
 
 
-def _stages(calls: Sequence[_Call], wanted_ids: Collection[int]) -> list[list[_Call]]:
+def _stages(calls: Sequence[_LayerCall], wanted_ids: Collection[int]) -> list[list[_LayerCall]]:
     """Groups the calls of layers that have the same input, and so the same moments. Experts stand alone."""
-    stages: dict[int, list[_Call]] = {}
+    stages: dict[int, list[_LayerCall]] = {}
     for call in calls:
         if id(call.weight) in wanted_ids:
             stages.setdefault(id(call.x if call.experts is None else call), []).append(call)
     return list(stages.values())
 
 
-def _round_experts(block: nn.Module, prefix: str, pairs: Sequence[tuple[_Call, _Call]], rounder: Rounder) -> None:
+def _round_experts(
+    block: nn.Module, prefix: str, pairs: Sequence[tuple[_LayerCall, _LayerCall]], rounder: Rounder
+) -> None:
     """Takes one expert at a time, with the tokens that the rounded model sends to it, weighted by their shares."""
     mixture = block.get_submodule(prefix)
     exact_call, rounded_call = pairs[0]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litcache.checkpoint.quantized.scheme import Block, Scheme
+from litcache.checkpoint.quantized.scheme import ScaleBlock, Scheme
 from litcache.checkpoint.sources import TensorSource
 from litcache.checkpoint.table import Shape
 from litcache.errors import LitCacheError
@@ -63,7 +63,7 @@ class StoredCodes(ABC):
     def _whole(self, name: str) -> Tensor:
         return self._files.read(name, 0, (self._files.shapes[name] or (1,))[0])
 
-    def _find_block(self, grid: Shape) -> Block:
+    def _find_block(self, grid: Shape) -> ScaleBlock:
         """The rows and columns that share a scale. Shapes alone cannot tell, since the last block may be cut short."""
         rows, columns = self.shape[-2:]
         if grid in ((1, 1), (rows, 1)):
@@ -73,7 +73,7 @@ class StoredCodes(ABC):
             self._refuse(f"the config does not say how {list(grid)} scales cover {[rows, columns]} weights")
         return fitting[0]
 
-    def _claim_scales(self, name: str) -> Block:
+    def _claim_scales(self, name: str) -> ScaleBlock:
         """For scales that lie as the weight does. One for the whole weight or for each row may lack dimensions."""
         found = self._claim(name, _FLOATS)
         padded = found + (1,) * (len(self.shape) - len(found))
@@ -81,7 +81,7 @@ class StoredCodes(ABC):
             self._refuse(f"{name} has the shape {list(found)}")
         return self._find_block(padded[-2:])
 
-    def _for_rows(self, values: Tensor, block: Block, start: int, stop: int) -> Tensor:
+    def _for_rows(self, values: Tensor, block: ScaleBlock, start: int, stop: int) -> Tensor:
         """From one value for each of the file's blocks to [..., rows, blocks of the file], for part of the weight."""
         rows = torch.arange(self.shape[-2]) // block[0]
         values = values.reshape(*self.shape[:-2], int(rows[-1]) + 1, -1)
@@ -149,7 +149,7 @@ class Mxfp4(StoredCodes):
         return self.format.encode(indices, scale=scales.view(torch.float8_e8m0fnu))
 
 
-class _Integers(StoredCodes):
+class _ScaledIntegers(StoredCodes):
     """scale * (code - zero point), with codes of 4 or 8 bits."""
 
     def _choose_format(self, bits: float, group: int, scales: str) -> None:
@@ -183,7 +183,7 @@ class _Integers(StoredCodes):
         return self._encode(codes, self._group, scale=scales, zero_point=zero_points)
 
 
-class Gptq(_Integers):
+class Gptq(_ScaledIntegers):
     """Transposed: a word of `qweight` has several inputs of one output, and a word of `qzeros` several outputs."""
 
     def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
@@ -208,7 +208,7 @@ class Gptq(_Integers):
         return self._encode_unsigned(_unpack(codes.T[start:stop], self._bits), scales.T[start:stop], zero_points)
 
 
-class Awq(_Integers):
+class Awq(_ScaledIntegers):
     """Transposed: a word of `qweight` or of `qzeros` has eight outputs, the even ones first."""
 
     def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
@@ -231,7 +231,7 @@ class Awq(_Integers):
         return self._encode_unsigned(rows_of(codes), scales.T[start:stop], rows_of(zero_points))
 
 
-class CompressedIntegers(_Integers):
+class CompressedIntegers(_ScaledIntegers):
     """compressed-tensors' integers: one in each signed byte of `weight`, or unsigned in the words of `weight_packed`.
 
     Beside packed codes, zero points for each row are packed too, with several rows in a word.

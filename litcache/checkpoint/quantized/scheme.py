@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from litcache.errors import LitCacheError, is_integer
 
 Settings = Mapping[str, Any]
-Block = tuple[int, int]  # the rows and the columns that share a scale
+ScaleBlock = tuple[int, int]  # the rows and the columns that share a scale
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _COMPRESSED_FORMATS = (
@@ -32,7 +32,7 @@ class Scheme(NamedTuple):
     """
 
     method: str
-    blocks: frozenset[Block] = frozenset()
+    blocks: frozenset[ScaleBlock] = frozenset()
     zero_offset: int = 0
 
 
@@ -75,7 +75,7 @@ def _require(settings: Settings, key: str, *allowed: object) -> Any:
     return value
 
 
-def _blocks(settings: Settings, key: str, multiple: int) -> frozenset[Block]:
+def _blocks(settings: Settings, key: str, multiple: int) -> frozenset[ScaleBlock]:
     """Reads a group's size or a block's shape. Our formats need a scale to span a multiple of so many columns."""
     value = settings.get(key)
     if value in (None, -1):
@@ -111,7 +111,7 @@ def _gptq(settings: Settings) -> Scheme:
     _require(settings, "is_marlin_format", False)
     _require(settings, "rotation", None)
     versions = [_require(settings, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")]
-    blocks: frozenset[Block] = frozenset()
+    blocks: frozenset[ScaleBlock] = frozenset()
     overrides = (settings.get("dynamic") or {}).values()  # for the modules that match a pattern
     for part in ({"group_size": 128, **settings}, *filter(None, overrides)):
         _require(part, "bits", 4, 8)
@@ -126,7 +126,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     for transform in (settings.get("transform_config") or {}).get("config_groups", {}).values():
         for application in transform.get("apply", ()):
             _require(application, "location", "weight_input", "weight_output")  # others rotate activations as it runs
-    blocks: frozenset[Block] = frozenset()
+    blocks: frozenset[ScaleBlock] = frozenset()
     for group in (settings.get("config_groups") or {}).values():
         _require(group, "format", *_COMPRESSED_FORMATS)
         weights = group.get("weights") or {}
