@@ -69,8 +69,8 @@ class LLM:
         """Loads a model, in eval mode.
 
         Args:
-            model: A Hugging Face id, or the folder of a model or a finetune. With random weights, also a config's
-                name or YAML file.
+            model: A Hugging Face id, the folder of a model or a finetune, a GGUF file, or an id with a GGUF file's
+                tag, as in "org/repo:Q4_K_M". With random weights, also a config's name or YAML file.
             init: Whether the weights are the checkpoint's or random.
             tokenizer_dir: A folder or Hugging Face id to take the tokenizer from, instead of the model's.
             access_token: For a gated or private model. Defaults to HF_TOKEN.

@@ -66,7 +66,8 @@ class Command:
     def __init__(self, name: str, description: str, model: str | None = DEFAULT_MODEL) -> None:
         self.values: dict[str, Any] = {}
         self._parser = _Parser(prog=f"litcache {name}", description=description, usage="%(prog)s [MODEL] [options]")
-        self._parser.add_argument("--model", metavar="MODEL", default=model, help="A Hugging Face id, or a folder.")
+        kinds = "A Hugging Face id, a folder, a GGUF file, or ID:TAG for one on the hub, as in org/repo:Q4_K_M."
+        self._parser.add_argument("--model", metavar="MODEL", default=model, help=kinds)
         self._parser.add_argument(
             "--config", metavar="FILE", help="A YAML file of these options, which flags override."
         )
