@@ -43,8 +43,8 @@ WORK = DENSE_WORK | {
     "python_decode": Work(512, 32, variant="python"),
     "shared": Work(4096, 16, sequences=8, variant="shared"),
 }
-GGUF_SUFFIXES = {"16-bit": "", "int8": "-Q8_0", "int4": "-Q4_0", "Q4_K_M": "-Q4_K_M"}
-ROUNDED_AT_LOAD = ("16-bit", "int8", "int4")  # at any other width, both sides read the same file
+GGUF_SUFFIXES = {"16-bit": "", "lossless": "", "int8": "-Q8_0", "int4": "-Q4_0", "Q4_K_M": "-Q4_K_M"}
+ROUNDED_AT_LOAD = ("16-bit", "lossless", "int8", "int4")  # at any other width, both sides read the same file
 PAUSE_SECONDS = 0.1  # for the threads of the side that ran last to stop spinning
 
 
@@ -190,7 +190,7 @@ def main(
         baseline: Another checkout of litcache, with its kernels built, to compare with instead of llama.cpp.
         rows: Of decode, deep, batch, prefill and long_prefill. Without llama.cpp, also sliding, window, h2o, snapkv,
             python, python_decode and shared.
-        widths: Of 16-bit, int8 and int4. With llama.cpp also Q4_K_M, for which both sides read smol-Q4_K_M.gguf.
+        widths: Of 16-bit, lossless, int8 and int4. With llama.cpp also Q4_K_M: both read smol-Q4_K_M.gguf.
     """
     known_rows = DENSE_WORK if llama_cpp else WORK
     if not set(rows) <= set(known_rows):

@@ -47,7 +47,7 @@ class LLM:
         distribute: Literal["auto"] | None = "auto",
         *,
         precision: str | int | None = None,
-        quantize: Literal["int8", "int4"] | None = None,
+        quantize: Literal["int8", "int4", "lossless"] | None = None,
         backend: Literal["auto", "torch"] = "auto",
         threads: int | None = None,
         adapter: str | Path | None = None,
@@ -78,7 +78,7 @@ class LLM:
                 its weights when they are first needed, so that `distribute` can read only a share.
             precision: 32-true, bf16-true or 16-true. By default the weights keep the checkpoint's width, and keys
                 and values take 16 bits.
-            quantize: Round the weights to 8 or 4 bits as they are read.
+            quantize: Round the weights to 8 or 4 bits as they are read; or, on a CPU, hold bfloat16 in 12, "lossless".
             backend: "auto" for the native kernels where they apply, or "torch" for the reference operators.
             threads: CPU threads. Defaults to PyTorch's number.
             adapter: The folder or Hugging Face id of a LoRA in PEFT's format, or of an adapter that litcache trained.
@@ -141,7 +141,7 @@ class LLM:
         accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto",
         devices: int | Literal["auto"] = "auto",
         precision: str | int | None = None,
-        quantize: Literal["int8", "int4"] | None = None,
+        quantize: Literal["int8", "int4", "lossless"] | None = None,
         generate_strategy: Literal["sequential", "tensor_parallel"] | None = None,
         fixed_kv_cache_size: int | Literal["max_model_supported"] | None = None,
         *,

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from litcache.caches.select import CacheChoice, DTypeChoice
-from litcache.checkpoint.quantizing import BITS
+from litcache.checkpoint.quantizing import WIDTHS
 from litcache.drafters.base import MAX_DRAFT
 from litcache.errors import LitCacheError, check_choice, check_integer
 from litcache.files import as_path
@@ -44,7 +44,7 @@ class LoadOptions:
     def __post_init__(self) -> None:
         check_choice("init", self.init, ("pretrained", "random"))
         check_choice("backend", self.backend, ("auto", "torch"))
-        check_choice("quantize", self.quantize, (*BITS, None))
+        check_choice("quantize", self.quantize, (*WIDTHS, None))
         check_integer("batch_size", self.batch_size)
         if self.max_seq_length is not None:
             check_integer("max_seq_length", self.max_seq_length)

@@ -20,7 +20,7 @@ from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate
 from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
 from litcache.checkpoint.mtp import StoredMtp, find_mtp
-from litcache.checkpoint.quantizing import quantized_specs
+from litcache.checkpoint.quantizing import LOSSLESS, quantized_specs
 from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
 from litcache.checkpoint.sources import open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights
@@ -171,6 +171,8 @@ class LoadedModel:
         if not as_floats:  # an adapter's own matrices stay floats, so that it can still be trained and saved
             specs = quantized_specs(self.model, self.stored, specs, quantize, exempt=self._adapters_matrices())
         fill(self.model, self.stored, specs, device)
+        if quantize == LOSSLESS and not self.has_codes:
+            warnings.warn("quantize='lossless' changed nothing: it is for bfloat16 values, on a CPU.", stacklevel=1)
         if self.stored is not None:
             self.stored.close()
         self.stored = None

@@ -13,7 +13,7 @@ import torch
 from litcache.caches.remembered import with_remembered
 from litcache.caches.saved import LoadedCache
 from litcache.caches.select import CacheChoice
-from litcache.checkpoint.quantizing import BITS
+from litcache.checkpoint.quantizing import WIDTHS
 from litcache.compression.base import Compressor
 from litcache.compression.probes import Wording
 from litcache.compression.selection import Keep
@@ -158,7 +158,7 @@ class Session:
         loaded = self._loaded
         device = choose_device(placement.accelerator)
         dtype = weight_dtype(placement.precision)
-        check_choice("quantize", placement.quantize, (loaded.quantize, None) if loaded.quantize else (*BITS, None))
+        check_choice("quantize", placement.quantize, (loaded.quantize, None) if loaded.quantize else (*WIDTHS, None))
         devices, nodes = placement.device_counts(device)
         if devices * nodes > 1 and self.loop.prefix_options.cache_dir is not None:
             raise LitCacheError("cache_dir needs the whole model on one device. Leave it out, or use one device.")

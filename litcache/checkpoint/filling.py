@@ -15,6 +15,7 @@ from litcache.checkpoint.sources import pieces
 from litcache.checkpoint.table import Shape
 from litcache.checkpoint.weights import StoredWeights
 from litcache.errors import LitCacheError
+from litcache.ops import lossless
 from litcache.ops.packed import PANEL, Packed, Packing, PartShape, interleave
 from litcache.ops.rounding import FORMAT_OF_BITS, quantize
 
@@ -30,6 +31,7 @@ class WeightSpec(NamedTuple):
     columns: range | None = None
     bits: int = 0  # to round it to
     as_stored: bool = False  # in the codes that the files have
+    lossless: bool = False  # in 12 bits, if it is on a CPU and its values allow
     stack: int = 1  # how many matrices lie one under the other in it, as experts do
 
 
@@ -47,7 +49,7 @@ def fill(
     module: nn.Module, stored: StoredWeights | None, specs: Mapping[str, WeightSpec], device: torch.device = _CPU
 ) -> None:
     """Replaces each parameter named in `specs` by one on `device`. If it fails, none is replaced."""
-    fillers = {name: _Filler(module, stored, name, spec) for name, spec in specs.items()}
+    fillers = {name: _Filler(module, stored, name, spec, device) for name, spec in specs.items()}
     new = _allocate({name: filler.storage() for name, filler in fillers.items()}, device)
     replacements = {}
     for name, filler in fillers.items():
@@ -67,7 +69,9 @@ def fill(
 class _Filler:
     """Works out what is kept of one parameter, and then writes that a piece at a time."""
 
-    def __init__(self, module: nn.Module, stored: StoredWeights | None, name: str, spec: WeightSpec) -> None:
+    def __init__(
+        self, module: nn.Module, stored: StoredWeights | None, name: str, spec: WeightSpec, device: torch.device
+    ) -> None:
         self.old = module.get_parameter(name)
         self._module = module
         self._stored = stored
@@ -75,7 +79,17 @@ class _Filler:
         self._spec = spec
         self._rows = spec.rows or [range(len(self.old))]
         self._coded_parts: list[CodedPart] = []
-        self.packing = self._plan_codes() if spec.bits or spec.as_stored else None
+        self.packing: Packing | lossless.LosslessPacking | None = None
+        if spec.bits or spec.as_stored:
+            self.packing = self._plan_codes()
+        elif spec.lossless and device.type == "cpu":
+            self.packing = self._plan_lossless()
+
+    def _plan_lossless(self) -> lossless.LosslessPacking | None:
+        stack = self._spec.stack
+        columns = self._spec.columns or range(self.old.size(1))
+        pieces = (values.cpu() for _, _, values in self._pieces(self._rows, self._read_floats, stack))
+        return lossless.plan_lossless(pieces, sum(map(len, self._rows)) // stack, len(columns), stack)
 
     def _plan_codes(self) -> Packing:
         stack = self._spec.stack
@@ -105,7 +119,10 @@ class _Filler:
         else:
             codes = self.packing.view(new).parts[0].codes
             for index, kept, values in self._pieces(self._rows, self._read_floats, self._spec.stack):
-                codes[index, _panels(kept)] = quantize(values.cpu(), self._spec.bits)
+                if self._spec.lossless:
+                    lossless.encode(values.cpu(), out=codes[index, _panels(kept)])
+                else:
+                    codes[index, _panels(kept)] = quantize(values.cpu(), self._spec.bits)
 
     def _copy_codes(self, packed: Packed) -> None:
         assert self._stored is not None

@@ -1,4 +1,4 @@
-"""Which weights are held as codes: those that the files have so, and those that `quantize` rounds."""
+"""Which weights are held as codes: those that the files have so, and those that `quantize` narrows."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,6 +9,8 @@ from litcache.model.layers import Linear
 from litcache.model.mlp import MixtureOfExperts
 
 BITS = {"int8": 8, "int4": 4}
+LOSSLESS = "lossless"
+WIDTHS = (*BITS, LOSSLESS)
 
 
 def quantized_specs(
@@ -38,6 +40,8 @@ def quantized_specs(
         spec = specs.get(name, WeightSpec())._replace(stack=stacks.get(id(weight), 1))
         if stored is not None and weight.is_meta and any(rows.format for rows in stored.stored_rows(name)):
             result[name] = spec._replace(as_stored=True)
+        elif quantize == LOSSLESS and weight.is_floating_point():
+            result[name] = spec._replace(lossless=True)
         elif quantize and weight.is_floating_point():
             result[name] = spec._replace(bits=8 if id(weight) in ends else BITS[quantize])
     for embedding in embeddings:

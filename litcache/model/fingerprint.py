@@ -40,7 +40,8 @@ def _hash(model: Network, samples: WeightSamples, only: Collection[str] | None) 
             digest.update(sample)
     digest.update(b"".join(samples.adapters.values()))
     quantize = model.origin and model.origin.quantize
-    return f"1:{digest.hexdigest()}" + (f"+{quantize}" if quantize else "")
+    keeps_values = quantize in (None, "lossless")
+    return f"1:{digest.hexdigest()}" + ("" if keeps_values else f"+{quantize}")
 
 
 def samples_of(model: Network, pick: PickValues | None = None) -> WeightSamples:

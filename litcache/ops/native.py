@@ -13,6 +13,7 @@ from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
 from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing
 from litcache.ops.formats import Floats, Format
+from litcache.ops.lossless import LosslessPanels
 from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import FORMAT_INDICES, GROUP, PANEL, Packed, Panels, Weight
 from litcache.ops.program import Immediate, Program
@@ -45,6 +46,8 @@ def _is_matrix(weight: Weight, stack: int, rows: int, columns: int) -> bool:
 
 
 def _has_whole_panels(part: Panels, stack: int, columns: int) -> bool:
+    if isinstance(part, LosslessPanels):
+        return part.has_shape(stack, columns)
     shape = (stack, math.ceil(part.rows / PANEL), PANEL * part.format.row_bytes(part.stored_columns))
     if part.order is None:
         has_columns = part.format.blocks(columns) * part.format.columns == part.stored_columns
@@ -103,11 +106,13 @@ class NativeOperators(Operators):
             _require(table.ndim == 2 and table.dtype in FLOAT_TYPES, "lookup", table)
         _require(indices.dtype == torch.int64, "lookup", indices)
         out = self._new(*indices.shape, table.shape[1])
-        if isinstance(table, Packed):
+        if isinstance(table, Tensor):
+            self._emit("lookup", out, table, indices.view(-1))
+        elif isinstance(table.parts[0], LosslessPanels):
+            self._emit("lossless_lookup", out, table.parts[0].codes[0], indices.view(-1), table.rows)
+        else:
             format, rows, codes, _ = table.parts[0]
             self._emit("packed_lookup", out, codes[0], indices.view(-1), rows, FORMAT_INDICES[format.name])
-        else:
-            self._emit("lookup", out, table, indices.view(-1))
         return out
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -124,6 +129,9 @@ class NativeOperators(Operators):
         kernel, last = ("linear", []) if groups is None else ("grouped_linear", [groups])
         if isinstance(weight, Tensor):
             self._emit(kernel, out, x, weight, bias, *last, work=x.numel() * out.size(-1))
+            return
+        if isinstance(weight.parts[0], LosslessPanels):
+            self._emit(f"lossless_{kernel}", out, x, weight.parts[0].codes, bias, *last, work=x.numel() * weight.rows)
             return
         for first, part in weight.placed_parts():
             format = FORMAT_INDICES[part.format.name]

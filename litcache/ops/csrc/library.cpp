@@ -11,6 +11,7 @@
 #include "experts.h"
 #include "latent.h"
 #include "linear.h"
+#include "lossless.h"
 #include "packed.h"
 #include "packing.h"
 #include "processor.h"
@@ -55,6 +56,12 @@ constexpr Kernel kKernels[] = {
     kernel<PackRows>("pack_rows"),
     kernel<PackedLinear>("packed_linear"),
     kernel<GroupedLinear<PackedLinear>>("packed_grouped_linear"),
+    kernel<CountExceptions>("count_exceptions"),
+    kernel<EncodeLossless>("encode_lossless"),
+    kernel<WidenLossless>("widen_lossless"),
+    kernel<LosslessLookup>("lossless_lookup"),
+    kernel<LosslessLinear>("lossless_linear"),
+    kernel<GroupedLinear<LosslessLinear>>("lossless_grouped_linear"),
     kernel<EachRow<MixExperts>>("mix_experts"),
     kernel<EachRow<ClampedSwiglu>>("clamped_swiglu"),
     kernel<EachRow<Lookup>>("lookup"),

@@ -35,7 +35,7 @@ struct Linear {
     });
   }
 
- private:
+ protected:
   // Dot products of `Weights` weight rows, `spacing` apart, with `Inputs` input rows, widening in registers.
   template <class T, int Weights, int Inputs, class Ahead>
   LITCACHE_INLINE void dots(Int n, Int spacing, Int m, Ahead&& prefetcher) const {
