@@ -1,6 +1,9 @@
 """Noticing that a network has changed under its caches and recordings."""
 
 import ctypes
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal
@@ -9,7 +12,6 @@ import torch
 from torch import Tensor
 
 from litcache.model.network import Network
-from litcache.model.origin import sample_values
 from litcache.model.recordable import global_hook_tables, hook_tables
 from litcache.threads import thread_count
 
@@ -42,6 +44,7 @@ class ChangeDetector:
         self._hook_tables = [*global_hook_tables(), *chain.from_iterable(map(hook_tables, self._parts))]
         self._storages = [weight.untyped_storage() for weight in self._weights]  # held, so that no address can recur
         self._probes = [_probe(storage) for storage in self._storages if storage.device.type == "cpu"]
+        self._sample_views = _sample_views(self._weights)
 
         self._identities = self._current_identities()
         self._probed = b"".join(self._probes)
@@ -77,10 +80,23 @@ class ChangeDetector:
         return children, hooks, list(map(type, self._parts)), list(map(len, self._attribute_tables))
 
     def _sample(self) -> bytes:
-        samples = [sample_values(weight, _SAMPLES) for weight in self._weights if not weight.is_meta]
-        if not samples:
-            return b""
-        return torch.cat([sample.to(samples[0].device) for sample in samples]).cpu().numpy().tobytes()
+        """One kernel and one read for each type of weight, however many weights there are."""
+        return b"".join(torch.cat(views).view(torch.uint8).cpu().numpy().tobytes() for views in self._sample_views)
+
+
+def _sample_views(weights: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A live view of some values all over each weight, grouped by device and type."""
+    groups = defaultdict(list)
+    for weight in weights:
+        if weight.is_meta or not weight.numel():
+            continue
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+        count = min(_SAMPLES, extent)
+        stride = extent // count
+        while math.gcd(stride, extent) > 1:  # or all could fall in a few columns
+            stride -= 1
+        groups[weight.device, weight.dtype].append(weight.detach().as_strided((count,), (stride,)))
+    return list(groups.values())
 
 
 def _settings(network: Network) -> tuple[object, ...]:
