@@ -15,7 +15,14 @@ from typing import Any
 import gpu_rows
 import torch
 
-TEST_SECONDS = 240
+TEST_SECONDS = 480  # most of which go on compiling kernels
+
+# Tokens a second on an H100, after 1,024 tokens, by shape and batch.
+TARGETS = {
+    "0.8B": {1: 1000, 8: 6000, 64: 15000},
+    "8B": {1: 155, 8: 1100, 64: 5500},
+    "35B-A3B": {1: 250, 8: 800, 64: 2000},
+}
 
 
 class NotMeasured(Exception):
@@ -29,7 +36,7 @@ def read_options() -> argparse.Namespace:
     add("--batches", nargs="+", type=positive, default=[1, 8, 64], help="Sequences that decode together.")
     add("--context", type=positive, default=1024, help="Tokens in each sequence before it decodes.")
     add("--steps", type=positive, default=64, help="The most steps that are timed.")
-    add("--row_seconds", type=float, default=60, help="A row that takes longer, with its set-up, is given up.")
+    add("--row_seconds", type=float, default=120, help="A row that takes longer, with its set-up, is given up.")
     add("--no_tests", action="store_true", help="Only run the benchmark.")
     add("--no_transformers", action="store_true", help="Leave out the comparison with transformers.")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="The CPU is only for trying this script.")
@@ -91,11 +98,21 @@ def print_decoding(shape: str, batch: int, bandwidth: float, options: argparse.N
     try:
         result = in_own_process(options.row_seconds, gpu_rows.measure_decoding, config, options.device, work)
     except NotMeasured as reason:
-        print(f"| {shape} | {batch} | Not measured: {reason} | | | | |", flush=True)
+        print(f"| {shape} | {batch} | Not measured: {reason} | | | | | |", flush=True)
         return False
     speed = batch / result.step_seconds
     limit = batch * bandwidth / result.step_bytes
-    cells = [shape, batch, f"{speed:,.1f}", f"{limit:,.0f}", f"{speed / limit:.1%}", result.steps, result.backend]
+    target = f"{TARGETS[shape][batch]:,}" if batch in TARGETS[shape] else ""
+    cells = [
+        shape,
+        batch,
+        f"{speed:,.1f}",
+        target,
+        f"{limit:,.0f}",
+        f"{speed / limit:.1%}",
+        result.steps,
+        result.backend,
+    ]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
     return True
 
@@ -123,8 +140,8 @@ def main() -> int:
 
     name, bandwidth = in_own_process(60, gpu_rows.measure_device, options.device)
     print(f"\n{name} reads {bandwidth / 1e9:,.0f} GB/s. The context is {options.context:,} tokens.\n")
-    print("| Shape | Batch | Tokens a second | Bandwidth limit | Share | Steps timed | Backend |")
-    print("|---|---|---|---|---|---|---|", flush=True)
+    print("| Shape | Batch | Tokens a second | Target on an H100 | Bandwidth limit | Share | Steps timed | Backend |")
+    print("|---|---|---|---|---|---|---|---|", flush=True)
     for shape in options.shapes:
         for batch in options.batches:
             succeeded.append(print_decoding(shape, batch, bandwidth, options))

@@ -36,7 +36,7 @@ DENSE = {
 }
 SHAPES = ("0.8B", "8B", "35B-A3B")
 
-WARM_UP_STEPS = 3  # one that compiles the kernels, one that captures the graph, and one that replays it
+WARM_UP_STEPS = 2  # one that compiles the kernels and captures the graph, and one that replays it
 PREFILL_CHUNK = 512
 COMPARISON_RUNS = 3
 
@@ -141,6 +141,17 @@ def fill_contexts(model: GPT, work: Decoding) -> None:
                 memory.load(sequence, path)
 
 
+def describe_backend(model: GPT) -> str:
+    """Names whatever its self-check or a failed capture has switched off, since that would explain a slow row."""
+    runner = model.executor.runner
+    if runner.gpu is None:
+        return runner.backend
+    left_out = sorted(runner.gpu.switched_off)
+    if runner.graphs is None or runner.graphs.failed:
+        left_out.append("graphs")
+    return runner.backend + (f", without {', '.join(left_out)}" if left_out else "")
+
+
 def measure_decoding(config: Config, device: str, work: Decoding) -> Measurement:
     """Times `GPT.step` on the whole batch, with a greedy choice that reaches the host."""
     random.seed(0)
@@ -162,7 +173,7 @@ def measure_decoding(config: Config, device: str, work: Decoding) -> Measurement
         step_seconds=statistics.median(times),
         step_bytes=weight_bytes_read(model, work.batch) + work.batch * cache_bytes_moved(config, work.context),
         steps=len(times),
-        backend=llm.complete([1], max_new_tokens=1).backend,
+        backend=describe_backend(model),
     )
 
 

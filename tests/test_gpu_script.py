@@ -62,11 +62,13 @@ def test_it_refuses_without_a_gpu(checkout):
 
 def test_a_failed_test_sets_the_status_and_every_row_is_still_measured(checkout):
     with (checkout / "tests/test_gpu.py").open("a") as tests:
-        tests.write("\n\ndef test_that_fails():\n    raise AssertionError\n")
+        tests.write("\n\n@pytest.mark.gpu\ndef test_that_fails():\n    raise AssertionError\n")
     result = run_script(checkout, "--device cpu --narrow --batches 2 --context 4 --steps 2 --row_seconds 300")
     output = result.stdout + result.stderr
     assert result.returncode == 1 and "1 failed, 1 passed" in result.stdout, output
-    rows = re.findall(r"^\| (\S+) \| 2 \| [\d,.]+ \| [\d,]+ \| [\d.]+% \| 2 \| torch \|$", result.stdout, re.MULTILINE)
+    rows = re.findall(
+        r"^\| (\S+) \| 2 \| [\d,.]+ \|  \| [\d,]+ \| [\d.]+% \| 2 \| torch \|$", result.stdout, re.MULTILINE
+    )
     assert rows == ["0.8B", "8B", "35B-A3B"], output
     assert re.search(r"beside transformers: [\d.]+x", result.stdout), output
 
