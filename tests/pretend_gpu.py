@@ -284,7 +284,8 @@ def _pretend_cuda(gpu):
 def _pretend_kernels(gpu):
     operators = gpu_operators.GPUOperators
     gpu.patch(launch, "launch", lambda kernel, *arguments, **constants: gpu.launch_triton(kernel))
-    if not gpu.computes:
+    if not gpu.computes:  # what they leave unwritten must at least be finite
+        gpu.patch(torch.Tensor, "new_empty", gpu.unseen()(torch.Tensor.new_zeros))
         return
     address = Storage.address
 

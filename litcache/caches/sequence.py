@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from litcache.caches.history import Compression, History
 from litcache.caches.inputs import Inputs
 from litcache.caches.layout import TensorKey
 from litcache.caches.span import Span
-from litcache.caches.storage import Storage
-from litcache.caches.table import SequenceTable
+from litcache.caches.step_log import StepLog
+from litcache.caches.storage import Storage, copy_all
 
 
 @dataclass(eq=False)
@@ -34,12 +33,11 @@ class Tentative:
     """The state before the tentative tokens, and for each of their steps what the replayed slots were given."""
 
     base: Checkpoint
-    log: list[dict[int, Inputs]] = field(default_factory=list)
+    log: list[StepLog] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        logged = [inputs for step in self.log for inputs in step.values()]
-        return self.base.nbytes + sum(tensor.nbytes for inputs in logged for tensor in inputs.per_token())
+        return self.base.nbytes + sum(step.nbytes for step in self.log)
 
 
 class SequenceState:
@@ -93,7 +91,7 @@ class SequenceState:
         if log is None:
             self.tentative = None
         elif log and self.tentative:
-            self.tentative.log.append({slot: inputs.map(torch.clone) for slot, inputs in log.items()})
+            self.tentative.log.append(StepLog.of(log))
         self.tokens += tokens
         self.min_rewind_length = max(self.min_rewind_length, self.layout.min_rewind_length(len(self)))
 
@@ -104,8 +102,10 @@ class SequenceState:
 
     def copy_out(self, keys: Iterable[TensorKey]) -> Checkpoint:
         """A checkpoint of these tensors at the present length."""
-        tensors = self.storage.read(keys, len(self), min_rewind_length=len(self))
-        return Checkpoint(len(self), {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors})
+        tensors = dict(self.storage.read(keys, len(self), min_rewind_length=len(self)))
+        copies = {key: x.new_empty(x.shape) for key, x in tensors.items()}
+        copy_all(list(copies.values()), list(tensors.values()))
+        return Checkpoint(len(self), copies)
 
     def copy_from(self, source: "SequenceState", length: int) -> None:
         """Becomes the first `length` tokens of `source`, whose history must reach that length."""
@@ -178,11 +178,8 @@ class SequenceState:
         past = tentative.base.length
         self.storage.write(tentative.base.tensors.items(), past)
         for step in tentative.log:
-            logged_tokens = len(next(iter(step.values())).q)
-            count = min(length - past, logged_tokens)
+            count = min(length - past, step.tokens)
             if count == 0:
                 break
-            table = SequenceTable([self.begin_step(self.tokens[past : past + count], past)], self.layout)
-            for slot, inputs in step.items():
-                table.attend(inputs.rows(0, count), self.layout.drivers[slot].layer)
+            step.replay(self.begin_step(self.tokens[past : past + count], past), self.layout)
             past += count

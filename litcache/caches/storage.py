@@ -132,15 +132,23 @@ class Storage:
 
     def write(self, tensors: Iterable[tuple[TensorKey, Tensor]], length: int) -> None:
         """The inverse of `read`."""
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
         for key, tensor in tensors:
             driver = self.layout.drivers[key.slot]
             state = self.states[key.slot]
+            target = state[key.name]
+            if driver.layer.kind == "recurrent" and not tensor.is_cpu and tensor.shape == target.shape:
+                targets.append(target)
+                sources.append(tensor)
+                continue
             resized = type(state.marks[key.name]) is Mutable and tensor.shape != state[key.name].shape
             if resized and not driver.has_kernels:  # it was copied at another capacity: nothing may linger beyond it
                 state[key.name] = driver.allocate(self.capacity)[key.name].tensor
             if driver.evicts:
                 self._table = None
             driver.write(state, key.name, tensor, length)
+        copy_all(targets, sources)
 
     def reset(self) -> None:
         """Readies it for another sequence: what later tokens build on gets its first values again."""
@@ -185,6 +193,13 @@ class Storage:
                     copy_into_corner(mark.tensor, state[name])
             state.marks = marks
         self.capacity = capacity
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source into its target. On a GPU that takes one launch for many tensors."""
+    own = [index for index, target in enumerate(targets) if not target.is_meta]  # the rest are another rank's
+    if own:
+        torch._foreach_copy_([targets[i] for i in own], [sources[i] for i in own])
 
 
 def bytes_in(storages: Iterable[Storage]) -> int:

@@ -69,11 +69,11 @@ class SequenceTable:
         self.overflowing_slots = overflowing_slots(spans, layout)
         self.shape = shape or shape_of(spans)
         self.size, sequences, logits = self.shape
-        sizes = [self.size, self.size, self.size, logits, SPAN_WIDTH * sequences]
+        sizes = [SPAN_WIDTH * sequences, self.size, self.size, self.size, logits]
         self._buffer = np.empty(sum(sizes), np.int64)
         self._fill(spans)
         self._on_device = torch.from_numpy(self._buffer).to(layout.device, non_blocking=layout.device.type == "cuda")
-        self.tokens, self.positions, self.long_rope, self.logit_rows, rows = self._on_device.split(sizes)
+        rows, self.tokens, self.positions, self.long_rope, self.logit_rows = self._on_device.split(sizes)
         self.rows = rows.view(sequences, SPAN_WIDTH)
 
     def refill(self, spans: Sequence[Span]) -> None:
@@ -143,7 +143,7 @@ class SequenceTable:
         rows += SpanRow(len(tokens), 0, 0, 0) * (self.shape.sequences - len(spans))
         logit_rows += [0] * (self.shape.logit_rows - len(logit_rows))
         padding = [0] * (self.size - len(tokens))
-        self._buffer[:] = [*tokens, *padding, *positions, *padding, *long_rope, *padding, *logit_rows, *rows]
+        self._buffer[:] = [*rows, *tokens, *padding, *positions, *padding, *long_rope, *padding, *logit_rows]
 
 
 def _check_shapes(inputs: Inputs, layer: LayerSpec, tokens: int) -> None:

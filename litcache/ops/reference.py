@@ -1,7 +1,7 @@
 """The stateless operators in PyTorch. They serve training and every device, and define what the kernels compute."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -72,6 +72,13 @@ class Operators:
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """Runs Python that cannot be recorded; its result has the given shape."""
         return function(*inputs)
+
+    def repeat(self, key: Hashable, function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
+        """Calls a function that only starts kernels. The key must decide all but the values of the inputs.
+
+        A GPU then replays the first call's kernels in the place of later ones.
+        """
+        function(*inputs)
 
     def lookup(self, table: Weight, indices: Tensor) -> Tensor:
         """Rows of a table. On a CPU they become float32, which sets the type of all later activations."""

@@ -7,17 +7,19 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from litcache.caches.layout import Layout
 from litcache.caches.span import Span
 from litcache.caches.table import StepShape
 from litcache.errors import first_line
-from litcache.model.network import Activations
 from litcache.ops.gpu import GPUOperators
 from litcache.ops.gpu.recurrent import LONGEST_GRAPH
+
+Captured = TypeVar("Captured")
 
 # Padding is nearly free while a step only streams the weights. Longer ones compute, so their sizes lie closer.
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, LONGEST_GRAPH + 1, 128))
@@ -26,14 +28,14 @@ _MOST_LOGIT_ROWS = 512  # a graph keeps its logits allocated
 _capture_lock = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
-class Graph:
-    """A captured step. It shares its siblings' memory, so its activations last only until any of them runs."""
+class Graph(Generic[Captured]):
+    """A captured function. It shares its siblings' memory, so its result lasts only until any of them runs."""
 
-    def __init__(self, forward: Callable[[], Activations], sibling: "Graph | None") -> None:
+    def __init__(self, function: Callable[[], Captured], sibling: "Graph[Any] | None") -> None:
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin(None if sibling is None else sibling.memory(), capture_error_mode="thread_local")
         try:
-            self.activations = forward()
+            self.result = function()
         finally:
             self._graph.capture_end()
 
@@ -45,40 +47,29 @@ class Graph:
 
 
 class GraphMaker:
-    """Makes the graphs of one model. It holds none of them, so they are freed with their recordings.
+    """Makes the graphs of one model. It does not hold those of steps, which are freed with their recordings.
 
     Attributes:
         failed: The keys of the steps whose capture has failed. They run directly from then on.
     """
 
-    def __init__(self, operators: GPUOperators, device: torch.device) -> None:
-        self._operators = operators
+    def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # its own, since cuBLAS keeps a workspace for each stream
-        self._siblings: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._siblings: weakref.WeakSet[Graph[Any]] = weakref.WeakSet()
+        self._repeated: dict[Hashable, tuple[Graph[None], Sequence[Tensor]]] = {}  # each with the inputs that it reads
         self.failed: set[Hashable] = set()
 
-    def padded_shape(self, spans: Sequence[Span], shape: StepShape, layout: Layout) -> StepShape | None:
-        """The shape of the graph that would hold this step, or None if Python has a part in it.
+    def capture(
+        self, key: Hashable, function: Callable[[], Captured], is_alone: bool = False
+    ) -> Graph[Captured] | None:
+        """Captures a function, which computes nothing. It must just have run directly, in the same `on_own_stream`.
 
-        The answer is the same on every rank, as the sizes of their collectives must be.
-        """
-        if shape.tokens > LONGEST_GRAPH or shape.logit_rows > _MOST_LOGIT_ROWS:
-            return None
-        if not all(driver.uses_kernels(self._operators) for driver in layout.drivers):
-            return None
-        for span in spans:
-            if len(span.tokens) > 1 and any(len(span.tokens) > driver.room(span.past) for driver in layout.drivers):
-                return None
-        return _padded(shape)
-
-    def capture(self, key: Hashable, forward: Callable[[], Activations]) -> Graph | None:
-        """Captures a step, which computes nothing. It must just have run directly, in the same `on_own_stream`.
-
-        That has compiled its kernels and set up cuBLAS for this thread, neither of which a capture allows.
+        That has compiled its kernels and set up cuBLAS for this thread, neither of which a capture allows. If it
+        `is_alone`, it has memory of its own, so that it can run while a step's logits are still in use.
         """
         try:
             with _capture_lock, _without_garbage_collection():
-                graph = Graph(forward, sibling=next(iter(self._siblings), None))
+                graph = Graph(function, sibling=None if is_alone else next(iter(self._siblings), None))
         except Exception as error:  # a driver can raise anything
             self.failed.add(key)
             self._siblings.clear()  # their memory may still count as being captured into
@@ -86,8 +77,23 @@ class GraphMaker:
                 f"A CUDA graph failed ({first_line(error)}), so steps of its shape run directly.", stacklevel=2
             )
             return None
-        self._siblings.add(graph)
+        if not is_alone:
+            self._siblings.add(graph)
         return graph
+
+    def repeat(self, key: Hashable, function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
+        """See `Operators.repeat`."""
+        if key in self._repeated:
+            graph, own_inputs = self._repeated[key]
+            for own, given in zip(own_inputs, inputs, strict=True):
+                own.copy_(given)
+            graph.run()
+            return
+        own_inputs = [x.clone() for x in inputs]
+        with self.on_own_stream():
+            function(*own_inputs)
+            if key not in self.failed and (new := self.capture(key, lambda: function(*own_inputs), is_alone=True)):
+                self._repeated[key] = (new, own_inputs)
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
@@ -99,6 +105,22 @@ class GraphMaker:
                 yield
         finally:
             callers.wait_stream(self._stream)
+
+
+def graph_shape(spans: Sequence[Span], shape: StepShape, layout: Layout, operators: GPUOperators) -> StepShape | None:
+    """The shape of the graph that would hold this step, or None if Python has a part in it.
+
+    The answer is the same on every rank, as the sizes of their collectives must be.
+    """
+    if shape.tokens > LONGEST_GRAPH or shape.logit_rows > _MOST_LOGIT_ROWS:
+        return None
+    if not all(driver.uses_kernels(operators) for driver in layout.drivers):
+        return None
+    if shape.tokens > shape.sequences:
+        limited = [driver for driver in layout.drivers if driver.evicts or driver.ring]
+        if any(len(span.tokens) > driver.room(span.past) for driver in limited for span in spans):
+            return None
+    return _padded(shape)
 
 
 def _padded(shape: StepShape) -> StepShape:

@@ -24,7 +24,7 @@ from litcache.ops.library import best_library
 from litcache.ops.low_rank import AdapterChoices
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
-from litcache.runtime.graphs import Graph, GraphMaker
+from litcache.runtime.graphs import Graph, GraphMaker, graph_shape
 from litcache.runtime.plan import MICRO_BATCH_TOKENS
 from litcache.threads import MAX_THREADS, thread_count
 
@@ -40,7 +40,7 @@ _KEPT_UP_TO_TOKENS = 64  # longer steps hide the cost of recording, and their bu
 class Recording(NamedTuple):
     """A step's kernel calls, with the table and the choices that they read, and the tensors that they write."""
 
-    program: Program | Graph
+    program: Program | Graph[Activations]
     table: SequenceTable
     activations: Activations
     choices: AdapterChoices | None
@@ -77,7 +77,9 @@ class Runner:
         self.graphs: GraphMaker | None = None
         if self.gpu is not None and not self.unrecordable:
             join_weights(network)
-            self.graphs = GraphMaker(self.gpu, self._device) if network.ranks.allows_graphs else None
+            if network.ranks.allows_graphs:
+                self.graphs = GraphMaker(self._device)
+                self.gpu.graph_repeater = self.graphs.repeat
         self.pass_tokens = MICRO_BATCH_TOKENS if self.gpu is None else _GPU_PASS_TOKENS
         library = best_library() if use_kernels and self.gpu is None and _suits_cpu_kernels(network) else None
         self._cpu = None if library is None else Immediate(library, self._threads)
@@ -113,7 +115,7 @@ class Runner:
     ) -> PassResult:
         """Computes the spans' tokens into their storage."""
         shape = shape_of(spans)
-        padded = None if self.graphs is None else self.graphs.padded_shape(spans, shape, layout)
+        padded = graph_shape(spans, shape, layout, self.gpu) if self.gpu and self.graphs else None
         names_adapters = any(span.adapter is not None for span in spans)
         key = (
             padded or shape,
@@ -151,7 +153,7 @@ class Runner:
             table.log = {}  # the result has the real one
             graph = self.graphs.capture(graph_key, lambda: network.run(step))
         if graph is not None:
-            self._keep(graph_key, Recording(graph, table, graph.activations, ops.current().adapter_choices))
+            self._keep(graph_key, Recording(graph, table, graph.result, ops.current().adapter_choices))
         return result
 
     def _adapter_choices(

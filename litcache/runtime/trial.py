@@ -53,7 +53,7 @@ def tried_runner(network: Network, layout: Layout, runner: Runner) -> Runner:
             f"A GPU kernel, {name}, failed its check ({problem}), so PyTorch's operators do its work.", stacklevel=2
         )
     for problem in _on_any_rank(network, _check_graphs(network, layout, runner)).values():
-        runner.graphs = None
+        runner.graphs = operators.graph_repeater = None
         runner.recordings.clear()
         warnings.warn(f"A CUDA graph failed its check ({problem}), so all steps run directly.", stacklevel=2)
     return runner

@@ -2,8 +2,10 @@
 
 import copy
 import importlib.util
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
+from torch import Tensor
 
 from litcache.ops.gpu.attention import AttentionOperators
 from litcache.ops.gpu.products import ProductOperators
@@ -23,12 +25,14 @@ class GPUOperators(RowOperators, ProductOperators, AttentionOperators, Recurrent
 
     Attributes:
         switched_off: The stateless operators and the kinds of slot that run on the reference after all.
+        graph_repeater: What carries out `repeat`, if it has graphs.
     """
 
     def __init__(self, fuses: bool = True) -> None:
         super().__init__(constants={})
         self.fuses = fuses
         self.switched_off: set[str] = set()
+        self.graph_repeater: Callable[[Hashable, Callable[..., None], Sequence[Tensor]], None] | None = None
 
     def switch_off(self, name: str) -> None:
         """Leaves one of the `STATELESS_KERNELS`, or one kind of slot, to the reference."""
@@ -41,6 +45,9 @@ class GPUOperators(RowOperators, ProductOperators, AttentionOperators, Recurrent
         operators = copy.copy(self)
         operators.programs = 1
         return operators
+
+    def repeat(self, key: Hashable, function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
+        (self.graph_repeater or super().repeat)(key, function, inputs)
 
     def has_kernels_for(self, kind: SlotKind) -> bool:
         return kind not in self.switched_off

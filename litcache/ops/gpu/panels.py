@@ -75,6 +75,10 @@ class PanelFormat:
     offset: PanelTerm | None
     zero_point: PanelTerm | None
 
+    def term(self, name: str) -> PanelTerm:
+        term: PanelTerm = getattr(self, name)
+        return term
+
     def __hash__(self) -> int:
         return hash(self.name)  # each launch asks
 

@@ -48,7 +48,7 @@ class RowOperators(Operators):
         return out
 
     def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
-        if x.numel() // x.size(-1) != len(rotation):  # several rows of whole sequences
+        if not _has_row_for_each(x, rotation):
             return super().rope(x, rotation, head_size)
         out = x.new_empty(x.shape)
         _rotate(rotation, head_size, _rotated_side(out, x, None), _rotated_side(None, None, None))
@@ -62,6 +62,8 @@ class RowOperators(Operators):
         rotation: Tensor,
         head_size: int,
     ) -> tuple[Tensor, Tensor]:
+        if not _has_row_for_each(q, rotation):
+            return super().norm_and_rope(q, k, norms, rotation, head_size)
         q_norm, k_norm = norms or (None, None)
         q_out = q.new_empty(q.shape)
         k_out = k.new_empty(k.shape)
@@ -112,6 +114,11 @@ def _norm(
         num_warps=min(_MAX_WARPS, max(1, block(size) // _FEATURES_PER_WARP)),
     )
     return out
+
+
+def _has_row_for_each(x: Tensor, rotation: Tensor) -> bool:
+    """Whether each token has a rotation of its own. Several rows of whole sequences share theirs."""
+    return rotation.ndim == 2 and len(rotation) == math.prod(x.shape[:-1])
 
 
 def _rotated_side(out: Tensor | None, x: Tensor | None, norm: Normalisation | None) -> tuple[object, ...]:

@@ -13,11 +13,12 @@ PANEL = tl.constexpr(packed.PANEL)
 
 
 @triton.jit
-def _bits_of_run(panels, lanes, columns, wanted, TERM: tl.constexpr, RUN: tl.constexpr, FORMAT: tl.constexpr):
+def _bits_of_run(panels, lanes, columns, wanted, TERM: tl.constexpr, WHICH: tl.constexpr, FORMAT: tl.constexpr):
     """What one `WordRun` gives of a term's numbers, as [columns, TERM.together, rows].
 
     The numbers that are together lie in one word, and the rows' words are adjacent, so loads are wide.
     """
+    RUN: tl.constexpr = TERM.run(WHICH)
     index = (columns % FORMAT.columns * TERM.count // FORMAT.columns - RUN.first)[:, None]
     has_bits = wanted & (index >= 0) & (index < RUN.count)
     index = tl.maximum(index, 0)
@@ -54,11 +55,12 @@ def _half(bits):
 
 
 @triton.jit
-def _term(panels, lanes, columns, wanted, TERM: tl.constexpr, FORMAT: tl.constexpr):
+def _term(panels, lanes, columns, wanted, NAME: tl.constexpr, FORMAT: tl.constexpr):
     """One term of the format at these columns, as float32 [columns, TERM.together, rows]."""
-    bits = _bits_of_run(panels, lanes, columns, wanted, TERM, TERM.run(0), FORMAT)
+    TERM: tl.constexpr = FORMAT.term(NAME)
+    bits = _bits_of_run(panels, lanes, columns, wanted, TERM, 0, FORMAT)
     for run in tl.static_range(1, tl.constexpr(TERM.run_count)):
-        bits |= _bits_of_run(panels, lanes, columns, wanted, TERM, TERM.run(run), FORMAT)
+        bits |= _bits_of_run(panels, lanes, columns, wanted, TERM, run, FORMAT)
     if TERM.kind == "integer":
         numbers = _small_integer(bits - TERM.bias)
     elif TERM.kind == "int8":
@@ -88,23 +90,23 @@ def _widen(codes, rows, is_row, first, STORED: tl.constexpr, DEPTH: tl.constexpr
     panels = codes + (rows // PANEL).to(tl.int64) * (PANEL * FORMAT.block_bytes * (STORED // FORMAT.columns))
     lanes = rows % PANEL
     columns = first + tl.arange(0, DEPTH // FORMAT.codes.together) * FORMAT.codes.together
-    weights = _term(panels, lanes, columns, (columns < STORED)[:, None] & is_row[None, :], FORMAT.codes, FORMAT)
+    weights = _term(panels, lanes, columns, (columns < STORED)[:, None] & is_row[None, :], "codes", FORMAT)
     weights = tl.reshape(weights, [DEPTH // FORMAT.group, FORMAT.group, rows.shape[0]])
 
     groups = first + tl.arange(0, DEPTH // FORMAT.group) * FORMAT.group
     wanted = (groups < STORED)[:, None] & is_row[None, :]
     if FORMAT.zero_point is not None:
-        weights -= _term(panels, lanes, groups, wanted, FORMAT.zero_point, FORMAT)
+        weights -= _term(panels, lanes, groups, wanted, "zero_point", FORMAT)
     if FORMAT.scale is not None:
-        scale = _term(panels, lanes, groups, wanted, FORMAT.scale, FORMAT)
+        scale = _term(panels, lanes, groups, wanted, "scale", FORMAT)
         if FORMAT.group_scales is not None:
-            scale *= _term(panels, lanes, groups, wanted, FORMAT.group_scales, FORMAT)
+            scale *= _term(panels, lanes, groups, wanted, "group_scales", FORMAT)
         weights *= scale
     if FORMAT.offset is not None:
-        weights += _term(panels, lanes, groups, wanted, FORMAT.offset, FORMAT)
+        weights += _term(panels, lanes, groups, wanted, "offset", FORMAT)
     if FORMAT.minimum is not None:
-        minimum = _term(panels, lanes, groups, wanted, FORMAT.minimum, FORMAT)
-        weights -= minimum * _term(panels, lanes, groups, wanted, FORMAT.group_minimums, FORMAT)
+        minimum = _term(panels, lanes, groups, wanted, "minimum", FORMAT)
+        weights -= minimum * _term(panels, lanes, groups, wanted, "group_minimums", FORMAT)
     return tl.reshape(weights, [DEPTH, rows.shape[0]])
 
 
