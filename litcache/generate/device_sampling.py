@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litcache import ops
 from litcache.generate.noise import NOISE_RANGE
 from litcache.generate.request import Request
 from litcache.generate.sampling import Sampling, TokenLogprob
-from litcache.ops.noise import gumbel_noise
 
 _ROOM_FOR_TIES = 128  # candidates beyond top_k, since tokens that tie with the last one stay too
 _TEMPERATURES = (1e-30, 1e30)  # in float32, more extreme ones would give NaN, and they would choose no differently
@@ -152,7 +152,7 @@ def _sampled(logits: Tensor, peaks: Tensor, likeliest: Tensor, draws: Sequence[D
         lowest = torch.maximum(lowest, _nucleus_edge(scores, top_p))
     scores.masked_fill_(scores < lowest, -math.inf)
 
-    winners = scores.add_(gumbel_noise(offset, ids)).argmax(-1, keepdim=True)
+    winners = ops.current().add_gumbel_noise(scores, offset, ids).argmax(-1, keepdim=True)
     return torch.where(is_sampled, ids.gather(1, winners), likeliest), peaks
 
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from torch import Tensor
+
 from litcache.caches.history import SequenceKey
 from litcache.errors import LitCacheError, is_out_of_memory
 from litcache.generate.choosing import Turn, choose_tokens
@@ -92,8 +94,7 @@ class Engine:
 
         outputs = carry_out(self.executor, plan, borrow_logits=True)
         if outputs.logits is not None:
-            on_device = outputs.logits.is_cuda or self.executor.runner.gpu is not None
-            choose_tokens(outputs.logits, _turns(plan, requests, outputs), on_device)
+            self._sample(outputs.logits, _turns(plan, requests, outputs))
 
         if self._speculation:
             self._speculation.settle(self.executor, plan, requests, outputs, dict(zip(requests, lengths, strict=True)))
@@ -104,6 +105,13 @@ class Engine:
             request.count_step(seconds, length > request.prompt_length, backend)
         self._memory.note_tokens(sum([len(append.tokens) for append in plan.appends.values()]))
         self._retire()
+
+    def _sample(self, logits: Tensor, turns: list[Turn]) -> None:
+        if logits.is_cuda or self.executor.runner.gpu is not None:
+            with self.executor.operators():
+                choose_tokens(logits, turns, on_device=True)
+        else:
+            choose_tokens(logits, turns, on_device=False)
 
     def _on_this_device(self, budget: int) -> int:
         """A GPU's passes are longer, and so is its budget, as far as that leaves room for the replies."""
