@@ -6,7 +6,13 @@ from pathlib import Path
 from jsonargparse import auto_cli
 from matplotlib.figure import Figure
 
-NAMES = {"decode": "decode", "deep": "decode after 4,096 tokens", "batch": "8 sequences", "prefill": "prefill"}
+NAMES = {
+    "decode": "decode",
+    "deep": "decode after 4,096 tokens",
+    "batch": "8 sequences",
+    "prefill": "prefill",
+    "long_prefill": "prefill of 4,096",
+}
 
 # For each model and work, the line of each width.
 Rows = dict[str, dict[str, dict]]
@@ -28,11 +34,11 @@ def print_table(rows: Rows, widths: list[str]) -> None:
     print(f"| Work | {' | '.join(widths)} |")
     print("|---" * (1 + len(widths)) + "|")
     for name, row in rows.items():
-        cells = [speed_cell(row[width]) for width in widths]
+        cells = [speed_cell(row[width]) if width in row else "" for width in widths]
         print(f"| {name} | {' | '.join(cells)} |")
     for name, row in rows.items():
         if all("read" in line for line in row.values()):
-            cells = [bandwidth_cell(row[width]) for width in widths]
+            cells = [bandwidth_cell(row[width]) if width in row else "" for width in widths]
             print(f"| {name}: share of bandwidth | {' | '.join(cells)} |")
 
 
@@ -41,8 +47,9 @@ def draw(rows: Rows, widths: list[str], picture: Path) -> None:
     axes = figure.subplots()
     height = 0.8 / len(widths)
     for index, width in enumerate(widths):
-        ratios = [ratio(row[width]) for row in rows.values()]
-        places = [place - 0.4 + (index + 0.5) * height for place in range(len(rows))]
+        lines = {place: row[width] for place, row in enumerate(rows.values()) if width in row}
+        ratios = [ratio(line) for line in lines.values()]
+        places = [place - 0.4 + (index + 0.5) * height for place in lines]
         bars = axes.barh(places, ratios, height, label=width)
         axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)

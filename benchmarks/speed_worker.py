@@ -63,6 +63,8 @@ def measure(llm: LLM, prompt: int, steps: int, sequences: int, shared: bool) -> 
     reply = llm.complete(prompts, max_new_tokens=steps + 1, ignore_eos=True)[0]
     speed = sequences * reply.steps / reply.decode_seconds if steps else prompt / reply.prefill_seconds
     weight_bytes = sum(weight.nbytes for weight in llm.model.parameters())
+    if not llm.config.tie_embeddings:  # then a step reads only one row of it
+        weight_bytes -= llm.model.transformer.wte.weight.nbytes
     return {
         "speed": speed,
         "bytes": weight_bytes + llm.memory.nbytes,

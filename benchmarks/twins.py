@@ -15,7 +15,41 @@ def layers(count: int, usual: str, attention_at: set[int]) -> dict:
     return {"num_hidden_layers": count, "layer_types": kinds}
 
 
+QWEN_SLICE = dict(
+    **layers(4, "linear_attention", attention_at={3}),
+    num_attention_heads=16,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    max_position_embeddings=262144,
+    tie_word_embeddings=False,
+    rope_parameters={
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+)
+
 SHAPES = {
+    # Four layers of a hybrid of 9B
+    "wide": dict(
+        model_type="qwen3_5_text", **QWEN_SLICE, hidden_size=4096, intermediate_size=12288, num_key_value_heads=4
+    ),
+    # Four layers of Qwen3.5-35B-A3B
+    "moe": dict(
+        model_type="qwen3_5_moe_text",
+        **QWEN_SLICE,
+        hidden_size=2048,
+        num_key_value_heads=2,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    ),
     # Granite 4.0-H-350M
     "mamba2": dict(
         model_type="granitemoehybrid",
@@ -70,7 +104,7 @@ def use_published_layer_names(config_file: Path) -> None:
 def main(shape: str, out_dir: Path) -> None:
     """
     Args:
-        shape: mamba2, lfm2, gemma4 or latent.
+        shape: wide, moe, mamba2, lfm2, gemma4 or latent.
     """
     config = AutoConfig.for_model(**SHAPES[shape], vocab_size=VOCABULARY)
     with torch.device("meta"):

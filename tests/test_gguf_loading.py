@@ -22,7 +22,10 @@ from litcache import LLM, LitCacheError
 from litcache.checkpoint.gguf.files import GgufFiles
 from litcache.checkpoint.load import load_pretrained
 from litcache.cli import main
+from litcache.ops import reference
 from litcache.ops.formats import FORMATS
+from litcache.ops.packed import Packed
+from litcache.ops.widening import widening_linear
 
 IDS = tiny.tokens(24)
 GREEDY = {"max_new_tokens": 6, "temperature": 0}
@@ -79,6 +82,24 @@ def test_the_kernels_multiply_permuted_rows_and_columns(tmp_path):
     for case in ("llama", "qwen35"):
         codes, floats = write_pair(content_of(case), tmp_path, lambda name: "Q8_0")
         assert_close(stepped(load(codes)), stepped(load(floats)), 5e-3)
+
+
+@pytest.mark.parametrize("case", ["qwen35moe", "gemma4-moe"])
+def test_the_kernels_differ_at_4_bits_only_by_rounding_activations(case, tmp_path, monkeypatch):
+    def rounding_first(x, weight):
+        if isinstance(weight, Packed):
+            groups = torch.nn.functional.pad(x, (0, -x.size(-1) % 32)).unflatten(-1, (-1, 32))
+            peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+            x = ((groups * (127 / peaks)).round() * (peaks / 127)).flatten(-2)[..., : x.size(-1)]
+        return widening_linear(x, weight)
+
+    codes, _ = write_pair(content_of(case), tmp_path, lambda name: "Q5_1" if "down" in name else "Q4_0")
+    kernels, exact = stepped(load(codes)), stepped(load(codes, backend="torch"))
+    monkeypatch.setattr(reference, "widening_linear", rounding_first)
+    rounded = stepped(load(codes, backend="torch"))
+    # Once one activation has been rounded the other way, all later tokens differ. So this takes the first few.
+    assert_close(kernels[:3], rounded[:3])
+    assert (kernels - exact)[:3].abs().max() > 20 * (kernels - rounded)[:3].abs().max()
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "IQ4_XS", "IQ2_XXS", "IQ3_S", "TQ2_0"])
