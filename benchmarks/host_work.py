@@ -1,5 +1,6 @@
 """The host's time in a decode step on a GPU, measured with none: docs/several-devices.md has the method."""
 
+import gc
 import statistics
 import sys
 import tempfile
@@ -32,11 +33,13 @@ def step_seconds(llm: LLM, options: GenerationOptions, batch: int, steps: int) -
     loop = llm.session.loop
     requests = list(llm.session.job([[3 + number % 50] for number in range(batch)], options))
     loop.submit(requests)
+    gc.freeze()  # as the server does, or a full collection would walk all of PyTorch
     times = []
     for _ in range(WARM_UP_STEPS + steps):
         start = time.perf_counter()
         loop.step(requests, budget=512)
         times.append(time.perf_counter() - start)
+    gc.unfreeze()
     assert all(len(request.completion().token_ids) == len(times) for request in requests)
     return times[WARM_UP_STEPS:]
 
