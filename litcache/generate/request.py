@@ -4,10 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
 from litcache.generate.misses import MissReason
-from litcache.generate.sampling import Sampler, TokenLogprob, token_logprob
+from litcache.generate.sampling import Sampler, TokenLogprob
 from litcache.generate.scheduled import ScheduledRequest
 from litcache.text.parts import ReplyPart, ToolCall, join_parts
 from litcache.text.reply_stream import ReplyStream
@@ -95,11 +93,6 @@ class Request(ScheduledRequest):
     @property
     def reasoning_tokens(self) -> int:
         return 0 if self.text is None else self.text.reasoning_tokens
-
-    def accept(self, logits: np.ndarray, chosen: int | None = None) -> None:
-        """Adds the token that is sampled from these logits, or the one that another rank has `chosen`."""
-        token = self.sampler.choose(logits, self.tokens) if chosen is None else chosen
-        self.add(token, None if self.alternatives is None else token_logprob(logits, token, self.alternatives))
 
     def add(self, token: int, logprob: TokenLogprob | None) -> None:
         """Adds a token that has been chosen, and all that follows from it."""
