@@ -19,7 +19,7 @@ _COMMANDS = {
     "finetune": "Train a model on a file, by LoRA, adapter, adapter v2 or in full.",
     "export": "Write a model or a merged LoRA for transformers, or as a GGUF file.",
     "train_draft": "Train a drafter for a model, to speed up its decoding.",
-    "serve": "Serve a model through OpenAI's HTTP interface.",
+    "serve": "Serve a model through OpenAI's and Anthropic's HTTP interfaces.",
     "evaluate": "Score a model, with its adapter and caches, on tasks of lm-evaluation-harness.",
     "bench": "Measure what each cache costs in memory, speed and quality.",
 }
