@@ -1,7 +1,7 @@
 // Runs a build of the kernels where there is no Python, as in an emulator. tests/builds.py writes its input.
 //
 //   driver LIBRARY        answers requests on standard input, all of whose numbers have 8 bytes
-//   driver LIBRARY NAME   succeeds if the library says that this processor has the instruction set of that name
+//   driver LIBRARY NAME   prints whether the library finds the instruction set of that name in this processor
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -78,6 +78,9 @@ int main(int count, char** arguments) {
     std::fprintf(stderr, "%s\n", dlerror());
     return 2;
   }
-  if (count > 2) return exported<bool(const char*)>("litcache_supports")(arguments[2]) ? 0 : 1;
+  if (count > 2) {
+    std::puts(exported<bool(const char*)>("litcache_supports")(arguments[2]) ? "yes" : "no");
+    return 0;
+  }
   while (true) receive_number() == 'f' ? find_kernel() : run_case();
 }
