@@ -6,7 +6,7 @@ The frameworks pin the clients, so they get an environment of their own. With a 
         --with langchain-openai --with langchain-anthropic benchmarks/frameworks.py --port 8000
 
 An example passes if it gives its result, every call gets a 200, and every reply and event is of its client's type. For
-that, calls go through a relay in this process.
+that, calls go through a relay in this process. The model must call tools by itself: tool_caller.py makes a small one.
 """
 
 import argparse
@@ -149,8 +149,9 @@ def run(kind: str, example: Example, faults: list[str]) -> tuple[bool, str]:
         return False, "; ".join([*faults, repr(error)])
     if kind.startswith("tool") and not cities_asked_for:
         faults.append("the tool was not called")
-    if not result or not isinstance(result, Capital if kind.startswith("structured") else str):
-        faults.append("the result is not of its type")
+    is_structured = kind.startswith("structured")
+    if not isinstance(result, Capital if is_structured else str) or "Paris" not in str(result) or "<" in str(result):
+        faults.append("that is not the answer")
     return not faults, "; ".join([*faults, repr(result)])
 
 
