@@ -103,7 +103,7 @@ def test_a_response_whole_and_streamed(server):
         assert (thinking.content[0].text, response.output_text, response.status) == ("hm", "ok", "completed")
         assert (call.name, json.loads(call.arguments)) == ("f", {"city": "XY"})
         assert response.usage.output_tokens == len(EVERYTHING)
-        assert response.usage.output_tokens_details.reasoning_tokens == pytest.approx(len(THOUGHT), abs=1)
+        assert response.usage.output_tokens_details.reasoning_tokens == len(THOUGHT)
 
     pieces = [event.delta for event in events if event.type == "response.function_call_arguments.delta"]
     assert len(pieces) > 2 and "".join(pieces) == streamed.output[2].arguments
@@ -350,6 +350,7 @@ def test_the_store_keeps_what_was_used_last_within_its_bytes():
         (MESSAGES, {"messages": [user([])]}),
         (MESSAGES, {"output_config": {"task_budget": {}}}),
         (MESSAGES, {"system": 3}),
+        (MESSAGES, {"tools": [{}] * 100_001}),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else value[4:],
 )

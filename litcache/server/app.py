@@ -151,7 +151,8 @@ def _with_cors(app: FastAPI, origins: Sequence[str]) -> ASGIApp:
 async def _error_response(call: HTTPRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(f"{error.detail}: {call.method} {call.url.path[:100]}", status=error.status_code)
-    refusal = call.state.record.refusal = Refusal.of(error)
+    refusal = Refusal.of(error)
+    call.state.record.note_refusal(refusal)
     is_anthropics = call.url.path.startswith("/v1/messages") or "anthropic-version" in call.headers
     return _json(refusal.for_anthropic if is_anthropics else refusal.for_openai, refusal.status, refusal.headers)
 

@@ -13,6 +13,7 @@ from litcache.server.served import ServedModel
 from litcache.server.writers import ReplyWriter
 
 MAX_CHOICES = 128
+MAX_ITEMS = 100_000  # in a list, such as the messages, or the tokens to decode, which is done holding the GIL
 UNTIL_THE_CONTEXT_IS_FULL = 2**31  # as max_new_tokens
 
 _LONGEST_TOKEN_ID = 9  # in digits
@@ -20,7 +21,8 @@ _LONGEST_TOKEN_ID = 9  # in digits
 _Item = TypeVar("_Item")
 _OwnBody = TypeVar("_OwnBody", bound="Body")
 
-ListOf = Annotated[list[_Item], Field(fail_fast=True)]  # pydantic would otherwise make an error for each wrong item
+# Without fail_fast, pydantic would make an error for each wrong item.
+ListOf = Annotated[list[_Item], Field(max_length=MAX_ITEMS, fail_fast=True)]
 TokenCount = Annotated[int, Field(ge=1)]
 StopString = Annotated[str, Field(max_length=1024)]
 StopStrings = Annotated[ListOf[StopString], Field(max_length=32)]
@@ -32,6 +34,14 @@ class OpenObject(BaseModel):
     """An object in a conversation. Clients add fields of their own to those, such as ids and marks for caching."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_nulls(cls, given: Any) -> Any:
+        """Null is the default. This call into Python also lets other threads run while a long list is checked."""
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if value is not None}
+        return given
 
 
 class ClosedObject(OpenObject):

@@ -102,7 +102,7 @@ class Calls:
             if writer.is_finished:
                 yield _events(writer.closing())
         except Refusal as refusal:
-            record.refusal = refusal
+            record.note_refusal(refusal)
             yield server_sent(writer.failure(refusal))
         yield writer.end_of_stream
 

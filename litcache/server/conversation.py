@@ -15,7 +15,7 @@ from litcache.server.writers import JsonObject, Omission
 from litcache.text.messages import read_messages
 
 # Claude Code begins its system prompt with a line of `name=value;` pairs, some of which differ from call to call.
-_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
+_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;){0,32}\s*")
 
 _MEDIA_NOTE = "[An image or a file was left out here, since this model reads only text.]"
 

@@ -27,7 +27,8 @@ class CallRecord:
 
     start: float = field(default_factory=time.monotonic)
     status: int = CLIENT_HAS_LEFT
-    refusal: Refusal | None = None
+    error_status: int | None = None
+    error_code: str | None = None
     writer: ReplyWriter | None = None
     first_token_seconds: float | None = None
 
@@ -38,9 +39,14 @@ class CallRecord:
     @property
     def outcome(self) -> int:
         """The status, or for a stream that ended early, the status that it would have had."""
-        if self.refusal is not None:
-            return self.refusal.status
+        if self.error_status is not None:
+            return self.error_status
         return self.status if self.writer is None or self.writer.is_finished else CLIENT_HAS_LEFT
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        """The refusal itself is not kept, since its traceback holds the body."""
+        self.error_status = refusal.status
+        self.error_code = refusal.code
 
     def note_progress(self) -> None:
         if self.first_token_seconds is None:
@@ -125,8 +131,7 @@ class Monitor:
 def _line(route: str, record: CallRecord) -> str:
     """NAME=VALUE for all that there is to say."""
     fields: dict[str, object] = {"route": route, "status": record.outcome, "seconds": f"{record.seconds:.3f}"}
-    if record.refusal is not None:
-        fields["error"] = record.refusal.code
+    fields["error"] = record.error_code
     if record.first_token_seconds is not None:
         fields["first_token_seconds"] = f"{record.first_token_seconds:.3f}"
     if record.writer is not None:

@@ -1,16 +1,10 @@
 """/tokenize, /detokenize and /tokenizer_info. They take vLLM's fields, which lm-eval sends, and llama.cpp's."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from litcache.errors import token_list
 from litcache.server.bodies import Body, ListOf
 from litcache.server.refusals import Refusal
 from litcache.server.served import ServedModel
 from litcache.server.writers import JsonObject
-
-MAX_DECODED_TOKENS = 2**18  # decoding holds the GIL
 
 
 class TokenizeBody(Body):
@@ -36,7 +30,7 @@ class TokenizeBody(Body):
 class DetokenizeBody(Body):
     """The body of /detokenize."""
 
-    tokens: Annotated[ListOf[int], Field(max_length=MAX_DECODED_TOKENS)]
+    tokens: ListOf[int]
 
     def detokenize(self, served: ServedModel) -> JsonObject:
         tokens = self.tokens and token_list(self.tokens, served.session.config.vocab_size, "tokens")
