@@ -105,6 +105,7 @@ def _serve(session: Session, name: str, options: ServerOptions, listener: socket
         server.run([listener])
     finally:
         service.worker.stop()
+        gc.unfreeze()  # or Triton reports its frozen objects as leaks when Python exits
 
 
 def _base_url(listener: socket.socket) -> str:
