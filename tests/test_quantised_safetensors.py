@@ -1,5 +1,6 @@
 """FP8, MXFP4, compressed-tensors, AWQ and GPTQ folders give the logits of transformers on their decoded weights."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -69,7 +70,8 @@ def gptq(bits, group, version="gptq", act_order=False):
         tensors |= {"scales": scales, "g_idx": groups.int(), "bias": torch.zeros(rows)}
         return tensors, (scales[groups].float() * (codes - zeros[groups])).T
 
-    return {"quant_method": "gptq", "bits": bits, "group_size": group, "checkpoint_format": version}, make
+    settings = {"bits": bits, "group_size": group, "checkpoint_format": version, "desc_act": act_order}
+    return {"quant_method": "gptq", **settings}, make
 
 
 def awq(group):
@@ -294,6 +296,9 @@ def test_what_cannot_run_is_refused_by_name(settings, words, dense, tmp_path):
     [
         ("gptq", "g_idx", torch.zeros_like, "128 columns in each group"),
         ("gptq", "qzeros", lambda _: None, "qzeros is missing"),
+        ("gptq-act-order", "g_idx", lambda _: None, "g_idx is missing"),
+        ("packed-zero-points", "weight_zero_point", lambda _: None, "weight_zero_point is missing"),
+        ("int8-tensor", "weight_zero_point", lambda _: None, "weight_zero_point is missing"),
         ("gptq", "bias", torch.ones_like, "unknown .*bias"),
         ("fp8-blocks", "weight_scale_inv", lambda scales: scales[:2], "does not say how"),
         ("fp8-blocks", "weight", lambda codes: codes.to(torch.float8_e5m2), "F8_E5M2"),
@@ -304,6 +309,16 @@ def test_tensors_that_do_not_fit_are_refused(method, part, change, words, dense,
     coded, _ = quantised_pair(dense, method, tmp_path)
     edit(coded, **{f"model.layers.0.mlp.up_proj.{part}": change})
     with pytest.raises(LitCacheError, match=words):
+        LLM.load(coded)
+
+
+@pytest.mark.parametrize(("actorder", "is_refused"), [("group", True), (True, True), ("weight", False)])
+def test_compressed_tensors_need_their_order_if_it_regroups_columns(actorder, is_refused, dense, tmp_path):
+    coded, _ = quantised_pair(dense, "packed", tmp_path)
+    config = json.loads((coded / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["actorder"] = actorder
+    (coded / "config.json").write_text(json.dumps(config))
+    with pytest.raises(LitCacheError, match="weight_g_idx is missing") if is_refused else contextlib.nullcontext():
         LLM.load(coded)
 
 

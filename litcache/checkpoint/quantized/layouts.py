@@ -1,5 +1,6 @@
 """How each method spreads a weight over several tensors, and how those become rows of one of our formats."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from typing import NoReturn
@@ -164,7 +165,8 @@ class _ScaledIntegers(StoredCodes):
 
     def _claim_order(self, name: str) -> None:
         """With act-order, a tensor gives the group of each column. Sorted by it, each group's columns are adjacent."""
-        if name not in self._files.shapes:
+        is_needed = self._scheme.needs_order and self._group < self.shape[-1]
+        if name not in self._files.shapes and not is_needed:
             return
         self._claim(name, ("I32", "I64"), self.shape[-1])
         groups = self._whole(name).long()
@@ -254,13 +256,16 @@ class CompressedIntegers(_ScaledIntegers):
         self._block = self._claim_scales(name + "_scale")
         self._choose_format(bits, self._block[1], name + "_scale")
         self._claim_order(name + "_g_idx")
+        if scheme.needs_zero_points or name + "_zero_point" in files.shapes:
+            self._claim_zero_points(name + "_zero_point", grid=files.shapes[name + "_scale"])
 
-        zero_points = name + "_zero_point"
-        grid = files.shapes[name + "_scale"]
-        if files.dtypes.get(zero_points) == "I32" and self._block[0] == 1:
-            self._claim(zero_points, ("I32",), -(-self.shape[0] * bits // 32), grid[-1] if len(grid) == 2 else 1)
-        elif zero_points in files.shapes and self._claim(zero_points, ("I8",)) != grid:
-            self._refuse(f"{zero_points} has not the shape of the scales")
+    def _claim_zero_points(self, name: str, grid: Shape) -> None:
+        """There is one for each scale, of which `grid` is the shape."""
+        if self._files.dtypes.get(name) == "I32" and self._block[0] == 1:
+            words = math.ceil(self.shape[0] * self._bits / 32)
+            self._claim(name, ("I32",), words, grid[-1] if len(grid) == 2 else 1)
+        elif self._claim(name, ("I8",)) != grid:
+            self._refuse(f"{name} has not the shape of the scales")
 
     def read(self, start: int, stop: int) -> Tensor:
         stored = self._files.read(self.parts[0], start, stop)

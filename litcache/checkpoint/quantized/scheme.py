@@ -21,6 +21,7 @@ _COMPRESSED_FORMATS = (
     "mxfp4-pack-quantized",
     "mixed-precision",
 )
+_REGROUPING_ORDERS = ("group", "dynamic", True)  # compressed-tensors' names for one thing; "weight" moves no column
 
 
 class Scheme(NamedTuple):
@@ -29,11 +30,15 @@ class Scheme(NamedTuple):
     Attributes:
         blocks: Those that it declares. A weight may instead have one scale for each row, or one in all.
         zero_offset: How much lower than their values GPTQ's zero points are stored.
+        needs_zero_points: Whether it declares every weight of integers asymmetric. Otherwise they may be left out.
+        needs_order: Whether it declares act-order for every such weight, so that a tensor gives each column's group.
     """
 
     method: str
     blocks: frozenset[ScaleBlock] = frozenset()
     zero_offset: int = 0
+    needs_zero_points: bool = False
+    needs_order: bool = False
 
 
 class _Unsupported(Exception):
@@ -113,10 +118,12 @@ def _gptq(settings: Settings) -> Scheme:
     versions = [_require(settings, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")]
     blocks: frozenset[ScaleBlock] = frozenset()
     overrides = (settings.get("dynamic") or {}).values()  # for the modules that match a pattern
-    for part in ({"group_size": 128, **settings}, *filter(None, overrides)):
+    parts = [{"group_size": 128, **settings}, *filter(None, overrides)]
+    for part in parts:
         _require(part, "bits", 4, 8)
         blocks |= _blocks(part, "group_size", 32)
-    return Scheme("gptq", blocks, zero_offset=0 if "gptq_v2" in versions else 1)
+    needs_order = all(part.get("desc_act", settings.get("desc_act")) for part in parts)
+    return Scheme("gptq", blocks, zero_offset=0 if "gptq_v2" in versions else 1, needs_order=needs_order)
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
@@ -127,15 +134,26 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         for application in transform.get("apply", ()):
             _require(application, "location", "weight_input", "weight_output")  # others rotate activations as it runs
     blocks: frozenset[ScaleBlock] = frozenset()
+    integers = []  # the settings of each group of modules whose weights are integers
     for group in (settings.get("config_groups") or {}).values():
         _require(group, "format", *_COMPRESSED_FORMATS)
         weights = group.get("weights") or {}
         bits = _require(weights, "num_bits", 8, 4)
-        is_fp8 = _require(weights, "type", "int", "float") == "float" and bits == 8
+        kind = _require(weights, "type", "int", "float")
+        is_fp8 = kind == "float" and bits == 8
         _require(weights, "strategy", "tensor", "channel", "group", "block")
         for key in ("group_size", "block_structure"):
             blocks |= _blocks(weights, key, 128 if is_fp8 else 32)
-    return Scheme("compressed-tensors", blocks)
+        if weights and kind == "int":
+            integers.append(weights)
+    if not integers:
+        return Scheme("compressed-tensors", blocks)
+    return Scheme(
+        "compressed-tensors",
+        blocks,
+        needs_zero_points=all(weights.get("symmetric") is False for weights in integers),
+        needs_order=all(weights.get("actorder") in _REGROUPING_ORDERS for weights in integers),
+    )
 
 
 _READERS: dict[str, Callable[[Settings], Scheme]] = {
