@@ -1,6 +1,7 @@
 """Each architecture in both directions. The oracle is transformers, on the model that the file was made from."""
 
 import contextlib
+import dataclasses
 import functools
 
 import gguf_cases
@@ -191,3 +192,10 @@ def test_what_a_file_would_lose_is_refused(name, words):
     family, config = read_config(oracles.make(name).config.to_dict())
     with pytest.raises(LitCacheError, match=words):
         plan_file(config, family)
+
+
+@pytest.mark.parametrize(("case", "words"), [("llama", "only part of a head"), ("qwen3", "the whole of each head")])
+def test_partial_rope_is_refused_where_llama_cpp_has_none(case, words):
+    family, config = read_config(oracle(case)[0].config.to_dict())
+    with pytest.raises(LitCacheError, match=words):
+        plan_file(dataclasses.replace(config, rotary_percentage=0.5), family)

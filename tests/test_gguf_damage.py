@@ -224,6 +224,7 @@ def test_huge_sizes_are_refused_under_a_memory_cap(content, tmp_path):
         ("values", {"attention.clamp_kqv": 8.0}, "clamp_kqv"),
         ("values", {"attention.value_length": 8}, "value_length other than"),
         ("values", {"rope.scaling.type": "dynamic"}, r"rope\.scaling\.type must be"),
+        ("values", {"rope.dimension_count": 8}, "RoPE on only part of a head"),
         ("values", {"rope.scaling.attn_factor": 1.5}, "attn_factor"),
         ("values", {"attention.head_count_kv": 4}, r"attn_k\.weight is \[32, 40\], not \[64, 40\]"),
         ("general", {"general.type": "adapter"}, "LoRA in llama.cpp's format"),

@@ -9,6 +9,7 @@ from litcache.model.config import Config
 NEEDS_OWN_HEAD = ("olmo2", "gptneox", "gpt-oss", "kimi-linear")
 
 _HEADS_FILL_THE_WIDTH = ("qwen2", "olmo2", "phi3", "gptneox", "gpt2", "lfm2", "lfm2moe")
+_ROTATES_WHOLE_HEADS = ("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "olmo2")
 _BEGINS_WITH_DENSE_BLOCKS = ("deepseek2", "kimi-linear", "lfm2moe")
 _ALWAYS_BIASED = ("gptneox", "gpt2", "gpt-oss")
 _MAY_BE_BIASED = (
@@ -21,6 +22,8 @@ def unmet_needs(architecture: str, config: Config) -> Iterator[str]:
     """Yields what llama.cpp would need to run this model, each as the end of a sentence."""
     if architecture in _HEADS_FILL_THE_WIDTH and config.n_head * config.head_size != config.n_embd:
         yield "n_head * head_size to be n_embd"
+    if architecture in _ROTATES_WHOLE_HEADS and config.rope_n_elem != config.head_size:
+        yield "RoPE on the whole of each head"
     if architecture in _ALWAYS_BIASED and not config.attn_proj_bias:
         yield "biases in attention"
     if architecture not in _MAY_BE_BIASED and (config.attn_proj_bias or config.mlp_bias):

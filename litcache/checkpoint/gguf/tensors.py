@@ -261,6 +261,9 @@ class _TableBuilder:
         if not self._has("attn.qkv.weight"):  # it reads another block's cache
             return
         kv_heads, size = config.attention_sizes(self._block_idx)
+        if self._style.pairs_rows and config.rope_base is not None and config.rope_n_elem != size:
+            # The pairs are made of whole heads, so RoPE would turn other rows here than in llama.cpp.
+            raise LitCacheError("RoPE on only part of a head is not supported in this architecture.")
         heads = [config.n_head, kv_heads, kv_heads]
         if config.has_values_from_keys(self._block_idx):
             heads.pop()
@@ -342,6 +345,7 @@ class _TableBuilder:
             return self._whole("attn.mamba." + name)
 
         def x_b_c(name: str) -> list[RowRun]:
+            """Ours are C, B and x, since they serve as queries, keys and values."""
             return consecutive("attn.mamba." + name, [state, state, inner])[::-1]
 
         self._module("ssm_in", [whole("gate"), *x_b_c("qkv"), whole("dt")])
