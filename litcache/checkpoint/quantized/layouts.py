@@ -43,7 +43,7 @@ class StoredCodes(ABC):
         """Part of it along the first dimension, with each row as the bytes of its format."""
 
     def _claim(self, name: str, types: tuple[torch.dtype | str, ...], *shape: int | None) -> Shape:
-        """Makes a tensor one of `parts`, and returns its shape. In `shape`, None is any size."""
+        """Makes a tensor one of `parts`, and returns its shape. In `shape`, None is any size; without it, any fits."""
         if name not in self._files.shapes:
             self._refuse(f"{name} is missing")
         found = self._files.shapes[name]
@@ -69,7 +69,11 @@ class StoredCodes(ABC):
         rows, columns = self.shape[-2:]
         if grid in ((1, 1), (rows, 1)):
             return rows // grid[0], columns
-        fitting = [block for block in self._scheme.blocks if grid == (-(-rows // block[0]), -(-columns // block[1]))]
+        fitting = [
+            (height, width)
+            for height, width in self._scheme.blocks
+            if grid == (math.ceil(rows / height), math.ceil(columns / width))
+        ]
         if len(fitting) != 1:
             self._refuse(f"the config does not say how {list(grid)} scales cover {[rows, columns]} weights")
         return fitting[0]
@@ -84,9 +88,11 @@ class StoredCodes(ABC):
 
     def _for_rows(self, values: Tensor, block: ScaleBlock, start: int, stop: int) -> Tensor:
         """From one value for each of the file's blocks to [..., rows, blocks of the file], for part of the weight."""
-        rows = torch.arange(self.shape[-2]) // block[0]
-        values = values.reshape(*self.shape[:-2], int(rows[-1]) + 1, -1)
-        return values[rows[start:stop]] if len(self.shape) == 2 else values[start:stop][..., rows, :]
+        block_of_row = torch.arange(self.shape[-2]) // block[0]
+        values = values.reshape(*self.shape[:-2], math.ceil(self.shape[-2] / block[0]), -1)
+        if len(self.shape) == 2:
+            return values[block_of_row[start:stop]]
+        return values[start:stop][..., block_of_row, :]  # in a stack, `start` and `stop` count experts
 
     def _encode(self, codes: Tensor, group: int, **terms: Tensor) -> Tensor:
         """Each of `terms` has a value for every `group` columns, which is repeated for each of our blocks in them."""
@@ -140,12 +146,17 @@ class Mxfp4(StoredCodes):
     def __init__(self, files: TensorSource, scheme: Scheme, name: str, codes: str, scales: str) -> None:
         super().__init__(files, scheme, name)
         grid = self._claim(scales, ("U8",))
-        if len(grid) < 2 or self._claim(codes, ("U8",)) not in ((*grid, 16), (*grid[:-1], 16 * grid[-1])):
+        found = self._claim(codes, ("U8",))
+        # gpt-oss has a dimension for the 16 bytes of a block, and compressed-tensors has flat rows.
+        if len(grid) < 2 or found not in ((*grid, 16), (*grid[:-1], 16 * grid[-1])):
             self._refuse(f"{scales} has not one scale for each 32 weights")
         self.shape = (*grid[:-1], 32 * grid[-1])
+        self._codes = codes
+        self._scales = scales
 
     def read(self, start: int, stop: int) -> Tensor:
-        scales, codes = (self._files.read(name, start, stop) for name in self.parts)
+        codes = self._files.read(self._codes, start, stop)
+        scales = self._files.read(self._scales, start, stop)
         indices = _unpack(codes.view(*scales.shape[:-1], -1), bits=4)
         return self.format.encode(indices, scale=scales.view(torch.float8_e8m0fnu))
 
@@ -161,7 +172,8 @@ class _ScaledIntegers(StoredCodes):
         self._group = group
         scale_type = self._files.dtypes[scales] if bits == 4 else torch.float32
         assert isinstance(scale_type, torch.dtype)
-        self.format = FORMATS[f"INT{self._bits}_G{32 if group % 128 else 128}_{FLOAT_FORMATS[scale_type].name}"]
+        block_columns = 128 if group % 128 == 0 else 32
+        self.format = FORMATS[f"INT{self._bits}_G{block_columns}_{FLOAT_FORMATS[scale_type].name}"]
 
     def _claim_order(self, name: str) -> None:
         """With act-order, a tensor gives the group of each column. Sorted by it, each group's columns are adjacent."""
@@ -190,15 +202,18 @@ class Gptq(_ScaledIntegers):
 
     def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
         super().__init__(files, scheme, module + "weight")
+        self._module = module
         groups, rows = self._claim(module + "scales", _FLOATS, None, None)
         words, _ = self._claim(module + "qweight", ("I32",), None, rows)
-        bits = 32 * self._claim(module + "qzeros", ("I32",), groups, None)[1] / rows
+        _, zero_words = self._claim(module + "qzeros", ("I32",), groups, None)
+        bits = 32 * zero_words / rows  # from the shapes, since the config may give some modules another width
         self.shape = (rows, int(32 * words / bits))
-        self._choose_format(bits, self._find_block((rows, groups))[1], module + "scales")
+        _, group = self._find_block((rows, groups))
+        self._choose_format(bits, group, module + "scales")
         self._claim_order(module + "g_idx")
 
     def read(self, start: int, stop: int) -> Tensor:
-        scales, codes, stored_zeros = map(self._whole, self.parts[:3])
+        scales, codes, stored_zeros = (self._whole(self._module + part) for part in ("scales", "qweight", "qzeros"))
         zero_points = _unpack(stored_zeros, self._bits).T[start:stop] + self._scheme.zero_offset
         zero_points &= 2**self._bits - 1
         if self._scheme.zero_offset and not zero_points.all():
@@ -215,21 +230,24 @@ class Awq(_ScaledIntegers):
 
     def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
         super().__init__(files, scheme, module + "weight")
+        self._module = module
         groups, rows = self._claim(module + "scales", _FLOATS, None, None)
         columns, words = self._claim(module + "qweight", ("I32",), None, None)
         self._claim(module + "qzeros", ("I32",), groups, words)
         if 8 * words != rows:
             self._refuse(f"{module}qweight has not eight outputs in a word")
         self.shape = (rows, columns)
-        self._choose_format(4, self._find_block((rows, groups))[1], module + "scales")
+        _, group = self._find_block((rows, groups))
+        self._choose_format(4, group, module + "scales")
 
     def read(self, start: int, stop: int) -> Tensor:
         def rows_of(words: Tensor) -> Tensor:
-            eights = words.T[start // 8 : -(-stop // 8)].contiguous()
+            """From [inputs or groups, words] to outputs [start, stop) as rows."""
+            eights = words.T[start // 8 : math.ceil(stop / 8)].contiguous()
             rows = torch.stack([(eights >> 4 * place).byte() & 15 for place in _AWQ_PLACES], dim=1).flatten(0, 1)
             return rows[start % 8 :][: stop - start]
 
-        scales, codes, zero_points = map(self._whole, self.parts)
+        scales, codes, zero_points = (self._whole(self._module + part) for part in ("scales", "qweight", "qzeros"))
         return self._encode_unsigned(rows_of(codes), scales.T[start:stop], rows_of(zero_points))
 
 
@@ -268,13 +286,15 @@ class CompressedIntegers(_ScaledIntegers):
             self._refuse(f"{name} has not the shape of the scales")
 
     def read(self, start: int, stop: int) -> Tensor:
-        stored = self._files.read(self.parts[0], start, stop)
-        codes = _unpack(stored, self._bits)[:, : self.shape[1]] if self._is_packed else self._unsigned(stored)
-        scales = self._whole(self.name + "_scale")
-        zero_points = self._zero_points(scales.shape)
-        return self._encode_unsigned(
-            codes, *(self._for_rows(x, self._block, start, stop) for x in (scales, zero_points))
-        )
+        if self._is_packed:
+            words = self._files.read(self.name + "_packed", start, stop)
+            codes = _unpack(words, self._bits)[:, : self.shape[1]]
+        else:
+            codes = self._unsigned(self._files.read(self.name, start, stop))
+        all_scales = self._whole(self.name + "_scale")
+        scales = self._for_rows(all_scales, self._block, start, stop)
+        zero_points = self._for_rows(self._zero_points(all_scales.shape), self._block, start, stop)
+        return self._encode_unsigned(codes, scales, zero_points)
 
     def _zero_points(self, grid: Shape) -> Tensor:
         name = self.name + "_zero_point"
