@@ -4,7 +4,7 @@ import gguf
 import pytest
 import torch
 
-from litcache.checkpoint.rounding import LEVELS, find_grid, round_rows
+from litcache.checkpoint.rounding import CODE_RANGES, find_grid, round_rows
 from litcache.ops.formats import FORMATS
 
 # The mean squared error that ggml_quantize_chunk leaves on `heavy_tailed()`. `gguf` cannot encode these types.
@@ -22,7 +22,7 @@ def rounded(rows, name):
     return torch.from_numpy(gguf.dequantize(encoded.numpy(), gguf.GGMLQuantizationType[name]))
 
 
-@pytest.mark.parametrize("name", LEVELS)
+@pytest.mark.parametrize("name", CODE_RANGES)
 def test_the_error_is_no_more_than_llama_cpps(name):
     rows = heavy_tailed()
     theirs = LLAMA_CPP_ERRORS.get(name)
@@ -32,7 +32,7 @@ def test_the_error_is_no_more_than_llama_cpps(name):
     assert (rounded(rows, name) - rows).square().mean() <= theirs
 
 
-@pytest.mark.parametrize("name", LEVELS)
+@pytest.mark.parametrize("name", CODE_RANGES)
 def test_zeros_constants_and_extremes_stay_near(name):
     noise = heavy_tailed()[0, :256]
     lone = torch.zeros(256).index_fill(0, torch.tensor([7]), 3.0)
@@ -56,8 +56,8 @@ def test_important_columns_get_less_error(name):
 
     def error_there(importance):
         scales, minimums = (term.unsqueeze(-1) for term in find_grid(rows, FORMATS[name], importance).per_group())
-        groups = rows.unflatten(1, (-1, LEVELS[name].group))
-        values = LEVELS[name].nearest(groups, scales, minimums) * scales - minimums
+        groups = rows.unflatten(1, (-1, CODE_RANGES[name].group))
+        values = CODE_RANGES[name].nearest(groups, scales, minimums) * scales - minimums
         return (values - groups).flatten(1)[:, ::16].square().mean()
 
     assert error_there(importance) < 0.7 * error_there(None)

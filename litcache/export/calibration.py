@@ -4,7 +4,7 @@ The text goes twice: through the float model, and through the model as it has be
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -90,7 +90,11 @@ class _HiddenStates:
         self._index += 1
 
     def _run(self, block: nn.Module, window: int, operators: ops.Operators, keeps_keys: bool) -> Tensor:
-        """Later blocks may share this one's keys, and must not get those from before it is wholly rounded."""
+        """Runs the block on one window.
+
+        Later blocks may share its keys, and must not get those from before it is wholly rounded. So only a run with
+        `keeps_keys` leaves them in the window's step.
+        """
         step = self._steps[window]
         if not keeps_keys:
             step = replace(step, shared=dict(step.shared))
@@ -125,18 +129,16 @@ class Calibration:
 
         names_by_id = {id(weight): name for name, weight in block.named_parameters() if f"{prefix}.{name}" in names}
         for stage in _stages(self._exact.calls(block), names_by_id):
-            first = names_by_id[id(stage[0].weight)]
-            pairs = zip(self._exact.calls_of(block, first), self._rounded.calls_of(rounded, first), strict=True)
-            if stage[0].experts is not None:
-                _round_experts(rounded, first.rpartition(".")[0], list(pairs), round_in_block)
-                continue
-            moments = InputMoments(stage[0].x.size(-1))
-            for exact_call, rounded_call in pairs:
-                moments.add(exact_call.x.flatten(0, -2), rounded_call.x.flatten(0, -2))
-            for call in stage:
-                name = names_by_id[id(call.weight)]
-                weight = rounded.get_parameter(name)
-                weight.copy_(round_in_block(name, 0, weight, moments))
+            layers = [names_by_id[id(call.weight)] for call in stage]
+            # The text runs up to this stage again, since the earlier ones have just been rounded.
+            exact_calls = self._exact.calls_of(block, layers[0])
+            rounded_calls = self._rounded.calls_of(rounded, layers[0])
+            pairs = zip(exact_calls, rounded_calls, strict=True)
+            if stage[0].experts is None:
+                _round_linear_layers(rounded, layers, pairs, round_in_block)
+            else:
+                mixture = layers[0].rpartition(".")[0]
+                _round_experts(rounded, mixture, list(pairs), round_in_block)
         self._exact.advance(block)
         self._rounded.advance(rounded)
 
@@ -170,6 +172,18 @@ def _stages(calls: Sequence[_LayerCall], wanted_ids: Collection[int]) -> list[li
         if id(call.weight) in wanted_ids:
             stages.setdefault(id(call.x if call.experts is None else call), []).append(call)
     return list(stages.values())
+
+
+def _round_linear_layers(
+    block: nn.Module, names: Sequence[str], pairs: Iterable[tuple[_LayerCall, _LayerCall]], rounder: Rounder
+) -> None:
+    """Takes layers that have the same input. `pairs` has each window's call in the float and in the rounded model."""
+    moments = InputMoments(block.get_parameter(names[0]).size(1))
+    for exact_call, rounded_call in pairs:
+        moments.add(exact_call.x.flatten(0, -2), rounded_call.x.flatten(0, -2))
+    for name in names:
+        weight = block.get_parameter(name)
+        weight.copy_(rounder(name, 0, weight, moments))
 
 
 def _round_experts(
@@ -206,7 +220,7 @@ def _hidden(x: Tensor, experts: Experts, expert: int, size: int) -> Tensor:
     rows = slice(expert * size, (expert + 1) * size)
 
     def project(inputs: Tensor, layer: Projection) -> Tensor:
-        if layer is experts.down:
+        if layer is experts.down:  # skipped, so that its input comes out
             return inputs
         assert isinstance(layer.weight, Tensor)
         return ops.REFERENCE.linear(inputs, layer.weight[rows], None if layer.bias is None else layer.bias[rows])

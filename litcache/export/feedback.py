@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.checkpoint.rounding import LEVELS, Grid, Levels, find_grid
+from litcache.checkpoint.rounding import CODE_RANGES, CodeRange, Grid, find_grid
 from litcache.errors import LitCacheError
 from litcache.ops.formats import Format
 
@@ -54,7 +54,9 @@ class InputMoments:
         if not (energies.isfinite().all() and self.drift.isfinite().all()):
             raise LitCacheError("The model's activations on the calibration text are not finite. Check its weights.")
         # A share of the mean, as is usual, would let one huge feature drown all the others.
-        typical = float(energies.median()) + 1e-4 * float(energies.mean()) or 1.0
+        typical = float(energies.median()) + 1e-4 * float(energies.mean())
+        if typical == 0:  # as for an expert that got no token
+            typical = 1.0
         share = _DAMPING + len(energies) / max(self.tokens, 1)
         order = energies.argsort()
         damped = self.gram[order[:, None], order]
@@ -65,21 +67,27 @@ class InputMoments:
 def round_with_feedback(rows: Tensor, format: Format, moments: InputMoments, columns: Tensor | None = None) -> Tensor:
     """From floats [rows, columns] to uint8 [rows, bytes of a row], which has our `columns[i]` in place i."""
     order, lower = moments.factors
-    levels = LEVELS[format.name]
+    code_range = CODE_RANGES[format.name]
     places = order if columns is None else columns.argsort()[order]  # in the file, of each input in `order`
     to_file = places.argsort()
 
-    # From here on, matrices are [input, output]. The correction turns z into what the float layer makes of x.
+    # From here on, matrices are [input, output], with the inputs in `order`.
+    # The correction is the change of the weights that, by least squares, gives from z what the float layer makes of x.
     correction = torch.cholesky_solve((rows @ moments.drift).T[order], lower)
     target = rows.T[order] + _CORRECTED_SHARE * correction
     importance = lower.diagonal().square()  # what an error costs once the remaining columns have made up for it
     grid = find_grid(target[to_file].T, format, importance[to_file])
-    codes = _feed_back(target, lower / lower.diagonal(), grid, places // levels.group, levels)
+    feedback = lower / lower.diagonal()
+    groups = places // code_range.group
+    codes = _feed_back(target, feedback, grid, groups, code_range)
     return grid.encode(codes[to_file].T, format)
 
 
-def _feed_back(target: Tensor, feedback: Tensor, grid: Grid, groups: Tensor, levels: Levels) -> Tensor:
-    """Rounds the inputs from last to first. The error of input j moves an earlier one, k, by feedback[j, k]."""
+def _feed_back(target: Tensor, feedback: Tensor, grid: Grid, groups: Tensor, code_range: CodeRange) -> Tensor:
+    """Rounds the inputs from last to first. The error of input j moves an earlier one, k, by feedback[j, k].
+
+    `groups` has, for each input, the index of the grid's group that it lies in.
+    """
     all_scales, all_minimums = (term.T.contiguous() for term in grid.per_group())
     codes = torch.empty_like(target)
     errors = torch.zeros_like(target)
@@ -91,6 +99,6 @@ def _feed_back(target: Tensor, feedback: Tensor, grid: Grid, groups: Tensor, lev
         for i in reversed(range(stop - start)):
             k = start + i
             wanted = torch.addmv(moved[i], errors[k + 1 : stop].T, feedback[k + 1 : stop, k])
-            codes[k] = code = levels.nearest(wanted, scales[i], minimums[i])
-            errors[k] = target[k] - code * scales[i] + minimums[i]
+            codes[k] = code_range.nearest(wanted, scales[i], minimums[i])
+            errors[k] = target[k] - codes[k] * scales[i] + minimums[i]
     return codes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from litcache.checkpoint.gguf.tensors import GgufTensor
-from litcache.checkpoint.rounding import LEVELS, round_rows
+from litcache.checkpoint.rounding import CODE_RANGES, round_rows
 from litcache.checkpoint.sources import pieces
 from litcache.errors import LitCacheError
 from litcache.export.feedback import InputMoments, round_with_feedback
@@ -43,7 +43,7 @@ class TensorGroup:
                 self._find_shares(name, tensor)
 
     def quantized_parameters(self) -> list[str]:
-        return [name for name, shares in self._shares.items() if any(self._types[s.tensor] in LEVELS for s in shares)]
+        return [name for name, shares in self._shares.items() if any(map(self._is_quantized, shares))]
 
     def write_calibrated(self, parameter: str, first_row: int, rows: Tensor, moments: InputMoments) -> Tensor:
         """Writes these rows of a parameter, and returns the values that the file gives them."""
@@ -51,7 +51,7 @@ class TensorGroup:
         values = rows.clone()
         for share in self._shares_of(parameter, first_row, len(rows)):
             name, chosen, places, factors = share
-            if self._types[name] not in LEVELS or not factors.all():
+            if not self._is_quantized(share) or not factors.all():  # a factor of 0 could not be undone below
                 self._write_nearest(share, rows)
                 continue
             format = FORMATS[self._types[name]]
@@ -76,6 +76,9 @@ class TensorGroup:
                 values = tensor.gather({source: self._weights.whole(source) for source in sources})
                 write_whole(self._writer, name, values, self._types[name])
 
+    def _is_quantized(self, share: _Share) -> bool:
+        return self._types[share.tensor] in CODE_RANGES
+
     def _write_nearest(self, share: _Share, rows: Tensor) -> None:
         name = share.tensor
         tensor = self._tensors[name]
@@ -85,17 +88,18 @@ class TensorGroup:
         self._writer.write(name, share.places, _encode(name, tensor.change.apply(rows), self._types[name]))
 
     def _find_shares(self, name: str, tensor: GgufTensor) -> None:
+        """Arranges rows as `GgufTensor.gather` does, but by index, so that a piece of a parameter can be written."""
         sizes = torch.tensor([run.size for run in tensor.runs])
         rows = torch.cat([torch.arange(run.start, run.stop) for run in tensor.runs])
         order = tensor.row_order()
         places = torch.arange(tensor.rows) if order is None else order.argsort()
         factors = torch.tensor(tensor.factors or [1.0] * len(sizes)).repeat_interleave(sizes)
         for parameter in dict.fromkeys(run.target for run in tensor.runs):
-            its = torch.tensor([run.target == parameter for run in tensor.runs]).repeat_interleave(sizes)
-            self._shares[parameter].append(_Share(name, rows[its], places[its], factors[its, None]))
+            is_own = torch.tensor([run.target == parameter for run in tensor.runs]).repeat_interleave(sizes)
+            self._shares[parameter].append(_Share(name, rows[is_own], places[is_own], factors[is_own, None]))
 
     def _shares_of(self, parameter: str, first_row: int, count: int) -> list[_Share]:
-        """The shares of only so many rows, counted from the first of them."""
+        """The shares of one piece of a parameter. Their `rows` count from the piece's first."""
         shares = []
         for name, rows, places, factors in self._shares[parameter]:
             inside = (first_row <= rows) & (rows < first_row + count)
@@ -113,7 +117,7 @@ def write_whole(writer: TensorWriter, name: str, values: Tensor, type_name: str)
 
 def _encode(name: str, rows: Tensor, type_name: str) -> Tensor:
     """From float32 [rows, columns] to uint8 [rows, bytes]."""
-    if type_name in LEVELS:
+    if type_name in CODE_RANGES:
         return round_rows(rows, FORMATS[type_name])
     values = rows.to(torch.float16 if type_name == "F16" else torch.float32)
     if not values.isfinite().all():
