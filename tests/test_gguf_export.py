@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from litcache import LLM, Config, LitCacheError
 from litcache.checkpoint import sources
+from litcache.checkpoint.load import load_pretrained
 from litcache.checkpoint.rounding import round_rows
 from litcache.cli import export as command
 from litcache.export import calibration_text, merged
@@ -144,9 +145,13 @@ def test_a_lora_is_merged(options, llama, text_file, tmp_path):
 def test_an_mtp_head_goes_along(tmp_path):
     saved("qwen35moe", tmp_path / "model")
     tensors = load_file(tmp_path / "model" / "model.safetensors")
-    save_file(tensors | gguf_cases.mtp_head(tensors, 64), tmp_path / "model" / "model.safetensors")
+    head = gguf_cases.mtp_head(tensors, 64)
+    save_file(tensors | head, tmp_path / "model" / "model.safetensors")
     path = export(tmp_path / "model", tmp_path / "out", "--quantize", "q8_0")
     assert types_in(path)["blk.4.nextn.eh_proj.weight"] == "Q8_0"
+    found = load_pretrained(path, None, None).mtp.tensors()
+    for name, values in head.items():  # the reply below would be the same with any values
+        tiny.assert_close(found[name], values, 1e-2)
     options = {"max_new_tokens": 6, "temperature": 0}
     assert LLM.load(path, draft="mtp").generate("Why?", **options) == LLM.load(path).generate("Why?", **options)
 
@@ -156,6 +161,15 @@ def test_a_quantised_file_is_rounded_again_with_a_notice(llama, tmp_path):
     with pytest.warns(UserWarning, match="rounded twice"):
         second = export(first, tmp_path / "b", "--quantize", "q4_0")
     assert types_in(second)["blk.0.ffn_up.weight"] == "Q4_0"
+    assert second.name == "llama-Q4_0.gguf"
+
+
+def test_the_name_keeps_no_old_type_part_number_or_hash(tmp_path):
+    (tmp_path / "0123abcd").touch()
+    link = tmp_path / "m-1.5B.Q8_0.gguf"
+    link.symlink_to(tmp_path / "0123abcd")
+    for model in (str(link), "org/m-1.5B", "org/m-1.5B:Q8_0", "org/repo/m-1.5B-UD-Q4_K_XL-00001-of-00002.gguf"):
+        assert command._short_name(model) == "m-1.5B"
 
 
 def test_calibration_never_holds_more_than_one_block(llama, text_file, tmp_path, monkeypatch):

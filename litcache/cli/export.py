@@ -9,6 +9,7 @@ import torch
 
 from litcache.adapters.folder import adapter_given_as_model
 from litcache.api import LLM
+from litcache.checkpoint.gguf.choosing import without_ending
 from litcache.checkpoint.hub import CONFIG_FILE, is_on_disk
 from litcache.checkpoint.save import OWN_MODEL_TYPE, check_vacant
 from litcache.cli import shared
@@ -94,8 +95,14 @@ def _write_gguf(values: Mapping[str, Any], folder: Path) -> str:
 
 
 def _open(values: Mapping[str, Any], dtype: torch.dtype | None) -> LoadedModel:
-    others = (values["tokenizer_dir"], values["access_token"], dtype, values["adapter"], values["revision"])
-    return LoadedModel.open(values["model"], False, *others)
+    return LoadedModel.open(
+        values["model"],
+        tokenizer_dir=values["tokenizer_dir"],
+        token=values["access_token"],
+        dtype=dtype,
+        adapter=values["adapter"],
+        revision=values["revision"],
+    )
 
 
 def _has_adapter(values: Mapping[str, Any]) -> bool:
@@ -105,7 +112,11 @@ def _has_adapter(values: Mapping[str, Any]) -> bool:
 
 
 def _short_name(model: str) -> str:
-    """The last part of a path or of an id, without .gguf or what follows a colon."""
-    if is_on_disk(model):
-        return as_path(model).resolve().name.removesuffix(".gguf")
-    return model.rpartition("/")[2].partition(":")[0]
+    """The last part of a path or of an id, without a tag or a GGUF file's ending, which name the old type."""
+    if not is_on_disk(model):
+        name = model.rpartition("/")[2].partition(":")[0]
+    elif as_path(model).is_dir():
+        name = as_path(model).resolve().name  # it may be given as "."
+    else:
+        name = as_path(model).name  # not resolved, since in the hub's cache it is a link to a hash
+    return without_ending(name)

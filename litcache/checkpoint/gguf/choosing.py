@@ -10,6 +10,7 @@ from litcache.errors import LitCacheError
 
 _NO_MODEL = re.compile(r"mmproj|^mtp-|imatrix\.gguf$", re.IGNORECASE)  # what lies beside a model's files
 _QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
+_ENDING = re.compile(rf"([-.]{_QUANTISATION.pattern})?(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
 _OTHER_CHECKPOINTS = ("*.safetensors", "*.pth")
 _MOST_LISTED = 30
 
@@ -36,6 +37,11 @@ def with_tag(models: Iterable[str], tag: str) -> list[str]:
     """Those whose name has the tag as a word. Q4_K is not Q4_K_M, nor is Q4_K_M Unsloth's UD-Q4_K_M."""
     word = re.compile(rf"(?<![a-z0-9])(?<!UD-){re.escape(tag)}(?!\w)", re.IGNORECASE)
     return [name for name in models if word.search(PurePosixPath(name).name)]
+
+
+def without_ending(name: str) -> str:
+    """The model's name in a file's, which may end with its type and its part, as in -Q4_K_M-00001-of-00002.gguf."""
+    return _ENDING.sub("", name)
 
 
 def choices(models: Iterable[str]) -> str:
