@@ -236,7 +236,7 @@ _ALL = (
         _LFM2,
         name="lfm2moe",
         model_types=["lfm2_moe"],
-        settings=(*_LFM2.settings, ExpertSizes(), Implied("expert_gating_func", lambda _: 2)),
+        settings=(*_LFM2.settings, ExpertSizes(), Implied("expert_gating_func", lambda _: parts.SIGMOID)),
     ),
     Architecture(
         "deepseek2",

@@ -18,13 +18,17 @@ VALUE_LENGTH = "attention.value_length"
 MLP_WIDTH = "feed_forward_length"
 MTP_BLOCKS = "nextn_predict_layers"
 
+# The values of expert_gating_func.
+SOFTMAX = 1
+SIGMOID = 2
+
 _WINDOW = "attention.sliding_window"
 _WINDOW_PATTERN = "attention.sliding_window_pattern"
 _EXPERT_WIDTH = "expert_feed_forward_length"
 _SHARED_WIDTH = "expert_shared_feed_forward_length"
 _SHARED_COUNT = "expert_shared_count"
 _DENSE_COUNT = "leading_dense_block_count"
-_ROUTERS = {1: "softmax", 2: "sigmoid"}
+_ROUTERS = {SOFTMAX: "softmax", SIGMOID: "sigmoid"}
 # For each flag of `Config`, the tensors of a block that show it to be set.
 _SHOWN_BY = {
     "attn_bias": ("attn_q.bias", "attn_qkv.bias", "attn_kv_a_mqa.bias"),
@@ -65,7 +69,7 @@ class Outline(Setting):
         if not any(name.startswith(f"blk.{count - 1}.") for name in facts.shapes) or count > len(facts.shapes):
             raise LitCacheError(f"it claims {count} blocks, and does not have the tensors for them.")
         shown = {flag: any(facts.in_blocks(name, count) for name in names) for flag, names in _SHOWN_BY.items()}
-        facts.raw("vocab_size")
+        facts.ignore("vocab_size")  # the embedding shows it
         return shown | {
             "n_layer": count,
             "n_embd": facts.get("embedding_length", int),
@@ -159,8 +163,7 @@ class Gemma4Sizes(Setting):
         global_kv_heads = facts.only(KV_HEADS, [kv_heads[index] for index in full])
         widths = facts.by_block(MLP_WIDTH, count)
         with_values = facts.in_blocks("attn_v.weight", count) | facts.in_blocks("attn_qkv.weight", count)
-        facts.raw(VALUE_LENGTH)
-        facts.raw(VALUE_LENGTH + "_swa")
+        facts.ignore(VALUE_LENGTH, VALUE_LENGTH + "_swa")  # if they were not the keys', the tensors would not fit
         return {
             "n_head": heads,
             "n_query_groups": local_kv_heads or global_kv_heads,
@@ -188,7 +191,7 @@ class MlpWidth(Setting):
     """The width of the dense MLPs. In a model that has none, llama.cpp may take the key for that of the experts."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        facts.raw(MLP_WIDTH)
+        facts.ignore(MLP_WIDTH)
         dense = facts.in_blocks("ffn_down.weight", fields["n_layer"])
         return {"intermediate_size": dense[min(dense)][-1]} if dense else {}
 
@@ -201,8 +204,7 @@ class ExpertSizes(Setting):
     """A mixture of experts, if the file has one. Which blocks have it, and its widths, are taken from the tensors."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        for key in (_EXPERT_WIDTH, _SHARED_WIDTH, _SHARED_COUNT, _DENSE_COUNT):
-            facts.raw(key)
+        facts.ignore(_EXPERT_WIDTH, _SHARED_WIDTH, _SHARED_COUNT, _DENSE_COUNT)
         count = fields["n_layer"]
         stacks = facts.in_blocks("ffn_down_exps.weight", count)
         if not stacks:
@@ -240,7 +242,7 @@ class RouterRule(Setting):
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
         # Files made from a config.json that does not name the function have no key, but only a sigmoid has a bias.
-        router = facts.get("expert_gating_func", int, 0) or (2 if fields.get("moe_selection_bias") else 1)
+        router = facts.get("expert_gating_func", int, 0) or (SIGMOID if fields.get("moe_selection_bias") else SOFTMAX)
         check_choice(facts.full("expert_gating_func"), router, _ROUTERS)
         read = {
             "moe_router": _ROUTERS[router],
@@ -271,9 +273,10 @@ class DeltaSizes(Setting):
         count = fields["n_layer"]
         interval = facts.get("full_attention_interval", int, 4)
         check_integer(facts.full("full_attention_interval"), interval)
-        recurrent = [number % interval for number in range(1, count + 1)]
-        if facts.raw("attention.recurrent_layers") is not None:
-            recurrent = facts.by_block("attention.recurrent_layers", count)
+        if facts.raw("attention.recurrent_layers") is None:
+            recurrent = [number % interval != 0 for number in range(1, count + 1)]
+        else:
+            recurrent = [bool(flag) for flag in facts.by_block("attention.recurrent_layers", count)]
         value_heads = _head_count(facts, "ssm.time_step_rank")
         return {
             "layer_types": ["gdn" if flag else "attention" for flag in recurrent],
@@ -286,9 +289,10 @@ class DeltaSizes(Setting):
 
     def write(self, config: Config) -> dict[str, Any]:
         recurrent = _for_each_block(config, lambda _, kind: kind == "gdn", np.bool_)
+        first_attention = next((index for index, flag in enumerate(recurrent) if not flag), config.n_layer)
         return {
             "attention.recurrent_layers": recurrent,
-            "full_attention_interval": [*recurrent, False].index(False) + 1,  # for versions that read no list
+            "full_attention_interval": first_attention + 1,  # for versions that read no list
             "ssm.group_count": config.delta_key_heads,
             "ssm.time_step_rank": config.delta_value_heads,
             "ssm.state_size": config.delta_key_size,

@@ -44,7 +44,8 @@ class Rotation(Setting):
     optional: bool = False
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        if not facts.get(_FINETUNED, bool, True) and self.optional:
+        is_on = facts.get(_FINETUNED, bool, True)  # asked in any case, so that it is not reported as unknown
+        if self.optional and not is_on:
             return NoRotation().read(facts, fields)
         size = fields.get("latent_rotary_size") or fields.get("global_head_size") or fields["head_size"]
         dimensions = facts.get(_DIMENSIONS, int, size)
@@ -52,7 +53,7 @@ class Rotation(Setting):
         base = facts.get(_BASE, float, 10000.0)
         check_number(facts.full(_BASE), base, minimum=1, above=True)
         share = dimensions / size
-        if int(size * share) != dimensions:
+        if int(size * share) != dimensions:  # `Config` rounds down, so the share must not fall just short
             share = math.nextafter(share, 1)
         scaling = self._read_scaling(facts, fields, dimensions, base)
         read = {"rope_base": base, "rotary_percentage": share, "rope_scaling": scaling}
@@ -116,7 +117,7 @@ class Rotation(Setting):
             else:
                 scaling |= {"mscale": 1.0, "mscale_all_dim": weight}
         check_scaling(scaling, 2)
-        amplitude = Rope(2, 2.0, scaling).amplitude
+        amplitude = _amplitude(scaling)
         if multiplier != 1:
             scaling["attention_factor"] = amplitude * multiplier
         # The converter puts two settings with different meanings under this key, and llama.cpp reads neither.
@@ -131,11 +132,10 @@ class Rotation(Setting):
         written |= {key: float(scaling[name]) for key, name in _BETAS.items() if scaling.get(name)}
         written[_TRUNCATE] = scaling.get("truncate", True)
         plain = {key: scaling[key] for key in ("rope_type", "factor", ORIGINAL_LENGTH)}
-        implied = Rope(2, 2.0, plain).amplitude
         if config.latent_size and scaling.get("mscale_all_dim"):
             written[_LOG_MULTIPLIER] = 0.1 * scaling["mscale_all_dim"]
             return written
-        multiplier = Rope(2, 2.0, scaling).amplitude / implied
+        multiplier = _amplitude(scaling) / _amplitude(plain)
         return written if math.isclose(multiplier, 1, rel_tol=1e-6) else written | {_AMPLITUDE: multiplier}
 
 
@@ -143,9 +143,7 @@ class NoRotation(Setting):
     """For a model without RoPE. Its files may still have such keys, which llama.cpp does not read either."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        for key in facts.unasked():
-            if key.startswith("rope."):
-                facts.raw(key)
+        facts.ignore(*(key for key in facts.unasked() if key.startswith("rope.")))
         return {"rope_base": None}
 
     def write(self, config: Config) -> dict[str, Any]:
@@ -173,9 +171,9 @@ class BlocksWithoutRotation(Setting):
     """SmolLM3 leaves RoPE out of every fourth block, unless the file lists them."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        rotates = [number % 4 for number in range(1, fields["n_layer"] + 1)]
-        if facts.raw("attention.rope_pattern") is not None:
-            rotates = facts.by_block("attention.rope_pattern", fields["n_layer"])
+        if facts.raw("attention.rope_pattern") is None:
+            return {"nope_layers": list(range(3, fields["n_layer"], 4))}
+        rotates = facts.by_block("attention.rope_pattern", fields["n_layer"])
         return {"nope_layers": [index for index, flag in enumerate(rotates) if not flag]}
 
     def write(self, config: Config) -> dict[str, Any]:
@@ -200,6 +198,11 @@ def text_sections(config: Config) -> np.ndarray:
     """How a multimodal RoPE shares its pairs among time, height and width. For text, the three are equal."""
     pairs = config.rope_n_elem // 2
     return np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0], np.int32)
+
+
+def _amplitude(scaling: Mapping[str, Any]) -> float:
+    """What YaRN multiplies cosines and sines by. Neither the size nor the base matters, so it takes any."""
+    return Rope(2, 2.0, scaling).amplitude
 
 
 def _divisors(dimensions: int, base: float, scaling: Mapping[str, Any]) -> Tensor:

@@ -85,8 +85,13 @@ class FileFacts:
         return max(distinct, default=0)
 
     def raw(self, key: str) -> Any:
+        """The value of a key, unchecked, or None."""
         self._asked.add(key)
         return self._values.get(key)
+
+    def ignore(self, *keys: str) -> None:
+        """Says that these keys are known but not needed, so that they are not reported as unknown."""
+        self._asked.update(keys)
 
     def vector(self, name: str, length: int) -> list[float]:
         """The values of a tensor that holds settings, and no weights."""
@@ -103,6 +108,7 @@ class FileFacts:
         return [key for key in self._values if key not in self._asked]
 
     def full(self, key: str) -> str:
+        """The key as the file has it, for a message."""
         return self._prefix + key
 
     def _integers(self, key: str, values: np.ndarray) -> list[int]:
@@ -154,7 +160,7 @@ class Implied(Setting):
     value: Callable[[Config], Any]
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
-        facts.raw(self.key)
+        facts.ignore(self.key)
         return {}
 
     def write(self, config: Config) -> dict[str, Any]:

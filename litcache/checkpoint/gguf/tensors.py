@@ -274,8 +274,12 @@ class _TableBuilder:
 
     def _qkv(self, parts: Sequence[Sequence[RowRun]], paired: Sequence[tuple[int, int]] = ()) -> None:
         """`paired` has the `paired_heads` of the queries and of the keys, or nothing."""
-        if self._is_in_file("attn_qkv") if self._found else self._style.joins_qkv:
-            both = (paired[0][0] + paired[1][0], paired[0][1]) if paired else None
+        is_joined = self._is_in_file("attn_qkv") if self._found else self._style.joins_qkv
+        if is_joined:
+            both = None
+            if paired:
+                (query_heads, size), (key_heads, _) = paired
+                both = (query_heads + key_heads, size)
             self._module("attn_qkv", [run for part in parts for run in part], paired_heads=both)
             return
         for index, part in enumerate(parts):
