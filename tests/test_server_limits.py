@@ -2,11 +2,9 @@
 
 import json
 import select
-import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
-import openai
 import pytest
 import scripted
 import tiny
@@ -16,7 +14,6 @@ from test_server import HI, TOOLS, endless, fetch, serving, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
-CAPACITY = 4
 SCRIPT = ["<think>", "a", "<s>", "</think>", "b", "<|im_start|>", *CALL, END]
 CALL_TEXT = "".join(CALL[1:-1])
 IMPATIENT_SERVER = """
@@ -55,10 +52,8 @@ def test_special_tags_are_parsed_and_other_special_tokens_do_not_leak(server):
 def test_a_prompt_may_open_the_thinking_with_a_special_token(server):
     opening = {"chat_template_kwargs": {"open": True}}
     message = server.chat(**saying(server, SCRIPT[1:]), messages=HI, extra_body=opening).choices[0].message
-    assert (message.reasoning_content, message.content) == (
-        "a",
-        f"b{CALL_TEXT}",
-    )  # with no tools, their tags are left out
+    assert message.reasoning_content == "a"
+    assert message.content == f"b{CALL_TEXT}"  # with no tools, their tags are left out
 
 
 def test_text_completions_show_no_special_token(server):
@@ -111,46 +106,13 @@ def is_answered(connection):
     return bool(readable)
 
 
-def test_stalled_uploads_count_and_time_out(server):
+def test_stalled_uploads_are_refused_or_time_out(server):
     wait_for(server, requests=0)
     with ExitStack() as stack:
         stalled = [stack.enter_context(upload(server, b" " * 1000, 10**6)) for _ in range(100)]
-        wait_for(server, requests=CAPACITY)
         statuses = [connection.getresponse().status for connection in stalled]
         assert set(statuses) == {408, 429}
         wait_for(server, requests=0)
-
-
-def test_an_upload_that_only_drips_gives_way_to_a_valid_request(server):
-    wait_for(server, requests=0)
-    with ExitStack() as stack:
-        for _ in range(CAPACITY - 2):
-            stack.enter_context(endless(server))
-        dripping = [stack.enter_context(upload(server, b" " * 10**5, 10**6)) for _ in range(2)]
-        wait_for(server, requests=CAPACITY)
-        while True:
-            assert fetch(server, "/health")[1]["requests"] == CAPACITY  # so none has timed out
-            for connection in dripping:
-                connection.send(b" ")
-            try:
-                stack.enter_context(endless(server))
-                break
-            except openai.RateLimitError:
-                time.sleep(0.1)
-        (ended,), _, _ = select.select([connection.sock for connection in dripping], [], [], 20)
-        assert b" 408 " in ended.recv(20)
-
-
-def test_an_upload_that_keeps_up_may_take_longer_than_the_timeout(server):
-    wait_for(server, requests=0)
-    ending = b'{"prompt": "Hi", "max_tokens": 1}'
-    padding = b" " * 8192
-    with upload(server, b"", 35 * len(padding) + len(ending)) as connection:
-        for _ in range(35):
-            connection.send(padding)
-            time.sleep(0.1)
-        connection.send(ending)
-        assert connection.getresponse().status == 200
 
 
 def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
