@@ -9,6 +9,14 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 find_package(Threads REQUIRED)
 
+# Left free, Clang fuses a * b - c * d one way in one kernel and the other way in the next, so that a row's result
+# depends on its batch. "on" fuses only within an expression, but to GCC before version 14 it means "off".
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  set(contraction on)
+else()
+  set(contraction fast)
+endif()
+
 function(add_kernels instruction_set)
   set(target kernels_${instruction_set})
   string(TOUPPER ${instruction_set} macro)
@@ -16,7 +24,7 @@ function(add_kernels instruction_set)
   set_target_properties(${target} PROPERTIES PREFIX "lib" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${target} PRIVATE cxx_std_17)
   target_compile_definitions(${target} PRIVATE LITCACHE_${macro})
-  target_compile_options(${target} PRIVATE -O2 -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_compile_options(${target} PRIVATE -O2 -Wall -Wextra -ffp-contract=${contraction} -fno-math-errno -fno-strict-aliasing ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
   install(TARGETS ${target} DESTINATION litcache/ops)
 endfunction()
