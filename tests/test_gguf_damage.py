@@ -256,3 +256,14 @@ def test_unknown_keys_and_samplers_are_named(content, tmp_path):
         LLM.load(content.write(tmp_path / "x.gguf"))
     said = " ".join(str(each.message) for each in caught)
     assert "llama.attention.novelty" in said and "llama.another" in said and "mirostat" in said
+
+
+def test_an_unfinished_download_of_the_full_size_is_refused(content, tmp_path):
+    path = tmp_path / "model.gguf"
+    content.write(path)
+    size = path.stat().st_size
+    with path.open("r+b") as file:
+        file.truncate(read_header(path).tensors["blk.0.ffn_norm.weight"].offset)
+        file.truncate(size)
+    with pytest.raises(LitCacheError, match="is all zeros, as when a download has not finished"):
+        LLM.load(path)

@@ -10,6 +10,7 @@ import torch
 
 from litcache.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
 from litcache.checkpoint.gguf.files import GgufFiles
+from litcache.checkpoint.gguf.header import damaged
 from litcache.checkpoint.gguf.mtp import find_gguf_mtp
 from litcache.checkpoint.gguf.parts import MTP_BLOCKS
 from litcache.checkpoint.gguf.settings import FileFacts
@@ -27,6 +28,7 @@ _OTHER_KINDS = {
     "imatrix": "is an importance matrix. Give a model's file.",
 }
 _ROTATED_WEIGHTS = "prism.hadamard."
+_INPUT_NORMS = ("attn_norm.weight", "ffn_norm.weight", "output_norm.weight")
 _MISMATCH = "Its tensors do not match its metadata, or the model is a variant that is not supported."
 
 
@@ -51,6 +53,7 @@ class GgufCheckpoint:
             with torch.device("meta"):
                 model = GPT(self.config)
             views = self._views(model)
+        self._check_download_finished()
         source = GgufSource(self.files, views)
         entries = {name: TableEntry(view.arrangement.runs, view.shape) for name, view in views.items()}
         stored = StoredWeights(entries, source, {name: name for name in views})
@@ -90,6 +93,15 @@ class GgufCheckpoint:
         for name in ("n_embd", "head_size", "global_head_size", "n_expert"):
             if getattr(self.config, name) > longest:
                 raise LitCacheError(f"its {name} of {getattr(self.config, name)} is more than any tensor has.")
+
+    def _check_download_finished(self) -> None:
+        """Some downloaders give a file its full size at once, and what they have not yet fetched reads as zeros.
+
+        Norms show that: they are small, they lie all through the file, and no working model has one of only zeros.
+        """
+        for name, tensor in self.files.tensors.items():
+            if name.endswith(_INPUT_NORMS) and not self.files.row_bytes(name, 0, 1).any():
+                raise damaged(tensor.file, f"{name} is all zeros, as when a download has not finished")
 
     def _views(self, model: GPT) -> dict[str, TensorView]:
         """Matches the file's tensors to the model's parameters. Every one of both must be used."""
