@@ -1,6 +1,7 @@
 """`litcache export --format gguf`. The `gguf` package reads the files, and transformers gives the logits."""
 
 import random
+import shutil
 import weakref
 
 import gguf
@@ -11,6 +12,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
+from test_adapters import adapt
 
 from litcache import LLM, Config, LitCacheError
 from litcache.checkpoint import sources
@@ -259,6 +261,34 @@ def test_bad_options_are_refused(flags, message, llama, tmp_path, monkeypatch):
     with pytest.raises(LitCacheError, match=message):
         command.main([str(llama), "--out_dir", "out", *flags.split()])
     assert not (tmp_path / "out").exists()
+
+
+def test_an_out_dir_that_ends_in_gguf_is_the_file(llama, tmp_path):
+    command.main([str(llama), "--format", "gguf", "--out_dir", str(tmp_path / "new" / "mine.gguf")])
+    assert "F16" in types_in(tmp_path / "new" / "mine.gguf").values()
+    with pytest.warns(UserWarning, match="add --format gguf"):
+        command.main([str(llama), "--out_dir", str(tmp_path / "forgot.gguf")])
+
+
+def test_a_file_with_an_adapter_is_not_named_as_its_base_is(llama, tmp_path):
+    adapt(LLM.load(llama)).save(tmp_path / "reviews")
+    assert export(llama, tmp_path / "out", "--adapter", tmp_path / "reviews").name == "llama-reviews-F16.gguf"
+
+
+def test_training_data_as_calibration_text_gets_a_notice(llama, tmp_path):
+    path = tmp_path / "examples.jsonl"
+    path.write_text('{"prompt": "Cold soup.", "completion": "bad"}\n' * 10)
+    with pytest.warns(UserWarning, match="read as plain text"):
+        calibration_text.read_windows(path, LLM.load(llama).tokenizer, tiny.VOCAB, context=50)
+
+
+def test_a_full_disk_is_refused_before_any_weight_is_read(llama, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.delattr(merged.MergedWeights, "rows")
+    with pytest.raises(LitCacheError, match="make room"):
+        export(llama, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_file_is_never_replaced(llama, tmp_path):

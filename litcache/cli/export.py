@@ -1,5 +1,6 @@
 """`litcache export`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from litcache.adapters.folder import adapter_given_as_model
 from litcache.api import LLM
 from litcache.checkpoint.gguf.choosing import without_ending
+from litcache.checkpoint.gguf.header import SUFFIX
 from litcache.checkpoint.hub import CONFIG_FILE, is_on_disk
 from litcache.checkpoint.save import OWN_MODEL_TYPE, check_vacant
 from litcache.cli import shared
@@ -26,7 +28,8 @@ class ExportOptions:
     """Where, in what format and at what width to write.
 
     Args:
-        out_dir: A new folder for the model. With gguf, the folder may have other files.
+        out_dir: A new folder for the model. With gguf, the folder may have other files, and a path that ends in .gguf
+            is that of the file itself.
         format: safetensors, for transformers, or gguf, for llama.cpp and Ollama.
         precision: For safetensors: 32-true, bf16-true or 16-true. Defaults to the model's own width, and to 32-true
             for a merge, since rounding erases small updates.
@@ -62,6 +65,8 @@ def _write_safetensors(values: Mapping[str, Any], folder: Path) -> str:
         if values[name] is not None:
             raise LitCacheError(f"--{name} is for GGUF files. Add --format gguf, or leave it out.")
     check_vacant(folder)
+    if folder.suffix.lower() == SUFFIX:
+        warnings.warn(f"{folder} will be a folder of safetensors. For a GGUF file, add --format gguf.", stacklevel=1)
 
     dtype = weight_dtype(values["precision"])
     if dtype is None and _has_adapter(values):
@@ -75,7 +80,7 @@ def _write_safetensors(values: Mapping[str, Any], folder: Path) -> str:
     return f"Saved in {folder}."
 
 
-def _write_gguf(values: Mapping[str, Any], folder: Path) -> str:
+def _write_gguf(values: Mapping[str, Any], out_dir: Path) -> str:
     from litcache.export.gguf_file import export_gguf  # the gguf package is slow to import
 
     quantize = str(values["quantize"] or "f16").lower()
@@ -85,10 +90,11 @@ def _write_gguf(values: Mapping[str, Any], folder: Path) -> str:
     calibration = None if values["calibration"] is None else as_path(values["calibration"])
     if calibration is not None and quantize == "f16":
         raise LitCacheError("--calibration chooses codes, and f16 has none. Add --quantize q4_0 or q4_k_m.")
-    name = _short_name(str(values["model"]))
-    path = folder / f"{name}-{quantize.upper()}.gguf"
+    name = "-".join(_short_name(str(values[key])) for key in ("model", "adapter") if values[key] is not None)
+    names_the_file = out_dir.suffix.lower() == SUFFIX and not out_dir.is_dir()
+    path = out_dir if names_the_file else out_dir / f"{name}-{quantize.upper()}{SUFFIX}"
     if path.exists():
-        raise LitCacheError(f"{path} exists. Choose another folder, or delete it.")
+        raise LitCacheError(f"{path} exists. Choose another --out_dir, or delete it.")
 
     export_gguf(_open(values, torch.float32), path, name, quantize, calibration)
     return f"Saved as {path}."

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from litcache.errors import LitCacheError
 from litcache.files import read_text
+from litcache.text.records import JSON_SUFFIXES
 from litcache.text.tokenizer import Tokenizer
 
 WINDOW_TOKENS = 512
@@ -25,6 +26,13 @@ def read_windows(path: Path, tokenizer: Tokenizer, vocab_size: int, context: int
         )
     if ids.max() >= vocab_size:
         raise LitCacheError(f"{path} has tokens that the model has no embedding for. Use the model's own tokenizer.")
+
+    if path.suffix.lower() in (*JSON_SUFFIXES, ".csv", ".tsv"):
+        warnings.warn(
+            f"{path} is read as plain text, with its field names, quotes and escapes. "
+            "Calibration does better on the texts alone, in a .txt file.",
+            stacklevel=1,
+        )
 
     is_framed = tokenizer.bos_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_id
     start = torch.tensor([tokenizer.bos_id] if is_framed else [], dtype=torch.int64)

@@ -1,5 +1,6 @@
 """Exporting a model as one GGUF file, with no more than a block of it in memory."""
 
+import shutil
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -53,6 +54,7 @@ def export_gguf(loaded: LoadedModel, path: Path, name: str, quantize: str, calib
     groups = _by_block(plan.tensors)
     with replacing(path) as temporary, ProgressReport("Exporting", len(groups), "parts") as progress:
         sizes = write_header(temporary, plan.architecture, metadata, shapes, types)
+        _check_room(path, temporary, sum(sizes.values()))
         with temporary.open("r+b") as file:
             writer = TensorWriter(file, sizes)
             for key, values in ready.items():
@@ -64,6 +66,16 @@ def export_gguf(loaded: LoadedModel, path: Path, name: str, quantize: str, calib
                 group.write_the_rest()
                 progress.advance()
             assert not any(writer.unwritten.values())
+
+
+def _check_room(path: Path, temporary: Path, needed: int) -> None:
+    """A disk that fills up would otherwise show only after hours of calibration."""
+    free = shutil.disk_usage(temporary).free
+    if free < needed:
+        raise LitCacheError(
+            f"{path} needs {needed / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free. "
+            "Choose another --out_dir, or make room."
+        )
 
 
 def _by_block(tensors: Mapping[str, GgufTensor]) -> dict[int, dict[str, GgufTensor]]:
