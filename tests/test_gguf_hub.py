@@ -89,6 +89,30 @@ def test_wrong_names_are_explained(served):
     assert served.asked == []
 
 
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("hf.co/test/m-GGUF:Q4_K_M", "test/m-GGUF:Q4_K_M"),
+        ("https://huggingface.co/test/m-GGUF/blob/main/m-Q8_0.gguf", "test/m-GGUF/m-Q8_0.gguf"),
+        ("https://huggingface.co/test/m-GGUF/resolve/main/m-Q8_0.gguf?download=true", "test/m-GGUF/m-Q8_0.gguf"),
+        ("https://huggingface.co/test/base/tree/main", "test/base"),
+    ],
+)
+def test_a_web_address_is_answered_with_the_name_to_give(address, name, served):
+    with pytest.raises(LitCacheError, match=f"Give {name} instead"):
+        LLM.load(address)
+    LLM.load(name, distribute=None)
+
+
+@pytest.mark.parametrize(("option", "remedy"), [("adapter", "PEFT folder")])
+def test_a_gguf_file_in_place_of_a_folder_is_refused_before_it_is_fetched(option, remedy, served):
+    path = served.folder("test/m-GGUF") / "m-Q8_0.gguf"
+    for name in (path, "test/m-GGUF:Q8_0"):
+        with pytest.raises(LitCacheError, match=remedy):
+            LLM.load(path, **{option: name})
+    assert served.asked == []
+
+
 def test_a_tag_is_a_whole_word():
     names = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.Q4_K.gguf", "m-IQ4_XS.gguf", "m-bf16.gguf", "m-f16.gguf"]
     models = models_among([*names, "README.md", "mmproj-F16.gguf"])

@@ -34,6 +34,9 @@ TEXT_FILES = (
 _WORD = r"\w[\w.-]{0,95}"
 _HUB_NAME = re.compile(rf"(?P<id>{_WORD}(/{_WORD})?)(?P<subfolder>(/{_WORD}){{0,8}})")
 _GGUF_TAG = re.compile(rf"(?P<repository>{_WORD}(/{_WORD}){{1,9}}):(?P<tag>{_WORD})")
+_ADDRESS = re.compile(  # as a browser or Ollama shows it
+    rf"(https?://)?(huggingface|hf)\.co/(?P<id>{_WORD}/{_WORD})(/(blob|resolve|tree)/[^/]+)?(?P<rest>[/:][^?]*)?(\?.*)?"
+)
 _REVISION = re.compile(r"\w[\w.+=@-]{0,127}(/\w[\w.+=@-]{0,127}){0,8}")
 
 
@@ -68,6 +71,8 @@ def locate(
 
 def locate_adapter(adapter: str | Path, token: str | None) -> Path:
     """Gives the path of an adapter, with its tokenizer and template, as `locate` does for a model."""
+    if _names_gguf(adapter) and not (is_on_disk(adapter) and as_path(adapter).is_dir()):
+        raise LitCacheError(f"{adapter} names a GGUF file, which cannot be an adapter. Give the LoRA's PEFT folder.")
     if is_on_disk(adapter):
         return as_path(adapter)
     repository = _Repository(adapter, token, None, "an adapter")
@@ -76,6 +81,17 @@ def locate_adapter(adapter: str | Path, token: str | None) -> Path:
         if folder is None:
             raise repository.lacks(ADAPTER_CONFIG_FILE)
         return folder
+
+
+def locate_tokenizer(name: str | Path, token: str | None) -> Path:
+    """Gives the folder that a `tokenizer_dir` names."""
+    names_file = as_path(name).is_file() if is_on_disk(name) else _names_gguf(name)
+    if names_file:
+        raise LitCacheError(
+            f"tokenizer_dir names the file {name}. Give a folder or a Hugging Face id that has a tokenizer.json, "
+            "such as that of the original model."
+        )
+    return locate(name, token, weights=False)
 
 
 def download_if_adapter(model: str | Path, token: str | None, revision: str | None) -> Path | None:
@@ -128,6 +144,7 @@ class _Repository:
     """
 
     def __init__(self, name: str | Path, token: str | None, revision: str | None, expected: str) -> None:
+        _refuse_address(name)
         parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
         is_mistyped_path = parts and parts["subfolder"] and Path(Path(name).parts[0]).is_dir()
         if not parts or is_mistyped_path:
@@ -253,12 +270,19 @@ def _folder_of(path: Path, file: str) -> Path:
     return path.parents[len(Path(file).parts) - 1]
 
 
+def _refuse_address(name: str | Path) -> None:
+    if address := _ADDRESS.fullmatch(str(name)):
+        plain = address["id"] + (address["rest"] or "").rstrip("/")
+        raise LitCacheError(f"{name} is a web address. Give {plain} instead.")
+
+
 def _names_gguf(name: str | Path) -> bool:
     return bool(_GGUF_TAG.fullmatch(str(name))) or str(name).lower().endswith(SUFFIX)
 
 
 def _locate_gguf(name: str, token: str | None, revision: str | None) -> Path:
     """Downloads only the file that is named, or its parts. Gives the path of the first."""
+    _refuse_address(name)
     tagged = _GGUF_TAG.fullmatch(name)
     folder_name, _, file = name.rpartition("/")
     if not tagged and (not re.fullmatch(rf"{_WORD}(/{_WORD})+", folder_name) or Path(name.split("/")[0]).is_dir()):

@@ -42,7 +42,7 @@ def read_own_head(target: LoadedModel, quantize: str | None) -> MtpHead:
         training = "make a head with `litcache train_draft --method mtp`, and give its folder as draft."
         if target.family is not None and target.family.has_mtp:
             raise LitCacheError(
-                "draft='mtp' needs the tensors mtp.*, which saving with transformers drops. "
+                "draft='mtp' needs the tensors mtp.*, which saving with transformers drops, as do many GGUF files. "
                 f"Use the original checkpoint, or {training}"
             )
         raise LitCacheError(f"draft='mtp' needs a Qwen3-Next or Qwen3.5 checkpoint. For this model, {training}")
