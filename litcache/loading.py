@@ -17,7 +17,7 @@ from litcache.adapters.folder import BASE_FOLDER
 from litcache.checkpoint.digest import FilesDigest, weights_digest
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import WeightSpec, fill
-from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate
+from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate_tokenizer
 from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
 from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.quantizing import LOSSLESS, quantized_specs
@@ -377,7 +377,7 @@ def _read_assets(
     overlay = adapter if adapter and (adapter / TOKENIZER_FILE).exists() else None
     tokenizer_folder = overlay
     if tokenizer_dir is not None:
-        tokenizer_folder = locate(tokenizer_dir, token, weights=False)
+        tokenizer_folder = locate_tokenizer(tokenizer_dir, token)
     elif adapter and not overlay and any((adapter / file).exists() for file in (SETTINGS_FILE, TEMPLATE_FILE)):
         warnings.warn(
             f"{adapter} has no {TOKENIZER_FILE}, so the base model's tokenizer and chat template are used in place "

@@ -104,7 +104,7 @@ def test_a_web_address_is_answered_with_the_name_to_give(address, name, served):
     LLM.load(name, distribute=None)
 
 
-@pytest.mark.parametrize(("option", "remedy"), [("adapter", "PEFT folder")])
+@pytest.mark.parametrize(("option", "remedy"), [("adapter", "PEFT folder"), ("tokenizer_dir", "has a tokenizer.json")])
 def test_a_gguf_file_in_place_of_a_folder_is_refused_before_it_is_fetched(option, remedy, served):
     path = served.folder("test/m-GGUF") / "m-Q8_0.gguf"
     for name in (path, "test/m-GGUF:Q8_0"):
