@@ -195,7 +195,9 @@ def test_a_plan_is_plain_data():
     simulation.submit([1, 2, 3])
     assert json.loads(json.dumps(asdict(simulation.plan()))) == {
         "reuses": [{"source": "prefix 0", "target": "prefix 0", "length": 0}],
-        "appends": {"prefix 0": {"tokens": [1, 2], "logit_count": 0, "tentative": False, "adapter": None}},
+        "appends": {
+            "prefix 0": {"tokens": [1, 2], "logit_count": 0, "tentative": False, "adapter": None, "only_best": False}
+        },
         "checkpoints": ["prefix 0"],
         "hidden_layers": [],
     }

@@ -82,6 +82,12 @@ class Request(ScheduledRequest):
         return self.finish_reason is not None or self.error is not None or self.abandoned
 
     @property
+    def needs_only_best(self) -> bool:
+        sampler = self.sampler
+        changes_logits = sampler.has_penalties or sampler.processor is not None or sampler.grammar is not None
+        return sampler.sampling.is_greedy and not changes_logits and self.alternatives is None
+
+    @property
     def terms(self) -> tuple[object, ...]:
         """All that decides what it computes and when it ends, on which several ranks must agree."""
         return self.tokens, self.adapter, self.max_length, set(self.stop_ids), self.text and self.text.terms

@@ -42,6 +42,11 @@ class ScheduledRequest:
         return len(self.tokens) - 1
 
     @property
+    def needs_only_best(self) -> bool:
+        """Whether all that it takes from a row of logits is which is the largest."""
+        return False
+
+    @property
     def tokens_to_match(self) -> list[int]:
         """What is looked up in the prefix cache, which never gives the last token of that."""
         return self.tokens[: self.logits_from + 1]

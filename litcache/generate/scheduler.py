@@ -55,7 +55,8 @@ class Scheduler(Generic[AnyRequest]):
             if counts[request] == 0:
                 continue
             logit_count = max(0, stop - request.logits_from)
-            appends[key] = Append(request.tokens[pasts[request] : stop], logit_count, adapter=request.adapter)
+            tokens = request.tokens[pasts[request] : stop]
+            appends[key] = Append(tokens, logit_count, adapter=request.adapter, only_best=request.needs_only_best)
             if stop in request.checkpoint_at:
                 checkpoints.append(key)
         return Plan(reuses=view.reuses, appends=appends, checkpoints=checkpoints)

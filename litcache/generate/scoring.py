@@ -52,6 +52,10 @@ class ScoringRequest(Request):
             self.checkpoint_at.add(self.long_rope_after)
 
     @property
+    def needs_only_best(self) -> bool:
+        return False
+
+    @property
     def logits_from(self) -> int:
         if len(self.scored) < len(self.targets):
             return self.first_position + len(self.scored)

@@ -125,8 +125,19 @@ class Network(nn.Module):
             stream.replace(ops.current().lookup(stream.value()[0], step.logit_rows[None]))
         ln_f = self.transformer.ln_f
         x = stream.normed(ln_f) if ops.current().fuses else step.call(ln_f, stream.value())
-        logits = step.call(self.lm_head, x, shape=(*x.shape[:-1], self.config.vocab_size))
+        if step.only_best and self._can_screen_head(step):
+            logits = ops.current().screened_linear(x, self.lm_head.matrix, key=(self.lm_head, "screen"))
+        else:
+            logits = step.call(self.lm_head, x, shape=(*x.shape[:-1], self.config.vocab_size))
         return Activations(self._finish_logits(logits), hidden)
+
+    def _can_screen_head(self, step: Step) -> bool:
+        """Whether the head is just a product, whose largest output makes the largest logit. A cap can make ties."""
+        head = self.lm_head
+        if type(head) is not Linear or head in step.unrecordable:
+            return False
+        is_changed = head.bias is not None or head.adapter is not None or head.named_adapters
+        return not is_changed and self.config.final_logit_softcapping is None and self.config.multiplier("logits") > 0
 
     def logits_of(self, x: Tensor) -> Tensor:
         """The logits for the final norm's output. They may be more than what `lm_head` gives."""

@@ -54,6 +54,7 @@ class Step:
     positions: Tensor  # [tokens]
     long_rope: Tensor  # [tokens]: 1 where LongRoPE's frequencies for long sequences apply
     logit_rows: Tensor | None = None  # the tokens that need logits; None is all
+    only_best: bool = False  # whether each row's logits below its largest may be -inf
     hidden_layers: Sequence[int] = ()  # the blocks whose outputs are wanted
     table: SequenceTable | None = None
     padding: _Padding | None = None
@@ -90,13 +91,20 @@ class Step:
         )
 
     @classmethod
-    def cached(cls, table: SequenceTable, hidden_layers: Sequence[int], unrecordable: Collection[nn.Module]) -> "Step":
+    def cached(
+        cls,
+        table: SequenceTable,
+        hidden_layers: Sequence[int],
+        unrecordable: Collection[nn.Module],
+        only_best: bool = False,
+    ) -> "Step":
         """The table's sequences follow one another in one row, and each carries on from its cache."""
         return cls(
             tokens=table.tokens[None],
             positions=table.positions,
             long_rope=table.long_rope,
             logit_rows=table.logit_rows if len(table.logit_rows) < table.size else None,
+            only_best=only_best,
             hidden_layers=hidden_layers,
             table=table,
             unrecordable=unrecordable,

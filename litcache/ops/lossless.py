@@ -70,6 +70,10 @@ class LosslessPacking(NamedTuple):
         return Packed((panels,), self.columns, dtype)
 
 
+def is_lossless(layer: torch.nn.Module) -> bool:
+    return isinstance(getattr(layer, "weight_packing", None), LosslessPacking)
+
+
 def plan_lossless(pieces: Iterable[Tensor], rows: int, columns: int, stack: int) -> LosslessPacking | None:
     """Reads a weight, in pieces of whole panels, to see how much room it needs. None means that it stays as it is."""
     kernels = cpu_kernels()

@@ -18,6 +18,7 @@ from litcache.ops.low_rank import AdapterBank
 from litcache.ops.packed import FORMAT_INDICES, GROUP, PANEL, Packed, Panels, Weight
 from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import ACTIVATIONS, Operators, SlotKind
+from litcache.ops.screening import MOST_ROWS, Screen
 from litcache.ops.state_space import StateSpaceGates
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -153,6 +154,26 @@ class NativeOperators(Operators):
         may_keep = isinstance(self._target, Program) and part.order is None
         self._latest_packed = _PackedRows(x, part.format, packed) if may_keep else None
         return packed
+
+    def screened_linear(self, x: Tensor, weight: Weight, key: object) -> Tensor:
+        if isinstance(weight, Tensor) or not isinstance(weight.parts[0], LosslessPanels) or _rows(x) > MOST_ROWS:
+            return self.linear(x, weight)
+        _require(_is_matrix(weight, 1, weight.rows, x.size(-1)), "linear", x, weight)
+        constants = self._target.constants
+        if key not in constants:
+            constants[key] = Screen.of(weight)
+        screen: Screen = constants[key]
+        (copy,) = screen.copy.parts
+
+        x = self._activation(x)
+        rounded_x = self._packed_rows(x, copy)
+        estimates = self._new(_rows(x), weight.rows)
+        self._emit("packed_linear", estimates, rounded_x, copy.codes, None, FORMAT_INDICES[copy.format.name])
+        out = self._new(*x.shape[:-1], weight.rows)
+        shared = (out, x, weight.parts[0].codes, None, estimates, self._new(_rows(x), 3))
+        self._emit("set_bar", *shared, rounded_x, screen.mean)
+        self._emit("compute_contenders", *shared, screen.errors, screen.norms)
+        return out
 
     def linear_per_head(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         heads, outputs, inputs = weights.shape

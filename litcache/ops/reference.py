@@ -93,6 +93,10 @@ class Operators:
         y = widening_linear(x, weight)
         return y if bias is None else y + bias.to(y.dtype)
 
+    def screened_linear(self, x: Tensor, weight: Weight, key: object) -> Tensor:
+        """As `linear`, but any output below its row's largest may be -inf. `key` is the weight's, as for a constant."""
+        return self.linear(x, weight)
+
     def linear_per_head(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         """Each head of [..., heads, inputs] through its own layer: [heads, outputs, inputs], and [heads, outputs]."""
         y = torch.einsum("...hi,hoi->...ho", x, weights.to(x.dtype))

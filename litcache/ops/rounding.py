@@ -1,4 +1,4 @@
-"""`quantize="int8"` and `"int4"`: rounding floats to Q8_0 and Q4_0, with a search for each group's scale."""
+"""Rounding floats to Q8_0 and Q4_0 for `quantize`, and to Q5_0 for a screen, with a search for each group's scale."""
 
 import torch
 import torch.nn.functional as F
@@ -7,10 +7,14 @@ from torch import Tensor
 from litcache.ops.formats import FORMATS
 from litcache.ops.packed import GROUP, PANEL, cpu_kernels, interleave_in_torch
 
-FORMAT_OF_BITS = {8: FORMATS["Q8_0"], 4: FORMATS["Q4_0"]}
+FORMAT_OF_BITS = {8: FORMATS["Q8_0"], 5: FORMATS["Q5_0"], 4: FORMATS["Q4_0"]}
 
 # A group's largest weight is tried at each of these codes, and the scale that then fits best is kept.
-_PEAKS = {8: [-128 + step * 0.5 for step in range(8)], 4: [-9 + step * 0.25 for step in range(8)]}
+_PEAKS = {
+    8: [-128 + step * 0.5 for step in range(8)],
+    5: [-17 + step * 0.5 for step in range(4)],
+    4: [-9 + step * 0.25 for step in range(8)],
+}
 
 
 def quantize(weight: Tensor, bits: int) -> Tensor:

@@ -281,7 +281,8 @@ class Executor:
         ]
         any_tentative = any(append.tentative for append in appends.values())
         logging = Logging(self.pool.layout.replayed_slots) if any_tentative else NO_LOGGING
-        result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, logging)
+        only_best = all(append.only_best or not append.logit_count for append in appends.values())
+        result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, logging, only_best)
         self.ranks.progress += 1  # the collectives of a replay are not counted one by one
 
         row = logit_rows = 0

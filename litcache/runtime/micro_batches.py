@@ -50,7 +50,7 @@ def split_into_micro_batches(
                 room = size
             stop = int(min(len(append.tokens), start + room, start + longest_span(key, start)))
             logit_count = max(0, stop - max(start, first_logit))
-            micro_batches[-1][key] = Append(append.tokens[start:stop], logit_count, append.tentative, append.adapter)
+            micro_batches[-1][key] = replace(append, tokens=append.tokens[start:stop], logit_count=logit_count)
             room -= stop - start
             start = stop
     return micro_batches

@@ -17,6 +17,7 @@ class Append:
     logit_count: int = 0  # logits are wanted for this many of the last tokens
     tentative: bool = False  # whether they can be taken back
     adapter: str | None = None  # the named adapter that computes them; a sequence keeps the one that it began with
+    only_best: bool = False  # whether only each row's largest logit is needed, so that others may be -inf
 
 
 @dataclass(frozen=True)

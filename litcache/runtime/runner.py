@@ -21,6 +21,7 @@ from litcache.model.recordable import global_hook_tables, has_patched_method, ne
 from litcache.model.step import Output, Step
 from litcache.ops import gpu
 from litcache.ops.library import best_library
+from litcache.ops.lossless import is_lossless
 from litcache.ops.low_rank import AdapterChoices
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
 from litcache.ops.program import Immediate, Program
@@ -62,6 +63,7 @@ class Runner:
         graphs: What captures its steps on a GPU, unless Python has a part in them.
         pass_tokens: The most that one pass should be given.
         recordings: By shape of step, least recently used first.
+        screens_head: Whether a step that wants only the best logits gets fewer: see ops/screening.py.
         unrecordable: The parts of the network that run as Python between recorded calls.
     """
 
@@ -83,6 +85,7 @@ class Runner:
         self.pass_tokens = MICRO_BATCH_TOKENS if self.gpu is None else _GPU_PASS_TOKENS
         library = best_library() if use_kernels and self.gpu is None and _suits_cpu_kernels(network) else None
         self._cpu = None if library is None else Immediate(library, self._threads)
+        self.screens_head = self._cpu is not None and is_lossless(network.lm_head)
         self._reference = ops.Operators(constants={})
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._adapter_names = tuple(network.adapter_digests)
@@ -112,8 +115,10 @@ class Runner:
         spans: Sequence[Span],
         hidden_layers: tuple[int, ...] = (),
         logging: Logging = NO_LOGGING,
+        only_best: bool = False,
     ) -> PassResult:
-        """Computes the spans' tokens into their storage."""
+        """Computes the spans' tokens into their storage. `only_best` is as in `Append`, for all of them."""
+        only_best = only_best and self.screens_head
         shape = shape_of(spans)
         padded = graph_shape(spans, shape, layout, self.gpu) if self.gpu and self.graphs else None
         names_adapters = any(span.adapter is not None for span in spans)
@@ -124,6 +129,7 @@ class Runner:
             hidden_layers,
             logging,
             names_adapters,
+            only_best,
         )
         recording = self.recordings.pop(key, None)
         choices = self._adapter_choices(spans, padded or shape, layout, recording) if names_adapters else None
@@ -132,7 +138,7 @@ class Runner:
                 recording.table.refill(spans)
             else:
                 table = SequenceTable(spans, layout, logging, padded)
-                step = Step.cached(table, hidden_layers, self.unrecordable)
+                step = Step.cached(table, hidden_layers, self.unrecordable, only_best)
                 if self._cpu is None:
                     return self._run_directly(network, step, shape, key if padded else None)
                 program = Program(self._cpu)

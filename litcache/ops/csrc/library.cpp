@@ -17,6 +17,7 @@
 #include "processor.h"
 #include "rowwise.h"
 #include "scheduler.h"
+#include "screening.h"
 #include "state_space.h"
 
 namespace litcache {
@@ -49,6 +50,7 @@ constexpr Kernel kKernels[] = {
     kernel<Route>("route"),
     kernel<GroupedLinear<Linear>>("grouped_linear"),
     kernel<QuantizeWeights<8>>("quantize_weights_8"),
+    kernel<QuantizeWeights<5>>("quantize_weights_5"),
     kernel<QuantizeWeights<4>>("quantize_weights_4"),
     kernel<Interleave>("interleave"),
     kernel<Widen>("widen"),
@@ -62,6 +64,8 @@ constexpr Kernel kKernels[] = {
     kernel<LosslessLookup>("lossless_lookup"),
     kernel<LosslessLinear>("lossless_linear"),
     kernel<GroupedLinear<LosslessLinear>>("lossless_grouped_linear"),
+    kernel<SetBar>("set_bar"),
+    kernel<ComputeContenders>("compute_contenders"),
     kernel<EachRow<MixExperts>>("mix_experts"),
     kernel<EachRow<ClampedSwiglu>>("clamped_swiglu"),
     kernel<EachRow<Lookup>>("lookup"),

@@ -50,6 +50,21 @@ struct Block {
   }
 };
 
+// And of Q5_0, which is Q4_0 with the fifth bits before the others.
+template <>
+struct Block<5> {
+  F16 scales[kPanelRows];
+  uint32_t high[kPanelRows];
+  uint8_t low[kGroup / 8][kPanelRows][4];
+
+  void set(Int row, Int column, int value) {
+    const uint32_t code = value + 16;
+    uint8_t& byte = low[column % 16 / 4][row][column % 4];
+    byte = column < 16 ? code & 15 : byte | code << 4;
+    high[row] = (column ? high[row] : 0) | code >> 4 << column;
+  }
+};
+
 // For each group of each row, tries the largest weight at each of `peaks`, and keeps the scale that fits best.
 template <int Width>
 struct QuantizeWeights {
