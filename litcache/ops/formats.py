@@ -31,12 +31,6 @@ class BitRun(NamedTuple):
     first: int = 0  # the first number that has bits here
     length: int | None = None  # how many have; by default all
 
-    def locate(self, index: int) -> tuple[int, int]:
-        """The byte and the shift of the run's `index`-th number."""
-        lap, position = divmod(index, self.span)
-        filled, turn = divmod(lap, 8 // self.width)
-        return self.offset + filled * self.span + position, self.shift + turn * self.width
-
 
 @dataclass(frozen=True)
 class Integers:

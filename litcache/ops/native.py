@@ -58,7 +58,7 @@ def _has_whole_panels(part: Panels, stack: int, columns: int) -> bool:
 
 
 def _group_bytes(format: Format) -> int:
-    """The size of a `Group` in csrc/packed.h: a scale, two sums, and the activations as the format takes them."""
+    """The size of a `Group` in csrc/groups.h: a scale, two sums, and the activations as the format takes them."""
     if isinstance(format.codes, Floats):
         return 12 + 4 * GROUP
     return 12 + (2 if format.codes.signed else 1) * GROUP

@@ -161,7 +161,7 @@ struct Attention {
       constexpr int kRows = decltype(constant)::value;
       score_run<kRows>(block.scores, block.queries, keys, count);
       // The values begin to arrive during the softmax.
-      for (Int line = 0; line < count * 2 * value_codec.groups; line += 32) __builtin_prefetch(values.scales + line, 0, 2);
+      prefetch_scales(values, count);
       for (Int r = 0; r < block.rows; ++r) {
         prefetch<kStreamLead / kBandRows>(uintptr_t(values.data) + r * kStreamLead / kBandRows);
         cap_and_bias(block.scores + r * kLongestRun, biases, count);

@@ -27,7 +27,8 @@ struct Walk {
 template <int Rows, class T, class Take>
 __attribute__((noinline)) void score_bands(const float* queries, Int query_stride, const T* keys, Int width, Int size,
                                            Int count, Take take) {
-  constexpr int kVectors = kKeyTile / kLanes, kBands = std::clamp((kRegisters - 4) / (Rows * kVectors), 1, 3);
+  constexpr int kVectors = kKeyTile / kLanes;
+  constexpr int kBands = std::clamp((kRegisters - 4) / (Rows * kVectors), 1, 3);  // as many as fit in registers
   constexpr Int kPerLine = 64 / (kKeyTile * sizeof(T));  // dimensions of a tile
   const Walk<kBands, kKeyTile> walk(count);
   for (Int turn = 0, p = 0; turn < walk.turns; ++turn, p += walk.step) {
@@ -80,13 +81,14 @@ template <int Rows, class T>
 __attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const float* weights, const T* values, Int width,
                                             Int size, Int count) {
   constexpr Int kStrip = 4 * kLanes, kAtOnce = 32;  // dimensions, and entries that stay in the L1 cache for all strips
+  static_assert(kRunStep % kAtOnce == 0);
   if (kRegisters == 32 && prefers_one_stream() && size % kStrip == 0) {
     for (Int p = 0; p < count; p += kAtOnce) {
       for (Int d = 0; d < size; d += kStrip) gather_stream<Rows, 4>(sums + d, sum_stride, weights + p, values + p * width + d, width, kAtOnce);
     }
     return;
   }
-  constexpr int kBands = Rows <= 3 || kRegisters == 32 ? 4 : 2;
+  constexpr int kBands = Rows <= 3 || kRegisters == 32 ? 4 : 2;  // as many as have their weights in registers
   const Walk<kBands, 1> walk(count);
   for (Int turn = 0, p = 0; turn < walk.turns; ++turn, p += walk.step) {
     Vec weight[Rows][kBands];
@@ -112,15 +114,22 @@ __attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const f
   }
 }
 
+inline void prefetch_scales(const Entries& entries, Int count) {
+  constexpr Int kPerLine = 64 / sizeof(F16);
+  for (Int i = 0; i < count * 2 * entries.codec.groups; i += kPerLine) __builtin_prefetch(entries.scales + i, 0, 2);
+}
+
 // The scores of `Rows` queries, in rows of kLongestRun. A code's scale and offset apply to the products, which are fewer.
 template <int Rows>
 void score_run(float* scores, const float* queries, const Entries& keys, Int count) {
   const Int head_size = keys.codec.size, groups = keys.codec.groups;
-  for (Int line = 0; line < count * 2 * groups; line += 32) __builtin_prefetch(keys.scales + line, 0, 2);
+  prefetch_scales(keys, count);
   keys.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
     constexpr bool kCoded = sizeof(type) == 1;
-    float query_sums[Rows];
-    for (int r = 0; kCoded && r < Rows; ++r) query_sums[r] = sum_of(queries + r * head_size + first, size);
+    [[maybe_unused]] float query_sums[Rows];
+    if constexpr (kCoded) {
+      for (int r = 0; r < Rows; ++r) query_sums[r] = sum_of(queries + r * head_size + first, size);
+    }
     const auto* data = reinterpret_cast<decltype(type)*>(keys.data) + element * kKeyTile;
     score_bands<Rows>(queries + first, head_size, data, keys.codec.width(), size, count, [&](int r, Int p, Vec score) {
       float* out = scores + r * kLongestRun + p;
@@ -139,14 +148,16 @@ void gather_run(float* sums, const float* weights, float* scaled, const Entries&
   const Int head_size = values.codec.size, groups = values.codec.groups;
   values.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
     constexpr bool kCoded = sizeof(type) == 1;
-    for (int r = 0; kCoded && r < Rows; ++r) {
-      Vec offsets{};
-      for (Int p = 0, at = r * kLongestRun; p < count; p += kLanes, at += kLanes) {
-        store(scaled + at, load(weights + at) * load(values.scale_at(group, p)));
-        offsets += load(weights + at) * load(values.scale_at(groups + group, p));
+    if constexpr (kCoded) {
+      for (int r = 0; r < Rows; ++r) {
+        Vec offsets{};
+        for (Int p = 0, at = r * kLongestRun; p < count; p += kLanes, at += kLanes) {
+          store(scaled + at, load(weights + at) * load(values.scale_at(group, p)));
+          offsets += load(weights + at) * load(values.scale_at(groups + group, p));
+        }
+        float *out = sums + r * head_size + first, offset = sum_lanes(offsets);
+        for_vectors(size, [&](Int i, auto n) { store(out + i, load(out + i, n) + offset, n); });
       }
-      float *out = sums + r * head_size + first, offset = sum_lanes(offsets);
-      for_vectors(size, [&](Int i, auto n) { store(out + i, load(out + i, n) + offset, n); });
     }
     const auto* data = reinterpret_cast<decltype(type)*>(values.data) + element;
     gather_bands<Rows>(sums + first, head_size, kCoded ? scaled : weights, data, values.codec.width(), size, count);

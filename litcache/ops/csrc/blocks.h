@@ -12,7 +12,7 @@ namespace litcache {
 template <class F>
 struct StoredBlock {
   static constexpr bool kHasFloats = !std::is_void_v<typename F::FloatCode>;
-  static constexpr int kTop = F::kTopLevel ? F::kTopLevel : (1 << F::kCodes.bits()) - 1;
+  static constexpr int kTop = F::kHasLevels ? F::kTopLevel : (1 << F::kCodes.bits()) - 1;
   using Sum = std::conditional_t<kHasFloats, FloatSum, std::conditional_t<F::kCodes.is_signed, ShortSum, ByteSum<room_for(kTop)>>>;
   static constexpr int kGroups = F::kColumns / kGroup, kParts = kGroup / F::kScaledTogether;
   static constexpr bool kHasMinimum = F::kMinimumAt >= 0 || F::kOffsetAt >= 0 || bool(F::kZeroPoint);
@@ -30,7 +30,7 @@ struct StoredBlock {
     } else {
       Bits codes = four_codes(F::kCodes.runs[0], column);
       if constexpr (F::kCodes.runs[1].width > 0) codes |= four_codes(F::kCodes.runs[1], column);
-      if constexpr (F::kTopLevel > 0) return look_up_bytes(F::kLevels, Ints(codes));
+      if constexpr (F::kHasLevels) return look_up_bytes(F::kLevels, Ints(codes));
       return Ints(codes);
     }
   }
@@ -61,7 +61,7 @@ struct StoredBlock {
   // A run's bits of the four codes from `column` on, each in its place in a byte.
   LITCACHE_INLINE Bits four_codes(const BitRun& run, int column) const {
     const uint32_t mask = (((1 << run.width) - 1) << run.place) * 0x01010101u;
-    if (run.span == 1) {  // four adjacent bits, which a product spreads over the bytes
+    if (run.span == 1) {  // four adjacent bits, which a product with 1 + 2^7 + 2^14 + 2^21 spreads over the bytes
       const Bits word = read_as<Bits>(address(run.offset, 4));
       return (word >> column & 15) * (0x00204081u << run.place) & mask;
     }
@@ -97,7 +97,10 @@ struct UnpackedBlock {
 
   LITCACHE_INLINE Ints codes(int, int turn) const { return words[turn]; }
   LITCACHE_INLINE Vec scale(int part) const { return scales[part]; }
-  LITCACHE_INLINE Vec minimum(int part) const { return HasMinimum ? scales[Parts * HasMinimum + part] : Vec{}; }
+  LITCACHE_INLINE Vec minimum([[maybe_unused]] int part) const {
+    if constexpr (HasMinimum) return scales[Parts + part];
+    return Vec{};
+  }
 
   // The weights of one column.
   LITCACHE_INLINE Vec weights(int column, int bias) const {
@@ -129,14 +132,14 @@ void unpack(const uint8_t* bytes, Int row, Int groups, UnpackedOf<F>* out, Int s
   }
 }
 
+constexpr Int kChunk = 8;  // groups that are unpacked at a time: whole blocks of every format
+
 // What a kernel that works on unpacked blocks needs to know of the stored ones.
 template <class Unpacked>
 struct Unpacker {
   void (*unpack)(const uint8_t* bytes, Int row, Int groups, Unpacked* out, Int step);
   Int block_groups, block_bytes;
   int bias;
-
-  static constexpr Int kChunk = 8;  // groups at a time: whole blocks of every format
 
   Int groups_in(Int bytes) const { return bytes / block_bytes * block_groups; }
   Int offset_of(Int group) const { return group / block_groups * block_bytes; }

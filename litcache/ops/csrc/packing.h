@@ -34,9 +34,9 @@ struct Interleave {
   }
 };
 
-// A panel's block of Q8_0 or Q4_0.
+// A panel's block of Q8_0 or Q4_0, for writing.
 template <int Width>
-struct Block {
+struct RoundedBlock {
   static constexpr Int kUnit = Width == 8 ? 2 : 4, kRowBytes = kGroup * Width / 8;
 
   F16 scales[kPanelRows];
@@ -52,7 +52,7 @@ struct Block {
 
 // And of Q5_0, which is Q4_0 with the fifth bits before the others.
 template <>
-struct Block<5> {
+struct RoundedBlock<5> {
   F16 scales[kPanelRows];
   uint32_t high[kPanelRows];
   uint8_t low[kGroup / 8][kPanelRows][4];
@@ -83,7 +83,7 @@ struct QuantizeWeights {
             }
             transpose(columns[c]);
           }
-          fit(columns, reinterpret_cast<Block<Width>*>(out.row<uint8_t>(panel))[group], row);
+          fit(columns, reinterpret_cast<RoundedBlock<Width>*>(out.row<uint8_t>(panel))[group], row);
         }
       }
     });
@@ -101,20 +101,26 @@ struct QuantizeWeights {
   }
 
   // Each lane is a row.
-  void fit(const Vec (&columns)[kGroup / kLanes][kLanes], Block<Width>& block, Int row) const {
+  void fit(const Vec (&columns)[kGroup / kLanes][kLanes], RoundedBlock<Width>& block, Int row) const {
     const auto w = [&](Int k) { return columns[k / kLanes][k % kLanes]; };
-    Vec extreme{}, poison{}, best{}, most = splat(-INFINITY);
-    for (Int k = 0; k < kGroup; ++k) extreme = w(k) * w(k) > extreme * extreme ? w(k) : extreme, poison += w(k) * 0.f;
+    Vec extreme{}, best{}, most = splat(-INFINITY);
+    Vec poison{};  // NaN if any weight is not finite, which comparisons would lose
+    for (Int k = 0; k < kGroup; ++k) {
+      extreme = w(k) * w(k) > extreme * extreme ? w(k) : extreme;
+      poison += w(k) * 0.f;
+    }
     for (Int i = 0; i < peaks.cols; ++i) {
       const Vec inverse = extreme == 0.f ? Vec{} : peaks.row(0)[i] / extreme;
       Vec overlap{}, squares{};
       for (Int k = 0; k < kGroup; ++k) {
         const Vec code = rounded(w(k) * inverse);
-        overlap += code * w(k), squares += code * code;
+        overlap += code * w(k);
+        squares += code * code;
       }
       const Vec scale = as_stored(overlap / max(squares, splat(1)), block.scales + row);
-      const Vec explained = scale * (2.f * overlap - scale * squares);
-      best = explained > most ? scale : best, most = max(explained, most);
+      const Vec explained = scale * (2.f * overlap - scale * squares);  // what it takes off the squared error
+      best = explained > most ? scale : best;
+      most = max(explained, most);
     }
     as_stored(best + poison, block.scales + row);
     const Vec inverse = best == 0.f ? Vec{} : 1.f / best;
@@ -128,10 +134,10 @@ struct QuantizeWeights {
 // Calls body(first column, block) with each group of one vector of a panel's rows.
 template <class Unpacked, class Body>
 void for_groups(const Unpacker<Unpacked>& unpacker, const uint8_t* panel, Int row, Int columns, Body body) {
-  Unpacked chunk[Unpacker<Unpacked>::kChunk];
+  Unpacked chunk[kChunk];
   const Int groups = ceil_div(columns, kGroup);
-  for (Int first = 0; first < groups; first += unpacker.kChunk) {
-    const Int count = std::min(unpacker.kChunk, groups - first);
+  for (Int first = 0; first < groups; first += kChunk) {
+    const Int count = std::min(kChunk, groups - first);
     unpacker.unpack(panel + unpacker.offset_of(first), row, count, chunk, 1);
     for (Int i = 0; i < count; ++i) body((first + i) * kGroup, chunk[i]);
   }

@@ -34,7 +34,7 @@ def _bits_of_run(panels, lanes, columns, wanted, TERM: tl.constexpr, WHICH: tl.c
 
 @triton.jit
 def _first_bit(index, RUN: tl.constexpr):
-    """Where in its field a number's bits begin, as `BitRun.locate` says."""
+    """Where in its field a number's bits begin, as `BitRun` says."""
     if RUN.width > 8:
         return RUN.start + index * RUN.width
     else:
