@@ -262,7 +262,7 @@ HISTORY = [HI, {"role": "assistant", "content": "", "tool_calls": CALLS}, *RESUL
 @pytest.mark.parametrize("name", DIALECTS)
 def test_no_call_or_result_of_the_history_is_lost(tmp_path, name):
     text = shown(assets_of(tmp_path, template_of(DIALECTS[name])), HISTORY, tools=TOOLS)
-    assert text.count("now") == 3 and "result 0" in text and "result 1" in text
+    assert text.count("now") == 3 and text.index("result 0") < text.index("result 1")  # they were sent the other way
     assert DIALECTS[name].several or text.index("result 0") < text.rindex("now") < text.index("result 1")
 
 
@@ -275,14 +275,14 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(tmp_path):
     assert turns[0].startswith("<|im_start|>user\nBe brief.\n\n") and '{"name": "now"}' in turns[0]
     assert "<|tool_call_start|>[function_name(" in turns[0] and turns[0].endswith("\n\nHi")
     assert turns[1] == "<|im_start|>assistant\n<|tool_call_start|>[now(n=0), now(n=1)]<|tool_call_end|>"
-    assert turns[2].startswith("<|im_start|>user\n<tool_response>\nresult 1") and "result 0" in turns[2]
+    assert turns[2].startswith("<|im_start|>user\n<tool_response>\nresult 0") and "result 1" in turns[2]
 
 
 def test_a_user_may_speak_after_a_result(tmp_path):
     rule = "{% for m in messages %}{{ raise_exception('no') if m.role == 'user' and not loop.first "
     rule += "and loop.previtem.role == 'tool' }}{% endfor %}"
     assets = assets_of(tmp_path, rule + template_of(DIALECTS["Ministral 3"]))
-    assert "tool:result 0\n\nHi<|im_end|>" in shown(assets, [*HISTORY, HI])
+    assert "tool:result 1\n\nHi<|im_end|>" in shown(assets, [*HISTORY, HI])
 
 
 def test_a_template_that_wants_tools_in_the_system_message(tmp_path):

@@ -1,6 +1,7 @@
 """Fits tools and a conversation to what a chat template can show, so that it drops nothing and refuses less.
 
-Whatever a template shows as it is given stays as it is. Messages are in the common form, and already escaped.
+Whatever a template shows as it is given stays as it is, except that results are put in the order of their calls.
+Messages are in the common form, and already escaped.
 """
 
 import hashlib
@@ -64,6 +65,7 @@ class ConversationFitter:
     def _fit_calls(self, messages: _Messages, needs_ids: bool) -> _Messages:
         if needs_ids or self._probe.id_style != "any":
             messages = self._with_ids(messages)
+        messages = _results_in_order_of_calls(messages)
         if self._probe.shows_calls and not self._probe.shows_several_calls:
             messages = _one_call_a_turn(messages)
         return [self._fit_call_or_result(message) for message in messages]
@@ -138,25 +140,40 @@ class ConversationFitter:
         return role == previous_role == "user" and not self._probe.takes_roles("user", "user")
 
 
+def _with_their_results(messages: _Messages) -> list[tuple[dict[str, Any], _Messages]]:
+    """Each message, with the results that follow it if it has calls."""
+    turns: list[tuple[dict[str, Any], _Messages]] = []
+    for message in messages:
+        if message["role"] == "tool" and turns and turns[-1][0].get("tool_calls"):
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    return turns
+
+
+def _results_in_order_of_calls(messages: _Messages) -> _Messages:
+    """Clients may send results in any order. Most templates show no ids, so a model can match them only by place."""
+    fitted: _Messages = []
+    for message, results in _with_their_results(messages):
+        calls = message.get("tool_calls") or []
+        place = {str(call.get("id")): index for index, call in enumerate(calls)}
+        if len(place) == len(calls) and all(str(result.get("tool_call_id")) in place for result in results):
+            results.sort(key=lambda result: place[str(result.get("tool_call_id"))])
+        fitted += [message, *results]
+    return fitted
+
+
 def _one_call_a_turn(messages: _Messages) -> _Messages:
     """Gives each call a message of its own, which its result follows."""
     fitted: _Messages = []
-    position = 0
-    while position < len(messages):
-        message = messages[position]
-        position += 1
+    for message, results in _with_their_results(messages):
         calls = message.get("tool_calls") or []
-        if len(calls) < 2:
+        if not calls:
             fitted.append(message)
-            continue
-        following = messages[position : position + len(calls)]
-        results = list(itertools.takewhile(lambda each: each["role"] == "tool", following))
-        position += len(results)
-        place = {str(call.get("id")): index for index, call in enumerate(calls)}
-        results.sort(key=lambda result: place.get(str(result.get("tool_call_id")), len(calls)))
         for index, call in enumerate(calls):
             turn = message if index == 0 else {"role": "assistant", "content": ""}
             fitted += [turn | {"tool_calls": [call]}, *results[index : index + 1]]
+        fitted += results[len(calls) :]
     return fitted
 
 
