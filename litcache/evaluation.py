@@ -22,7 +22,7 @@ from litcache.generate.request import Completion, Request
 from litcache.generate.scoring_job import Score
 from litcache.session import Session
 from litcache.text.messages import read_messages
-from litcache.text.prompts import render_messages
+from litcache.text.prompts import END_OF_PROMPT, render_messages
 
 _SAMPLING_OPTIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -104,13 +104,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         if not template:
             raise LitCacheError("This model has no chat template. Leave --apply_chat_template out.")
         extras = self._template_kwargs | {"add_generation_prompt": add_generation_prompt}
-        text = render_messages(self._tokenizer, read_messages(chat_history, template=template), extras)
+        messages = read_messages(chat_history, template=template)
         if add_generation_prompt:
-            return text
-        beginning = chat_history[-1]["content"]
-        if beginning not in text:
-            beginning = beginning.strip()  # as many templates do
-        return text[: text.rindex(beginning)] + beginning
+            return render_messages(self._tokenizer, messages, extras)
+        messages[-1]["content"] += f"{END_OF_PROMPT} "
+        text, found, rest = render_messages(self._tokenizer, messages, extras).rpartition(END_OF_PROMPT)
+        if not found:
+            raise LitCacheError("The chat template leaves out the task's gen_prefix. Leave --apply_chat_template out.")
+        template_trims = not rest.startswith(" ")
+        return text.rstrip() if template_trims else text  # as transformers does
 
     # lm-eval's requests
 

@@ -191,6 +191,18 @@ def test_the_chat_template_with_a_reply_that_has_begun(dense, tasks, evaluate, t
     assert context == theirs["samples"]["write"][0]["arguments"][0][0] and context.endswith("assistant\nIt is")
 
 
+@pytest.mark.parametrize("trimming", ["", " | trim"])
+def test_a_reply_may_begin_with_text_that_the_template_writes_after_it(tmp_path, trimming):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content" + trimming + " }}<|im_end|>\n{% endfor %}"
+    folder = tiny.write_tokenizer(tmp_path, "bytes", template, tokenizer_class="PreTrainedTokenizerFast")
+    model = HarnessModel(tiny.llm("dense", folder).session)
+    oracle = transformers.AutoTokenizer.from_pretrained(folder)
+    for beginning in ("end", "<", "It is ", "\n"):
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": beginning}]
+        expected = oracle.apply_chat_template(chat, tokenize=False, continue_final_message=True)
+        assert model.apply_chat_template(chat, add_generation_prompt=False) == expected
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_a_named_adapter(dense, tasks, evaluate, tmp_path):
     lora = train_in_peft(dense, tmp_path / "lora", target_modules="all-linear")

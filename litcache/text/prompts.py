@@ -19,9 +19,8 @@ from litcache.text.windows import TooManyTokensError
 _FULL_SEARCHES = 32
 _SHORT_SEARCH = 2**14
 
-_END_OF_PROMPT = (
-    "END_OF_THE_PROMPT"  # follows a message that is to be continued, so that no template trims or closes it
-)
+# It follows a message that is to be continued, so that no template trims or closes that.
+END_OF_PROMPT = "END_OF_THE_PROMPT"
 
 
 class Question(str):
@@ -155,10 +154,9 @@ def _render_conversation(
     if last["role"] != "assistant" or last.get("tool_calls"):
         problem = "continue_final_message needs a last message that is the assistant's text. Add one, or leave it out."
         raise OptionError(problem, "continue_final_message")
-    begun = last | {"content": last["content"] + _END_OF_PROMPT}
-    text, found, _ = render_fitted([*earlier, begun], {**extras, "add_generation_prompt": False}).rpartition(
-        _END_OF_PROMPT
-    )
+    begun = last | {"content": last["content"] + END_OF_PROMPT}
+    rendered = render_fitted([*earlier, begun], {**extras, "add_generation_prompt": False})
+    text, found, _ = rendered.rpartition(END_OF_PROMPT)
     if not found:
         problem = "The chat template leaves out the last message, so it cannot be continued."
         raise OptionError(problem, "continue_final_message")
