@@ -179,6 +179,8 @@ def test_namespaces_and_custom_tools_come_back_as_they_were_given(server):
     body = asking(RESPONSES, tools=[namespace], **saying(server, [*CALL_IN_A_NAMESPACE, END]))
     (call,) = answer(server, RESPONSES, body)["output"]
     assert (call["namespace"], call["name"], json.loads(call["arguments"])) == ("maps", "f", {"city": "XY"})
+    events = answer(server, RESPONSES, body | {"stream": True})
+    assert [event["name"] for event in events if "name" in event] == ["f"]
 
     # In the free text, the model writes x and y and then closes the quotes.
     biases = {"x": 12, "y": 11.9, '"': 13, "}": 9, "<tool_call>": 9, "</tool_call>": 9, END: 9}

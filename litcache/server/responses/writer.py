@@ -65,7 +65,8 @@ class ResponseWriter(BlockWriter):
             yield self._event_in(block, "custom_tool_call_input.delta", delta=_custom_input(block))
             yield self._event_in(block, "custom_tool_call_input.done", input=_custom_input(block))
         else:
-            yield self._event_in(block, "function_call_arguments.done", name=block.name, arguments=block.text)
+            name = self._address(block).name
+            yield self._event_in(block, "function_call_arguments.done", name=name, arguments=block.text)
         if block.kind != "call":
             yield self._event_in(block, "content_part.done", part=_part(block))
         yield self._event("output_item.done", output_index=block.index, item=self._closed_item(block))
