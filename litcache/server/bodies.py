@@ -1,7 +1,7 @@
 """What the bodies of all routes have in common: how they are read, and the fields that steer sampling."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -26,7 +26,6 @@ ListOf = Annotated[list[_Item], Field(max_length=MAX_ITEMS, fail_fast=True)]
 TokenCount = Annotated[int, Field(ge=1)]
 StopString = Annotated[str, Field(max_length=1024)]
 StopStrings = Annotated[ListOf[StopString], Field(max_length=32)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 

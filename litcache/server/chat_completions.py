@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from litcache.generate.job import Job
-from litcache.server.bodies import UNTIL_THE_CONTEXT_IS_FULL, Effort, ListOf, TokenCount
+from litcache.server.bodies import UNTIL_THE_CONTEXT_IS_FULL, ListOf, TokenCount
 from litcache.server.choices import ChoicesBody, ChoicesWriter
 from litcache.server.conversation import Conversation, ConversationBody
 from litcache.server.logprobs import TokenSpeller, finite
@@ -16,6 +16,7 @@ from litcache.server.refusals import Refusal
 from litcache.server.served import ServedModel
 from litcache.server.worker import ChoiceProgress
 from litcache.server.writers import JsonObject, Omission, ReplyWriter, new_key
+from litcache.text.effort import Effort
 from litcache.text.parts import CallArguments, CallEnd, CallStart, ContentPart, ReplyPart, ThinkingPart
 
 
@@ -40,7 +41,8 @@ class ChatBody(ChoicesBody, ConversationBody):
     def writer(self, served: ServedModel) -> ReplyWriter:
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if self.add_generation_prompt == self.continue_final_message:
+        opens_a_new_message = not self.continue_final_message
+        if self.add_generation_prompt not in (None, opens_a_new_message):
             raise Refusal.unsupported("add_generation_prompt")
 
         conversation = Conversation(self.messages, self.tools)
@@ -61,11 +63,13 @@ class ChatBody(ChoicesBody, ConversationBody):
     def _called_functions(self) -> Iterator[JsonObject]:
         """The `function` of each call in the history. What has another shape is left for the reader of messages."""
         for message in self.messages:
-            if isinstance(calls := message.get("tool_calls"), list):
-                functions = [call.get("function") for call in calls if isinstance(call, dict)]
-                yield from (
-                    function for function in functions if isinstance(function, dict) and "arguments" in function
-                )
+            calls = message.get("tool_calls")
+            if not isinstance(calls, list):
+                continue
+            for call in calls:
+                function = call.get("function") if isinstance(call, dict) else None
+                if isinstance(function, dict) and "arguments" in function:
+                    yield function
 
 
 class ChatWriter(ChoicesWriter):

@@ -85,10 +85,11 @@ class ChoicesWriter(ReplyWriter):
         super().__init__(model_name, job, requests, omissions)
         self._head = {"id": f"{self.id_prefix}-{new_key()}", "created": int(time.time()), "model": model_name}
         self._with_usage = with_usage
-        self.speller = None if job.options.logprobs is None else TokenSpeller(job)
-        self._shown = [
-            ShownLogprobs(self.speller, job.options.stops, request.stop_ids) for request in requests if self.speller
-        ]
+        self.speller: TokenSpeller | None = None
+        self._shown: list[ShownLogprobs] = []
+        if job.options.logprobs is not None:
+            self.speller = TokenSpeller(job)
+            self._shown = [ShownLogprobs(self.speller, job.options.stops, request.stop_ids) for request in requests]
 
     @abstractmethod
     def choices(self, progress: ChoiceProgress) -> Iterator[JsonObject]:

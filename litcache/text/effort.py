@@ -3,9 +3,10 @@
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS = get_args(Effort)
 
 _NEAREST_USUAL = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _SETTINGS = re.compile(r"\b(reasoning_effort|enable_thinking)\b|\b(if|elif|not)\s+thinking\b")

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from litcache.server.bodies import Effort, ListOf, OpenObject, text_as_list
+from litcache.server.bodies import ListOf, OpenObject, text_as_list
 from litcache.server.conversation import Conversation
 from litcache.server.refusals import Refusal
 from litcache.server.writers import JsonObject
+from litcache.text.effort import Effort
 
 TEXT_AS_BLOCK = text_as_list("text", type="text")
 

@@ -9,7 +9,6 @@ from litcache.generate.options import GenerationOptions
 from litcache.server.bodies import (
     UNTIL_THE_CONTEXT_IS_FULL,
     ClosedObject,
-    Effort,
     ListOf,
     OpenObject,
     StopStrings,
@@ -20,6 +19,7 @@ from litcache.server.messages.blocks import TEXT_AS_BLOCK, AnthropicMessage, Ant
 from litcache.server.messages.writer import MessageWriter
 from litcache.server.served import ServedModel
 from litcache.server.writers import JsonObject, ReplyWriter
+from litcache.text.effort import Effort
 
 
 class _AnthropicChoice(ClosedObject):

@@ -9,7 +9,6 @@ from litcache.generate.options import GenerationOptions
 from litcache.server.bodies import (
     UNTIL_THE_CONTEXT_IS_FULL,
     ClosedObject,
-    Effort,
     ListOf,
     OpenObject,
     TokenCount,
@@ -25,6 +24,7 @@ from litcache.server.responses.writer import ResponseWriter
 from litcache.server.served import ServedModel
 from litcache.server.store import StoredResponse
 from litcache.server.writers import JsonObject, ReplyWriter
+from litcache.text.effort import Effort
 
 
 class _Reasoning(ClosedObject):
