@@ -37,22 +37,28 @@ def is_single(prompt: Any) -> bool:
     return all(isinstance(item, Mapping) for item in prompt) or all(map(is_integer, prompt))
 
 
-def _as_list(prompt: Any) -> Any:
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+def is_text(prompt: Any) -> bool:
+    """Whether one prompt is a string or a conversation, rather than token ids."""
+    return isinstance(prompt, str) or isinstance(prompt[0], Mapping)
+
+
+def as_list(value: Any) -> Any:
+    """A tensor or an array as a list. Anything else stays as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def beginning_of(
     prompt: Any, options: GenerationOptions, assets_of: AssetsOf, vocab_size: int, max_seq_length: int
 ) -> list[int]:
     """The ids that later prompts begin with, if they carry on from this one. Ids are taken as they are."""
-    prompt = _as_list(prompt)
+    prompt = as_list(prompt)
     if prompt == "" and options.sys_prompt:
         raise LitCacheError('To prefill only a system prompt, give [{"role": "system", "content": ...}].')
     if not is_single(prompt):
         raise LitCacheError("prefill takes one prompt, not a batch. Call it for each.")
     job = Job(prompt, options, assets_of, vocab_size, max_seq_length)  # checks it as any prompt
     ids = next(iter(job)).tokens
-    if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
+    if is_text(prompt):
         ids = shared_beginning(
             job.assets.require_tokenizer(),
             prompt,
@@ -99,7 +105,7 @@ class Job:
         self.options = options
         self.vocab_size = vocab_size
         self.max_seq_length = max_seq_length
-        prompt = _as_list(prompt)
+        prompt = as_list(prompt)
         self._batched = not is_single(prompt)
         self._prompts: Sequence[Any] = prompt if self._batched else [prompt]
         names = self._adapter_names()
@@ -185,7 +191,7 @@ class Job:
 
     def _prepare(self, index: int) -> _Prepared:
         try:
-            return self._prepare_one(_as_list(self._prompts[index]), self._setups[index])
+            return self._prepare_one(as_list(self._prompts[index]), self._setups[index])
         except LitCacheError as error:
             if not self._batched:
                 raise
@@ -210,7 +216,7 @@ class Job:
 
     def _encode(self, prompt: Any, setup: _AdapterSetup) -> Encoded:
         options = self.options
-        is_ids = not isinstance(prompt, str) and not isinstance(prompt[0], Mapping)
+        is_ids = not is_text(prompt)
         if options.chat_option and (is_ids or options.raw or not setup.assets.require_tokenizer().chat_template):
             raise OptionError(
                 f"{options.chat_option} needs a prompt that goes through a chat template: text or messages, for a "

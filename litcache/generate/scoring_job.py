@@ -10,7 +10,7 @@ from torch import Tensor
 
 from litcache.caches.history import common_length
 from litcache.errors import LitCacheError, PromptTooLongError, is_integer, token_list
-from litcache.generate.job import AssetsOf, is_single
+from litcache.generate.job import AssetsOf, as_list, is_single, is_text
 from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Completion
 from litcache.generate.sampling import Sampler, Sampling
@@ -54,15 +54,16 @@ def scores_of(completions: Iterable[Completion]) -> Iterator[Score]:
     """A score for each of a `ScoringJob`'s pairs, given what its requests have become."""
     for completion in completions:
         assert isinstance(completion, ScoredCompletion)
-        last = len(completion.scored) - completion.rival_count - 1
-        for ending in range(last, len(completion.scored)):
-            places = [*range(last), ending]
-            is_rival = ending > last
+        # `scored` has the tokens that the request's pairs share, and then the last token of each pair.
+        shared = len(completion.scored) - completion.rival_count - 1
+        for ending in range(shared, len(completion.scored)):
+            places = [*range(shared), ending]
+            is_rival = ending > shared  # the first pair has computed its prompt for it
             yield Score(
                 token_ids=[completion.scored[place].token_id for place in places],
                 token_logprobs=[completion.scored[place].logprob for place in places],
                 is_greedy=all(completion.was_likeliest[place] for place in places),
-                cached_tokens=completion.prompt_tokens - last if is_rival else completion.cached_tokens,
+                cached_tokens=completion.prompt_tokens - shared if is_rival else completion.cached_tokens,
                 compressed_tokens=completion.compressed_tokens,
             )
 
@@ -101,8 +102,8 @@ class ScoringJob:
         self._max_seq_length = max_seq_length
         self._long_rope_after = long_rope_after
 
-        prompt = _plain(prompt)
-        continuation = _plain(continuation)
+        prompt = as_list(prompt)
+        continuation = as_list(continuation)
         count = _batch_size(prompt, continuation, options.adapter)
         self.gives_one = count is None
         count = count or 1
@@ -114,7 +115,7 @@ class ScoringJob:
         for index, adapter in enumerate(adapters):
             assets = assets_of(adapter)
             try:
-                self._pairs.append(self._pair(_plain(prompts[index]), _plain(continuations[index]), adapter, assets))
+                self._pairs.append(self._pair(as_list(prompts[index]), as_list(continuations[index]), adapter, assets))
             except LitCacheError as error:
                 error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else LitCacheError
                 raise error_type(str(error) if self.gives_one else f"Text {index + 1}: {error}") from error
@@ -158,7 +159,7 @@ class ScoringJob:
 
     def _encode_alone(self, prompt: Any, assets: TextAssets) -> Encoded:
         """A text that is scored itself. A string is no message then, and no reply is opened after a conversation."""
-        if not _is_text(prompt):
+        if not is_text(prompt):
             return self._encode(prompt, assets)
         if not isinstance(prompt, str):
             return self._encode(prompt, assets, template_kwargs={"add_generation_prompt": False})
@@ -169,7 +170,7 @@ class ScoringJob:
     def _encode_with(self, prompt: Any, continuation: Any, assets: TextAssets) -> tuple[Encoded, int]:
         """Both together, and where the continuation starts. A token that spans the two is part of it."""
         context = self._encode(prompt, assets)
-        if isinstance(continuation, str) and _is_text(prompt):
+        if isinstance(continuation, str) and is_text(prompt):
             whole = self._encode(prompt, assets, reply=continuation)
             start = common_length(context.ids, whole.ids)
             if start == 0:
@@ -183,7 +184,7 @@ class ScoringJob:
         self, prompt: Any, assets: TextAssets, reply: str = "", template_kwargs: Mapping[str, Any] | None = None
     ) -> Encoded:
         options = self._options
-        if not _is_text(prompt):
+        if not is_text(prompt):
             if options.sys_prompt is not None:
                 raise LitCacheError("sys_prompt cannot be added to token ids. Give the prompt as text.")
             return Encoded(prompt)
@@ -191,16 +192,6 @@ class ScoringJob:
         return encode_prompt(
             tokenizer, prompt, options.sys_prompt, options.raw, template_kwargs, self._max_seq_length, reply=reply
         )
-
-
-def _plain(value: Any) -> Any:
-    """A tensor or an array as a list."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _is_text(prompt: Any) -> bool:
-    """Whether one prompt is a string or a conversation, rather than token ids."""
-    return isinstance(prompt, str) or isinstance(prompt[0], Mapping)
 
 
 def _is_one_continuation(continuation: Any) -> bool:
