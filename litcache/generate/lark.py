@@ -27,12 +27,14 @@ class LarkRules:
     def __init__(self, marks: TagMarks, is_special: Callable[[int], bool]) -> None:
         self._marks = marks
         self._is_special = is_special
-        self._names: dict[tuple[str, str], str] = {}  # of each rule and terminal, by its options and its body
+        self._rule_names: dict[tuple[str, str], str] = {}  # by options and body
+        self._terminal_names: dict[str, str] = {}  # by body
         self._characters = 0
 
     def definition(self, start: str) -> str:
-        rules = [f"{name}{options}: {body}" for (options, body), name in self._names.items()]
-        return "\n".join([f"start: {start}", *rules])
+        rules = [f"{name}{options}: {body}" for (options, body), name in self._rule_names.items()]
+        terminals = [f"{name}: {body}" for body, name in self._terminal_names.items()]
+        return "\n".join([f"start: {start}", *rules, *terminals])
 
     def json(self, schema: Any, root: JsonSchema) -> str:
         """The rule for one part of a schema, which may refer to the others."""
@@ -46,8 +48,9 @@ class LarkRules:
         marked = self._marks.marked(closing.lstrip())
         head, *rest = _MARK.split(marked, maxsplit=1)
         tail = self.literal(self._marks.spelled("".join(rest)))
-        if not head:
+        if not head:  # the tag begins with a token, which ends the text by itself
             return f"{self.text([closing.lstrip(), *without])} {tail}"
+        # A lazy rule ends at the first place where it matches.
         lazy = self.rule(self.terminal(f"{self.text(without)} {quoted(head)}"), "[lazy]")
         return f"{lazy} {tail}"
 
@@ -57,7 +60,7 @@ class LarkRules:
         for tag in without:
             marked = self._marks.marked(tag)
             tokens = [self._marks.ids[mark] for mark in _MARK.findall(marked)]
-            if not any(map(self._is_special, tokens)):
+            if not any(map(self._is_special, tokens)):  # a special token is in no text anyway
                 start = self._marks.spelled(marked[0]) if _MARK.match(marked) else tag
                 parts.append(f"~({ANY_TEXT} {quoted(start)} {ANY_TEXT})")
         return self.terminal(" & ".join(parts))
@@ -80,11 +83,10 @@ class LarkRules:
         self._characters += len(body)
         if self._characters > _MAX_CHARACTERS:
             raise OptionError("The schemas are too large to be enforced. Shorten them, or offer fewer tools.", "tools")
-        return self._names.setdefault((options, body), f"rule_{len(self._names)}")
+        return self._rule_names.setdefault((options, body), f"rule_{len(self._rule_names)}")
 
     def terminal(self, body: str) -> str:
-        """Its options are a space, so that a rule with the same body keeps a name of its own."""
-        return self._names.setdefault((" ", body), f"TEXT_{len(self._names)}")
+        return self._terminal_names.setdefault(body, f"TEXT_{len(self._terminal_names)}")
 
 
 def quoted(text: str) -> str:

@@ -64,7 +64,7 @@ class ReplyGrammar:
         toolbox = self._toolbox
         if toolbox is None:
             return self._content()
-        call_format = self._format.calls[0]
+        call_format = self._format.calls[0]  # the model's own; the others are only parsed
         rest = self._rest_of_section(call_format, toolbox)
         section = self._rules.rule(f"{self._rules.literal(call_format.opening)} {rest}")
         has_one_section = self._format.is_harmony or not call_format.opening
@@ -74,9 +74,9 @@ class ReplyGrammar:
             return self._rules.rule(calls)
         if self._schema is not None or has_one_section:
             return self._rules.rule(f"{calls} | {self._content()}")
-        return self._rules.rule(
-            f"({self._rules.text_through(call_format.opening)} {rest})* {self._rules.text([call_format.opening])}"
-        )
+        # Strict tools beside free text: whenever the text comes to the opening tag, a valid call follows.
+        text_and_section = f"{self._rules.text_through(call_format.opening)} {rest}"
+        return self._rules.rule(f"({text_and_section})* {self._rules.text(without=[call_format.opening])}")
 
     def _content(self) -> str:
         thinking = self._format.thinking
@@ -88,15 +88,15 @@ class ReplyGrammar:
         return as_json or self._rules.terminal(rf"{ANY_TEXT} & ~(/[ \t\r\n]*/ {beginnings} {ANY_TEXT})")
 
     def _rest_of_section(self, call_format: CallFormat, toolbox: Toolbox) -> str:
-        """What follows its opening."""
+        """What follows the opening tag of a section of calls."""
         calls = self._rules.rule(
             " | ".join(self._call(call_format, *function) for function in toolbox.functions.items())
         )
         if call_format.separator is not None and toolbox.several_calls:
             calls = f"{calls} ({self._rules.layout(call_format.separator)} {calls})*"
-        lead = (
-            f'" "? {self._rules.layout(call_format.lead)}' if call_format.lead else ""
-        )  # as older Mistral models write it
+        lead = ""
+        if call_format.lead:  # older Mistral models write a space before it
+            lead = f'" "? {self._rules.layout(call_format.lead)}'
         return self._rules.rule(f"{lead} {calls} {self._rules.layout(call_format.closing)}")
 
     def _call(self, call_format: CallFormat, name: str, parameters: JsonSchema) -> str:
