@@ -10,8 +10,6 @@ from litcache.text.messages import Message
 from litcache.text.prompts import Encoded, escaped_messages
 from litcache.text.tokenizer import Tokenizer
 
-_SHARE = 4  # a reply gets room for at most one such share of the context, and about as much is dropped at a time
-
 
 def encode_truncated(
     tokenizer: Tokenizer,
@@ -24,7 +22,9 @@ def encode_truncated(
 
     A turn is a user's message and all that follows it, so a call is never parted from its result.
     """
-    longest = max_seq_length - max(1, min(max_new_tokens, max_seq_length // _SHARE))
+    quarter_of_context = max_seq_length // 4
+    room_for_reply = max(1, min(max_new_tokens, quarter_of_context))
+    longest = max_seq_length - room_for_reply
 
     def if_it_fits(messages: Sequence[Message]) -> Encoded | None:
         try:
@@ -40,7 +40,8 @@ def encode_truncated(
     def kept(cut: int) -> list[Message]:
         return [each for i, each in enumerate(conversation) if i >= cut or messages[i]["role"] in SYSTEM_ROLES]
 
-    cuts = _cuts(tokenizer, messages, max_seq_length // _SHARE)
+    cuts = _cuts(tokenizer, messages, spacing=quarter_of_context)
+    # The first cut that leaves a prompt which fits, or else the last.
     first = bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: if_it_fits(kept(cut)) is not None)
     rest = kept(cuts[first])
     return encode(rest), len(conversation) - len(rest)
@@ -52,7 +53,7 @@ def _cuts(tokenizer: Tokenizer, messages: Sequence[Message], spacing: int) -> li
     They are counted from the start, so a growing conversation is cut at the same place for a while, and stays cached.
     """
     spaced = []
-    later = [0]
+    later = [0]  # each turn since the last of those
     tokens = 0
     for index, message in enumerate(messages):
         if message["role"] == "user":

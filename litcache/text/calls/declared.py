@@ -12,8 +12,15 @@ from litcache.text.calls.formats import JSON, PYTHON, Bracketed, CallFormat, Tag
 from litcache.text.messages import REASONING_FIELDS
 
 _LONGEST_PATTERN = 500
+# The pieces of a checkpoint's regular expression that can be translated.
 _PIECE = re.compile(
-    r"\(\?P<(?P<group>\w+)>[^()]*\)|(?P<space>\\[sn][*+?]?)|\\(?P<sign>\W)|(?P<plain>[^\\()\[\]{}|*+?.^$])"
+    r"""
+      \(\?P<(?P<group>\w+)>[^()]*\)     # a named group
+    | (?P<space>\\[sn][*+?]?)           # white space
+    | \\(?P<sign>\W)                    # an escaped sign
+    | (?P<plain>[^\\()\[\]{}|*+?.^$])   # a character that stands for itself
+    """,
+    re.VERBOSE,
 )
 
 
@@ -76,6 +83,7 @@ def _anchor(field: Mapping[str, Any], name: str) -> str:
 
 
 def _as_pattern(expression: Any) -> str:
+    """A regular expression as a pattern of ours; empty if any of it cannot be translated."""
     if not isinstance(expression, str) or len(expression) > _LONGEST_PATTERN or _PIECE.sub("", expression):
         return ""
     return _PIECE.sub(_translated, expression)

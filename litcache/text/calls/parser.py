@@ -102,7 +102,8 @@ class ReplyParser:
                 yield from self._read_thinking()
             if thinking.answer_opening and (yield from cursor.take(thinking.answer_opening)):
                 yield from cursor.skip_space()
-        if self._call_opening == "" or (self._call_opening and self.rules.is_json):
+        has_untagged_calls = self._call_opening == ""  # as Llama 3's; it is None where there are no tools
+        if has_untagged_calls or (self._call_opening and self.rules.is_json):
             yield from self._read_leading_calls()
         closing = "" if self.rules.is_json else thinking.answer_closing
         while (yield from self._read_text(closing, self._write_content)):
@@ -135,9 +136,13 @@ class ReplyParser:
         return False
 
     def _read_section(self, write: Write) -> Reading[bool]:
-        """Reads a section of calls, if one comes next. What is malformed in it goes to `write` as text."""
+        """Reads a section of calls, if one comes next, and returns whether it was whole.
+
+        Each of the model's formats is tried in turn. If none fits, what follows the last whole call goes to `write` as
+        text, as far as any format has read.
+        """
         cursor = self._cursor
-        start = furthest = cursor.position
+        start = furthest = cursor.position  # `start` moves past each whole call
         for call_format in self._format.calls:
             cursor.position = start
             calls_before = self._calls
@@ -170,7 +175,10 @@ class ReplyParser:
         call = CallReader(self._cursor, self._parts, self._calls, rules.functions, rules.is_enforced)
         call.name = name
         try:
-            yield from call.read(call_format) if name is None else call.read_arguments(JSON)
+            if name is None:
+                yield from call.read(call_format)
+            else:
+                yield from call.read_arguments(JSON)
             if call_format.separator is None:
                 yield from self._cursor.expect(call_format.closing)
         except MalformedCallError:
