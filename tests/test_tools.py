@@ -222,7 +222,7 @@ def test_what_cannot_be_enforced_is_named_by_field(tmp_path, name):
     ("options", "message"),
     [
         ({"tools": {"name": "f"}}, "must be a list"),
-        ({"tools": [print]}, "plain data"),
+        ({"tools": [print]}, "not a Python function"),
         ({"tools": [{"type": "web_search"}]}, "Tool 1 must be a function"),
         ({"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "schema of an object"),
         ({"tools": [{"name": "f"}] * 2}, "same name"),
@@ -319,7 +319,7 @@ def test_reasoning_effort_reaches_the_template(tmp_path, effort, expected):
         warnings.simplefilter("error")
         assert shown(assets, "Hi", reasoning_effort=effort) == expected
     with pytest.warns(UserWarning, match="no setting for reasoning_effort"):
-        shown(assets_of(tmp_path, tiny.CHATML), "Hi", reasoning_effort=effort)
+        shown(assets_of(tmp_path, tiny.CHATML + "<think>"), "Hi", reasoning_effort=effort)
 
 
 def test_a_last_message_is_continued(llm):

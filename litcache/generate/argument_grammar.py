@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from litcache.generate.enforceable import json_rule
+from litcache.generate.enforceable import json_rule, rewritten
 from litcache.generate.lark import LarkRules, quoted
 from litcache.text.calls.formats import JSON, Bracketed, Tagged
 from litcache.text.calls.reading import NULL_WORDS
@@ -23,16 +23,40 @@ from litcache.text.calls.tools import OptionError
 MAX_ARGUMENTS = 256
 
 _OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "x-guidance"}
+_FIELD_KEYWORDS = {"properties", "patternProperties", "required", "minProperties"}
 _ARRAY_KEYWORDS = ANNOTATIONS | {"type", "items"}
 
 
 def closed(parameters: JsonSchema) -> JsonSchema:
-    """The parameters, with no arguments but those named unless the schema asks for them. A model invents others."""
-    properties = parameters.get("properties")
-    names_all = properties is not None and all(key in properties for key in parameters.get("required", ()))
-    if not parameters or (names_all and parameters.keys() <= _OBJECT_KEYWORDS):
-        return {"type": "object", "additionalProperties": False, **parameters}
-    return {"type": "object", **parameters}
+    """The parameters, with no fields but those named unless the schema asks for them. A model invents others."""
+    if not parameters or _names_all_fields(parameters):
+        parameters = {"additionalProperties": False, **parameters}
+    parameters = {"type": "object", **parameters}
+    is_composed = False
+
+    def close(part: dict[str, Any], field: str) -> dict[str, Any]:
+        nonlocal is_composed
+        is_composed |= _is_composed(part)
+        return {"additionalProperties": False, **part} if part.get("properties") and _names_all_fields(part) else part
+
+    closed_throughout: JsonSchema = rewritten(parameters, close)
+    return parameters if is_composed else closed_throughout
+
+
+def _names_all_fields(schema: JsonSchema) -> bool:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= _OBJECT_KEYWORDS):
+        return False
+    return all(str(key) in properties for key in required)
+
+
+def _is_composed(schema: JsonSchema) -> bool:
+    """Whether an object's fields may come from several schemas. To close one would forbid those of the others."""
+    sources = len(schema.keys() & {"$ref", "anyOf", "oneOf"})
+    if isinstance(schema.get("allOf"), list):
+        sources += len(schema["allOf"])
+    return sources + bool(schema.keys() & _FIELD_KEYWORDS) > 1
 
 
 class ArgumentGrammar:

@@ -34,7 +34,14 @@ def is_single(prompt: Any) -> bool:
         )
     if not prompt:
         raise LitCacheError("The prompt is an empty list. Give at least one token, message or prompt.")
-    return all(isinstance(item, Mapping) for item in prompt) or all(map(is_integer, prompt))
+    are_messages = [isinstance(item, Mapping) for item in prompt]
+    if any(are_messages) and not all(are_messages):
+        place = are_messages.index(False)
+        raise LitCacheError(
+            f"Message {place + 1} must be a dict, not {type(prompt[place]).__name__}. "
+            "Write a reply as {'role': 'assistant', 'content': reply.content, 'tool_calls': reply.tool_calls}."
+        )
+    return all(are_messages) or all(map(is_integer, prompt))
 
 
 def is_text(prompt: Any) -> bool:

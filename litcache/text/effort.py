@@ -16,7 +16,8 @@ def with_effort(variables: Mapping[str, Any] | None, effort: str | None, templat
     """The variables, and those for this effort that they lack. A level that the template does not name is rounded."""
     if effort is None:
         return variables
-    if template and not _SETTINGS.search(template):
+    is_met_anyway = effort == "none" and "think" not in template.lower()
+    if template and not is_met_anyway and not _SETTINGS.search(template):
         warnings.warn("This model's chat template has no setting for reasoning_effort, which is ignored.", stacklevel=2)
     is_named = f"'{effort}'" in template or f'"{effort}"' in template
     level = effort if is_named else _NEAREST_USUAL.get(effort, effort)

@@ -11,6 +11,7 @@ import re
 from typing import Any
 
 from litcache.text.calls.detection import formats_of
+from litcache.text.calls.flattening import SchemaFlattener
 from litcache.text.calls.formats import HERMES, PYTHON, CallFormat
 from litcache.text.calls.probes import probe
 from litcache.text.calls.writing import write_calls
@@ -39,7 +40,9 @@ class ConversationFitter:
         """The messages, and the template's variable `tools`, which is None if they have gone into a message."""
         shown_tools = None
         if tools and self._probe.shows_tools:
-            shown_tools = [_with_description(tool) for tool in tools] if self._probe.needs_descriptions else tools
+            shown_tools = tools if self._probe.shows_references else list(map(SchemaFlattener().tool, tools))
+            if self._probe.needs_descriptions:
+                shown_tools = [_with_description(tool) for tool in shown_tools]
         elif tools:
             messages = self._with_tools_in_system_message(messages, [tool["function"] for tool in tools])
         if any(message.get("tool_calls") for message in messages):

@@ -61,6 +61,16 @@ class TemplateProbe:
         return self.shows_tools and not self._render_with({"name": "f"}, [_QUESTION])
 
     @functools.cached_property
+    def shows_references(self) -> bool:
+        """Whether it shows what an argument's `$ref` points to."""
+        parameters = {
+            "type": "object",
+            "properties": {"argument": {"$ref": "#/$defs/Choice"}},
+            "$defs": {"Choice": {"type": "string", "enum": [_VALUE]}},
+        }
+        return _VALUE in self._render_with(_FUNCTION | {"parameters": parameters}, [_QUESTION])
+
+    @functools.cached_property
     def field_for_tools(self) -> str | None:
         """The field of the system message in which it wants the tools as text, as Phi-4's does."""
         for name in ("tools", "functions"):

@@ -38,7 +38,7 @@ def branches(schema: Any, root: JsonSchema) -> list[JsonSchema]:
             return found
         keywords = dict(waiting.pop(0))
         if isinstance(keywords.get("$ref"), str):
-            inner = [_target(keywords.pop("$ref"), root)]
+            inner = [referred_to(keywords.pop("$ref"), root)]
         elif union := next((name for name in ("anyOf", "oneOf", "allOf") if _is_union(keywords, name)), None):
             inner = keywords.pop(union)
         else:
@@ -107,13 +107,13 @@ def _merged(outer: JsonSchema, inner: JsonSchema) -> JsonSchema:
     return {**outer, **inner, **({"allOf": [outer, inner]} if clashes else {})}
 
 
-def _target(reference: str, root: JsonSchema) -> Any:
+def referred_to(reference: str, root: JsonSchema) -> JsonSchema:
     """What a reference within the schema points to. Any other allows anything."""
     place: Any = root if reference.startswith("#") else {}
     for step in reference.split("/")[1:]:
         by_step = {str(index): item for index, item in enumerate(place)} if isinstance(place, list) else place
         place = _as_mapping(by_step).get(unquote(step).replace("~1", "/").replace("~0", "~"))
-    return place
+    return _as_mapping(place)
 
 
 def _as_mapping(schema: Any) -> JsonSchema:

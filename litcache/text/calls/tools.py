@@ -1,5 +1,6 @@
 """The tools that a call offers the model, checked and in one form."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,10 @@ from litcache.files import as_path, parse_json, plain_data, read_text
 from litcache.text.calls.schemas import JsonSchema
 
 MAX_TOOLS = 512
+
+_SCHEMA_NAMES = ("input_schema", "inputSchema")  # Anthropic's and MCP's words for `parameters`
+_RESULT_NAMES = ("return", "returns", "response", "output_schema", "outputSchema")
+_OBJECT_KEYWORDS = {"properties", "additionalProperties", "propertyNames", "unevaluatedProperties"}
 
 ToolDefinitions = Sequence[Mapping[str, Any]] | str | Path
 ToolChoice = str | Mapping[str, Any]
@@ -49,6 +54,12 @@ def read_toolbox(tools: ToolDefinitions | None, choice: ToolChoice, several_call
         functions = {name: functions[name]}
         several_calls = False
     is_strict = any(tool["function"].get("strict") for tool in definitions)
+    for number, tool in enumerate(definitions, start=1):
+        if problem := _misplaced_schema(tool):
+            message = f'Tool {number} {problem}. Write "parameters": {{"type": "object", "properties": {{...}}}}.'
+            if choice != "auto" or is_strict:
+                raise OptionError(message, "tools")
+            warnings.warn(message, stacklevel=2)  # the template may show it all the same
     return Toolbox(definitions, functions, choice != "auto", is_strict, several_calls)
 
 
@@ -61,6 +72,9 @@ def _read_definitions(tools: ToolDefinitions) -> list[dict[str, Any]]:
         raise OptionError("tools must be a list of functions' descriptions, its JSON text, or a file.", "tools")
     if len(tools) > MAX_TOOLS:
         raise OptionError(f"There are {len(tools)} tools, and the limit is {MAX_TOOLS}. Offer fewer.", "tools")
+    if any(map(callable, tools)):
+        example = '{"name": "f", "description": "...", "parameters": Model.model_json_schema()}'
+        raise OptionError(f"A tool is a description, not a Python function or class. Write {example}.", "tools")
     return [_read_definition(tool, number) for number, tool in enumerate(plain_data(tools, "tools"), start=1)]
 
 
@@ -73,10 +87,31 @@ def _read_definition(tool: Any, number: int) -> dict[str, Any]:
         raise OptionError(f"Tool {number} must be a function with a name, as in {example}.", "tools")
     if not function["name"].isprintable():
         raise OptionError(f"The name of tool {number} has a character that cannot be written. Rename it.", "tools")
+    for name in _SCHEMA_NAMES:
+        if name in function and "parameters" not in function:
+            function["parameters"] = function.pop(name)
     parameters = function.get("parameters") or {}
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise OptionError(f"The parameters of tool {number} must be the JSON schema of an object.", "tools")
     return {"type": "function", **tool}
+
+
+def _misplaced_schema(tool: dict[str, Any]) -> str | None:
+    """What is wrong, if it describes arguments in a place where nothing would read them."""
+    function = tool["function"]
+    if parameters := function.get("parameters"):
+        lists_arguments = all(map(_has_a_type, parameters.values())) and not parameters.keys() & _OBJECT_KEYWORDS
+        return "lists its arguments with no schema around them" if lists_arguments else None
+    others = [*tool.items(), *function.items()]
+    has_schema = any(
+        name == "properties" or (name not in _RESULT_NAMES and isinstance(value, dict) and "properties" in value)
+        for name, value in others
+    )
+    return "has a schema, but not as its function's parameters" if has_schema else None
+
+
+def _has_a_type(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("type"), str)
 
 
 def _chosen_name(choice: Any, functions: Mapping[str, Any]) -> str:
