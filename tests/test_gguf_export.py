@@ -144,6 +144,44 @@ def test_a_lora_is_merged(options, llama, text_file, tmp_path):
     assert divergence(calibrated, expected, ids) < 0.1 * divergence(unmerged, expected, ids)
 
 
+def small_lora(base, folder):
+    """Saves a LoRA that moves the weights by a small part of a step of Q4_0."""
+    llm = adapt(LLM.load(base))
+    with torch.no_grad():
+        for weight in llm.session.loaded.adapter.parameters():
+            weight.normal_(std=0.03)
+    llm.save(folder)
+    return folder
+
+
+def matrices_in(path):
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if "ffn_up" in tensor.name]
+    return torch.cat([torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) for tensor in tensors])
+
+
+@pytest.mark.filterwarnings("ignore:The weights are quantised already")
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_small_finetune_of_a_quantised_file_survives_rounding_to_its_type(calibrated, llama, text_file, tmp_path):
+    base = export(llama, tmp_path / "base", "--quantize", "q4_0")
+    lora = small_lora(base, tmp_path / "lora")
+    update = matrices_in(export(lora, tmp_path / "f16")) - matrices_in(base)
+    with pytest.warns(UserWarning, match="would erase the finetune"):
+        path = export(lora, tmp_path / "out", "--quantize", "q4_0", *["--calibration", text_file] * calibrated)
+    kept = ((matrices_in(path) - matrices_in(base)) * update).sum() / update.square().sum()
+    assert 0.8 < kept < 1.2
+
+
+def test_merging_into_a_quantised_base_warns_of_rounding_it_again(llama, tmp_path):
+    lora = small_lora(export(llama, tmp_path / "base", "--quantize", "q4_0"), tmp_path / "lora")
+    with pytest.warns(UserWarning, match="can erase the finetune"):
+        command.main([str(lora), "--out_dir", str(tmp_path / "merged")])
+
+
+def test_a_small_finetune_of_floats_is_not_dithered(llama, tmp_path, recwarn):
+    export(small_lora(llama, tmp_path / "lora"), tmp_path / "out", "--quantize", "q4_0")
+    assert not [warning for warning in recwarn if "dithered" in str(warning.message)]
+
+
 def test_an_mtp_head_goes_along(tmp_path):
     saved("qwen35moe", tmp_path / "model")
     tensors = load_file(tmp_path / "model" / "model.safetensors")

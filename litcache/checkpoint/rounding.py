@@ -66,7 +66,7 @@ class Grid(NamedTuple):
         return format.encode(codes.to(torch.int8), **self.terms())
 
 
-def round_rows(rows: Tensor, format: Format) -> Tensor:
+def round_rows(rows: Tensor, format: Format, dither: bool = False) -> Tensor:
     """From finite floats [..., columns of whole blocks] to uint8 [..., bytes of a row], in one of `CODE_RANGES`."""
     code_range = CODE_RANGES[format.name]
     encoded = []
@@ -74,9 +74,16 @@ def round_rows(rows: Tensor, format: Format) -> Tensor:
         grid = find_grid(part, format)
         scales, minimums = grid.per_group()
         groups = part.float().unflatten(1, (-1, code_range.group))
+        if dither:
+            groups = groups + dither_steps(groups) * scales.unsqueeze(-1)
         codes = code_range.nearest(groups, scales.unsqueeze(-1), minimums.unsqueeze(-1))
         encoded.append(grid.encode(codes.flatten(1), format))
     return torch.cat(encoded).view(*rows.shape[:-1], -1)
+
+
+def dither_steps(like: Tensor) -> Tensor:
+    """Seeded noise of up to half a step. Added before rounding, it makes each code right on average."""
+    return torch.rand(like.shape, generator=torch.Generator().manual_seed(0)) - 0.5
 
 
 def find_grid(rows: Tensor, format: Format, importance: Tensor | None = None) -> Grid:

@@ -72,6 +72,12 @@ def _write_safetensors(values: Mapping[str, Any], folder: Path) -> str:
     if dtype is None and _has_adapter(values):
         dtype = torch.float32
     loaded = _open(values, dtype)
+    if loaded.adapter is not None and loaded.stored is not None and loaded.stored.has_codes:
+        warnings.warn(
+            "The base is quantised, so rounding this merge to the same type, as with llama-quantize, can erase the "
+            "finetune. For a GGUF file that keeps it, export the finetune with --format gguf.",
+            stacklevel=1,
+        )
     loaded.merge()
     loaded.save(folder)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.checkpoint.rounding import CODE_RANGES, CodeRange, Grid, find_grid
+from litcache.checkpoint.rounding import CODE_RANGES, CodeRange, Grid, dither_steps, find_grid
 from litcache.errors import LitCacheError
 from litcache.ops.formats import Format
 
@@ -64,7 +64,9 @@ class InputMoments:
         return _Factors(order, torch.linalg.cholesky(damped))
 
 
-def round_with_feedback(rows: Tensor, format: Format, moments: InputMoments, columns: Tensor | None = None) -> Tensor:
+def round_with_feedback(
+    rows: Tensor, format: Format, moments: InputMoments, columns: Tensor | None = None, dither: bool = False
+) -> Tensor:
     """From floats [rows, columns] to uint8 [rows, bytes of a row], which has our `columns[i]` in place i."""
     order, lower = moments.factors
     code_range = CODE_RANGES[format.name]
@@ -79,11 +81,13 @@ def round_with_feedback(rows: Tensor, format: Format, moments: InputMoments, col
     grid = find_grid(target[to_file].T, format, importance[to_file])
     feedback = lower / lower.diagonal()
     groups = places // code_range.group
-    codes = _feed_back(target, feedback, grid, groups, code_range)
+    codes = _feed_back(target, feedback, grid, groups, code_range, dither)
     return grid.encode(codes[to_file].T, format)
 
 
-def _feed_back(target: Tensor, feedback: Tensor, grid: Grid, groups: Tensor, code_range: CodeRange) -> Tensor:
+def _feed_back(
+    target: Tensor, feedback: Tensor, grid: Grid, groups: Tensor, code_range: CodeRange, dither: bool
+) -> Tensor:
     """Rounds the inputs from last to first. The error of input j moves an earlier one, k, by feedback[j, k].
 
     `groups` has, for each input, the index of the grid's group that it lies in.
@@ -91,11 +95,14 @@ def _feed_back(target: Tensor, feedback: Tensor, grid: Grid, groups: Tensor, cod
     all_scales, all_minimums = (term.T.contiguous() for term in grid.per_group())
     codes = torch.empty_like(target)
     errors = torch.zeros_like(target)
+    noise = dither_steps(target) if dither else None
     for stop in range(len(target), 0, -_COLUMNS_AT_ONCE):
         start = max(0, stop - _COLUMNS_AT_ONCE)
         moved = torch.addmm(target[start:stop], feedback[stop:, start:stop].T, errors[stop:])
         scales = all_scales[groups[start:stop]]
         minimums = all_minimums[groups[start:stop]]
+        if noise is not None:
+            moved += noise[start:stop] * scales
         for i in reversed(range(stop - start)):
             k = start + i
             wanted = torch.addmv(moved[i], errors[k + 1 : stop].T, feedback[k + 1 : stop, k])

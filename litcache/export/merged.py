@@ -38,9 +38,8 @@ class MergedWeights:
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
         """Float32 rows of a parameter, as [rows, the rest]."""
-        owner, _, kind = name.rpartition(".")
-        adapter: Any = getattr(self._loaded.model.get_submodule(owner), "adapter", None)
-        if adapter is None or kind != "weight":
+        adapter = self._adapter_of(name)
+        if adapter is None:
             rows = self._stored_rows(name, start, stop)
         else:
             if self._adapted is None or self._adapted[0] != name:
@@ -49,6 +48,12 @@ class MergedWeights:
         if not rows.isfinite().all():
             raise LitCacheError(f"{name} has values that are not finite. Check the model's files, or its training.")
         return rows
+
+    def update(self, name: str, start: int, stop: int) -> Tensor | None:
+        """What the LoRA adds to these rows, if the parameter has one."""
+        if self._adapter_of(name) is None:
+            return None
+        return self.rows(name, start, stop) - self._stored_rows(name, start, stop)
 
     def whole(self, name: str) -> Tensor:
         shape = self.model.get_parameter(name).shape
@@ -66,6 +71,10 @@ class MergedWeights:
             owner, _, kind = name.rpartition(".")
             module.get_submodule(owner).register_parameter(kind, nn.Parameter(values, requires_grad=False))
         return module
+
+    def _adapter_of(self, name: str) -> Any:
+        owner, _, kind = name.rpartition(".")
+        return getattr(self._loaded.model.get_submodule(owner), "adapter", None) if kind == "weight" else None
 
     def _chosen_rows(self, name: str, ascending: Tensor) -> Tensor:
         parts = []

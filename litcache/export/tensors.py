@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from litcache.checkpoint.sources import pieces
 from litcache.errors import LitCacheError
 from litcache.export.feedback import InputMoments, round_with_feedback
 from litcache.export.merged import MergedWeights
+from litcache.export.updates import Rounding, round_keeping
 from litcache.export.writer import TensorWriter
 from litcache.ops.formats import FORMATS
 
@@ -49,14 +51,16 @@ class TensorGroup:
         """Writes these rows of a parameter, and returns the values that the file gives them."""
         self._calibrated.add(parameter)
         values = rows.clone()
+        update = self._weights.update(parameter, first_row, first_row + len(rows))
         for share in self._shares_of(parameter, first_row, len(rows)):
             name, chosen, places, factors = share
             if not self._is_quantized(share) or not factors.all():  # a factor of 0 could not be undone below
-                self._write_nearest(share, rows)
+                self._write_nearest(share, rows, update)
                 continue
             format = FORMATS[self._types[name]]
             columns = self._tensors[name].column_order()
-            encoded = round_with_feedback(rows[chosen] * factors, format, moments, columns)
+            rounding = partial(round_with_feedback, rows[chosen] * factors, format, moments, columns)
+            encoded = self._round(share, rows, update, rounding)
             self._writer.write(name, places, encoded)
             decoded = format.decode(encoded) / factors
             values[chosen] = decoded if columns is None else decoded[:, columns.argsort()]
@@ -68,8 +72,9 @@ class TensorGroup:
             if parameter not in self._calibrated:
                 for start, stop in pieces(self._weights.model.get_parameter(parameter).shape):
                     rows = self._weights.rows(parameter, start, stop)
+                    update = self._weights.update(parameter, start, stop)
                     for share in self._shares_of(parameter, start, len(rows)):
-                        self._write_nearest(share, rows)
+                        self._write_nearest(share, rows, update)
         for name, tensor in self._tensors.items():
             if tensor.transposed:
                 sources = {run.target for run in tensor.runs}
@@ -79,13 +84,26 @@ class TensorGroup:
     def _is_quantized(self, share: _Share) -> bool:
         return self._types[share.tensor] in CODE_RANGES
 
-    def _write_nearest(self, share: _Share, rows: Tensor) -> None:
+    def _write_nearest(self, share: _Share, rows: Tensor, update: Tensor | None) -> None:
         name = share.tensor
-        tensor = self._tensors[name]
+        values = self._tensors[name].change.apply(self._arranged(share, rows))
+        if self._is_quantized(share):
+            encoded = self._round(share, rows, update, partial(round_rows, values, FORMATS[self._types[name]]))
+        else:
+            encoded = _encode(name, values, self._types[name])
+        self._writer.write(name, share.places, encoded)
+
+    def _round(self, share: _Share, rows: Tensor, update: Tensor | None, rounding: Rounding) -> Tensor:
+        if update is None:
+            return rounding(False)
+        format = FORMATS[self._types[share.tensor]]
+        return round_keeping(self._arranged(share, update), self._arranged(share, rows), format, rounding)
+
+    def _arranged(self, share: _Share, rows: Tensor) -> Tensor:
+        """The share's part of these rows, with its factors, and with its columns in the file's order."""
         rows = rows[share.rows] * share.factors
-        if (columns := tensor.column_order()) is not None:
-            rows = rows[:, columns]
-        self._writer.write(name, share.places, _encode(name, tensor.change.apply(rows), self._types[name]))
+        columns = self._tensors[share.tensor].column_order()
+        return rows if columns is None else rows[:, columns]
 
     def _find_shares(self, name: str, tensor: GgufTensor) -> None:
         """Arranges rows as `GgufTensor.gather` does, but by index, so that a piece of a parameter can be written."""
