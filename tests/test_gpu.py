@@ -67,8 +67,7 @@ def test_a_prompt_too_long_for_a_graph(on_gpu):
 
 def moved(llm, device):
     llm.model.backend = "auto"
-    if device == "cuda":
-        llm.distribute(device)
+    llm.distribute(device)
     return llm
 
 

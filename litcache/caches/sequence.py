@@ -10,7 +10,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.layout import TensorKey
 from litcache.caches.span import Span
 from litcache.caches.step_log import StepLog
-from litcache.caches.storage import Storage, copy_all
+from litcache.caches.storage import Storage, copies_of
 
 
 @dataclass(eq=False)
@@ -103,9 +103,7 @@ class SequenceState:
     def copy_out(self, keys: Iterable[TensorKey]) -> Checkpoint:
         """A checkpoint of these tensors at the present length."""
         tensors = dict(self.storage.read(keys, len(self), min_rewind_length=len(self)))
-        copies = {key: x.new_empty(x.shape) for key, x in tensors.items()}
-        copy_all(list(copies.values()), list(tensors.values()))
-        return Checkpoint(len(self), copies)
+        return Checkpoint(len(self), dict(zip(tensors, copies_of(list(tensors.values())), strict=True)))
 
     def copy_from(self, source: "SequenceState", length: int) -> None:
         """Becomes the first `length` tokens of `source`, whose history must reach that length."""

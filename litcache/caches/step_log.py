@@ -18,12 +18,15 @@ class StepLog:
 
     def __init__(self, log: Mapping[int, Inputs]) -> None:
         self.tokens = len(next(iter(log.values())).q)
-        self.nbytes = sum(tensor.nbytes for inputs in log.values() for tensor in inputs.per_token())
         self._keep(log)
 
     @staticmethod
     def of(log: Mapping[int, Inputs]) -> "StepLog":
         return StepLog(log) if next(iter(log.values())).q.is_cpu else _JoinedStepLog(log)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for inputs in self._log.values() for tensor in inputs.per_token())
 
     def replay(self, span: Span, layout: Layout) -> None:
         """Runs only the caches, over the span, which has the first of the logged tokens."""
@@ -39,7 +42,10 @@ class StepLog:
 
 
 class _JoinedStepLog(StepLog):
-    """For a GPU: the same as one matrix for each type, so that it is copied in one launch and replayed by a graph."""
+    """For a GPU: the same as one matrix for each type, so that it is copied in one launch and replayed by a graph.
+
+    Its inputs by slot are then on the meta device, and only say what the matrices' columns are.
+    """
 
     def replay(self, span: Span, layout: Layout) -> None:
         operators = ops.current()

@@ -137,9 +137,8 @@ class Storage:
         for key, tensor in tensors:
             driver = self.layout.drivers[key.slot]
             state = self.states[key.slot]
-            target = state[key.name]
-            if driver.layer.kind == "recurrent" and not tensor.is_cpu and tensor.shape == target.shape:
-                targets.append(target)
+            if not tensor.is_cpu and driver.layer.kind == "recurrent" and tensor.shape == state[key.name].shape:
+                targets.append(state[key.name])
                 sources.append(tensor)
                 continue
             resized = type(state.marks[key.name]) is Mutable and tensor.shape != state[key.name].shape
@@ -148,7 +147,7 @@ class Storage:
             if driver.evicts:
                 self._table = None
             driver.write(state, key.name, tensor, length)
-        copy_all(targets, sources)
+        _copy_all(targets, sources)
 
     def reset(self) -> None:
         """Readies it for another sequence: what later tokens build on gets its first values again."""
@@ -195,7 +194,16 @@ class Storage:
         self.capacity = capacity
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """A contiguous copy of each."""
+    if not tensors or tensors[0].is_cpu:
+        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    copies = [tensor.new_empty(tensor.shape) for tensor in tensors]
+    _copy_all(copies, tensors)
+    return copies
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source into its target. On a GPU that takes one launch for many tensors."""
     own = [index for index, target in enumerate(targets) if not target.is_meta]  # the rest are another rank's
     if own:
