@@ -110,16 +110,18 @@ def beside_steps():
 
 
 def one_of_each():
-    """A launch of each kernel, and then more of the two that have the most forms."""
-    mixture = in_step("35B-A3B", DECODING)
-    each = {
-        one.kernel: one
-        for one in [*in_step("Mamba-2 and LFM2", DECODING), *with_weights("Q4_K", 1), *beside_steps(), *mixture]
-    }
-    more = [*in_step("8B", PROMPT), *in_step("8B", DECODING, kv_dtype=("int8", "int4")), *with_weights("Q4_K", 1)]
+    """A launch of each kernel, and then other forms of attention and of the product."""
+
+    def first(kernel, launches):
+        return next(one for one in launches if one.kernel == kernel)
+
+    quantised = with_weights("Q4_K", tokens=1)
+    launches = [*in_step("Mamba-2 and LFM2", DECODING), *quantised, *beside_steps(), *in_step("35B-A3B", DECODING)]
     return [
-        *each.values(),
-        *{id(one.constants.get("KEYS")): one for one in more if one.kernel.endswith(("attend", "multiply"))}.values(),
+        *{one.kernel: one for one in launches}.values(),
+        first(".attention:attend", in_step("8B", PROMPT)),
+        first(".attention:attend", in_step("8B", DECODING, kv_dtype=("int8", "int4"))),
+        first(".products:multiply", quantised),
     ]
 
 
