@@ -3,6 +3,7 @@
 import gc
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import gpu_cases
 import oracles
@@ -13,9 +14,14 @@ import torch
 from tiny import assert_close
 
 from litcache import ops
+from litcache.caches.inputs import Inputs
+from litcache.caches.layout import Layout
+from litcache.caches.sharded import ShardedKVCache
+from litcache.caches.span import Span
 from litcache.caches.storage import Storage
 from litcache.caches.store import Store
 from litcache.caches.table import SequenceTable
+from litcache.kvcache import LayerSpec
 from litcache.model.rope import Rope
 from litcache.ops import chunked
 from litcache.ops.gpu import GPUOperators, launch
@@ -175,6 +181,46 @@ def test_a_hook_sees_its_module_although_kernels_could_pass_over_it(gpu):
     for module in (block.norm_1, block.attn.erase, block.attn.norm, model.transformer.ln_f):
         module.register_forward_hook(lambda module, inputs, output: output * 0.5)
     assert_close(decode(model), tiny.uncached(model, tiny.tokens(3)))
+
+
+class PeerThread(trial.Mirror):
+    """One of several peers that are threads, and pass their tensors through a list."""
+
+    def __init__(self, index, posted, barrier):
+        super().__init__(len(posted), index)
+        self.posted, self.barrier = posted, barrier
+
+    def stacked(self, x):
+        self.posted[self.index] = x
+        self.barrier.wait()
+        everyones = torch.stack(self.posted)
+        self.barrier.wait()
+        return everyones
+
+
+def test_peers_that_share_out_the_positions_attend_as_one_device_does(gpu):
+    peers, heads, tokens = 3, 2, 9
+    q, k, v = torch.randn(tokens, peers * heads, 8), *torch.randn(2, tokens, 1, 8)
+    sizes = {"query_heads": heads, "key_heads": 1, "value_heads": 1, "key_size": 8, "value_size": 8}
+    layer = LayerSpec(index=0, kind="attention", **sizes)
+    posted, barrier = [None] * peers, threading.Barrier(peers, timeout=300)
+
+    def attend(index):
+        layout = Layout([layer], [ShardedKVCache(PeerThread(index, posted, barrier))], 16, layer.device)
+        storage = Storage(layout, tokens)
+        inputs = Inputs(q[:, index * heads :][:, :heads], k, v)
+        with ops.using(GPUOperators()):
+            tables = {past: SequenceTable([Span(storage, [0] * n, past)], layout) for past, n in [(0, 7), (7, 2)]}
+            return torch.cat(
+                [table.attend(inputs.rows(past, past + table.size), layer) for past, table in tables.items()]
+            )
+
+    with ThreadPoolExecutor(peers) as threads:
+        actual = torch.cat(list(threads.map(attend, range(peers))), dim=1)
+    whole = (x.transpose(0, 1)[None] for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*whole, is_causal=True, scale=1, enable_gqa=True)
+    assert_close(actual, expected[0].transpose(0, 1))
+    assert gpu.counts.kernels[".attention:attend"] > 0
 
 
 # flash-linear-attention, with its own naive recurrences in the place of its kernels
