@@ -25,7 +25,7 @@ def round_keeping(update: Tensor, rows: Tensor, format: Format, rounding: Roundi
         return encoded
     warnings.warn(
         "The nearest codes would erase the finetune, since its base is quantised already. They are dithered instead, "
-        "which keeps it but adds noise. For less, export the float base with --adapter, or choose a wider --quantize.",
+        "which keeps it but adds noise. For less, choose a wider --quantize.",
         stacklevel=1,
     )
     return rounding(True)
