@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import socket
 from types import SimpleNamespace
 
@@ -283,3 +284,9 @@ def test_bad_input_is_one_line(flags, words, dense, tasks, capsys):
     assert main(["evaluate", str(dense), *flags.replace("CHOOSE", tasks["choose"]).split()]) == 1
     out, err = capsys.readouterr()
     assert not out and words in err.splitlines()[-1]
+
+
+def test_two_tasks_with_one_name_are_refused(dense, tasks, tmp_path, capsys):
+    copy = shutil.copy(tasks["choose"], tmp_path / "copy.yaml")
+    assert main(["evaluate", str(dense), "--tasks", f"{tasks['choose']},{copy}"]) == 1
+    assert "are both named 'choose'" in capsys.readouterr().err

@@ -178,7 +178,22 @@ def _find_tasks(names: Sequence[str], manager: Any) -> list[str]:
         else:
             hint = suggestion(name, manager.all_tasks)
             raise LitCacheError(f"lm-eval has no task {name[:100]!r}.{hint} `lm-eval ls tasks` lists them.")
-    return list(dict.fromkeys(found))
+    found = list(dict.fromkeys(found))
+    _check_names_differ(found)
+    return found
+
+
+def _check_names_differ(tasks: Sequence[str]) -> None:
+    """Of two with one name, as when a task's file has been copied, lm-eval would run only the last."""
+    from lm_eval.tasks.manager import TaskIndex
+
+    sources: dict[str, str] = {}
+    for task in tasks:
+        with _blaming_the_tasks():
+            entry = TaskIndex.entry_from_path(Path(task)) if _is_file(task) else None
+        name = task if entry is None else entry.name
+        if sources.setdefault(name, task) != task:
+            raise LitCacheError(f"{sources[name]} and {task} are both named {name!r}. Give each its own `task:`.")
 
 
 @contextmanager
