@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 from client_types import check, checked
-from scripted import CALL, CALL_IN_A_NAMESPACE, END, THOUGHT, save_model, saying, send
+from scripted import CALL, CALL_IN_A_NAMESPACE, END, TEMPLATE, THOUGHT, save_model, saying, send
 from test_server import serving
 
 from litcache.server.store import ResponseStore, StoredResponse
@@ -403,3 +403,33 @@ def test_anthropics_client_lists_the_model(server):
     check(anthropic.types.ModelInfo, card)
     check(openai.types.Model, card)
     assert [model.max_input_tokens for model in server.anthropic.models.list()] == [4000]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "remedy"),
+    [
+        (MESSAGES, {"tools": [tool(CHAT)]}, "input_schema"),
+        (MESSAGES, {"tools": [tool(CHAT)["function"]]}, "input_schema"),
+        (MESSAGES, {"tool_choice": "auto"}, "tool_choice: Input should be an object."),
+        (MESSAGES, {"stop": ["."]}, "has stop_sequences for that"),
+        (RESPONSES, {"tools": [tool(CHAT)]}, "the form of a chat completion's"),
+        (RESPONSES, {"max_tokens": 5}, "has max_output_tokens for that"),
+        (CHAT, {"functions": [{"name": "f"}]}, "has tools for that"),
+        ("/chat/completions", {}, "base URL"),
+        ("/v1/v1/messages", {}, "base URL"),
+        ("/health", {}, "Use GET"),
+    ],
+)
+def test_the_form_of_another_api_gets_a_remedy(server, route, fields, remedy):
+    reply = send(server, route, asking(route, **fields))
+    assert reply.status in (400, 404, 405)
+    assert remedy in json.loads(reply.text)["error"]["message"]
+
+
+def test_calls_in_an_unknown_format_come_back_as_text(tmp_path):
+    folder, core = save_model(tmp_path, block_size=4000, template=TEMPLATE.replace("tool_call>", "do>"))
+    with serving(folder) as running:
+        running.core = core
+        reply = send(running, CHAT, asking(CHAT, tools=[tool(CHAT)], **saying(running, ["o", "k", END])))
+    assert json.loads(reply.text)["choices"][0]["message"]["content"] == "ok"
+    assert reply.headers["Litcache-Omitted"] == "call_parsing"

@@ -248,10 +248,13 @@ def test_refusals(tmp_path, options, message):
         request_of(assets_of(tmp_path, template_of(DIALECTS["Qwen XML"])), **options)
 
 
-def test_a_template_whose_calls_cannot_be_read_back_is_refused(tmp_path):
+def test_a_template_whose_calls_cannot_be_read_back_leaves_them_as_text(tmp_path):
     assets = assets_of(tmp_path, template_of(DIALECTS["Hermes"]).replace("tool_call>", "do>"))
-    with pytest.raises(LitCacheError, match="cannot parse"):
-        request_of(assets, tools=TOOLS)
+    with pytest.warns(UserWarning, match="cannot parse, so they stay in the content"):
+        assert "get_more" in shown(assets, "Hi", tools=TOOLS)
+    for options in ({"tool_choice": "required"}, {"tools": STRICT}, {"json_schema": ANSWER}):
+        with pytest.raises(LitCacheError, match="cannot parse, or enforce"):
+            request_of(assets, **{"tools": TOOLS} | options)
 
 
 CALLS = [{"id": f"call_{i}_of_the_client", "name": "now", "arguments": {"n": i}} for i in range(2)]

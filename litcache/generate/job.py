@@ -103,6 +103,7 @@ class Job:
         assets: Those of the first prompt's adapter.
         template_kwargs: The variables that its chat template gets, apart from the tools.
         unenforced: What its schemas ask for and the grammar cannot enforce, by field.
+        leaves_calls_unparsed: Whether it offers tools to a model whose calls we cannot read.
         hides_thinking_tags: Whether its thinking and content run together in a reply's text.
     """
 
@@ -121,6 +122,7 @@ class Job:
         _, self.assets, _, plan = self._setups[0]
         self.template_kwargs = None if plan is None else plan.template_kwargs
         self.hides_thinking_tags = plan is not None and plan.hides_thinking_tags
+        self.leaves_calls_unparsed = plan is not None and plan.leaves_calls_unparsed
         self.unenforced = [] if plan is None else plan.unenforced
 
         # Every prompt is checked now. The ids of a batch are not kept but made again when needed: it may be very long.

@@ -28,6 +28,7 @@ class ReplyPlan:
 
     Attributes:
         template_kwargs: The chat template's variables, apart from the tools.
+        leaves_calls_unparsed: Whether tools are offered to a model whose calls we cannot read.
         stop_ids: The tokens that end a reply.
         unenforced: What the schemas ask for and the grammar cannot enforce, by field.
     """
@@ -44,6 +45,10 @@ class ReplyPlan:
         tools_variable = {} if toolbox is None else {"tools": toolbox.definitions}
         template = self._tokenizer.template_for({**(options.template_kwargs or {}), **tools_variable})
         self.template_kwargs = with_effort(options.template_kwargs, options.reasoning_effort, template)
+        self.leaves_calls_unparsed = toolbox is not None and formats_of(self._tokenizer, template).with_tools is None
+        if toolbox is not None and self.leaves_calls_unparsed:
+            _warn_of_unparsed_calls(toolbox, options.schema)
+            toolbox = None  # the template still shows them
         self._format = self._reply_format(template, toolbox)
         self.stop_ids = assets.stop_ids | self._ids_that_end_calls()
 
@@ -99,11 +104,7 @@ class ReplyPlan:
     def _reply_format(self, template: str, toolbox: Toolbox | None) -> ReplyFormat:
         formats = formats_of(self._tokenizer, template)
         reply_format = formats.without_tools if toolbox is None else formats.with_tools
-        if reply_format is None:
-            raise OptionError(
-                "This model's chat template writes tool calls in a format that litcache cannot parse. Leave out tools.",
-                "tools",
-            )
+        assert reply_format is not None
         if toolbox is not None and not reply_format.calls[0].is_object:
             for name in toolbox.functions:
                 if not name_pattern(reply_format.calls[0]).fullmatch(name):
@@ -132,3 +133,11 @@ class ReplyPlan:
         )
         self.unenforced += grammar.unenforced
         return grammar
+
+
+def _warn_of_unparsed_calls(toolbox: Toolbox, schema: str | None) -> None:
+    """Refuses if they would have to be enforced."""
+    cause = "This model's chat template writes tool calls in a format that litcache cannot parse"
+    if toolbox.is_required or toolbox.is_strict or schema is not None:
+        raise OptionError(f"{cause}, or enforce. Use tool_choice auto, with no strict tool and no schema.", "tools")
+    warnings.warn(f"{cause}, so they stay in the content.", stacklevel=2)

@@ -30,6 +30,11 @@ from litcache.server.worker import Worker
 from litcache.server.writers import JsonObject
 from litcache.session import Session
 
+_NO_SUCH_ROUTE = (
+    "Replies come from /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages. "
+    "The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
+)
+
 
 class Service:
     """One model behind all the routes. `app` is the ASGI application; stop the `worker` when that has ended."""
@@ -150,7 +155,8 @@ def _with_cors(app: FastAPI, origins: Sequence[str]) -> ASGIApp:
 
 async def _error_response(call: HTTPRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(f"{error.detail}: {call.method} {call.url.path[:100]}", status=error.status_code)
+        remedy = _NO_SUCH_ROUTE if error.status_code == 404 else f"Use {(error.headers or {}).get('Allow')}."
+        error = Refusal(f"{error.detail}: {call.method} {call.url.path[:100]}. {remedy}", status=error.status_code)
     refusal = Refusal.of(error)
     call.state.record.note_refusal(refusal)
     is_anthropics = call.url.path.startswith("/v1/messages") or "anthropic-version" in call.headers

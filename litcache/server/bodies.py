@@ -18,6 +18,17 @@ UNTIL_THE_CONTEXT_IS_FULL = 2**31  # as max_new_tokens
 
 _LONGEST_TOKEN_ID = 9  # in digits
 
+# The fields that do one job in the different APIs.
+_SYNONYMS = (
+    ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
+    ("messages", "input", "prompt"),
+    ("system", "instructions"),
+    ("stop", "stop_sequences"),
+    ("tools", "functions"),
+    ("tool_choice", "function_call"),
+    ("reasoning_effort", "reasoning", "thinking"),
+)
+
 _Item = TypeVar("_Item")
 _OwnBody = TypeVar("_OwnBody", bound="Body")
 
@@ -91,11 +102,18 @@ class Body(ClosedObject):
             if name in cls.model_fields:
                 known[name] = value
             elif name not in cls.hints and value not in cls.neutral_values.get(name, ()):
-                raise Refusal.unsupported(name[:60])
+                raise cls._refusal_of(name)
         try:
             return cls.model_validate(known)
         except ValidationError as error:
             raise _first_refusal(error) from None
+
+    @classmethod
+    def _refusal_of(cls, unknown: str) -> Refusal:
+        ours = [name for names in _SYNONYMS if unknown in names for name in names if name in cls.model_fields]
+        if ours:
+            return Refusal.unsupported(unknown, f"This route has {ours[0]} for that.")
+        return Refusal.unsupported(unknown[:60])
 
 
 class GeneratingBody(Body):
@@ -153,4 +171,5 @@ def _json_object(data: bytes) -> dict[str, Any]:
 def _first_refusal(error: ValidationError) -> Refusal:
     first = error.errors(include_url=False, include_context=False, include_input=False)[0]
     path = [str(step) for step in first["loc"]]
-    return Refusal(f"{'.'.join(path)[:100]}: {first['msg'][:300]}.", path[0] if path else None)
+    problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]  # which names our class
+    return Refusal(f"{'.'.join(path)[:100]}: {problem[:300]}.", path[0] if path else None)

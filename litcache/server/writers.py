@@ -19,6 +19,7 @@ BlockKind = Literal["thinking", "text", "call"]
 # What a call asks for and does not get, where to refuse it would stop an agent. The log and a header name each.
 Omission = Literal[
     "broken_arguments",
+    "call_parsing",
     "context_edits",
     "hosted_tools",
     "media",
@@ -55,6 +56,8 @@ class ReplyWriter(ABC):
         self.omissions = set(omissions)
         if any(request.dropped_messages for request in requests):
             self.omissions.add("old_messages")
+        if job.leaves_calls_unparsed:
+            self.omissions.add("call_parsing")
         self.unenforced = job.unenforced
         if job.unenforced:
             self.omissions.add("schema_keywords")

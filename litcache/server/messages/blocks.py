@@ -22,8 +22,11 @@ class AnthropicTool(OpenObject):
     input_schema: JsonObject | None = None
     input_examples: ListOf[JsonObject] | None = None
     strict: bool | None = None
+    parameters: JsonObject | None = None  # OpenAI's word, which is read only to be refused
 
     def add_to(self, conversation: Conversation) -> None:
+        if self.type == "function" or (self.parameters and self.input_schema is None):
+            raise Refusal('A tool has OpenAI\'s form. Here, write {"name": ..., "input_schema": ...}.', "tools")
         if self.type not in (None, "custom"):
             conversation.omissions.add("hosted_tools")
             return

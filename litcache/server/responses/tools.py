@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from litcache.server.bodies import ListOf, OpenObject
 from litcache.server.conversation import Conversation
+from litcache.server.refusals import Refusal
 from litcache.server.writers import JsonObject
 
 _DEFAULT_NAMESPACE = "functions"
@@ -48,6 +49,7 @@ class ResponsesTool(OpenObject):
     strict: bool | None = None
     format: _CustomFormat | None = None
     tools: ListOf["ResponsesTool"] = []
+    function: JsonObject | None = None  # where a chat completion has the rest; it is read only to be refused
 
     @property
     def is_hosted(self) -> bool:
@@ -61,6 +63,9 @@ class ResponsesTool(OpenObject):
         if self.type == "namespace":
             return [address for tool in self.tools for address in tool.add_to(conversation, self)]
 
+        if self.function is not None and not self.name:
+            form = '{"type": "function", "name": ..., "parameters": ...}'
+            raise Refusal(f"A tool has the form of a chat completion's. Here, write {form}.", "tools")
         address = ToolAddress(self.name, namespace.name if namespace else None, self.type == "custom")
         paragraphs = [self.description]
         if namespace is not None and self is namespace.tools[0]:
