@@ -4,6 +4,8 @@ import atexit
 import logging
 import os
 import queue
+import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,14 +22,17 @@ from litcache.errors import LitCacheError, first_line
 from litcache.ranks import (
     CHILDREN,
     GIVEN_UP,
+    INTERRUPTED,
     LOST_RANK,
     PARENT_VARIABLE,
     end_run,
     is_child_rank,
     note_rank,
+    stop_children,
     wait_for_children,
 )
 
+_LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 5  # for this process to notice a dead rank by itself, and end in good order
 _FINISHING_SECONDS = 120
@@ -44,8 +49,8 @@ def launch_fabric(**options: Any) -> Fabric:
             fabric = Fabric(**options)
         except Exception as error:  # Fabric refuses with several types
             raise LitCacheError(f"Fabric cannot run so: {first_line(error)} Change the devices or strategy.") from error
-        _check_program(fabric)
-        _launch(fabric)
+        with _meeting_place(fabric, options["num_nodes"]):
+            _launch(fabric)
     note_rank(fabric.global_rank, made_group=dist.is_initialized() and not had_group)
     if dist.is_initialized():
         atexit.register(_tear_down, _Alarm())  # later than Fabric's own for NCCL, and so it runs earlier
@@ -128,12 +133,42 @@ def _destroy_group() -> None:
         dist.destroy_process_group()
 
 
-def _check_program(fabric: Fabric) -> None:
+@contextmanager
+def _meeting_place(fabric: Fabric, num_nodes: int) -> Iterator[None]:
+    """For a process that starts the others: checks that they can meet, and keeps other machines out if none is due."""
     environment = getattr(fabric.strategy, "cluster_environment", None)
-    starts_the_others = environment is not None and not environment.creates_processes_externally
-    is_script = hasattr(sys.modules["__main__"], "__file__")
-    if starts_the_others and not is_script:
+    store = None
+    if environment is not None and not environment.creates_processes_externally:
+        _check_launch(num_nodes)
+        if num_nodes == 1 and environment.main_address in (_LOOPBACK, "localhost") and not dist.is_initialized():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            store = _loopback_store(environment.main_port)
+    yield
+    del store  # the group's own store keeps the server alive from here on
+
+
+def _check_launch(num_nodes: int) -> None:
+    if not hasattr(sys.modules["__main__"], "__file__"):
         raise LitCacheError("Several devices need a program that can be started again. Run it as a script.")
+    if num_nodes > 1 and "MASTER_PORT" not in os.environ:  # each node would pick its own, and wait for half an hour
+        raise LitCacheError(
+            f"num_nodes is {num_nodes}, but nothing says where the nodes meet. Start each with torchrun or SLURM, or "
+            "set MASTER_ADDR, MASTER_PORT and NODE_RANK on each. For one machine, leave num_nodes out."
+        )
+
+
+def _loopback_store(port: int) -> object:
+    """The server at which the ranks meet. `init_process_group` shares it, where its own would listen on every address.
+
+    It asks for no key, and tells each rank where the others are, whose messages that rank then unpickles.
+    """
+    try:
+        listener = socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise LitCacheError(f"The ranks cannot meet at port {port}: {error}. Set MASTER_PORT to a free one.") from error
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 def _follow_parent(parent: int) -> None:
@@ -153,4 +188,7 @@ def _watch_children(starting: list["subprocess.Popen[bytes]"]) -> None:
     if not starting:
         time.sleep(_GRACE_SECONDS)
     CHILDREN.extend(starting)
+    if any(child.poll() in (INTERRUPTED, -signal.SIGINT) for child in starting):
+        stop_children()  # it has said why; this rank got the Ctrl-C too, but cannot act on it inside the rendezvous
+        os._exit(INTERRUPTED)
     end_run(LOST_RANK)

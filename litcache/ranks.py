@@ -11,6 +11,7 @@ from typing import NoReturn
 CHILDREN: list["subprocess.Popen[bytes]"] = []  # the ranks that this process has started
 PARENT_VARIABLE = "LITCACHE_PARENT_PID"  # tells each of those which process started it
 GIVEN_UP = threading.Event()  # this process has failed, so the others may never come to the teardown
+INTERRUPTED = 130  # the exit status that a shell gives to a program which SIGINT has ended
 LOST_RANK = "Another rank has died, so the run cannot go on. Look above for its error; if there is none, check memory."
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")  # as Fabric, torchrun and SLURM set them

@@ -13,6 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+import psutil
 import tiny
 
 from litcache import LLM
@@ -50,6 +51,9 @@ def test_a_server_gives_one_ranks_replies_and_ends_well(folder):
     flags = [*TWO_RANKS, "--port", "0", "--batch_size", "4", "--cache_bytes", "80000", "--draft", "ngram"]
     with running("collective_teardown.py", "serve", folder, *flags) as server:
         url = re.search(r"http://127\.0\.0\.1:\d+/v1", server.stderr.readline())[0]
+        first = psutil.Process(server.pid)
+        sockets = [each for rank in (first, *first.children()) for each in rank.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
         def post(**body):
             data = json.dumps({"model": "m", **options, **body}).encode()

@@ -11,7 +11,7 @@ from importlib import import_module
 from litcache import __version__
 from litcache.cli.litgpt import refuse_litgpt_command
 from litcache.errors import LitCacheError, first_line, is_out_of_memory, suggestion
-from litcache.ranks import LOST_RANK, expect_processes, is_first_process, is_lost_rank, stop_children
+from litcache.ranks import INTERRUPTED, LOST_RANK, expect_processes, is_first_process, is_lost_rank, stop_children
 
 _COMMANDS = {
     "generate": "Reply to a prompt, or to a file of prompts.",
@@ -33,9 +33,7 @@ _ALIASES = {
     "generate_sequentially": ["generate", "--generate_strategy=sequential"],
 }
 
-# The exit statuses that a shell gives to a program which SIGINT or SIGPIPE has ended.
-_INTERRUPTED = 130
-_BROKEN_PIPE = 141
+_BROKEN_PIPE = 141  # the exit status that a shell gives to a program which SIGPIPE has ended
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LitCacheError as error:
         return _fail(str(error))
     except KeyboardInterrupt:
-        return _fail("Interrupted.", _INTERRUPTED)
+        return _fail("Interrupted.", INTERRUPTED)
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         stop_children()

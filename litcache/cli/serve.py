@@ -9,7 +9,7 @@ import re
 import signal
 import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from litcache.cli import shared
@@ -99,9 +99,10 @@ def _serve(session: Session, name: str, options: ServerOptions, listener: socket
     # uvicorn drains, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # or each full collection, which a large body sets off, would walk the model and all of PyTorch
-    listener.listen(config.backlog)
-    shared.report(f"Serving {name} at {_base_url(listener)}")
     try:
+        with _naming_the_address(options):  # another server may have bound it too, and been the first to listen
+            listener.listen(config.backlog)
+        shared.report(f"Serving {name} at {_base_url(listener)}")
         server.run([listener])
     finally:
         service.worker.stop()
@@ -115,19 +116,25 @@ def _base_url(listener: socket.socket) -> str:
     return f"http://{host}:{port}/v1"
 
 
+@contextlib.contextmanager
+def _naming_the_address(options: ServerOptions) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise LitCacheError(
+            f"Cannot listen on {options.host}, port {options.port}: {error}. Choose another --port or --host."
+        ) from error
+
+
 def _bound_socket(options: ServerOptions) -> socket.socket:
     """A socket that holds the port but does not listen yet. Of a name's addresses, it prefers one of IPv4."""
-    try:
+    with _naming_the_address(options):
         places = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
         ipv4_places = [place for place in places if place[0] == socket.AF_INET]
         family, kind, protocol, _, address = (ipv4_places or places)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise LitCacheError(
-            f"Cannot listen on {options.host}, port {options.port}: {error}. Choose another --port or --host."
-        ) from error
     if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
         warnings.warn("Anyone who can reach this port can use the model. Add --api_key.", stacklevel=2)
     return listener
