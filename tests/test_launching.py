@@ -1,4 +1,4 @@
-"""What may go wrong before the ranks have met, or before a server listens."""
+"""What may go wrong as the ranks start and meet, or before a server listens."""
 
 import os
 import signal
@@ -69,3 +69,12 @@ def test_a_port_that_is_taken_while_the_model_loads_is_named(folder):
     command = [sys.executable, "-c", TAKEN_WHILE_LOADING, folder]
     run = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert run.returncode == 1 and "Choose another --port" in run.stderr, run.stderr
+
+
+def test_a_random_model_is_the_same_on_every_rank(folder, capsys):
+    command = ["generate", str(folder), "--init", "random", "--precision", "32-true", "--prompt", "Hi"]
+    command += ["--max_new_tokens", "8", "--ignore_eos"]
+    assert main(command) == 0
+    on_two = [sys.executable, "-m", "litcache", *command, "--devices", "2"]
+    run = subprocess.run(on_two, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
+    assert run.returncode == 0 and run.stdout == capsys.readouterr().out, run.stderr

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from litcache.api import LLM
 from litcache.cli.parser import Command
 from litcache.devices import choose_device
@@ -90,7 +92,9 @@ def load_session(command: Command, **options: Any) -> Session:
     given["adapters"] = _named_adapters(command)
     if chosen_adapter(command) is not None:
         given["adapter"] = None
-    llm = LLM.load(command.values["model"], distribute=None, **given, **options)
+    with torch.random.fork_rng(devices=[]):  # every rank must draw the same random weights
+        torch.default_generator.manual_seed(0)
+        llm = LLM.load(command.values["model"], distribute=None, **given, **options)
     llm.distribute(**command.arguments(LLM.distribute))
     caches = llm.session.loop.cache_options
     if "kv_cache" in given and given["kv_cache"] is None and caches.kv_cache is not None:
