@@ -16,6 +16,7 @@ from litcache.model.block import Block
 from litcache.parallel.joining import own_device
 from litcache.runtime import free_memory
 from litcache.runtime.free_memory import DeviceMemory, SequenceSizes
+from litcache.runtime.runner import Runner
 
 OPTIONS = {"ignore_eos": True, "temperature": 1, "seed": 1}
 
@@ -128,6 +129,23 @@ def test_a_reply_that_outgrows_memory_alone_fails_and_the_next_works(monkeypatch
     SmallDevice(llm, monkeypatch, total_tokens=128, is_measurable=True)
     with pytest.raises(CacheError, match="Out of memory, for a request of 129 tokens"):
         reply_ids(llm, [tiny.tokens(100)], 50)
+    assert reply_ids(llm, [[9]], 5) == expected
+
+
+def test_memory_that_the_driver_lacks_is_taken_from_pytorchs_allocator(monkeypatch):
+    """Triton loads a kernel at its first launch, by when the allocator may have cached all of the device."""
+    llm = tiny.llm("hybrid")
+    expected = reply_ids(tiny.llm("hybrid"), [[9]], 5)
+    emptied = []
+    run = Runner.run
+
+    def loading_a_kernel(*arguments):
+        if not emptied:
+            raise RuntimeError("Triton Error [CUDA]: out of memory")
+        return run(*arguments)
+
+    monkeypatch.setattr(Runner, "run", loading_a_kernel)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
     assert reply_ids(llm, [[9]], 5) == expected
 
 

@@ -45,7 +45,7 @@ class MemoryGuard:
         self._sizes = SequenceSizes(executor.pool.layout)
         self._unchecked_tokens = 0
         self._stalled_with: list[Request] = []  # the running requests, and the next in line, which did not fit
-        self._most_running = math.inf
+        self._most_running = math.inf  # lowered when memory runs out, and raised by fractions as requests end
         self._has_run_out = False  # since a request last ended
 
     def capacity(self) -> int:
@@ -93,6 +93,7 @@ class MemoryGuard:
                 length = len(youngest.tokens)
                 youngest.error = _OutOfMemoryError(f"Out of memory, for a request of {length} tokens. {_REMEDY}")
         self._has_run_out = True
+        on_every_rank(self._executor, _release_cached_memory)
 
     def _count_fitting(self, running: Sequence[Request], waiting: Sequence[Request]) -> int:
         """How many of the waiting requests can start, first come first served. One that would run alone always can."""
@@ -106,7 +107,9 @@ class MemoryGuard:
                 room = self._room_after_evicting(room, promised)
             if promised <= room:
                 continue
-            if self._refuse_if_hopeless(request) or running or count:
+            is_refused = self._refuse_if_hopeless(request)
+            would_run_alone = not running and count == 0
+            if is_refused or not would_run_alone:
                 return count
             room = self._room_after_evicting(room, promised)
         return len(waiting)
@@ -143,6 +146,11 @@ class MemoryGuard:
 
     def _view(self) -> PoolView:
         return PoolView(self._executor.pool.histories())
+
+
+def _release_cached_memory(_: Executor) -> None:
+    """What is freed stays with PyTorch's allocator. Triton, cuBLAS and NCCL ask the driver, so would fail again."""
+    torch.cuda.empty_cache()
 
 
 def _expected_length(request: Request) -> int:
