@@ -99,7 +99,8 @@ class AdapterChoices:
         self.of_logit_rows = self._buffer[tokens:]
 
     def fill(self, of_tokens: Sequence[int], of_logit_rows: Sequence[int]) -> None:
-        self._buffer.copy_(torch.tensor([*of_tokens, *of_logit_rows], device="cpu"))
+        numbers = torch.tensor([*of_tokens, *of_logit_rows], device="cpu")
+        self._buffer.copy_(numbers, non_blocking=self._buffer.is_cuda)  # or it would wait for the previous pass
 
 
 def _packed(update: LowRankUpdate) -> bytes:
