@@ -172,8 +172,9 @@ def _make_and_compare(call: _SharedCall, owner: Owner) -> Any:
         owner.ranks.collect(portable(error))
         raise
     errors: list[LitCacheError | None] = owner.ranks.collect(None)
-    for other in filter(None, errors):
-        raise other
+    first_error = next(filter(None, errors), None)
+    if first_error is not None:
+        raise first_error
     return result
 
 
