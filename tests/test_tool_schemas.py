@@ -8,7 +8,8 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from test_tools import HI, assets_of, request_of, shown
+from call_templates import DIALECTS, QWEN_TAGS, template_of
+from test_tools import HI, assets_of, request_of, run, shown
 
 from litcache import LitCacheError
 from litcache.generate.argument_grammar import closed
@@ -116,6 +117,17 @@ def test_a_schema_in_the_wrong_place_is_not_taken_for_no_arguments(tool):
         read_toolbox([tool], "required")
     with pytest.warns(UserWarning, match=r'Tool 1 .* Write "parameters"'):
         read_toolbox([tool], "auto")
+
+
+@pytest.mark.parametrize("word", ["dict", "OBJECT"])
+def test_another_word_for_an_object_is_shown_but_not_enforced(tmp_path, word):
+    assets = assets_of(tmp_path, template_of(DIALECTS["Qwen XML"]), QWEN_TAGS)
+    tools = [{"name": "f", "parameters": {"type": word, "properties": {"size": {"type": "float"}}}}]
+    call = "<tool_call>\n<function=f>\n<parameter=size>\n1.5\n</parameter>\n</function>\n</tool_call>"
+    request = request_of(assets, tools=tools, max_new_tokens=len(assets.tokenizer.encode(call, False)))
+    assert run(request, assets.tokenizer, 0, call).tool_calls == [ToolCall("f", {"size": 1.5})]
+    with pytest.raises(LitCacheError, match="cannot be followed"):
+        request_of(assets, tools=tools, tool_choice="required")
 
 
 def test_the_schema_of_a_result_is_not_misplaced():

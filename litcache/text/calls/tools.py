@@ -13,6 +13,7 @@ from litcache.text.calls.schemas import JsonSchema
 MAX_TOOLS = 512
 
 _SCHEMA_NAMES = ("input_schema", "inputSchema")  # Anthropic's and MCP's words for `parameters`
+_OBJECT_TYPES = ("object", "dict", "OBJECT")  # the last two are BFCL's and Gemini's, which cannot be enforced
 _RESULT_NAMES = ("return", "returns", "response", "output_schema", "outputSchema")
 _OBJECT_KEYWORDS = {"properties", "additionalProperties", "propertyNames", "unevaluatedProperties"}
 
@@ -91,7 +92,7 @@ def _read_definition(tool: Any, number: int) -> dict[str, Any]:
         if name in function and "parameters" not in function:
             function["parameters"] = function.pop(name)
     parameters = function.get("parameters") or {}
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+    if not isinstance(parameters, dict) or parameters.get("type", "object") not in _OBJECT_TYPES:
         raise OptionError(f"The parameters of tool {number} must be the JSON schema of an object.", "tools")
     return {"type": "function", **tool}
 
