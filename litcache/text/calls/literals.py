@@ -1,6 +1,7 @@
 """Reads values that are written as in JSON, Python or Gemma's calls, and writes them as JSON while they arrive."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,11 @@ _NO_MARKS = TagMarks({}, "")
 def escaped(text: str) -> str:
     """The text as it stands inside a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _is_number(word: str) -> bool:
+    """One too large for a float would be read as infinity, which JSON cannot carry."""
+    return bool(_NUMBER.fullmatch(word)) and json.loads(word) not in (math.inf, -math.inf)
 
 
 def parse_literal(text: str) -> Any:
@@ -59,7 +65,7 @@ class LiteralReader:
             write("]")
         else:
             word = yield from cursor.run(_WORD)
-            if word not in _CONSTANTS and not _NUMBER.fullmatch(word):
+            if word not in _CONSTANTS and not _is_number(word):
                 raise MalformedCallError
             write(_CONSTANTS.get(word, word))
 
