@@ -152,9 +152,9 @@ class PretendGPU:
         finally:
             self.counts = Counts()
 
-    def patch(self, owner, name, value):
+    def patch(self, owner, name, value, create=False):
         """Replaces an attribute for as long as it is installed."""
-        self._patches.enter_context(mock.patch.object(owner, name, value))
+        self._patches.enter_context(mock.patch.object(owner, name, value, create=create))
 
     def add_twin(self, owner, name, twin):
         """Makes `twin` give the values of a function that launches Triton kernels. It gets the same arguments."""
@@ -279,6 +279,7 @@ def _pretend_cuda(gpu):
     gpu.patch(torch.cuda, "Stream", lambda device: stream)
     gpu.patch(torch.cuda, "current_stream", lambda: stream)
     gpu.patch(torch.cuda, "stream", contextlib.nullcontext)
+    gpu.patch(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, create=True)
 
 
 def _pretend_kernels(gpu):

@@ -65,6 +65,23 @@ def test_a_prompt_too_long_for_a_graph(on_gpu):
     assert_close(actual, expected, 0.02)
 
 
+def test_a_graph_outlives_its_siblings(on_gpu):
+    """The products are long and narrow, so that cuBLAS splits them, and needs its workspace."""
+    model, ids = tiny.model("dense", "torch", n_layer=1, intermediate_size=16384), tiny.tokens(10)
+    expected = tiny.uncached(model, ids)[-4:]
+    with on_gpu() as device:
+        model.backend = "auto"
+        model.to(device).set_kv_caches()
+        model.step({0: ids[:2]})
+        model.step({0: ids[2:6]})
+        recordings = model.executor.runner.recordings
+        while len(recordings) > 1:
+            recordings.popitem(last=False)
+        torch.cuda.empty_cache()
+        actual = model.step({0: ids[6:]})[0].cpu()
+    assert_close(actual, expected, 5e-3)
+
+
 def moved(llm, device):
     llm.model.backend = "auto"
     llm.distribute(device)

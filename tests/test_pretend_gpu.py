@@ -24,7 +24,7 @@ from litcache.caches.table import SequenceTable
 from litcache.kvcache import LayerSpec
 from litcache.model.rope import Rope
 from litcache.ops import chunked
-from litcache.ops.gpu import GPUOperators, launch
+from litcache.ops.gpu import STATELESS_KERNELS, GPUOperators, launch
 from litcache.runtime import trial
 
 
@@ -120,6 +120,58 @@ def test_a_capture_follows_a_direct_run_in_its_own_thread_with_no_garbage_collec
         thread.start()
         thread.join()
     assert seen == [("first", False, True), ("first", True, False)] and gc.isenabled()
+
+
+def test_a_graph_shares_no_cublas_workspace_with_a_direct_run(gpu):
+    model = tiny.model("dense", n_layer=1)
+    decode(model)
+    events = []
+    rotation = Rope.rotation
+
+    def noting(*arguments):
+        events.append("run" if gpu.graph is None else "capture")
+        return rotation(*arguments)
+
+    gpu.patch(Rope, "rotation", noting)
+    gpu.patch(torch._C, "_cuda_clearCublasWorkspaces", lambda: events.append("clear"))
+    model.step({0: [1, 2]})
+    assert events == ["run", "clear", "capture", "clear"]
+
+
+def test_a_capture_gets_the_memory_that_the_allocator_has_cached(gpu):
+    model = tiny.model("dense", n_layer=1)
+    decode(model)
+    emptied = []
+    rotation = Rope.rotation
+
+    def needing_memory(*arguments):
+        if gpu.graph is not None and not emptied:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return rotation(*arguments)
+
+    gpu.patch(Rope, "rotation", needing_memory)
+    gpu.patch(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    model.step({0: [1, 2]})
+    with gpu.counting() as counts:
+        logits = model.step({0: [3, 4]})[0]
+    assert counts.replays == 1
+    assert_close(logits, tiny.uncached(model, [*tiny.tokens(3), 1, 2, 3, 4])[-2:])
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantize", "graphs"), [({}, None, 1), ({}, "int4", 1), (gpu_cases.EXPERTS, None, 0)]
+)
+def test_no_capture_fails_on_the_operators_that_replace_failed_kernels(shape, quantize, graphs):
+    model = tiny.llm("hybrid", quantize=quantize).model if quantize else tiny.model("hybrid", n_layer=3, **shape)
+    with pretend_gpu.installed():
+        decode(model, steps=1)
+        runner = model.executor.runner
+        runner.recordings.clear()
+        for name in STATELESS_KERNELS:
+            if name != "experts" or shape:
+                runner.gpu.switch_off(name)
+        model.step({0: tiny.tokens(40)})
+    assert not runner.graphs.failed and len(runner.recordings) == graphs
 
 
 @pytest.mark.parametrize("skipped", [0, 260, 300], ids=["in a segment", "at its end", "in the tail"])

@@ -15,7 +15,7 @@ from torch import Tensor
 from litcache.caches.layout import Layout
 from litcache.caches.span import Span
 from litcache.caches.table import StepShape
-from litcache.errors import first_line
+from litcache.errors import first_line, is_out_of_memory
 from litcache.ops.gpu import GPUOperators
 from litcache.ops.gpu.recurrent import LONGEST_GRAPH
 
@@ -33,11 +33,13 @@ class Graph(Generic[Captured]):
 
     def __init__(self, function: Callable[[], Captured], sibling: "Graph[Any] | None") -> None:
         self._graph = torch.cuda.CUDAGraph()
-        self._graph.capture_begin(None if sibling is None else sibling.memory(), capture_error_mode="thread_local")
-        try:
-            self.result = function()
-        finally:
-            self._graph.capture_end()
+        memory = None if sibling is None else sibling.memory()
+        with _own_cublas_workspace():
+            self._graph.capture_begin(memory, capture_error_mode="thread_local")
+            try:
+                self.result = function()
+            finally:
+                self._graph.capture_end()
 
     def memory(self) -> Any:
         return self._graph.pool()
@@ -68,8 +70,7 @@ class GraphMaker:
         `is_alone`, it has memory of its own, so that it can run while a step's logits are still in use.
         """
         try:
-            with _capture_lock, _without_garbage_collection():
-                graph = Graph(function, sibling=None if is_alone else next(iter(self._siblings), None))
+            graph = _captured(function, sibling=None if is_alone else next(iter(self._siblings), None))
         except Exception as error:  # a driver can raise anything
             self.failed.add(key)
             self._siblings.clear()  # their memory may still count as being captured into
@@ -107,12 +108,26 @@ class GraphMaker:
             callers.wait_stream(self._stream)
 
 
+def _captured(function: Callable[[], Captured], sibling: Graph[Any] | None) -> Graph[Captured]:
+    """Tries again if memory runs out: in a capture, PyTorch's allocator can neither use nor release what it caches."""
+    with _capture_lock, _without_garbage_collection():
+        try:
+            return Graph(function, sibling)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        torch.cuda.empty_cache()
+        return Graph(function, sibling)
+
+
 def graph_shape(spans: Sequence[Span], shape: StepShape, layout: Layout, operators: GPUOperators) -> StepShape | None:
     """The shape of the graph that would hold this step, or None if Python has a part in it.
 
     The answer is the same on every rank, as the sizes of their collectives must be.
     """
     if shape.tokens > LONGEST_GRAPH or shape.logit_rows > _MOST_LOGIT_ROWS:
+        return None
+    if "experts" in operators.switched_off:  # the reference reads back which were chosen
         return None
     if not all(driver.uses_kernels(operators) for driver in layout.drivers):
         return None
@@ -141,6 +156,21 @@ def _padded(shape: StepShape) -> StepShape:
 
 def _round_up(size: int) -> int:
     return _SIZES[bisect.bisect_left(_SIZES, size)]
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Makes a capture allocate cuBLAS's workspace in the graph's memory, as torch.compile's graphs do.
+
+    It would otherwise take the stream's, which PyTorch frees when any one of that stream's graphs is destroyed. The
+    others would then write to freed memory: https://github.com/pytorch/pytorch/issues/193402.
+    """
+    clear_workspaces = torch._C._cuda_clearCublasWorkspaces  # noqa: SLF001  (it has no public name)
+    clear_workspaces()
+    try:
+        yield
+    finally:
+        clear_workspaces()
 
 
 @contextmanager
