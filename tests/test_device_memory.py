@@ -211,7 +211,9 @@ def test_no_graph_outlives_the_caches():
         llm = tiny.llm("hybrid")
         memory = llm.memory  # neither a handle nor the decode loop may keep them
         llm.complete([5], max_new_tokens=4)
-        assert graphs and memory is not None
+        llm.model.step({0: [1, 2, 3]}, tentative=True)
+        memory.truncate(0, 2)  # which is a graph too
+        assert graphs
         llm.model.clear_kv_caches()
         gc.collect()
         assert not graphs

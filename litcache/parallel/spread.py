@@ -65,6 +65,6 @@ def _free_graphs(reference: "weakref.ref[GPT]") -> None:
     """NCCL's teardown waits for every graph that holds one of its collectives to be freed."""
     model = reference()
     if model is not None and model.executor is not None:
-        model.executor.runner.recordings.clear()
+        model.executor.runner.free_recordings()
     if torch.cuda.is_initialized():
         gc.collect()  # for any in a cycle of garbage

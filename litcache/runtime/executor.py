@@ -82,7 +82,7 @@ class Executor:
         with self.lock:
             self._is_closed = True
             self.pool.release()
-            self.runner.recordings.clear()
+            self.runner.free_recordings()
 
     def operators(self) -> AbstractContextManager[None]:
         """Makes the backend's operators the current ones, for work beside the steps."""

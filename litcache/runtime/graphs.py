@@ -96,6 +96,9 @@ class GraphMaker:
             if key not in self.failed and (new := self.capture(key, lambda: function(*own_inputs), is_alone=True)):
                 self._repeated[key] = (new, own_inputs)
 
+    def free_repeated(self) -> None:
+        self._repeated.clear()
+
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
         """The work inside comes after all that the caller has started, and before all that it starts later."""
@@ -141,7 +144,8 @@ def graph_shape(spans: Sequence[Span], shape: StepShape, layout: Layout, operato
 def _padded(shape: StepShape) -> StepShape:
     """Rounds a shape up, so that few graphs serve all steps.
 
-    It keeps whether each sequence has one token, and whether each token needs logits, since those choose the kernels.
+    Decoding keeps as many sequences as tokens, for which the kernels are tuned. It also keeps whether each token
+    needs logits, since the network picks out rows only if some do not.
     """
     has_all_logits = shape.logit_rows == shape.tokens
     if has_all_logits and shape.tokens == shape.sequences:

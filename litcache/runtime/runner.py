@@ -148,6 +148,12 @@ class Runner:
         is_kept = self._keep(key, recording)
         return _result(recording.activations, recording.table, shape, is_borrowed=is_kept)
 
+    def free_recordings(self) -> None:
+        """Frees every program and graph, with those that take back a draft."""
+        self.recordings.clear()
+        if self.graphs is not None:
+            self.graphs.free_repeated()
+
     def _run_directly(self, network: Network, step: Step, shape: StepShape, graph_key: Hashable) -> PassResult:
         """Runs the network's Python. With a key, it then captures the step, for the next of its shape."""
         table = step.table

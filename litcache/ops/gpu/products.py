@@ -113,9 +113,9 @@ def _multiply(x: Tensor, layer: Projection, grouping: _Grouping | None) -> Tenso
 
     out = x.new_empty(rows, weight.rows)
     for first, part in weight.placed_parts():
-        inputs = (
-            x if part.order is None else F.pad(x, (0, 1))[..., part.order]
-        )  # an unused column is -1, so gets a zero
+        inputs = x
+        if part.order is not None:
+            inputs = F.pad(x, (0, 1))[..., part.order]  # an unused column is -1, so gets the zero
         own_out = out[:, first : first + part.rows]
         own_bias = None if bias is None else bias[first:]
         constants = {"FORMAT": panel_format(part.format), "STORED": part.stored_columns}

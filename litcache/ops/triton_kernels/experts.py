@@ -103,7 +103,6 @@ def mix_experts(out, results, shares, width, TOP_K: tl.constexpr, COLUMNS: tl.co
     y = tl.zeros([COLUMNS], tl.float32)
     for rank in tl.static_range(TOP_K):
         choice = token * TOP_K + rank
-        y += tl.load(results + choice * width + columns, mask=inside, other=0.0).to(tl.float32) * tl.load(
-            shares + choice
-        )
+        result = tl.load(results + choice * width + columns, mask=inside, other=0.0).to(tl.float32)
+        y += result * tl.load(shares + choice)
     tl.store(out + token * width + columns, y.to(out.dtype.element_ty), mask=inside)
