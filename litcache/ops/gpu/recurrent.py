@@ -20,7 +20,6 @@ LONGEST_GRAPH = 1024  # tokens; a longer step runs directly, and so may use kern
 
 _CONVOLUTION_COLUMNS = 128  # channels for each program
 _CONVOLUTION_TOKENS = 16  # at once, in a prompt
-_STATE_COLUMNS = 8  # for each program, which is one warp, so that its sums need no barrier
 _COPIED_AT_ONCE = 4096  # cells of a state
 
 
@@ -138,19 +137,23 @@ def _recur(
     """Starts a kernel that has a program for each strip of each state. `per_token` begins with q, k and v."""
     _, k, v, *_ = per_token
     out = v.new_empty(v.shape)
+    strips = _strips(len(v), len(table), v.size(1), k.size(2), v.size(2))
     launch.launch(
         kernel,
-        (len(table), v.size(1), blocks(v.size(2), _STATE_COLUMNS)),
+        (len(table), v.size(1), blocks(v.size(2), strips["COLUMNS"])),
         out,
         *(argument for x in per_token for argument in strided_rows(x, 2)),
         *(*others, table, slot),
         **shapes,
         KEYS=HeadShape.of(k),
         VALUES=HeadShape.of(v),
-        COLUMNS=_STATE_COLUMNS,
-        num_warps=1,
+        **strips,
     )
     return out
+
+
+def _strips(tokens: int, sequences: int, heads: int, key_size: int, value_size: int) -> dict[str, int]:
+    return {"COLUMNS": 8, "num_warps": 1}
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
