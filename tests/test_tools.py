@@ -219,15 +219,35 @@ def test_what_cannot_be_enforced_is_named_by_field(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        ([{"name": "f", "parameters": {"type": "array"}}], "schema of an object"),
+        ([{"name": "f"}] * 2, "same name"),
+        ([{"name": "a b"}], "cannot call 'a b'"),
+        ([{"name": f"f{number}"} for number in range(513)], "is 512"),
+    ],
+)
+def test_flawed_tools_are_refused_only_where_calls_are_enforced(tmp_path, tools, message):
+    assets = assets_of(tmp_path, template_of(DIALECTS["Qwen XML"]))
+    with pytest.warns(UserWarning, match=message):
+        request_of(assets, tools=tools, max_new_tokens=1)
+    with pytest.raises(LitCacheError, match=message):
+        request_of(assets, tools=tools, tool_choice="required")
+
+
+def test_parameters_that_may_be_null_are_enforced_as_an_object(tmp_path):
+    assets = assets_of(tmp_path, template_of(DIALECTS["Qwen XML"]))
+    parameters = {"type": ["object", "null"], "properties": {"a": {"const": 1}}, "required": ["a"]}
+    request = request_of(assets, tools=[{"name": "f", "parameters": parameters}], tool_choice="f")
+    assert run(request, assets.tokenizer, 0).tool_calls[0].arguments == {"a": 1}
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"tools": {"name": "f"}}, "must be a list"),
         ({"tools": [print]}, "not a Python function"),
         ({"tools": [{"type": "web_search"}]}, "Tool 1 must be a function"),
-        ({"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "schema of an object"),
-        ({"tools": [{"name": "f"}] * 2}, "same name"),
-        ({"tools": [{"name": "f"}] * 513}, "limit is 512"),
-        ({"tools": [{"name": "a b"}]}, "cannot call 'a b'"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "nwo"}}}, "Did you mean 'now'"),
         (

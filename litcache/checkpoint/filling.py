@@ -164,7 +164,10 @@ def _original_rows(ranges: Sequence[range], start: int, stop: int) -> Iterator[r
 
 
 def _allocate(wanted: Mapping[str, tuple[Shape, torch.dtype]], device: torch.device) -> dict[str, Tensor]:
-    """Makes empty tensors. The large ones share a mapping of huge pages where the system has them, for speed."""
+    """Makes tensors of zeros, so that the padding between codes, which the disk cache hashes, is always the same.
+
+    The large ones share a mapping of huge pages where the system has them, for speed.
+    """
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in wanted.items()}
     large = {name: math.ceil(size / _PAGE) * _PAGE for name, size in sizes.items() if size >= _LARGE_BYTES}
     weights: dict[str, Tensor] = {}
@@ -180,7 +183,7 @@ def _allocate(wanted: Mapping[str, tuple[Shape, torch.dtype]], device: torch.dev
                 offset += size
         for name, (shape, dtype) in wanted.items():
             if name not in weights:
-                weights[name] = torch.empty(shape, dtype=dtype, device=device)
+                weights[name] = torch.zeros(shape, dtype=dtype, device=device)
     except (OSError, RuntimeError) as error:
         place = "this machine" if device.type == "cpu" else device
         raise LitCacheError(

@@ -108,7 +108,7 @@ class ReplyPlan:
         if toolbox is not None and not reply_format.calls[0].is_object:
             for name in toolbox.functions:
                 if not name_pattern(reply_format.calls[0]).fullmatch(name):
-                    raise OptionError(f"This model cannot call {name!r:.60}. Use letters, digits, _ and -.", "tools")
+                    toolbox.report(f"This model cannot call {name!r:.60}. Use letters, digits, _ and -.")
         if (self.template_kwargs or {}).get("enable_thinking") is False and not reply_format.is_harmony:
             return replace(reply_format, can_think=False)
         return reply_format

@@ -1,7 +1,7 @@
 """The tools that a call offers the model, checked and in one form."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,13 +39,17 @@ class Toolbox:
     is_strict: bool = False
     several_calls: bool = True
 
+    def report(self, flaw: str) -> None:
+        """Refuses tools with a flaw if calls are enforced. Otherwise the template can show them all the same."""
+        if self.is_required or self.is_strict:
+            raise OptionError(flaw, "tools")
+        warnings.warn(flaw, stacklevel=2)
+
 
 def read_toolbox(tools: ToolDefinitions | None, choice: ToolChoice, several_calls: bool = True) -> Toolbox | None:
     """None if no tool is on offer. `choice` is auto, none, required, or a function's name, perhaps in OpenAI's form."""
     definitions = [] if tools is None else _read_definitions(tools)
-    functions = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in definitions}
-    if len(functions) < len(definitions):
-        raise OptionError("Two of the tools have the same name. Give each its own.", "tools")
+    functions = {tool["function"]["name"]: _object_schema(tool) or {} for tool in definitions}
     if choice == "none" or (choice == "auto" and not functions):
         return None
     if not functions:
@@ -55,13 +59,34 @@ def read_toolbox(tools: ToolDefinitions | None, choice: ToolChoice, several_call
         functions = {name: functions[name]}
         several_calls = False
     is_strict = any(tool["function"].get("strict") for tool in definitions)
+    toolbox = Toolbox(definitions, functions, choice != "auto", is_strict, several_calls)
+    for flaw in _flaws(definitions):
+        toolbox.report(flaw)
+    return toolbox
+
+
+def _flaws(definitions: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Yields whatever would keep calls from being enforced, each time with its remedy."""
+    if len(definitions) > MAX_TOOLS:
+        yield f"There are {len(definitions)} tools, and the limit for enforcing calls is {MAX_TOOLS}. Offer fewer."
+    if len({tool["function"]["name"] for tool in definitions}) < len(definitions):
+        yield "Two of the tools have the same name. Give each its own."
     for number, tool in enumerate(definitions, start=1):
-        if problem := _misplaced_schema(tool):
-            message = f'Tool {number} {problem}. Write "parameters": {{"type": "object", "properties": {{...}}}}.'
-            if choice != "auto" or is_strict:
-                raise OptionError(message, "tools")
-            warnings.warn(message, stacklevel=2)  # the template may show it all the same
-    return Toolbox(definitions, functions, choice != "auto", is_strict, several_calls)
+        if _object_schema(tool) is None:
+            yield f"The parameters of tool {number} must be the JSON schema of an object."
+        elif problem := _misplaced_schema(tool):
+            yield f'Tool {number} {problem}. Write "parameters": {{"type": "object", "properties": {{...}}}}.'
+
+
+def _object_schema(tool: dict[str, Any]) -> JsonSchema | None:
+    """Its parameters, unless they are something else than the schema of an object."""
+    parameters = tool["function"].get("parameters") or {}
+    if not isinstance(parameters, dict):
+        return None
+    kind = parameters.get("type", "object")
+    if isinstance(kind, list) and "object" in kind:  # a call's arguments are never the others, such as null
+        return parameters | {"type": "object"}
+    return parameters if kind in _OBJECT_TYPES else None
 
 
 def _read_definitions(tools: ToolDefinitions) -> list[dict[str, Any]]:
@@ -71,8 +96,6 @@ def _read_definitions(tools: ToolDefinitions) -> list[dict[str, Any]]:
         tools = parse_json(read_text(as_path(tools)), str(tools))
     if not isinstance(tools, list | tuple):
         raise OptionError("tools must be a list of functions' descriptions, its JSON text, or a file.", "tools")
-    if len(tools) > MAX_TOOLS:
-        raise OptionError(f"There are {len(tools)} tools, and the limit is {MAX_TOOLS}. Offer fewer.", "tools")
     if any(map(callable, tools)):
         example = '{"name": "f", "description": "...", "parameters": Model.model_json_schema()}'
         raise OptionError(f"A tool is a description, not a Python function or class. Write {example}.", "tools")
@@ -91,9 +114,6 @@ def _read_definition(tool: Any, number: int) -> dict[str, Any]:
     for name in _SCHEMA_NAMES:
         if name in function and "parameters" not in function:
             function["parameters"] = function.pop(name)
-    parameters = function.get("parameters") or {}
-    if not isinstance(parameters, dict) or parameters.get("type", "object") not in _OBJECT_TYPES:
-        raise OptionError(f"The parameters of tool {number} must be the JSON schema of an object.", "tools")
     return {"type": "function", **tool}
 
 
