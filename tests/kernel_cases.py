@@ -1,6 +1,7 @@
 """Each GPU kernel against the reference, on a GPU or in Triton's interpreter. Sizes are odd, and inputs are slices."""
 
 import functools
+from unittest import mock
 
 import stores
 import torch
@@ -205,6 +206,13 @@ def delta_rule(bench, decay, erase, write=None, is_raw=True):
 def state_space(bench):
     weights = (*bench.weight(3, 2), bench.weight(44, 3), bench.weight(44))
     compare_recurrent(bench, "state_space", lambda tokens: StateSpaceGates(bench.noise(tokens, 2, 1), *weights))
+
+
+@case()
+def wide_strips_of_states(bench):
+    with mock.patch("litcache.ops.gpu.recurrent._MANY_STATES", 1):
+        delta_rule(bench, decay=(2, 1), erase=(2, 1))
+        state_space(bench)
 
 
 @case()

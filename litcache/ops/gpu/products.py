@@ -148,5 +148,5 @@ def _tiling(rows: int, dtype: torch.dtype, is_quantised: bool) -> dict[str, int]
     if dtype.itemsize > 2:  # no tensor cores, and twice the registers
         return {"ROWS": _FEW_ROWS, "OUTPUTS": 32, "DEPTH": 128, "STAGES": 1, "num_warps": 8}
     if rows <= _FEW_ROWS:
-        return {"ROWS": _FEW_ROWS, "OUTPUTS": 32, "DEPTH": 256 if is_quantised else 128, "STAGES": 3, "num_warps": 4}
+        return {"ROWS": _FEW_ROWS, "OUTPUTS": 32, "DEPTH": 256, "STAGES": 3, "num_warps": 4}
     return {"ROWS": 64, "OUTPUTS": 64, "DEPTH": 128, "STAGES": 2, "num_warps": 8 if is_quantised else 4}

@@ -20,6 +20,8 @@ LONGEST_GRAPH = 1024  # tokens; a longer step runs directly, and so may use kern
 
 _CONVOLUTION_COLUMNS = 128  # channels for each program
 _CONVOLUTION_TOKENS = 16  # at once, in a prompt
+_CELLS_IN_A_WARP = 2048  # of a state
+_MANY_STATES = 512  # heads of all sequences
 _COPIED_AT_ONCE = 4096  # cells of a state
 
 
@@ -153,7 +155,15 @@ def _recur(
 
 
 def _strips(tokens: int, sequences: int, heads: int, key_size: int, value_size: int) -> dict[str, int]:
-    return {"COLUMNS": 8, "num_warps": 1}
+    """The columns of a state that a program takes, and its warps. Each warp holds as many cells as fit its registers.
+
+    One warp needs no barrier between tokens. But when many sequences decode, a step is bound by memory, which gives
+    wide strips three times as fast.
+    """
+    is_bound_by_memory = tokens == sequences and sequences * heads >= _MANY_STATES
+    warps = 4 if is_bound_by_memory else 1
+    columns = warps * min(16, max(1, _CELLS_IN_A_WARP // block(key_size)))
+    return {"COLUMNS": min(columns, block(value_size)), "num_warps": warps}
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
