@@ -20,6 +20,7 @@ struct PackedLinear {
   static constexpr Int kPanels = kRegisters == 32 ? 4 : 3;
   static constexpr Int kColumns = kPanels * kPanelRows;  // of `out`, in a task
   static constexpr int kPassVectors = kLanes >= 8 ? kPanelVectors : 1;
+  static constexpr Int kLead = 20000;  // bytes of prefetch; on Zen 5, K-quants are a tenth slower at 12,288
   static constexpr int kTileVectors = 2, kTileRows = kRegisters == 32 ? 6 : 4;
   static constexpr Int kRowBlock = 512;  // rows whose sums are in the scratch space at once
   static constexpr Int kUnpackedFloats = kChunk * (kGroup + 4) * kColumns;  // at most, with scales and minimums
@@ -89,7 +90,7 @@ struct PackedLinear {
       for (Int pass = 0; pass < passes; ++pass) {
         const Int top = std::min(pass * rows, x.rows - rows);  // so two passes may share a row
         // Of several passes, each prefetches its share of the next panel.
-        const Int lead = passes == 1 ? kStreamLead : weight.stride + pass * weight.stride / passes;
+        const Int lead = passes == 1 ? kLead : weight.stride + pass * weight.stride / passes;
         std::fill_n(sums, rows * kPanelRows, 0.f);
         stream(*this, {weight.row<uint8_t>(panel), x.row<uint8_t>(top), 1, 0, lead, passes}, sums);
         write(sums, top, rows, panel * kPanelRows, kPanelRows);
