@@ -98,7 +98,7 @@ def print_decoding(shape: str, batch: int, bandwidth: float, options: argparse.N
     try:
         result = in_own_process(options.row_seconds, gpu_rows.measure_decoding, config, options.device, work)
     except NotMeasured as reason:
-        print(f"| {shape} | {batch} | Not measured: {reason} | | | | | |", flush=True)
+        print(f"| {shape} | {batch} | Not measured: {reason} | | | | | | |", flush=True)
         return False
     speed = batch / result.step_seconds
     limit = batch * bandwidth / result.step_bytes
@@ -107,6 +107,7 @@ def print_decoding(shape: str, batch: int, bandwidth: float, options: argparse.N
         shape,
         batch,
         f"{speed:,.1f}",
+        f"{batch / result.loop_seconds:,.1f}",
         target,
         f"{limit:,.0f}",
         f"{speed / limit:.1%}",
@@ -139,9 +140,10 @@ def main() -> int:
         succeeded.append(run_tests())
 
     name, bandwidth = in_own_process(60, gpu_rows.measure_device, options.device)
-    print(f"\n{name} reads {bandwidth / 1e9:,.0f} GB/s. The context is {options.context:,} tokens.\n")
-    print("| Shape | Batch | Tokens a second | Target on an H100 | Bandwidth limit | Share | Steps timed | Backend |")
-    print("|---|---|---|---|---|---|---|---|", flush=True)
+    print(f"\n{name} reads {bandwidth / 1e9:,.0f} GB/s. The context is {options.context:,} tokens.")
+    print("Speeds are in tokens a second.\n")
+    print("| Shape | Batch | GPT.step | Decode loop | Target | Bandwidth limit | Share | Steps timed | Backend |")
+    print("|---|---|---|---|---|---|---|---|---|", flush=True)
     for shape in options.shapes:
         for batch in options.batches:
             succeeded.append(print_decoding(shape, batch, bandwidth, options))

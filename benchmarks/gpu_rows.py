@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from litcache import GPT, LLM, Config
+from litcache.generate.options import GenerationOptions
 
 # How Qwen3.5-35B-A3B differs from the 0.8B, and Llama 3.1 8B from the defaults.
 MIXTURE = {
@@ -53,7 +54,8 @@ class Decoding(NamedTuple):
 class Measurement(NamedTuple):
     """The median time of a step, the bytes that a step must move, and how many steps were timed."""
 
-    step_seconds: float
+    step_seconds: float  # of `GPT.step`
+    loop_seconds: float  # of the decode loop, with scheduling and sampling, as the server runs it
     step_bytes: float
     steps: int
     backend: str
@@ -75,13 +77,14 @@ def make_config(shape: str, narrow: bool) -> Config:
     return Config.from_name("gdn-hybrid-0.8b", **MIXTURE | sizes)
 
 
-def random_llm(config: Config, device: str) -> LLM:
+def random_llm(config: Config, device: str, batch: int = 1) -> LLM:
     """The weights are made on the device and in bfloat16, since the largest shape fits in no other way."""
     default_dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.device(device):
-            llm = LLM.load(config, "random", distribute=None, precision="bf16-true", prefix_reuse=False)
+            options = {"precision": "bf16-true", "prefix_reuse": False, "batch_size": batch}
+            llm = LLM.load(config, "random", distribute=None, **options)
     finally:
         torch.set_default_dtype(default_dtype)
     llm.distribute(device)
@@ -153,9 +156,9 @@ def describe_backend(model: GPT) -> str:
 
 
 def measure_decoding(config: Config, device: str, work: Decoding) -> Measurement:
-    """Times `GPT.step` on the whole batch, with a greedy choice that reaches the host."""
+    """Times `GPT.step` on the whole batch, with a greedy choice that reaches the host; and then the decode loop."""
     random.seed(0)
-    llm = random_llm(config, device)
+    llm = random_llm(config, device, work.batch)
     model = llm.model
     fill_contexts(model, work)
 
@@ -166,15 +169,43 @@ def measure_decoding(config: Config, device: str, work: Decoding) -> Measurement
 
     for _ in range(WARM_UP_STEPS):
         step()
+    times = step_times(step, device, work)
+    backend = describe_backend(model)
+    model.clear_kv_caches()
+    loop_times = step_times(start_replies(llm, work), device, work)
+    return Measurement(
+        step_seconds=statistics.median(times),
+        loop_seconds=statistics.median(loop_times),
+        step_bytes=weight_bytes_read(model, work.batch) + work.batch * cache_bytes_moved(config, work.context),
+        steps=min(len(times), len(loop_times)),
+        backend=backend,
+    )
+
+
+def step_times(step: Callable[[], object], device: str, work: Decoding) -> list[float]:
     times = []
     while len(times) < work.steps and sum(times) < work.seconds:
         times.append(timed(step, device))
-    return Measurement(
-        step_seconds=statistics.median(times),
-        step_bytes=weight_bytes_read(model, work.batch) + work.batch * cache_bytes_moved(config, work.context),
-        steps=len(times),
-        backend=describe_backend(model),
-    )
+    return times
+
+
+def start_replies(llm: LLM, work: Decoding) -> Callable[[], None]:
+    """Reads a random prompt for each reply, and returns a step of the decode loop that gives all of them a token."""
+    room = work.batch * work.context // PREFILL_CHUNK + 2 * WARM_UP_STEPS + work.steps + 1  # some begin early
+    requests = []
+    for seed in range(work.batch):  # their own seeds keep their tokens, and so their experts, apart
+        options = GenerationOptions(max_new_tokens=room, temperature=1.0, top_k=50, seed=seed, ignore_eos=True)
+        requests += llm.session.job(random.choices(range(llm.config.vocab_size), k=work.context), options)
+    llm.session.loop.submit(requests)
+
+    def step() -> None:
+        llm.session.loop.step(requests, budget=work.batch + PREFILL_CHUNK)
+        if any(request.finish_reason or request.error for request in requests):
+            raise RuntimeError("A reply has ended, so the batch is not whole.")
+
+    while any(len(request.tokens) <= work.context + WARM_UP_STEPS for request in requests):
+        step()
+    return step
 
 
 def compare_with_transformers(config: Config, device: str, steps: int) -> tuple[float, float]:

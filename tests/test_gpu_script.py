@@ -67,7 +67,7 @@ def test_a_failed_test_sets_the_status_and_every_row_is_still_measured(checkout)
     output = result.stdout + result.stderr
     assert result.returncode == 1 and "1 failed, 1 passed" in result.stdout, output
     rows = re.findall(
-        r"^\| (\S+) \| 2 \| [\d,.]+ \|  \| [\d,]+ \| [\d.]+% \| 2 \| torch \|$", result.stdout, re.MULTILINE
+        r"^\| (\S+) \| 2 \| [\d,.]+ \| [\d,.]+ \|  \| [\d,]+ \| [\d.]+% \| 2 \| torch \|$", result.stdout, re.MULTILINE
     )
     assert rows == ["0.8B", "8B", "35B-A3B"], output
     assert re.search(r"beside transformers: [\d.]+x", result.stdout), output
