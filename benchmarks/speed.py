@@ -122,7 +122,7 @@ def beside_llama_cpp(worker: Worker, binaries: Path, gguf: Path, row: str, runs:
         first, *others = theirs
         theirs[first].append(llama_cpp_speed(binaries, gguf, work, first))
         ours.append(worker.run(work))
-        if row == "decode":
+        if row == "decode" and "bytes" in ours[-1]:
             limits.append(bandwidth())
         for setting in others:
             theirs[setting].append(llama_cpp_speed(binaries, gguf, work, setting))
@@ -177,7 +177,7 @@ def main(
     llama_cpp: Path | None = None,
     baseline: Path | None = None,
     rows: tuple[str, ...] = ("decode", "deep", "batch", "prefill"),
-    widths: tuple[str, ...] = ROUNDED_AT_LOAD,
+    widths: tuple[str, ...] = ("16-bit", "int8", "int4"),
     runs: int = 5,
     threads: int = torch.get_num_threads(),
 ) -> None:

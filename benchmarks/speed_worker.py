@@ -62,15 +62,12 @@ def measure(llm: LLM, prompt: int, steps: int, sequences: int, shared: bool) -> 
         llm.complete(prompts, max_new_tokens=1)  # so that all replies then begin in the same step
     reply = llm.complete(prompts, max_new_tokens=steps + 1, ignore_eos=True)[0]
     speed = sequences * reply.steps / reply.decode_seconds if steps else prompt / reply.prefill_seconds
-    weight_bytes = sum(weight.nbytes for weight in llm.model.parameters())
-    if not llm.config.tie_embeddings:  # then a step reads only one row of it
-        weight_bytes -= llm.model.transformer.wte.weight.nbytes
-    return {
-        "speed": speed,
-        "bytes": weight_bytes + llm.memory.nbytes,
-        "backend": reply.backend,
-        "package": litcache.__file__,
-    }
+    result = {"speed": speed, "backend": reply.backend, "package": litcache.__file__}
+    if not llm.config.n_expert:  # of experts, a step reads only some
+        result["bytes"] = sum(weight.nbytes for weight in llm.model.parameters()) + llm.memory.nbytes
+        if not llm.config.tie_embeddings:  # then a step reads only one row of it
+            result["bytes"] -= llm.model.transformer.wte.weight.nbytes
+    return result
 
 
 def main(model: str, width: str, threads: str) -> None:
