@@ -42,6 +42,7 @@ sys.exit(main(["serve", sys.argv[1], "--port", str(other.getsockname()[1])]))
 def no_launcher(monkeypatch):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MASTER_")}
     monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", __file__, raising=False)  # xdist's workers have none
     monkeypatch.setattr("litcache.launching._launch", lambda _: pytest.fail("It would start ranks, and wait."))
 
 
