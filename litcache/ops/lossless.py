@@ -30,7 +30,6 @@ class LosslessPanels(Panels):
     """Panels whose values are those of their `format`, bfloat16, but whose bytes are this file's."""
 
     def has_shape(self, stack: int, columns: int) -> bool:
-        """Whether the kernels can read it as `stack` matrices with this many columns."""
         has_panels = self.codes.shape[:2] == (stack, math.ceil(self.rows / PANEL)) and self.codes.is_contiguous()
         return has_panels and columns % PANEL == 0 and self.codes.size(2) >= _panel_bytes(columns, exceptions=0)
 

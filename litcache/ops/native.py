@@ -15,7 +15,7 @@ from litcache.ops.experts import ClampedSwiGLU, Experts, Projection, Routing
 from litcache.ops.formats import Floats, Format
 from litcache.ops.lossless import LosslessPanels
 from litcache.ops.low_rank import AdapterBank
-from litcache.ops.packed import FORMAT_INDICES, GROUP, PANEL, Packed, Panels, Weight
+from litcache.ops.packed import FORMAT_INDICES, GROUP, Packed, Panels, Weight
 from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import ACTIVATIONS, Operators, SlotKind
 from litcache.ops.screening import MOST_ROWS, Screen
@@ -43,18 +43,7 @@ def _is_matrix(weight: Weight, stack: int, rows: int, columns: int) -> bool:
     """Whether the weight is `stack` matrices of this shape, as floats or as codes."""
     if isinstance(weight, Tensor):
         return _is_weight(weight, stack * rows, columns)
-    return weight.shape == (rows, columns) and all(_has_whole_panels(part, stack, columns) for part in weight.parts)
-
-
-def _has_whole_panels(part: Panels, stack: int, columns: int) -> bool:
-    if isinstance(part, LosslessPanels):
-        return part.has_shape(stack, columns)
-    shape = (stack, math.ceil(part.rows / PANEL), PANEL * part.format.row_bytes(part.stored_columns))
-    if part.order is None:
-        has_columns = part.format.blocks(columns) * part.format.columns == part.stored_columns
-    else:
-        has_columns = part.order.shape == (part.stored_columns,) and part.order.dtype == torch.int64
-    return has_columns and part.codes.shape == shape and part.codes.is_contiguous()
+    return weight.shape == (rows, columns) and all(part.has_shape(stack, columns) for part in weight.parts)
 
 
 def _group_bytes(format: Format) -> int:

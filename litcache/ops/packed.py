@@ -65,6 +65,15 @@ class Panels(NamedTuple):
     def stored_columns(self) -> int:
         return self.codes.size(2) // (PANEL * self.format.block_bytes) * self.format.columns
 
+    def has_shape(self, stack: int, columns: int) -> bool:
+        """Whether the kernels can read it as `stack` matrices with this many columns."""
+        shape = (stack, _divide_up(self.rows, PANEL), PANEL * self.format.row_bytes(self.stored_columns))
+        if self.order is None:
+            has_columns = self.format.blocks(columns) * self.format.columns == self.stored_columns
+        else:
+            has_columns = self.order.shape == (self.stored_columns,) and self.order.dtype == torch.int64
+        return has_columns and self.codes.shape == shape and self.codes.is_contiguous()
+
     def widen(self, start: int, stop: int, columns: int) -> Tensor:
         """Rows [start, stop) of the first matrix, as float32."""
         panels = self.codes[0, start // PANEL : _divide_up(stop, PANEL)]
