@@ -1,5 +1,6 @@
 """Decoding a batch under four named LoRAs, beside the same batch under one."""
 
+import operator
 import statistics
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 import peft
 import torch
 import transformers
+from common import SMOL, decode_speed, print_header
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -31,7 +33,7 @@ def write_loras(model: str, root: Path, rank: int, targets: str) -> dict[str, Pa
 
 
 def main(
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: str = SMOL,
     rank: int = 16,
     targets: str = "all-linear",
     quantize: Literal["int8", "int4"] | None = None,
@@ -54,7 +56,7 @@ def main(
         """Tokens a second in the steps that decode. A first call warms the prompts, so all rows start at once."""
         llm.complete(PROMPTS, adapter=adapter, **options | {"max_new_tokens": 1})
         replies = llm.complete(PROMPTS, adapter=adapter, **options)
-        return sum(reply.steps / reply.decode_seconds for reply in replies)
+        return sum(map(decode_speed, replies))
 
     cases = {
         "No adapter": (named, None),
@@ -63,7 +65,7 @@ def main(
         "Four, by name": (named, mix),
     }
     results = [{label: speed(*case) for label, case in cases.items()} for _ in range(rounds)]
-    print("| Adapters in a batch of 8 | Tokens a second | Four's speed over it |\n|---|---|---|")
+    print_header("Adapters in a batch of 8", "Tokens a second", "Four's speed over it")
     for label in cases:
         median = statistics.median(result[label] for result in results)
         ratio = statistics.median(result["Four, by name"] / result[label] for result in results)
@@ -72,8 +74,8 @@ def main(
     mixed = [reply.token_ids for reply in named.complete(PROMPTS, adapter=mix, **options)]
     solo = [alone[name].complete(prompt, **options).token_ids for name, prompt in zip(mix, PROMPTS, strict=True)]
     plain = [reply.token_ids for reply in named.complete(PROMPTS, **options)]
-    print(f"\nReplies that equal their solo runs: {sum(map(list.__eq__, mixed, solo))} of {len(PROMPTS)}")
-    print(f"Replies that equal the base model's: {sum(map(list.__eq__, mixed, plain))} of {len(PROMPTS)}")
+    print(f"\nReplies that equal their solo runs: {sum(map(operator.eq, mixed, solo))} of {len(PROMPTS)}")
+    print(f"Replies that equal the base model's: {sum(map(operator.eq, mixed, plain))} of {len(PROMPTS)}")
 
 
 if __name__ == "__main__":

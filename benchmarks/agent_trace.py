@@ -7,7 +7,6 @@ trace's own replies, so that all see the same prompts whatever the weights. Noth
 import contextlib
 import http.client
 import json
-import multiprocessing
 import random
 import socket
 import subprocess
@@ -15,11 +14,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from common import in_new_process, print_header
+from data import read_text
 from jsonargparse import auto_cli
 from transformers import AutoTokenizer
 
@@ -155,9 +155,8 @@ def replay_here(calls: list[Call], model: str, cache_dir: Path | None) -> list[O
 
 
 def replay_in_litcache(calls: list[Call], model: str, cache_dir: Path | None) -> list[Outcome]:
-    """In a new process. The last size of the folder is taken once that has ended."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        outcomes = process.submit(replay_here, calls, model, cache_dir).result()
+    """Replays the calls in a new process, and takes the last size of the folder once that has ended."""
+    outcomes = in_new_process(replay_here, calls, model, cache_dir)
     if cache_dir is not None:
         outcomes[-1] = outcomes[-1]._replace(disk_bytes=folder_bytes(cache_dir))
     return outcomes
@@ -198,7 +197,7 @@ def serving(llama_server: Path, gguf: Path) -> Iterator[int]:
 
 
 def replay_in_llama_cpp(calls: list[Call], llama_server: Path, gguf: Path) -> list[Outcome]:
-    """Through the chat route, so that it too knows where messages end."""
+    """Replays the calls through the chat route, so that llama.cpp too knows where messages end."""
     outcomes = []
     with serving(llama_server, gguf) as port:
         for call in calls:
@@ -219,7 +218,7 @@ def split(calls: list[Call], parts: int) -> list[list[Call]]:
 def report(calls: list[Call], outcomes: list[Outcome]) -> None:
     new = count_new(calls)
     computed = [outcome.computed for outcome in outcomes]
-    print("| Requests | New tokens | Computed | In memory, MB | On disk, MB |\n" + "|---" * 5 + "|")
+    print_header("Requests", "New tokens", "Computed", "In memory, MB", "On disk, MB")
     for row in range(1, ROWS + 1):
         stop = len(calls) * row // ROWS
         last = outcomes[stop - 1]
@@ -239,7 +238,7 @@ def report(calls: list[Call], outcomes: list[Outcome]) -> None:
 
 def main(
     model: str,
-    text: Path,
+    text: Path | None = None,
     restarts: int = 0,
     disk: bool = False,
     llama_server: Path | None = None,
@@ -252,14 +251,14 @@ def main(
     """
     Args:
         model: Its chat template must leave earlier turns as they were written.
-        text: A UTF-8 file, from which all messages are taken.
+        text: A UTF-8 file, from which all messages are taken. By default it is the novel.
         restarts: So many times, at even intervals, the engine's process ends and a new one carries on.
         disk: Gives litcache a temporary folder as its `cache_dir`.
         llama_server: This program replays the trace instead of litcache, on the same model as a `gguf` file.
     """
     if (llama_server is None) != (gguf is None) or (disk and llama_server is not None):
         sys.exit("Give --llama_server and --gguf together, and without --disk.")
-    calls = TraceWriter(model, text.read_text(encoding="utf-8"), seed).trace(conversations, turns, system_tokens)
+    calls = TraceWriter(model, read_text(text), seed).trace(conversations, turns, system_tokens)
     outcomes = []
     with tempfile.TemporaryDirectory() as folder:
         for part in split(calls, restarts + 1):

@@ -1,16 +1,16 @@
 """What finetuning through a bounded cache gains on held-out text, and how its memory grows."""
 
-import resource
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from common import SMOL, peak_bytes
+from data import read_text
 from jsonargparse import auto_cli
 
 from litcache import LLM
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 256  # of an example, and of a held-out passage
 PLAIN = {"val_split_fraction": 0, "eval": {"max_new_tokens": 0}, "precision": "32-true"}
 
@@ -25,17 +25,17 @@ def passage_losses(llm: LLM, passages: torch.Tensor, **cache) -> torch.Tensor:
     return torch.stack(losses)
 
 
-def split(text: Path) -> tuple[str, str]:
-    """The first nine tenths are for training, and the last is held out."""
-    book = text.read_text(encoding="utf-8")
+def split(text: Path | None) -> tuple[str, str]:
+    """A file's text, by default the novel, as nine tenths to train on and a last tenth to hold out."""
+    book = read_text(text)
     end = len(book) * 9 // 10
     return book[:end], book[end:]
 
 
 def train(
-    text: Path,
     out_dir: Path,
-    model: str = MODEL,
+    text: Path | None = None,
+    model: str = SMOL,
     kv_cache: str | None = None,
     kv_budget: int | None = None,
     steps: int = 20,
@@ -44,7 +44,7 @@ def train(
     """Trains a LoRA. With one seed, every cache gets the same first weights and the same batches.
 
     Args:
-        steps: Of two examples each.
+        steps: Each has two examples.
     """
     batches = {"max_steps": steps, "global_batch_size": 2, "max_seq_length": LENGTH}
     rows = [{"text": split(text)[0]}]
@@ -52,7 +52,9 @@ def train(
     llm.finetune(rows, out_dir, kv_cache=kv_cache, kv_budget=kv_budget, seed=seed, train=batches, **PLAIN)
 
 
-def score(text: Path, plain: Path, bounded: Path, kv_cache: str, kv_budget: int, passages: int = 24) -> None:
+def score(
+    plain: Path, bounded: Path, kv_cache: str, kv_budget: int, text: Path | None = None, passages: int = 24
+) -> None:
     """Compares two results of `train` on held-out passages.
 
     Args:
@@ -72,7 +74,7 @@ def score(text: Path, plain: Path, bounded: Path, kv_cache: str, kv_budget: int,
 
 
 def memory(
-    text: Path, length: int, model: str = MODEL, kv_cache: str | None = None, kv_budget: int | None = None
+    length: int, text: Path | None = None, model: str = SMOL, kv_cache: str | None = None, kv_budget: int | None = None
 ) -> None:
     """The peak memory of this process, over one step of LoRA on one example of this length."""
     llm = LLM.load(model, precision="32-true")
@@ -80,8 +82,7 @@ def memory(
     one_step = {"max_steps": 1, "max_seq_length": length}
     with tempfile.TemporaryDirectory() as folder:
         log = llm.finetune(rows, folder, kv_cache=kv_cache, kv_budget=kv_budget, train=one_step, **PLAIN)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts in KiB
-    print(f"{log[0]['tokens']} tokens: {peak:.2f} GiB at the peak")
+    print(f"{log[0]['tokens']} tokens: {peak_bytes() / 2**30:.2f} GiB at the peak")
 
 
 if __name__ == "__main__":

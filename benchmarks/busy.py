@@ -4,17 +4,17 @@ import statistics
 import subprocess
 import sys
 
+from common import SMOL, decode_speed
 from jsonargparse import auto_cli
 
 from litcache import LLM
 
 
 def speed(llm: LLM) -> float:
-    reply = llm.complete([1], max_new_tokens=65, ignore_eos=True)
-    return reply.steps / reply.decode_seconds
+    return decode_speed(llm.complete([1], max_new_tokens=65, ignore_eos=True))
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", runs: int = 5) -> None:
+def main(model: str = SMOL, runs: int = 5) -> None:
     for quantize in (None, "int4"):
         llm = LLM.load(model, distribute=None, quantize=quantize)
         shares = []

@@ -1,14 +1,12 @@
 """lm-eval through litcache, through its server and through transformers: scores and speed. See docs/performance.md.
 
-The tasks are made from a book, so nothing but the model is downloaded.
+The tasks are made from a book, by default the novel, so lm-eval downloads nothing.
 """
 
 import json
 import os
 import random
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,6 +17,8 @@ from typing import Any
 os.environ |= {"HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}  # read while importing
 
 import lm_eval
+from common import running_server
+from data import read_text
 from jsonargparse import auto_cli
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -62,10 +62,10 @@ TASKS = {
 }
 
 
-def documents(book: Path) -> list[dict[str, Any]]:
+def documents(text: Path | None) -> list[dict[str, Any]]:
     """Sentences, each with its true ending among those of three others, and a passage that starts there."""
-    sentences = re.split(r"(?<=\.) ", " ".join(book.read_text().split()))[100:-200]
-    usable = [(place, text.split()) for place, text in enumerate(sentences) if 20 <= len(text.split()) <= 40]
+    sentences = re.split(r"(?<=\.) ", " ".join(read_text(text).split()))[100:-200]
+    usable = [(place, words) for place, words in enumerate(map(str.split, sentences)) if 20 <= len(words) <= 40]
     all_endings = sorted({" ".join(words[-ENDING_WORDS:]) for _, words in usable})
     draw = random.Random(0)
     rows = []
@@ -82,8 +82,8 @@ def documents(book: Path) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def task_file(book: Path, task: str, questions: int) -> Iterator[Path]:
-    rows = documents(book)
+def task_file(text: Path | None, task: str, questions: int) -> Iterator[Path]:
+    rows = documents(text)
     with tempfile.TemporaryDirectory() as folder:
         splits = {"test": rows[:questions], "train": rows[-200:]}
         files = {split: f"{folder}/{split}.jsonl" for split in splits}
@@ -106,16 +106,9 @@ def through_the_command(model: str, path: Path, flags: list[str]) -> dict[str, A
 
 
 def through_the_server(model: str, path: Path, flags: list[str]) -> dict[str, Any]:
-    command = [sys.executable, "-m", "litcache", "serve", model, "--port", "0", *flags]
-    with tempfile.NamedTemporaryFile("r") as log, subprocess.Popen(command, stderr=open(log.name, "w")) as server:
-        try:
-            while not (url := re.search(r"http://127\.0\.0\.1:\d+", Path(log.name).read_text())):
-                assert server.poll() is None, log.read()
-                time.sleep(0.1)
-            address = f"{url[0]}/v1/completions"
-            return evaluate(LocalCompletionsAPI(address, "huggingface", model=model, batch_size=8), path)
-        finally:
-            server.kill()
+    with running_server(model, *flags) as server:
+        address = f"http://127.0.0.1:{server.port}/v1/completions"
+        return evaluate(LocalCompletionsAPI(address, "huggingface", model=model, batch_size=8), path)
 
 
 def logprobs(results: dict[str, Any], task: str) -> list[float]:
@@ -123,17 +116,17 @@ def logprobs(results: dict[str, Any], task: str) -> list[float]:
     return [response if isinstance(response, float) else response[0] for response in responses]
 
 
-def agree(model: str, book: Path, task: str = "endings", questions: int = 16) -> None:
+def agree(model: str, text: Path | None = None, task: str = "endings", questions: int = 16) -> None:
     """Prints a task's scores by each way, and how far its log-probabilities are from those of transformers.
 
     Args:
         model: A folder.
-        book: A long text.
+        text: A long UTF-8 file.
         task: letters, endings, drawn_endings or perplexity.
         questions: How many documents the task has.
     """
     exact = ["--precision", "32-true"]
-    with task_file(book, task, questions) as path:
+    with task_file(text, task, questions) as path:
         runs = {
             "transformers, float32": evaluate(HFLM(model, dtype="float32", device="cpu"), path),
             "evaluate, float32": through_the_command(model, path, exact),
@@ -149,16 +142,16 @@ def agree(model: str, book: Path, task: str = "endings", questions: int = 16) ->
         print(f"{task}, {name}: {scores}; log-probabilities within {furthest:.1e}")
 
 
-def speed(model: str, book: Path, task: str = "letters", questions: int = 48) -> None:
+def speed(model: str, text: Path | None = None, task: str = "letters", questions: int = 48) -> None:
     """Times each backend on the same requests, from their text to their results, with empty caches.
 
     Args:
         model: A folder.
-        book: A long text.
+        text: A long UTF-8 file.
         task: letters, endings or drawn_endings.
         questions: How many documents the task has.
     """
-    with task_file(book, task, questions) as path:
+    with task_file(text, task, questions) as path:
         (loaded,) = TaskManager(include_defaults=False).load([str(path)])["tasks"].values()
         loaded.set_fewshot_seed(1234)
         loaded.build_all_requests()

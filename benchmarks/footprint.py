@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+from common import print_header
 from jsonargparse import auto_cli
 
 PEAK = """
@@ -37,8 +38,8 @@ def main(model: str, runs: int = 5, lengths: tuple[int, ...] = (410, 4096)) -> N
         baseline = seconds_to_output("-uc", "import torch; print()")
         extra.append(seconds_to_output(*generate) - baseline)
     extra.sort()
-    print(f"First token after `import torch`: {statistics.median(extra):.2f} s ({extra[0]:.2f} to {extra[-1]:.2f})")
-    print("\n| Prompt | Peak MB | Weights | Caches | Of which checkpoints | The rest |\n" + "|---" * 6 + "|")
+    print(f"First token after `import torch`: {statistics.median(extra):.2f} s ({extra[0]:.2f} to {extra[-1]:.2f})\n")
+    print_header("Prompt", "Peak MB", "Weights", "Caches", "Of which checkpoints", "The rest")
     for length in lengths:
         output = subprocess.check_output([sys.executable, "-c", PEAK, model, str(length)])
         peak, weights, caches, checkpoints = json.loads(output)

@@ -4,6 +4,8 @@ import tempfile
 from pathlib import Path
 
 import torch
+from common import SMOL
+from data import read_text
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -19,9 +21,9 @@ def unigram_loss(seen: list[int], unseen: list[int], vocab_size: int) -> float:
     return min(losses)
 
 
-def main(text: Path, steps: int = 150, tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    """The last twentieth of the text is held out."""
-    whole = text.read_text(encoding="utf-8")
+def main(text: Path | None = None, steps: int = 150, tokenizer: str = SMOL) -> None:
+    """The last twentieth of the text, which by default is the novel, is held out."""
+    whole = read_text(text)
     split = len(whole) * 19 // 20
     seen, unseen = whole[:split], whole[split:]
     torch.manual_seed(0)

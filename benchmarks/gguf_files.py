@@ -19,6 +19,7 @@ from pathlib import Path
 
 import gguf
 import torch
+from common import SMOL
 from safetensors.torch import load_file, save_file
 
 from litcache import LLM, LitCacheError
@@ -232,7 +233,7 @@ def check_vocabularies(options):
 def check_smollm2(options):
     original = options.work / "smol-F16.gguf"
     if not original.exists():
-        folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=True)
+        folder = locate(SMOL, None, weights=True)
         converter = [sys.executable, options.llama_cpp / "convert_hf_to_gguf.py"]
         subprocess.run([*converter, folder, "--outtype", "f16", "--outfile", original], check=True, capture_output=True)
     results = []

@@ -9,8 +9,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
+from common import SMOL
+from data import read_text
 from jsonargparse import auto_cli
+
+CALIBRATION_CHARACTERS = 70_000
 
 
 def run(*command: object) -> str:
@@ -37,17 +42,38 @@ def exported(model: str, quantize: str, folder: Path, *options: object) -> Path:
     return next(folder.glob("*.gguf"))
 
 
+def written(path: Path, text: str) -> Path:
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def default_texts(folder: Path) -> list[Path]:
+    """The novel's second half, and the parts of Python's language reference that `help()` shows."""
+    novel = read_text(None)
+    return [
+        written(folder / "novel.txt", novel[len(novel) // 2 :]),
+        written(folder / "manual.txt", "\n".join(topics.values())),
+    ]
+
+
 def main(
-    calibration: Path,
-    texts: list[Path],
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    calibration: Path | None = None,
+    texts: list[Path] | None = None,
+    model: str = SMOL,
     quantize: str = "q4_0",
     chunks: int = 10,
     threads: int = 1,
 ) -> None:
-    """`texts` must not overlap the calibration. Of each, the second halves of `chunks` x 512 tokens are measured."""
+    """
+    Args:
+        calibration: The text for our calibration and for the importance matrix. By default, the novel's beginning.
+        texts: What is measured, which must not overlap that. By default, the novel's second half and Python's manual.
+        chunks: Of each text, the second halves of this many chunks of 512 tokens are measured.
+    """
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
+        calibration = calibration or written(work / "calibration.txt", read_text(None)[:CALIBRATION_CHARACTERS])
+        texts = texts or default_texts(work)
         common = ["-c", 512, "-b", 512, "-t", threads]
         exact = exported(model, "f16", work / "f16")
         files = {"llama-quantize": work / "plain.gguf", "llama-quantize --imatrix": work / "weighted.gguf"}

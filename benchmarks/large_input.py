@@ -6,7 +6,6 @@ its figures count from there. Training counts as started when its first step is 
 
 import itertools
 import json
-import multiprocessing
 import random
 import re
 import resource
@@ -14,10 +13,10 @@ import string
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from common import SMOL, in_new_process
 from jsonargparse import auto_cli
 
 from litcache import LLM, LitCacheError
@@ -28,12 +27,16 @@ COMMON_WORDS = "the of and to in a is that for it with as was on be by at this f
 
 
 class Cost(NamedTuple):
+    """What a case took, beyond what the loaded model had."""
+
     cpu_seconds: float
     wall_seconds: float
     peak_bytes: int
 
 
 class Setup(NamedTuple):
+    """The model of every case, and the address space that a case may add to it."""
+
     config: str
     tokenizer: str
     cap_bytes: int
@@ -106,8 +109,7 @@ def refuse_prompt(setup: Setup, data: Path) -> Cost:
 
 
 def report(title: str, case, setup: Setup, data: Path) -> Cost:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        cost = pool.submit(case, setup, data).result()
+    cost = in_new_process(case, setup, data)
     peak = cost.peak_bytes / MEGABYTE
     print(f"{title}: {cost.cpu_seconds:.2f} s of CPU, {cost.wall_seconds:.2f} s, {peak:.0f} MB at the peak", flush=True)
     return cost
@@ -119,7 +121,7 @@ def main(
     prompt: float = 50,
     cap: float = 2000,
     config: str = "gdn2-hybrid-tiny",
-    tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    tokenizer: str = SMOL,
 ) -> None:
     """
     Args:

@@ -4,8 +4,9 @@ import itertools
 import json
 from pathlib import Path
 
+from common import SMOL, print_header
 from jsonargparse import auto_cli
-from speculation import MODEL, compare, print_header
+from speculation import COLUMNS, compare
 
 REQUESTS = [
     "Tell a short story about {}.",
@@ -54,10 +55,10 @@ def prompts(out: Path) -> None:
 
 def measure(head: Path, dflash: Path, tokens: int = 128) -> None:
     """Prints a table of the two drafters' folders beside plain decoding."""
-    print_header()
+    print_header(*COLUMNS)
     for draft_tokens in (None, 1, 3):
         title = f"Held out, drafts of {draft_tokens or 'adaptive length'}"
-        compare(title, MODEL, {"MTP": head, "DFlash": dflash}, HELD_OUT, tokens, draft_tokens)
+        compare(title, SMOL, {"MTP": head, "DFlash": dflash}, HELD_OUT, tokens, draft_tokens)
 
 
 if __name__ == "__main__":

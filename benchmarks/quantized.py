@@ -4,7 +4,8 @@ from pathlib import Path
 
 import gguf
 import torch
-import torch.nn.functional as F
+from common import SMOL, kl_divergence
+from data import read_text
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -17,7 +18,10 @@ def logprobs(llm: LLM, ids: list[int]) -> torch.Tensor:
 
 @torch.no_grad()
 def rounded_as_gguf(model: str, kind: str) -> LLM:
-    """Only the weights are rounded, which flatters it. As in llama.cpp, the embedding and the head stay wider."""
+    """The model with its weights rounded to a GGUF type. As in llama.cpp, the embedding and the head stay wider.
+
+    Its activations are not rounded, which flatters that type.
+    """
     llm = LLM.load(model, precision="32-true")
     for name, weight in llm.model.named_parameters():
         if weight.ndim == 2 and weight.size(1) % 32 == 0:
@@ -26,9 +30,9 @@ def rounded_as_gguf(model: str, kind: str) -> LLM:
     return llm
 
 
-def main(text: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", passages: int = 4, tokens: int = 512) -> None:
+def main(model: str = SMOL, text: Path | None = None, passages: int = 4, tokens: int = 512) -> None:
     exact = LLM.load(model, precision="32-true")
-    ids = exact.tokenizer.encode(text.read_text(encoding="utf-8"))
+    ids = exact.tokenizer.encode(read_text(text))
     starts = [len(ids) * (2 * index + 1) // (2 * passages) for index in range(passages)]  # the middle of each part
     samples = [ids[start : start + tokens] for start in starts]
     truths = [logprobs(exact, sample) for sample in samples]
@@ -36,7 +40,7 @@ def main(text: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", passage
     def divergence(llm: LLM) -> float:
         total = 0.0
         for sample, truth in zip(samples, truths, strict=True):
-            total += float(F.kl_div(logprobs(llm, sample), truth, reduction="batchmean", log_target=True))
+            total += kl_divergence(logprobs(llm, sample), truth)
         return total / passages
 
     for ours, theirs in (("int8", "Q8_0"), ("int4", "Q4_0")):

@@ -7,6 +7,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from common import SMOL, print_header
+from data import read_text
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -19,7 +21,7 @@ QUESTIONS = [
 
 
 def drop_from_page_cache(folder: Path) -> int:
-    """So that reading really goes to the disk, where the system allows that. Returns the bytes in the folder."""
+    """Makes the next read of a folder go to the disk, where the system allows that. Returns the bytes in it."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     for path in files:
         with path.open("rb") as file:
@@ -29,14 +31,14 @@ def drop_from_page_cache(folder: Path) -> int:
     return sum(path.stat().st_size for path in files)
 
 
-def first_token(model: str, text: Path, tokens: int = 2048, runs: int = 3) -> None:
+def first_token(model: str, text: Path | None = None, tokens: int = 2048, runs: int = 3) -> None:
     """A new question on a document: cold, warm, and from the disk in a model that has just been loaded.
 
     Args:
-        text: A UTF-8 file, of which the first `tokens` are the document.
+        text: A UTF-8 file, of which the first `tokens` are the document. By default it is the novel.
     """
     tokenizer = LLM.load(model, distribute=None).tokenizer
-    document = tokenizer.decode(tokenizer.encode(text.read_text(encoding="utf-8"))[:tokens])
+    document = tokenizer.decode(tokenizer.encode(read_text(text))[:tokens])
     seconds = defaultdict(list)
     cached = {}
 
@@ -61,13 +63,13 @@ def first_token(model: str, text: Path, tokens: int = 2048, runs: int = 3) -> No
             for path in set(Path(folder).rglob("*")) - first_run:  # or the next run would know this question
                 path.unlink()
 
-    print("| Question | Seconds | Cached tokens | Sooner |\n" + "|---" * 4 + "|")
+    print_header("Question", "Seconds", "Cached tokens", "Sooner")
     cold = statistics.median(seconds["Cold"])
     for case, each in seconds.items():
         print(f"| {case} | {statistics.median(each):.2f} | {cached[case]} | {cold / statistics.median(each):.0f}x |")
 
 
-def samples(model: str, count: int = 64, tokens: int = 2000) -> None:
+def samples(model: str = SMOL, count: int = 64, tokens: int = 2000) -> None:
     """The bytes that samples of one prompt hold while they all run, beside one copy of the prompt."""
     llm = LLM.load(model, batch_size=count)
     prompt = [token % llm.config.vocab_size for token in range(tokens)]

@@ -4,8 +4,6 @@ import json
 import random
 import re
 import statistics
-import subprocess
-import sys
 import threading
 import time
 from collections import Counter
@@ -14,6 +12,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import psutil
+from common import SMOL, running_server
 from jsonargparse import auto_cli
 
 TOPICS = ["rivers", "bread", "the moon", "chess", "trains", "bees", "winter", "maps"]
@@ -177,31 +176,19 @@ def mixed_load(port: int, process: psutil.Process, requests: int) -> None:
     print(f"stalled, by status: {dict(load.stalled_statuses())}")
 
 
-def announced_port(server: subprocess.Popen) -> int:
-    for line in server.stderr:
-        if found := re.search(r":(\d+)/v1", line):
-            return int(found[1])
-    sys.exit("The server did not start.")
-
-
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", runs: int = 5, requests: int = 1000) -> None:
+def main(model: str = SMOL, runs: int = 5, requests: int = 1000) -> None:
     """Measures the server.
 
     Args:
         runs: How many times to compare eight clients with one.
         requests: The size of the mixed load.
     """
-    command = [sys.executable, "-m", "litcache", "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            port = announced_port(server)
-            if runs:
-                pairs = [(speed(port, 1), speed(port, 8)) for _ in range(runs)]
-                one, eight = map(statistics.median, zip(*pairs, strict=True))
-                print(f"Tokens a second: {one:.0f} for one client, {eight:.0f} for eight, {eight / one:.2f}x")
-            mixed_load(port, psutil.Process(server.pid), requests)
-        finally:
-            server.terminate()
+    with running_server(model) as server:
+        if runs:
+            pairs = [(speed(server.port, 1), speed(server.port, 8)) for _ in range(runs)]
+            one, eight = map(statistics.median, zip(*pairs, strict=True))
+            print(f"Tokens a second: {one:.0f} for one client, {eight:.0f} for eight, {eight / one:.2f}x")
+        mixed_load(server.port, psutil.Process(server.pid), requests)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """Decoding speed with a drafter, as a ratio to plain decoding of the same prompts in the same run."""
 
-import csv
 import tempfile
 from pathlib import Path
 
+from common import SMOL, print_header
+from data import e2e_file, read_rows, read_text
 from jsonargparse import auto_cli
 
 from litcache import LLM, Completion
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COLUMNS = ["Prompts", "Drafter", "Tokens a step", "Tokens a second", "Ratio", "Same reply"]
 OPEN_ENDED = ["Tell a story about a lighthouse.", "Why is the sky blue?", "Give me advice for a job interview."]
 
 
@@ -21,10 +22,6 @@ def speed(replies: list[Completion]) -> float:
     return decoded_tokens(replies) / sum(reply.decode_seconds for reply in replies)
 
 
-def print_header() -> None:
-    print("| Prompts | Drafter | Tokens a step | Tokens a second | Ratio | Same reply |\n" + "|---" * 6 + "|")
-
-
 def compare(
     title: str,
     model: str | Path,
@@ -33,7 +30,7 @@ def compare(
     length: int,
     draft_tokens: int | None = None,
 ) -> None:
-    """The drafters take each prompt in turn, so that a change in the machine's speed affects all alike."""
+    """Prints a row for each drafter. They take each prompt in turn, so a change in the machine's speed affects all."""
     llms = {"plain": LLM.load(model)}
     llms |= {name: LLM.load(model, draft=draft, draft_tokens=draft_tokens) for name, draft in drafts.items()}
     replies = {name: [] for name in llms}
@@ -50,29 +47,28 @@ def compare(
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main(data: Path, finetune: Path, drafter: Path, rows: int = 200) -> None:
+def main(finetune: Path, drafter: Path, val: Path | None = None, text: Path | None = None, rows: int = 200) -> None:
     """
     Args:
-        data: The folder of e2e_val.csv and frankenstein.txt.
         finetune: What benchmarks/e2e.py leaves.
         drafter: What `litcache train_draft` makes for that.
+        val: A CSV file whose column ref has the prompts. By default it is the E2E validation split.
+        text: A UTF-8 file with passages to copy. By default it is the novel.
     """
-    print_header()
-    with (data / "e2e_val.csv").open(encoding="utf-8", newline="") as file:
-        prompts = [row["ref"] for row in csv.DictReader(file)][:rows]
+    print_header(*COLUMNS)
+    prompts = [row["ref"] for row in read_rows(val or e2e_file("val"))][:rows]
     compare("E2E", finetune, {"DFlash": drafter, "ngram": "ngram"}, prompts, 80)
 
-    book = (data / "frankenstein.txt").read_text(encoding="utf-8")
-    paragraphs = [" ".join(paragraph.split()) for paragraph in book.split("\n\n")]
+    paragraphs = [" ".join(paragraph.split()) for paragraph in read_text(text).split("\n\n")]
     passages = [paragraph for paragraph in paragraphs if 400 < len(paragraph) < 700][:3]
     tasks = ("Repeat this text exactly:", "Fix any spelling mistakes in this text:")
     prompts = [f"{task}\n\n{passage}" for task in tasks for passage in passages]
-    compare("Copying and editing", MODEL, {"ngram": "ngram"}, prompts, 128)
+    compare("Copying and editing", SMOL, {"ngram": "ngram"}, prompts, 128)
 
     with tempfile.TemporaryDirectory() as folder:
-        LLM.load(MODEL, init="random", precision="bf16-true").save(folder)
+        LLM.load(SMOL, init="random", precision="bf16-true").save(folder)
         bad = {"ngram": "ngram", "The E2E drafter": drafter, "A random model of the same size": folder}
-        compare("Open-ended", MODEL, bad, OPEN_ENDED, 128)
+        compare("Open-ended", SMOL, bad, OPEN_ENDED, 128)
 
 
 if __name__ == "__main__":

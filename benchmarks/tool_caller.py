@@ -5,6 +5,7 @@ None of these rows has a tool, a place or a question of that script's.
 
 import random
 
+from common import SMOL
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -50,7 +51,7 @@ def row(draw: random.Random, kind: str) -> dict:
     return {"messages": [system, question, {"role": "assistant", "tool_calls": [call]}, *rest], "tools": [tool]}
 
 
-def main(out_dir: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 24) -> None:
+def main(out_dir: str, model: str = SMOL, steps: int = 24) -> None:
     """Writes a LoRA, with a chat template that has a place for tools. `litcache serve OUT_DIR` serves it."""
     llm = LLM.load(model)
     llm.tokenizer.chat_template = TEMPLATE

@@ -1,14 +1,13 @@
 """Tokens a second and peak memory of LoRA training, beside transformers with peft, on the same batches."""
 
-import multiprocessing
-import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from common import SMOL, in_new_process, peak_bytes
+from data import e2e_file
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -23,12 +22,11 @@ def options(steps: int) -> dict:
     return columns | {"train": {"max_steps": steps}, "eval": {"max_new_tokens": 0}}
 
 
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
 def batches_of(model: str, data: Path, steps: int) -> list:
-    llm, plan = LLM.load(model), read_plan(MethodArgs, data, Path(tempfile.mkdtemp()), options(steps))
+    """The batches that litcache trains on, so that transformers can be given the same."""
+    llm = LLM.load(model)
+    with tempfile.TemporaryDirectory() as folder:
+        plan = read_plan(MethodArgs, data, Path(folder), options(steps))
     examples = encode_rows(plan.rows, llm.session.assets, llm.config, plan.options, False).train
     return list(map(Schedule(examples, plan.options.train, 1e-3, plan.options.loop.seed).batch, range(steps)))
 
@@ -69,19 +67,15 @@ def theirs(model: str, data: Path, batches: list) -> tuple[float, int]:
     return sum(len(x.ids) for batch in batches[1:] for x in batch) / sum(seconds[1:]), peak_bytes()
 
 
-def in_new_process(function, *arguments):
-    """The peak of memory is a whole process's, so each measurement needs its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def main(data: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 6, runs: int = 3) -> None:
+def main(data: Path | None = None, model: str = SMOL, steps: int = 6, runs: int = 3) -> None:
     """
     Args:
-        data: e2e_train.csv.
+        data: A CSV file with the columns ref and mr. By default it is the E2E training split.
         steps: In each run; the first is not timed.
     """
+    data = data or e2e_file("train")
     batches = in_new_process(batches_of, model, data, steps)
+    # The peak of memory is a whole process's, so each measurement needs its own.
     results = [[in_new_process(side, model, data, batches) for side in (ours, theirs)] for _ in range(runs)]
     for name, side in zip(("litcache", "transformers + peft"), zip(*results, strict=True), strict=True):
         speeds, peaks = zip(*side, strict=True)

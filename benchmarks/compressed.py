@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
+from common import SMOL, decode_speed, kl_divergence, print_header
+from data import read_text
 from jsonargparse import auto_cli
 
 from litcache import LLM
@@ -36,7 +37,7 @@ class Task(NamedTuple):
 
 
 def make_task(llm: LLM, book: str, seed: int) -> Task:
-    """It is written in ChatML, which is SmolLM2's template."""
+    """Makes a task from a passage that the seed chooses. Its prompts are in ChatML, which is SmolLM2's template."""
 
     def encode(text: str) -> list[int]:
         return llm.tokenizer.encode(text, add_special_tokens=False)
@@ -70,16 +71,16 @@ def ask(llm: LLM, seq: int, task: Task) -> tuple[int, torch.Tensor]:
 
 
 def recall(
-    model: str,
-    text: Path,
+    model: str = SMOL,
+    text: Path | None = None,
     method: str = "best",
     keep: tuple[float, ...] = (0.44, 0.21, 0.15, 0.1, 0.07),
     kv_dtype: str = "int8,int4",
     seeds: int = 24,
 ) -> None:
-    """Right answers and divergence at each share, beside the exact 16-bit cache."""
+    """Prints the right answers and the divergence at each share, beside the exact 16-bit cache."""
     llm = LLM.load(model)
-    book = " ".join(text.read_text(encoding="utf-8").split())
+    book = " ".join(read_text(text).split())
     config = llm.config
     bytes_per_token = config.n_layer * config.n_query_groups * config.head_size * 2 * 2
     exact_right = 0
@@ -102,11 +103,10 @@ def recall(
                 right, logprobs = ask(llm, COMPRESSED, task)
                 memory.keep(READ)
                 size = (with_it - memory.nbytes) / (len(task.passage) * bytes_per_token)
-                divergence = float(F.kl_div(logprobs, exact, reduction="batchmean", log_target=True))
-                results[share].append((size, right, divergence))
+                results[share].append((size, right, kl_divergence(logprobs, exact)))
 
     print(f"The exact cache has {exact_right} of {seeds * CODES} right.\n")
-    print("| keep | Of 16-bit bytes: mean, most | Right | Of the exact cache's | KL divergence |\n" + "|---" * 5 + "|")
+    print_header("keep", "Of 16-bit bytes: mean, most", "Right", "Of the exact cache's", "KL divergence")
     for share, rows in results.items():
         sizes, rights, divergences = zip(*rows, strict=True)
         print(
@@ -115,10 +115,17 @@ def recall(
         )
 
 
-def cost(model: str, text: Path, method: str = "best", keep: float = 0.25, tokens: int = 8000, runs: int = 5) -> None:
-    """The time to compress, the bytes left, and the speed of decoding afterwards, with int8 weights."""
+def cost(
+    model: str = SMOL,
+    text: Path | None = None,
+    method: str = "best",
+    keep: float = 0.25,
+    tokens: int = 8000,
+    runs: int = 5,
+) -> None:
+    """Prints the time to compress, the bytes left, and the speed of decoding afterwards, with int8 weights."""
     exact, compressed = (LLM.load(model, quantize="int8") for _ in range(2))
-    ids = exact.tokenizer.encode(text.read_text(encoding="utf-8"))[: tokens + 1]
+    ids = exact.tokenizer.encode(read_text(text))[: tokens + 1]
     start = time.perf_counter()
     whole = exact.prefill(ids[:-1])
     reading = time.perf_counter() - start
@@ -130,7 +137,7 @@ def cost(model: str, text: Path, method: str = "best", keep: float = 0.25, token
     def speed(llm: LLM) -> float:
         reply = llm.complete(ids, max_new_tokens=33, ignore_eos=True)
         assert reply.cached_tokens == tokens
-        return reply.steps / reply.decode_seconds
+        return decode_speed(reply)
 
     pairs = [(speed(compressed), speed(exact)) for _ in range(runs)]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
