@@ -24,6 +24,18 @@ class PromptTooLongError(LitCacheError):
     """A prompt leaves no room in the context for a reply."""
 
 
+class OptionError(LitCacheError):
+    """An error for which one option is to blame. The server names it to its client."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class UnenforcedWarning(UserWarning):
+    """A schema has keywords that a reply cannot be made to follow. The message quotes them."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()

@@ -31,8 +31,8 @@ from litcache.model.config import Config
 from litcache.model.fingerprint import samples_of, set_origin
 from litcache.model.origin import WeightSamples, sample_values
 from litcache.text.assets import TextAssets
-from litcache.text.declarations import SETTINGS_FILE, TEMPLATE_FILE
 from litcache.text.tokenizer import TOKENIZER_FILE
+from litcache.text.tokenizer_config import SETTINGS_FILE, TEMPLATE_FILE
 
 _CPU = torch.device("cpu")
 

@@ -44,7 +44,7 @@ from litcache.runtime.executor import Executor
 from litcache.runtime.memory import Memory
 from litcache.runtime.setup import CacheOptions, CacheSetup
 from litcache.text.assets import TextAssets
-from litcache.text.openings import reply_opening
+from litcache.text.prompts import reply_opening
 from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

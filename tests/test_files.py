@@ -18,7 +18,7 @@ from litcache.cli import main
 from litcache.cli.inputs import read_prompts
 from litcache.cli.parser import Command
 from litcache.files import decode_text, parse_json, parse_yaml, replacing, staging
-from litcache.text.records import each_json_record
+from litcache.files.records import each_json_record
 
 WESTERN = ["Café?", "Größe ändern", "¿Qué tal?", "Price: 5€", "não, ação, coração", "“quoted” …", "Þórður", "£5 each"]
 OTHERS = ["你好", "Привет", "👩‍👩‍👧", "│ ├── a", "\u200bé", "Ã© as mojibake", "\x1b[31m", "Ġthe", "# coding: cp1252 é"]

@@ -223,7 +223,7 @@ def test_what_cannot_be_enforced_is_named_by_field(tmp_path, name):
     [
         ([{"name": "f", "parameters": {"type": "array"}}], "schema of an object"),
         ([{"name": "f"}] * 2, "same name"),
-        ([{"name": "a b"}], "cannot call 'a b'"),
+        ([{"name": "a b"}], "cannot call tool 1 by its name"),
         ([{"name": f"f{number}"} for number in range(513)], "is 512"),
     ],
 )

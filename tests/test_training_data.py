@@ -10,7 +10,7 @@ from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.finetune.options import DataArgs
 from litcache.finetune.reading import read_rows
-from litcache.text.replies import ReplyEncoder
+from litcache.text.loss_mask import ReplyEncoder
 
 PAIR = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content": "Yes,\nplease"}]
 ALPACA = {"instruction": "Café?", "output": "Yes,\nplease"}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from litcache.errors import LitCacheError
 from litcache.files import read_text
-from litcache.text.records import JSON_SUFFIXES, field_name, json_records, looks_like_json
-from litcache.text.tables import table_records
+from litcache.files.records import JSON_SUFFIXES, field_name, json_records, looks_like_json
+from litcache.files.tables import table_records
 
 # Each field's names, the usual one first. The others are those of SQuAD and LongBench.
 _CONTEXT = ("context",)

@@ -11,8 +11,7 @@ from typing import Literal
 from litcache.bench.questions import QuestionRecord
 from litcache.caches.history import common_length
 from litcache.errors import LitCacheError, PromptTooLongError
-from litcache.text.openings import reply_opening, shared_beginning
-from litcache.text.prompts import Question, encode_prompt
+from litcache.text.prompts import Question, encode_prompt, reply_opening, shared_beginning
 from litcache.text.tokenizer import Tokenizer
 
 FOLLOWING_TOKENS = 64  # of the text after what is read; also the steps of decoding that are timed

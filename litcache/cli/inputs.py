@@ -12,8 +12,8 @@ from typing import Any
 
 from litcache.errors import LitCacheError, is_integer
 from litcache.files import MAX_TEXT_BYTES, as_path, decode_text, read_text
+from litcache.files.records import JSON_SUFFIXES, field_name, json_records, looks_like_json
 from litcache.text.messages import is_conversation
-from litcache.text.records import JSON_SUFFIXES, field_name, json_records, looks_like_json
 
 _PROMPT_FIELDS = ("messages", "prompt", "instruction", "text", "conversations")
 _UNUSED_FIELDS = ("context", "history", "sys_prompt", "system_prompt", "tools")  # which look as if they were used

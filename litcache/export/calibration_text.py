@@ -8,7 +8,7 @@ from torch import Tensor
 
 from litcache.errors import LitCacheError
 from litcache.files import read_text
-from litcache.text.records import JSON_SUFFIXES
+from litcache.files.records import JSON_SUFFIXES
 from litcache.text.tokenizer import Tokenizer
 
 WINDOW_TOKENS = 512

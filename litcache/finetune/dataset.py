@@ -14,7 +14,7 @@ from litcache.finetune.prompt_format import tokenizer_for_training
 from litcache.finetune.rows import RowList, RowTally, TrainingRow, TrainingRows
 from litcache.model.config import Config
 from litcache.text.assets import TextAssets
-from litcache.text.replies import EncodedReplies, ReplyEncoder, enough_characters
+from litcache.text.loss_mask import EncodedReplies, ReplyEncoder, enough_characters
 
 _CONVERSATION_LENGTH = 2048
 _TEXT_LENGTH = 256

@@ -9,14 +9,14 @@ from typing import Any
 
 from litcache.errors import LitCacheError
 from litcache.files import as_path, read_text
+from litcache.files.records import JSON_SUFFIXES, each_json_record, field_name, looks_like_json
+from litcache.files.tables import table_records
 from litcache.finetune.options import DataArgs
 from litcache.finetune.parquet import parquet_records
 from litcache.finetune.progress import ProgressReport
 from litcache.finetune.rows import RowList, RowTally, TrainingRows, name_places
 from litcache.finetune.shapes import NothingToLearnError, RecordReader
 from litcache.text.messages import is_conversation
-from litcache.text.records import JSON_SUFFIXES, each_json_record, field_name, looks_like_json
-from litcache.text.tables import table_records
 
 Data = str | os.PathLike[str] | Sequence[Any]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from litcache.errors import LitCacheError
 from litcache.files import decode_text, parse_json, plain_data
+from litcache.files.records import field_name, looks_like_json
 from litcache.finetune.options import DataArgs
 from litcache.finetune.rows import TrainingRow
 from litcache.text.messages import REASONING_FIELDS, is_conversation, read_messages
-from litcache.text.records import field_name, looks_like_json
 
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _REPLIES = ("output", "completion", "response", "answer")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from litcache.errors import OptionError
 from litcache.generate.enforceable import json_rule, rewritten
 from litcache.generate.lark import LarkRules, quoted
 from litcache.text.calls.formats import JSON, Bracketed, Tagged
@@ -18,7 +19,6 @@ from litcache.text.calls.schemas import (
     listed_values,
     types_of,
 )
-from litcache.text.calls.tools import OptionError
 
 MAX_ARGUMENTS = 256
 

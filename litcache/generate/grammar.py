@@ -10,10 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from litcache.errors import LitCacheError, first_line
+from litcache.errors import LitCacheError, OptionError, first_line
 from litcache.files import as_path, check_nesting, parse_json, read_json_object
 from litcache.text.assets import TextAssets
-from litcache.text.calls.tools import OptionError
 from litcache.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

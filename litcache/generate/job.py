@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.errors import LitCacheError, PromptTooLongError, is_integer, token_list
+from litcache.errors import LitCacheError, OptionError, PromptTooLongError, is_integer, token_list
 from litcache.generate.options import GenerationOptions
 from litcache.generate.replying import ReplyPlan
 from litcache.generate.request import Request
 from litcache.generate.sampling import Sampler, Sampling
 from litcache.text.assets import TextAssets
 from litcache.text.calls.parser import Stage
-from litcache.text.calls.tools import OptionError
 from litcache.text.messages import Message
-from litcache.text.openings import shared_beginning
-from litcache.text.prompts import Encoded, encode_prompt
+from litcache.text.prompts import Encoded, encode_prompt, shared_beginning
 from litcache.text.truncation import encode_truncated
 
 Prompt = str | Sequence[Message] | Sequence[int] | Tensor

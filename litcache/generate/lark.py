@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from litcache.errors import OptionError
 from litcache.generate.enforceable import json_rule, rewritten
 from litcache.text.calls.marks import TagMarks
 from litcache.text.calls.schemas import JsonSchema
-from litcache.text.calls.tools import OptionError
 
 ANY_TEXT = "/(?s:.*)/"
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from litcache.errors import LitCacheError, check_integer, is_integer
+from litcache.errors import LitCacheError, OptionError, check_integer, is_integer
 from litcache.generate.grammar import Schema, read_schema
 from litcache.generate.penalties import Penalties
 from litcache.generate.sampling import LogitsProcessor, Sampling
-from litcache.text.calls.tools import OptionError, Toolbox, ToolChoice, ToolDefinitions, read_toolbox
+from litcache.text.calls.tools import Toolbox, ToolChoice, ToolDefinitions, read_toolbox
 from litcache.text.effort import EFFORTS
 
 AdapterNames = str | Sequence[str | None] | None  # one for all prompts, or one for each; None is the default adapter

@@ -4,7 +4,7 @@ import json
 import warnings
 from dataclasses import replace
 
-from litcache.errors import LitCacheError
+from litcache.errors import LitCacheError, OptionError, UnenforcedWarning
 from litcache.generate.argument_grammar import closed
 from litcache.generate.enforceable import enforceable, schema_problem
 from litcache.generate.grammar import Grammar, vocabulary
@@ -13,9 +13,8 @@ from litcache.generate.reply_grammar import ReplyGrammar
 from litcache.text.assets import TextAssets
 from litcache.text.calls.detection import formats_of
 from litcache.text.calls.parser import ReplyFormat, ReplyRules, Stage, new_parser
-from litcache.text.calls.reading import name_pattern
 from litcache.text.calls.schemas import JsonSchema
-from litcache.text.calls.tools import OptionError, Toolbox
+from litcache.text.calls.tools import Toolbox
 from litcache.text.effort import with_effort
 from litcache.text.prompts import Encoded
 from litcache.text.reply_stream import ReplyStream
@@ -66,9 +65,8 @@ class ReplyPlan:
             self._rules = ReplyRules(toolbox.functions, toolbox.several_calls, is_enforced, schema is not None)
         self._grammar = self._reply_grammar(toolbox, schema) if is_enforced else None
         if self.unenforced:
-            warnings.warn(
-                f"These are not enforced, so check them yourself: {'; '.join(self.unenforced)}.", stacklevel=2
-            )
+            message = f"These are not enforced, so check them yourself: {'; '.join(self.unenforced)}."
+            warnings.warn(message, UnenforcedWarning, stacklevel=2)
 
     @property
     def hides_thinking_tags(self) -> bool:
@@ -105,10 +103,8 @@ class ReplyPlan:
         formats = formats_of(self._tokenizer, template)
         reply_format = formats.without_tools if toolbox is None else formats.with_tools
         assert reply_format is not None
-        if toolbox is not None and not reply_format.calls[0].is_object:
-            for name in toolbox.functions:
-                if not name_pattern(reply_format.calls[0]).fullmatch(name):
-                    toolbox.report(f"This model cannot call {name!r:.60}. Use letters, digits, _ and -.")
+        if toolbox is not None:
+            toolbox.check_names(reply_format.calls[0])
         if (self.template_kwargs or {}).get("enable_thinking") is False and not reply_format.is_harmony:
             return replace(reply_format, can_think=False)
         return reply_format

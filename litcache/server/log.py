@@ -8,6 +8,8 @@ import threading
 import warnings
 from contextlib import suppress
 
+from litcache.errors import UnenforcedWarning
+
 _WAITING_LINES = 10_000
 _FLUSH_SECONDS = 1
 
@@ -51,4 +53,4 @@ def log_to_stderr() -> None:
     logger.addHandler(BackgroundLog())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    warnings.filterwarnings("ignore", "These are not enforced")  # it quotes a client's schema, so a header has it
+    warnings.simplefilter("ignore", UnenforcedWarning)  # it quotes a client's schema, so it goes into a header instead

@@ -8,15 +8,15 @@ from typing import Any
 
 from litcache.errors import LitCacheError, is_integer
 from litcache.files import decode_text, read_json_object
-from litcache.text.declarations import (
+from litcache.text.gguf.reading import VocabularyReader
+from litcache.text.tokenizer import TOKENIZER_FILE, Tokenizer
+from litcache.text.tokenizer_config import (
     ADDED_TOKENS_FILE,
     DEFAULT_TEMPLATE,
     SETTINGS_FILE,
     SPECIAL_TOKENS_FILE,
     TEMPLATE_FILE,
 )
-from litcache.text.gguf.reading import VocabularyReader
-from litcache.text.tokenizer import TOKENIZER_FILE, Tokenizer
 
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_FILES = (TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from litcache.errors import LitCacheError, PromptTooLongError
+from litcache.caches.history import common_length
+from litcache.errors import LitCacheError, OptionError, PromptTooLongError
 from litcache.files import plain_data
 from litcache.text.calls.history import ConversationFitter
-from litcache.text.calls.tools import OptionError
 from litcache.text.dialects import fit_to_template
 from litcache.text.messages import USUAL_ROLES, Message, read_messages
 from litcache.text.template import render
@@ -21,6 +21,9 @@ _SHORT_SEARCH = 2**14
 
 # It follows a message that is to be continued, so that no template trims or closes that.
 END_OF_PROMPT = "END_OF_THE_PROMPT"
+
+_PLACEHOLDER = "A user's text"
+_ENDINGS = ("", " A", "\nA", "\n\nA")  # the ways in which a later prompt may carry a text on
 
 
 class Question(str):
@@ -77,6 +80,42 @@ def encode_prompt(
             f"The prompt has about {error.estimate} tokens, which leaves no room for a reply in a context of "
             f"{max_seq_length} (max_seq_length). Shorten it."
         ) from None
+
+
+def reply_opening(tokenizer: Tokenizer) -> list[int]:
+    """What the chat template puts between the end of a user's text and the reply, with no thinking; or a line break."""
+    if not tokenizer.chat_template:
+        return tokenizer.encode("\n", add_special_tokens=False)
+    messages = escaped_messages([{"role": "user", "content": _PLACEHOLDER}], tokenizer)
+    rendered = render_messages(tokenizer, messages, {"enable_thinking": False})
+    return tokenizer.encode(rendered.rpartition(_PLACEHOLDER)[2], add_special_tokens=False)
+
+
+def shared_beginning(
+    tokenizer: Tokenizer,
+    prompt: str | Sequence[Message],
+    sys_prompt: str | None,
+    raw: bool,
+    template_kwargs: Mapping[str, Any] | None,
+    max_seq_length: int,
+) -> list[int]:
+    """The ids that every later prompt begins with, if it carries on from this text or adds to this conversation.
+
+    The last tokens of a text may merge with what follows it, and a template may change its own end, so the prompt is
+    encoded with several continuations.
+    """
+    continued: list[str | Sequence[Message]]
+    if isinstance(prompt, str):
+        continued = [*(prompt + ending for ending in _ENDINGS), Question(prompt, "A")]
+    elif escaped_messages(prompt, tokenizer)[-1]["role"] in ("user", "tool"):
+        continued = [prompt, [*prompt, {"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]]
+    else:
+        continued = [[*prompt, {"role": "user", "content": text}] for text in ("A", "B")]
+    first, *others = [
+        encode_prompt(tokenizer, each, sys_prompt, raw, template_kwargs, max_seq_length).ids for each in continued
+    ]
+    shared = min(common_length(first, other) for other in others)
+    return first[: min(shared, len(first) - 1)]  # a prompt always feeds its last token, for the logits
 
 
 def escaped_messages(conversation: Sequence[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:

@@ -11,9 +11,9 @@ import tokenizers
 
 from litcache.errors import LitCacheError, check_choice, first_line, is_integer
 from litcache.files import read_json_object, read_text
-from litcache.text import declarations
-from litcache.text.declarations import DEFAULT_TEMPLATE
+from litcache.text import tokenizer_config
 from litcache.text.quoting import Quoting
+from litcache.text.tokenizer_config import DEFAULT_TEMPLATE
 from litcache.text.windows import token_windows
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -166,10 +166,10 @@ class Tokenizer:
 
 def _read_parts(folder: Path) -> TokenizerParts:
     core = _read_core(folder / TOKENIZER_FILE)
-    settings = read_json_object(folder / declarations.SETTINGS_FILE, optional=True)
-    named_tokens = declarations.add_declared_tokens(core, folder, settings)
-    end_token = named_tokens.get("eos_token") or declarations.older_end_token(folder)
-    templates = declarations.read_templates(folder, settings)
+    settings = read_json_object(folder / tokenizer_config.SETTINGS_FILE, optional=True)
+    named_tokens = tokenizer_config.add_declared_tokens(core, folder, settings)
+    end_token = named_tokens.get("eos_token") or tokenizer_config.older_end_token(folder)
+    templates = tokenizer_config.read_templates(folder, settings)
     adds_bos = settings.get("add_bos_token") is True
     return TokenizerParts(core, named_tokens, end_token, templates, adds_bos, settings.get("response_template"))
 

@@ -84,6 +84,12 @@ class CallFormat:
         return self.call.lstrip().startswith('{"name"')
 
     @property
+    def name_pattern(self) -> re.Pattern[str]:
+        """Matches a name or an id that stands in no JSON string."""
+        following = self.call.partition("{name}")[2].lstrip()[:1]
+        return re.compile(rf"""[^\s<>(){{}}\[\]"'=,{re.escape(following)}\ud800-\udfff]*""")
+
+    @property
     def text(self) -> str:
         return f"{self.opening} {self.call} {self.closing} {self.arguments.text} {self.end_token}"
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from litcache.text.calls.cursor import WHITE_SPACE, Cursor, MalformedCallError, Reading, Write
 from litcache.text.calls.formats import HARMONY_CALL, HARMONY_THINKING, JSON, CallFormat, ThinkingFormat
 from litcache.text.calls.marks import TagMarks
-from litcache.text.calls.reading import CallReader, name_pattern
+from litcache.text.calls.reading import CallReader
 from litcache.text.calls.schemas import JsonSchema
 from litcache.text.parts import CallArguments, ContentPart, ReplyPart, ThinkingPart
 
-_RECIPIENT = re.compile(rf"to=functions\.({name_pattern(HARMONY_CALL).pattern})")
+_RECIPIENT = re.compile(rf"to=functions\.({HARMONY_CALL.name_pattern.pattern})")
 
 
 class Stage(enum.Enum):

@@ -1,7 +1,6 @@
 """Reads one tool call in any format, and streams it as parts."""
 
 import json
-import re
 from collections.abc import Mapping
 
 from litcache.text.calls.cursor import Cursor, MalformedCallError, Reading, Write
@@ -19,12 +18,6 @@ from litcache.text.parts import CallArguments, CallEnd, CallStart, ReplyPart
 
 NULL_WORDS = ("None", "null")
 _CDATA, _END_CDATA = "<![CDATA[", "]]>"
-
-
-def name_pattern(call_format: CallFormat) -> re.Pattern[str]:
-    """The characters of a name or an id that stands in no JSON string."""
-    following = call_format.call.partition("{name}")[2].lstrip()[:1]
-    return re.compile(rf"""[^\s<>(){{}}\[\]"'=,{re.escape(following)}\ud800-\udfff]*""")
 
 
 class CallReader:
@@ -62,7 +55,7 @@ class CallReader:
                 yield from self.read_arguments(call_format.arguments)
             elif piece in ("{name}", "{id}"):
                 yield from self._cursor.skip_space()
-                word = yield from self._cursor.run(name_pattern(call_format))
+                word = yield from self._cursor.run(call_format.name_pattern)
                 if not word:
                     raise MalformedCallError
                 if piece == "{name}":

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from litcache.errors import LitCacheError, suggestion
+from litcache.errors import OptionError, suggestion
 from litcache.files import as_path, parse_json, plain_data, read_text
+from litcache.text.calls.formats import CallFormat
 from litcache.text.calls.schemas import JsonSchema
 
 MAX_TOOLS = 512
@@ -21,14 +22,6 @@ ToolDefinitions = Sequence[Mapping[str, Any]] | str | Path
 ToolChoice = str | Mapping[str, Any]
 
 
-class OptionError(LitCacheError):
-    """An error for which one option is to blame. The server names it to its client."""
-
-    def __init__(self, message: str, option: str = "") -> None:
-        super().__init__(message)
-        self.option = option
-
-
 @dataclass(frozen=True)
 class Toolbox:
     """The tools of one call, and what the reply may do with them."""
@@ -38,6 +31,15 @@ class Toolbox:
     is_required: bool = False  # the reply is nothing but calls, after any thinking
     is_strict: bool = False
     several_calls: bool = True
+
+    def check_names(self, call_format: CallFormat) -> None:
+        """Reports each name that the format cannot hold. It is not quoted, since a warning may go to a server's log."""
+        if call_format.is_object:  # a JSON string holds any name
+            return
+        for number, tool in enumerate(self.definitions, start=1):
+            name = tool["function"]["name"]
+            if name in self.functions and not call_format.name_pattern.fullmatch(name):
+                self.report(f"This model cannot call tool {number} by its name. Use letters, digits, _ and -.")
 
     def report(self, flaw: str) -> None:
         """Refuses tools with a flaw if calls are enforced. Otherwise the template can show them all the same."""

@@ -11,10 +11,10 @@ import numpy as np
 from tokenizers import AddedToken, decoders, normalizers, processors
 
 from litcache.errors import LitCacheError, is_integer
-from litcache.text.declarations import DEFAULT_TEMPLATE
 from litcache.text.gguf.core import LazyCore, Recipe
 from litcache.text.gguf.splitting import SPLITTINGS, Splitting
 from litcache.text.tokenizer import Tokenizer, TokenizerParts
+from litcache.text.tokenizer_config import DEFAULT_TEMPLATE
 
 MAX_TOKEN_CHARACTERS = 2**12
 

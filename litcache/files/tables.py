@@ -8,8 +8,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from litcache.errors import LitCacheError
-from litcache.files import MAX_TEXT_BYTES
-from litcache.text.records import field_name, lines_of
+from litcache.files.reading import MAX_TEXT_BYTES
+from litcache.files.records import field_name, lines_of
 
 IsHeader = Callable[[Collection[str], bool], bool]  # given a row, and whether a full one stands above it
 

@@ -8,7 +8,7 @@ from itertools import islice, repeat
 from typing import Any
 
 from litcache.errors import LitCacheError
-from litcache.files import parse_json
+from litcache.files.structured import parse_json
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
