@@ -1,5 +1,6 @@
 """What compression keeps, in how many bytes, and how fast it then decodes. See docs/performance.md."""
 
+import math
 import random
 import statistics
 import time
@@ -111,7 +112,7 @@ def recall(
         sizes, rights, divergences = zip(*rows, strict=True)
         print(
             f"| {share} | {statistics.mean(sizes):.3f}, {max(sizes):.3f} | {sum(rights)} | "
-            f"{sum(rights) / exact_right:.0%} | {statistics.mean(divergences):.3f} |"
+            f"{sum(rights) / (exact_right or math.nan):.0%} | {statistics.mean(divergences):.3f} |"
         )
 
 

@@ -1,4 +1,4 @@
-"""The benchmarks make their data from what its publishers serve."""
+"""The benchmarks make their data from what its publishers serve, and their index is complete."""
 
 import csv
 import hashlib
@@ -93,3 +93,8 @@ def test_the_e2e_split_is_seeded_and_shares_no_description(data, tmp_path, monke
 def test_no_script_hides_a_module_of_python():
     """A script's folder comes first on the path. `compression` is new in Python 3.14."""
     assert {script.stem for script in SCRIPTS} & {*sys.stdlib_module_names, "compression"} == set()
+
+
+def test_the_index_lists_every_script():
+    listed = re.findall(r"`(\w+\.py)`", (ROOT / "benchmarks/README.md").read_text())
+    assert set(listed) == {script.name for script in SCRIPTS}

@@ -1,23 +1,24 @@
-"""The manual's examples run, its links lead somewhere, and the reference lists what is public."""
+"""The manual's examples run, what it names exists, and the reference lists what is public."""
 
 import importlib
 import inspect
 import operator
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import tiny
 
 from litcache import GPT, LLM, Block
+from litcache.cli import main
 from litcache.compression.methods import KeyDiff
 from litcache.kvcache import EvictingKVCache
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted(
-    path for pattern in ("*.md", "docs/*.md", "config_hub/*.md", "extensions/*.md") for path in ROOT.glob(pattern)
-)
-RUN_ELSEWHERE = ("devices", "several-devices", "serving")  # by test_parallel.py and test_server.py, in other processes
+FOLDERS = (".", "benchmarks", "config_hub", "docs", "extensions")
+PAGES = sorted(page for folder in FOLDERS for page in (ROOT / folder).glob("*.md"))
+RUN_ELSEWHERE = ("several-devices", "serving")  # by test_parallel.py and test_server.py, in other processes
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
@@ -38,9 +39,42 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert isinstance(names["llm"], LLM)
 
 
+def anchors_of(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
-    assert links and [link for link in links if not link.exists()] == []
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text())]
+    broken = []
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{page.name}: {link}")
+    assert links and broken == []
+
+
+def test_the_source_files_that_it_names_exist():
+    pattern = r"(?<![\w./])(?:\w+/)+(?!llama)\w+\.(?:py|h|cpp|sh)\b"
+    names = {name for page in PAGES for name in re.findall(pattern, page.read_text())}
+    roots = (ROOT, ROOT / "litcache", ROOT / "litcache/ops")
+    assert names and [name for name in names if not any((root / name).exists() for root in roots)] == []
+
+
+def test_the_commands_have_the_flags_that_it_gives_them(capsys):
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    flags = defaultdict(set)
+    for command, arguments in re.findall(r"\blitcache (\w+)((?: (?!&&|#)[^\s`]+)*)", text):
+        if found := re.findall(r" (--[\w.]+)", arguments):
+            flags[command].update(found)
+    flags.pop("COMMAND")
+    assert len(flags) >= 8
+    for command, used in flags.items():
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        assert used - set(re.findall(r"--[\w.]*\w", capsys.readouterr().out)) == set(), command
 
 
 @pytest.mark.parametrize("module", re.findall(r"^## `(.+)`", REFERENCE, re.MULTILINE))
