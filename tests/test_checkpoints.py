@@ -153,8 +153,10 @@ def test_a_setting_is_honoured_or_refused_by_name(tmp_path, name, changes, messa
         logits(tmp_path)
 
 
-def test_quantised_weights_are_refused(tmp_path):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_quantised_weights_are_refused(tmp_path, is_tied):
     saved(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=is_tied)
     edit_weights(tmp_path, **{"lm_head.weight": lambda tensors: tensors["lm_head.weight"].to(torch.float8_e4m3fn)})
     with pytest.raises(LitCacheError, match=r"lm_head\.weight.*F8_E4M3"):
         logits(tmp_path)
@@ -203,6 +205,11 @@ def test_a_model_that_no_family_fits_saves_in_our_own_layout(kind, tmp_path, tok
     assert again.generate("Hi", max_new_tokens=5) == llm.generate("Hi", max_new_tokens=5)
     with pytest.raises(LitCacheError, match="not an empty folder"):
         llm.save(tmp_path / "out")
+
+
+@pytest.mark.parametrize("init", ["pretrained", "random"])
+def test_config_json_stands_for_its_folder(folder, init):
+    assert LLM.load(folder / "config.json", init=init).config == LLM.load(folder).config
 
 
 def test_a_newer_folder_is_refused(folder):

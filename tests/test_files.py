@@ -120,6 +120,20 @@ def test_yaml_is_read_as_it_looks():
         assert parse_yaml("lora:\n  rank: 1\n  rank: 2", "f") == {"lora": {"rank": 2}}
 
 
+@pytest.mark.parametrize("value", ["!!int ''", "!!bool x", "!!timestamp x", "1" + ":1" * 200 + ".5"], ids=range(4))
+def test_a_yaml_value_that_does_not_fit_its_type_is_refused(value):
+    with pytest.raises(LitCacheError, match="f is not valid YAML"):
+        parse_yaml(f"a: {value}", "f")
+
+
+@pytest.mark.parametrize("name", ["a" * 300, "a\0b"], ids=["too long", "NUL"])
+def test_an_impossible_path_is_refused(name, folder, tmp_path):
+    with pytest.raises(LitCacheError, match="Cannot use the path"):
+        LLM.load(folder).save(tmp_path / name)
+    with pytest.raises(LitCacheError, match="There is no folder"):
+        LLM.load(tmp_path / name)
+
+
 @pytest.mark.parametrize(
     ("argv", "name", "value", "warns"),
     [

@@ -160,3 +160,18 @@ def test_what_gguf_cannot_hold_is_named(tmp_path):
     assets.tokenizer.core.pre_tokenizer = pre_tokenizers.Whitespace()
     with pytest.raises(LitCacheError, match="splits words"):
         vocabulary_metadata(assets, 300)
+
+
+def test_a_normaliser_that_gguf_does_not_have_is_named(tmp_path):
+    assets = TextAssets.read(None, tiny.write_tokenizer(tmp_path), None)
+    assets.tokenizer.core.normalizer = normalizers.NFKC()
+    with pytest.warns(UserWarning, match="text that it normalises"):
+        vocabulary_metadata(assets, 300)
+
+
+@pytest.mark.parametrize(("name", "value"), [("top_k", 2**40), ("temperature", 1e300), ("top_p", float("nan"))])
+def test_a_sampling_default_that_a_file_cannot_hold_is_refused(name, value, tmp_path):
+    assets = TextAssets.read(None, tiny.write_tokenizer(tmp_path), None)
+    assets.generation_config = {"do_sample": True, name: value}
+    with pytest.raises(LitCacheError, match=name):
+        vocabulary_metadata(assets, 300)

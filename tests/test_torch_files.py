@@ -104,6 +104,21 @@ def test_damaged_and_unmerged_folders(lit):
         LLM.load(lit)
 
 
+@pytest.mark.parametrize("spoil", [torch.Tensor.to_sparse, lambda weight: weight.to("meta")], ids=["sparse", "meta"])
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+def test_a_tensor_without_plain_values_is_named(lit, spoil):
+    weights = torch.load(lit / "lit_model.pth")
+    torch.save(weights | {"lm_head.weight": spoil(weights["lm_head.weight"])}, lit / "lit_model.pth")
+    with pytest.raises(LitCacheError, match=r"lm_head\.weight .* is sparse, or has no values"):
+        LLM.load(lit)
+
+
+def test_a_git_lfs_pointer_is_recognised(lit):
+    (lit / "lit_model.pth").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(LitCacheError, match="git lfs pull"):
+        LLM.load(lit)
+
+
 def in_nvlabs_layout(model):
     renames = {
         "mlp.fc_1": "mlp.swiglu.w1",

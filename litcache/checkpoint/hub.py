@@ -1,6 +1,7 @@
 """Finding the folder of a model or an adapter: on disk, in Hugging Face's cache, or by download."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -107,11 +108,7 @@ def download_if_adapter(model: str | Path, token: str | None, revision: str | No
 
 def is_on_disk(name: str | Path) -> bool:
     """Whether the name is that of a file or folder here. Such a name is never taken for a Hugging Face id."""
-    path = as_path(name)
-    try:
-        return bool(str(name)) and path.exists()
-    except OSError:  # too long for a path
-        return False
+    return isinstance(name, str | os.PathLike) and os.path.exists(os.path.expanduser(name))
 
 
 def is_mtp_head(raw: Mapping[str, Any]) -> bool:

@@ -64,11 +64,9 @@ def load_pretrained(
         raise LitCacheError("A Config has no weights. Pass init='random'.")
     if is_built_in(name):
         raise LitCacheError(f"{name} is a config with no weights. Pass init='random'.")
-    path = locate(name, token, weights=True, check_config=_read_config_json, revision=revision)
+    path = _folder_for(locate(name, token, weights=True, check_config=_read_config_json, revision=revision))
     if gguf_file := gguf_in(path):
         return _load_gguf(gguf_file, dtype)
-    if path.is_file() and path.name in (CONFIG_FILE, litgpt.WEIGHTS_FILE, SINGLE_FILE):
-        path = path.parent
     if (path / litgpt.WEIGHTS_FILE).exists() or not (path / CONFIG_FILE).exists():
         return _load_torch_file(path, dtype)
 
@@ -104,7 +102,7 @@ def load_random(
         config = Config.from_file(name)
     else:
         try:
-            folder = locate(name, token, weights=False, revision=revision)
+            folder = _folder_for(locate(name, token, weights=False, revision=revision))
         except LitCacheError as error:
             raise LitCacheError(f"{error} The built-in configs are: {', '.join(presets())}.") from error
         if gguf_file := gguf_in(folder):
@@ -119,6 +117,11 @@ def load_random(
     with torch.inference_mode(False):
         model = GPT(config, build_dtype=dtype).to(dtype or torch.float32).eval()
     return OpenedModel(model, None, folder, family, gguf_metadata=gguf_metadata)
+
+
+def _folder_for(path: Path) -> Path:
+    """A folder's config or weights stand for the folder. Any other path stands for itself."""
+    return path.parent if path.is_file() and path.name in (CONFIG_FILE, litgpt.WEIGHTS_FILE, SINGLE_FILE) else path
 
 
 def _load_gguf(path: Path, dtype: torch.dtype | None) -> OpenedModel:

@@ -1,5 +1,6 @@
 """The tensors in a checkpoint's files, read a piece at a time."""
 
+import contextlib
 import math
 import pickle
 import zipfile
@@ -19,7 +20,10 @@ from litcache.ops.formats import Format
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_SAFETENSORS_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+# safetensors and GGUF have the same names for these.
+FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+
+_LFS_POINTER_BYTES = 1024  # a pointer is smaller
 _MAPPED_BYTES = 2**26
 _VALUES_IN_A_PIECE = 2**23
 
@@ -84,7 +88,7 @@ class SafetensorsSource(TensorSource):
                 view = handle.get_slice(name)
                 self._files[name] = file
                 self.shapes[name] = tuple(view.get_shape())
-                self.dtypes[name] = _SAFETENSORS_TYPES.get(view.get_dtype(), view.get_dtype())
+                self.dtypes[name] = FLOAT_TYPES.get(view.get_dtype(), view.get_dtype())
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         file = self._files[name]
@@ -114,7 +118,7 @@ class TorchSource(TensorSource):
         self._tensors = _load_state_dict(path)
         for name, tensor in self._tensors.items():
             self.shapes[name] = tuple(tensor.shape)
-            self.dtypes[name] = tensor.dtype if tensor.dtype in _SAFETENSORS_TYPES.values() else str(tensor.dtype)
+            self.dtypes[name] = tensor.dtype if tensor.dtype in FLOAT_TYPES.values() else str(tensor.dtype)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if not self._tensors:
@@ -127,6 +131,7 @@ class TorchSource(TensorSource):
 
 
 def _load_state_dict(path: Path) -> dict[str, Tensor]:
+    refuse_lfs_pointer(path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
@@ -139,6 +144,9 @@ def _load_state_dict(path: Path) -> dict[str, Tensor]:
         content = content["model"]  # a training checkpoint
     if not _is_state_dict(content):
         raise LitCacheError(f"{path} does not hold a state dict. Save model.state_dict().")
+    for name, tensor in content.items():
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise LitCacheError(f"{name} in {path} is sparse, or has no values. Save the whole model's dense weights.")
     return dict(content)
 
 
@@ -193,12 +201,18 @@ def check_unchanged(file: Path, version: tuple[int, ...]) -> None:
         raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
 
 
+def refuse_lfs_pointer(file: Path) -> None:
+    """Refuses the few lines of text that a clone without Git LFS has in place of a large file."""
+    with contextlib.suppress(OSError):  # whoever reads the file says why that fails
+        if file.stat().st_size < _LFS_POINTER_BYTES and b"git-lfs" in file.read_bytes():
+            raise LitCacheError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+
+
 def _open_safetensors(file: Path) -> Any:
     if not file.is_file():
         raise LitCacheError(f"{file} is missing. Download the model again.")
     try:
         return safe_open(file, "pt")
     except (SafetensorError, OSError) as error:
-        if file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes():
-            raise LitCacheError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
+        refuse_lfs_pointer(file)
         raise LitCacheError(f"{file} is cut off or damaged ({first_line(error)}). Download it again.") from error

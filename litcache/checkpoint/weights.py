@@ -234,6 +234,8 @@ def _drop_spare_head(entries: Mapping[str, TableEntry], source: TensorSource, na
 def _are_equal(source: TensorSource, first: str, second: str, shape: Shape) -> bool:
     if not source.shapes[first] == source.shapes[second] == shape:
         return False
+    if any(isinstance(source.dtypes[name], str) for name in (first, second)):  # `_check` will name it
+        return False
     return all(torch.equal(source.read(first, *piece), source.read(second, *piece)) for piece in pieces(shape))
 
 

@@ -62,8 +62,9 @@ def is_vacant(folder: Path) -> bool:
     """Whether it is missing, or is an empty folder once what killed writers left in it is removed."""
     if not folder.is_dir():
         return not folder.exists()
-    _remove_abandoned(folder, _SCRATCH_NAME)
-    return not any(folder.iterdir())
+    with _explaining(folder):
+        _remove_abandoned(folder, _SCRATCH_NAME)
+        return not any(folder.iterdir())
 
 
 @contextmanager

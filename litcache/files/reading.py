@@ -20,10 +20,18 @@ _REMEDY = "Save it as UTF-8; or, for prompts and data, name its encoding, as in 
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
-    """A path that a user gave, with ~ expanded."""
+    """A path that a user gave, with ~ expanded. It need not exist, but it must be possible to ask whether it does."""
     if not isinstance(path, str | os.PathLike):
         raise LitCacheError(f"Expected a path, not {path!r}.")
-    return Path(os.path.expanduser(path))
+    expanded = Path(os.path.expanduser(path))
+    try:
+        expanded.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError) as error:  # it is too long, has a NUL, or lies in a folder that is closed to us
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise LitCacheError(f"Cannot use the path {str(path)[:200]!r}: {reason}. Give another.") from error
+    return expanded
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -74,6 +74,8 @@ def parse_yaml(text: str, source: str, *, as_text: bool = False) -> Any:
         raise _too_deep(source) from None
     except (yaml.YAMLError, ValueError) as error:
         raise LitCacheError(f"{source} is not valid YAML ({' '.join(str(error).split())[:200]}). Repair it.") from error
+    except (LookupError, AttributeError, OverflowError) as error:  # how PyYAML fails on a value such as `!!bool x`
+        raise LitCacheError(f"{source} is not valid YAML (a value does not fit its type). Repair it.") from error
     check_nesting(value, source)
     return value
 

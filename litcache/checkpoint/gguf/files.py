@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from litcache.checkpoint.gguf.header import FileTensor, damaged, read_header
-from litcache.checkpoint.sources import check_unchanged, file_version
+from litcache.checkpoint.sources import FLOAT_TYPES, check_unchanged, file_version
 from litcache.errors import LitCacheError
-
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _MAX_PARTS = 1024

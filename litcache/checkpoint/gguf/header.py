@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from litcache.checkpoint.sources import refuse_lfs_pointer
 from litcache.checkpoint.table import Shape
 from litcache.errors import LitCacheError
 
@@ -65,9 +66,11 @@ def is_gguf(path: Path) -> bool:
 
 def read_header(path: Path) -> GgufHeader:
     """Reads a header, and checks that the file has all the data that it describes."""
+    refuse_lfs_pointer(path)
     try:
         with path.open("rb") as file:
-            _check_magic(path, file.read(64))
+            if file.read(len(MAGIC)) != MAGIC:
+                raise damaged(path, "it does not begin as a GGUF file does")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 return _HeaderParser(path, content).parse()
     except OSError as error:
@@ -76,13 +79,6 @@ def read_header(path: Path) -> GgufHeader:
 
 def damaged(path: Path, fault: str) -> LitCacheError:
     return LitCacheError(f"{path} is cut off or damaged: {fault}. Download it again.")
-
-
-def _check_magic(path: Path, beginning: bytes) -> None:
-    if b"git-lfs" in beginning:
-        raise LitCacheError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-    if not beginning.startswith(MAGIC):
-        raise damaged(path, "it does not begin as a GGUF file does")
 
 
 class _HeaderParser:

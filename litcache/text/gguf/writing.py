@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from litcache.errors import LitCacheError
+from litcache.errors import LitCacheError, check_number
 from litcache.text.assets import TextAssets
 from litcache.text.gguf.reading import (
     NAMED_IDS,
@@ -27,6 +27,8 @@ _PROBE = (
     "Hello world, it's McDonald'S 12345678 (3.14) x_y`z`+=1;\n\n\t  if a/b:\r\n    pass  \n"
     "café नमस्ते ภาษาไทย 你好abc世界 こんにちは 안녕 🦙!?\n/path   $5 1 22 end "
 )
+# A combining accent, a ligature, a superscript, a full-width letter and a no-break space.
+_UNNORMALISED = "e\u0301 \ufb01 x\u00b2 \uff21\u00a0b"
 
 
 def vocabulary_metadata(assets: TextAssets, vocab_size: int, name: str = "", architecture: str = "") -> dict[str, Any]:
@@ -140,6 +142,8 @@ def _templates(tokenizer: Tokenizer) -> dict[str, Any]:
 def _sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     names = list(SAMPLING_KEYS) if generation_config.get("do_sample") else ["repetition_penalty"]
     given = {name: generation_config[name] for name in names if isinstance(generation_config.get(name), int | float)}
+    for name, value in given.items():
+        check_number(f"In generation_config.json, {name}", value, minimum=-1, maximum=2**31 - 1)
     # llama.cpp reads top_k as a signed integer.
     return {SAMPLING_KEYS[name]: np.int32(value) if name == "top_k" else float(value) for name, value in given.items()}
 
@@ -149,7 +153,11 @@ def _warn_of_differences(assets: TextAssets, original: Tokenizer, reader: Vocabu
     copy = reader.tokenizer()
     assert copy is not None
     special = original.special_tokens.get(original.eos_id or 0, "")
-    texts = {"ordinary text": _PROBE, "the text after a special token": f"a{special}b{special}\nc"}
+    texts = {
+        "ordinary text": _PROBE,
+        "the text after a special token": f"a{special}b{special}\nc",
+        "text that it normalises": _UNNORMALISED,
+    }
     for what, text in texts.items():
         if copy.encode(text) != original.encode(text):
             warnings.warn(
