@@ -1,4 +1,4 @@
-"""The shapes that gpu.py measures, and what each of its rows does. docs/devices.md has the method."""
+"""The shapes that gpu.py measures, and what each of its rows does. docs/gpu-performance.md has the method."""
 
 import random
 import statistics

@@ -1,4 +1,4 @@
-"""The host's time in a decode step on a GPU, measured with none: docs/several-devices.md has the method."""
+"""The host's time in a decode step on a GPU, measured with none: docs/gpu-performance.md has the method."""
 
 import gc
 import statistics

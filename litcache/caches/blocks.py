@@ -1,7 +1,7 @@
 """A sequence as files that later sequences can share: blocks of entries, and states to resume from.
 
 A file is named by a hash of all the tokens up to its end, so a longer text adds files and rewrites none.
-docs/prefixes.md describes the format.
+docs/formats.md describes the format.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""A sequence as a safetensors file. docs/caches.md describes the format."""
+"""A sequence as a safetensors file. docs/formats.md describes the format."""
 
 import json
 import operator

@@ -1,4 +1,4 @@
-"""A run's folder: its log, and the state that it resumes from. docs/finetuning.md describes the format."""
+"""A run's folder: its log, and the state that it resumes from. docs/formats.md describes the format."""
 
 import csv
 import json

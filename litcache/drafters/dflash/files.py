@@ -1,4 +1,4 @@
-"""A DFlash drafter's folder, in the published format. docs/speculation.md describes it."""
+"""A DFlash drafter's folder, in the published format. docs/formats.md describes it."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""An MTP head's files: those that its model came from, or a folder of its own, which docs/speculation.md describes."""
+"""An MTP head's files: those that its model came from, or a folder of its own, which docs/formats.md describes."""
 
 import json
 from collections.abc import Mapping, Sequence
