@@ -33,6 +33,9 @@ class Draft(NamedTuple):
     tokens: Sequence[int] = ()
     confidences: Sequence[float] = ()
 
+    def followed_by(self, token: int, confidence: float) -> "Draft":
+        return Draft([*self.tokens, token], [*self.confidences, confidence])
+
 
 class Drafter(ABC):
     """Guesses the next tokens of the target, which is the model that writes the reply.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from litcache.caches.history import SequenceKey, common_length
+from litcache.caches.history import common_length
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
 from litcache.gpt import GPT
 from litcache.runtime.executor import Executor
@@ -24,8 +24,7 @@ class ModelDrafter(Drafter):
 
     def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
         own = self._model.open_caches(CacheOptions(checkpoint_bytes=MIN_CHECKPOINT_BYTES))
-        tokens: dict[SequenceKey, list[int]] = {ask.key: [] for ask in asks}
-        confidences: dict[SequenceKey, list[float]] = {ask.key: [] for ask in asks}
+        drafts = {ask.key: Draft() for ask in asks}
         counts = {ask.key: ask.count for ask in asks}
         with own.access():
             for key in own.pool.sequences.keys() - target.pool.sequences.keys():
@@ -38,11 +37,10 @@ class ModelDrafter(Drafter):
                 for key, output in outputs.items():
                     assert output.logits is not None
                     (token,), (confidence,) = likeliest(output.logits[:, : target.vocab_size])
-                    tokens[key].append(token)
-                    confidences[key].append(confidence)
-                unfinished = [key for key in appends if len(tokens[key]) < counts[key]]
-                appends = {key: Append(tokens[key][-1:], logit_count=1, tentative=True) for key in unfinished}
-        return [Draft(tokens[ask.key], confidences[ask.key]) for ask in asks]
+                    drafts[key] = drafts[key].followed_by(token, confidence)
+                unfinished = [key for key in appends if len(drafts[key].tokens) < counts[key]]
+                appends = {key: Append([drafts[key].tokens[-1]], logit_count=1, tentative=True) for key in unfinished}
+        return list(drafts.values())
 
     def _can_read(self, ask: Ask) -> bool:
         """Whether the text and its draft fit the small model's context, and its tokens that model's vocabulary."""

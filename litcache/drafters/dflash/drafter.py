@@ -1,5 +1,6 @@
 """DFlash in the decode loop."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -13,31 +14,23 @@ from litcache.caches.sequence import SequenceState
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
 from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.drafters.dflash.window import ContextRing, ContextWindow
+from litcache.drafters.pending import MAX_PENDING, PendingStates
 from litcache.gpt import GPT
 from litcache.runtime.executor import Executor
 
 MAX_WINDOW = 4096  # context rows that a draft sees
-
-_MAX_UNREAD = 128  # rows of the target's hidden states that may wait to become context rows
 
 
 @dataclass
 class _SequenceContext:
     """What the drafter knows of one of the target's sequences.
 
-    Attributes:
-        unread: The target's hidden states from position `start` on. They wait here, so that they cost next to nothing
-            while no draft is asked for.
+    The target's hidden states wait in `pending`, become context rows in `window`, and then keys and values in `ring`.
     """
 
     window: ContextWindow
+    pending: PendingStates = field(default_factory=PendingStates)
     ring: ContextRing = field(default_factory=ContextRing)
-    unread: list[Tensor] = field(default_factory=list)
-    start: int = 0
-
-    @property
-    def end(self) -> int:
-        return self.start + sum(map(len, self.unread))
 
 
 class DFlashDrafter(Drafter):
@@ -62,18 +55,17 @@ class DFlashDrafter(Drafter):
     def observe(self, target: Executor, key: SequenceKey, start: int, hidden: Tensor) -> None:
         sequence = target.pool.sequences[key]
         context = self._contexts.setdefault(sequence, _SequenceContext(ContextWindow(self._window_size)))
-        follows_on = start == context.end
-        if not follows_on or context.end - context.start > _MAX_UNREAD:
-            self._read(target, context)
-            context.start = start
-        context.unread.append(hidden)
+        context.pending.continue_at(start)
+        if len(context.pending) > MAX_PENDING:
+            self._flush(target, context)
+        context.pending.append(hidden)
 
     def forked(self, target: Executor, source: SequenceKey, fork: SequenceKey) -> None:
         original = target.pool.sequences.get(source)
         if original is not None and original in self._contexts:
             context = self._contexts[original]
-            self._read(target, context)
-            self._contexts[target.pool.sequences[fork]] = _SequenceContext(context.window.copy())
+            self._flush(target, context)
+            self._contexts[target.pool.sequences[fork]] = _SequenceContext(copy.copy(context.window))
 
     def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
         drafts = {ask.key: Draft() for ask in asks}
@@ -81,7 +73,7 @@ class DFlashDrafter(Drafter):
         if observed:
             for ask, logits in zip(observed, self.logits(target, observed), strict=True):
                 drafts[ask.key] = self._greedy_draft(logits, ask.count)
-        return [drafts[ask.key] for ask in asks]
+        return list(drafts.values())
 
     def logits(self, target: Executor, asks: Sequence[Ask]) -> Tensor:
         """The logits of one block for each ask, as [asks, the most tokens asked for, vocabulary]."""
@@ -102,17 +94,18 @@ class DFlashDrafter(Drafter):
     def _draft_context(self, target: Executor, ask: Ask) -> DraftContext:
         """The model's input for one block, which is anchored at the ask's last token."""
         context = self._contexts[target.pool.sequences[ask.key]]
-        self._read(target, context)
+        self._flush(target, context)
         keys_and_values, positions = context.ring.read(context.window, self._model.keys_and_values)
-        anchors, anchor_tokens = positions.new_tensor([[len(ask.tokens) - 1], ask.tokens[-1:]])
+        anchors = positions.new_tensor([len(ask.tokens) - 1])
+        anchor_tokens = positions.new_tensor(ask.tokens[-1:])
         return DraftContext(keys_and_values, positions, anchors, anchor_tokens)
 
-    def _read(self, target: Executor, context: _SequenceContext) -> None:
-        """Turns the unread hidden states into context rows, and puts them in the window."""
-        if not context.unread:
+    def _flush(self, target: Executor, context: _SequenceContext) -> None:
+        """Turns the pending hidden states into context rows, and puts them in the window."""
+        pending = context.pending
+        if len(pending) == 0:
             return
+        start = pending.start
         with target.operators():
-            features = self._model.features_of(self._target, torch.cat(context.unread))
-            context.window.put(context.start, self._model.context(features))
-        context.start = context.end
-        context.unread = []
+            features = self._model.features_of(self._target, pending.take(len(pending)))
+            context.window.put(start, self._model.context(features))

@@ -1,8 +1,6 @@
 """The drafter's bounded view of one sequence: the latest context rows, and a ring of their keys and values."""
 
-import copy
 from collections.abc import Callable
-from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,31 +11,20 @@ _MAX_CHUNKS = 64  # a window with more joins them into one
 ProjectContext = Callable[[Tensor, Tensor], Tensor]
 
 
-class WindowUpdate(NamedTuple):
-    """How a window has changed since the ring last read it."""
-
-    version: int  # counts the window's changes
-    rows: int  # that the window holds
-    kept: int  # of those rows were there before
-    appended: int  # of those rows are new
-    replaced: bool  # whether earlier rows were taken back, or a gap came
-
-
 class ContextWindow:
     """The context rows of up to `size` positions before `end`. Its tensors never change, so copies share them.
 
     Attributes:
         rows: How many rows it holds.
+        restarts: How often it has been written anywhere but at its end, which outdates a ring.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.end = 0
         self.rows = 0
+        self.restarts = 0
         self._chunks: tuple[Tensor, ...] = ()
-        self._version = 0
-        self._appended = 0
-        self._replaced = False
 
     def put(self, start: int, rows: Tensor) -> None:
         """Writes rows from position `start` on, in place of any that it has there. After a gap, it starts afresh."""
@@ -46,8 +33,6 @@ class ContextWindow:
         self._chunks += (rows,)
         self.end = start + len(rows)
         self.rows = min(self.size, self.rows + len(rows))
-        self._version += 1
-        self._appended += len(rows)
         if len(self._chunks) > _MAX_CHUNKS:
             self._chunks = (self.latest(self.rows),)
 
@@ -62,83 +47,63 @@ class ContextWindow:
                 break
         return torch.cat(parts)
 
-    def take_update(self) -> WindowUpdate:
-        """Reports what has changed since the last call."""
-        appended = min(self._appended, self.rows)
-        update = WindowUpdate(self._version, self.rows, self.rows - appended, appended, self._replaced)
-        self._appended = 0
-        self._replaced = False
-        return update
-
-    def copy(self) -> "ContextWindow":
-        return copy.copy(self)
-
     def _keep_before(self, start: int) -> None:
         """Keeps only the rows that lead up to `start` without a gap."""
         oldest = self.end - self.rows
         kept = start - oldest if oldest < start < self.end else 0
         self._chunks = (self.latest(self.rows)[:kept].clone(),) if kept else ()
         self.rows = kept
-        self._replaced = True
+        self.restarts += 1
 
 
 class ContextRing:
     """The keys and values of a window's rows, in a ring buffer, so that each row is projected only once.
 
     It grows up to the window's size, and then overwrites its oldest rows.
-
-    Attributes:
-        fill: How many rows it holds.
-        index: Where the next row goes.
     """
 
     def __init__(self) -> None:
-        self.fill = 0
-        self.index = 0
-        self._version: int | None = None  # of the window that it mirrors
         self._stored = torch.empty(0)
         self._positions = torch.empty(0)
-
-    def plan(self, update: WindowUpdate, size: int) -> Literal["current", "rebuild", "append"]:
-        """Decides how to catch up with a window of this size."""
-        if self._version == update.version:
-            return "current"
-        if self._version is None or update.replaced or not update.appended:
-            return "rebuild"
-        survivors = min(self.fill, max(0, size - update.appended))
-        return "append" if update.kept == survivors else "rebuild"
+        self._fill = 0  # how many rows it holds
+        self._next_slot = 0
+        # The window's `restarts` and `end` when it was last read.
+        self._restarts: int | None = None
+        self._end = 0
 
     def read(self, window: ContextWindow, project: ProjectContext) -> tuple[Tensor, Tensor]:
-        """Brings itself up to date. Returns [layers, 2, heads, rows, size], and the position of each row."""
-        update = window.take_update()
-        plan = self.plan(update, window.size)
-        if plan != "current":
-            self._version = None  # until it is whole again
-            rows = window.latest(update.appended if plan == "append" else update.rows)
-            positions = torch.arange(window.end - len(rows), window.end, device=rows.device)
-            if plan == "rebuild":
-                self.fill = 0
-                self.index = 0
+        """Catches up with the window. Returns [layers, 2, heads, rows, size], and the position of each row."""
+        if self._restarts == window.restarts:
+            missing = min(window.end - self._end, window.rows)
+        else:
+            missing = window.rows
+            self._fill = 0
+            self._next_slot = 0
+        if missing:
+            self._restarts = None  # if this fails half way, the next read rebuilds the ring
+            rows = window.latest(missing)
+            positions = torch.arange(window.end - missing, window.end, device=rows.device)
             self._write(project(rows, positions), positions, window.size)
-            self._version = update.version
-        return self._stored[..., : self.fill, :], self._positions[: self.fill]
+            self._restarts = window.restarts
+            self._end = window.end
+        return self._stored[..., : self._fill, :], self._positions[: self._fill]
 
     def _write(self, new: Tensor, positions: Tensor, size: int) -> None:
-        fill = min(size, self.fill + len(positions))
+        fill = min(size, self._fill + len(positions))
         if fill > len(self._positions):
             self._grow(min(size, 2 * fill), new, positions)
-        slots = (self.index + positions - positions[0]) % size
+        slots = (self._next_slot + positions - positions[0]) % size
         self._stored[..., slots, :] = new
         self._positions[slots] = positions
-        self.fill = fill
-        self.index = (self.index + len(positions)) % size
+        self._fill = fill
+        self._next_slot = (self._next_slot + len(positions)) % size
 
     def _grow(self, capacity: int, new: Tensor, new_positions: Tensor) -> None:
         """Moves into buffers of `capacity` rows, whose type and device are those of the rows to come."""
         stored = new.new_empty(*new.shape[:-2], capacity, new.size(-1))
         positions = new_positions.new_empty(capacity)
-        if self.fill:
-            stored[..., : self.fill, :] = self._stored[..., : self.fill, :]
-            positions[: self.fill] = self._positions[: self.fill]
+        if self._fill:
+            stored[..., : self._fill, :] = self._stored[..., : self._fill, :]
+            positions[: self._fill] = self._positions[: self._fill]
         self._stored = stored
         self._positions = positions

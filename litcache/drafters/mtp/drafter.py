@@ -3,10 +3,11 @@
 Row p of that sequence is made from the target's hidden state at position p and the token at p + 1.
 """
 
+import copy
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,14 +16,13 @@ from litcache.caches.history import SequenceKey
 from litcache.caches.sequence import SequenceState
 from litcache.drafters.base import Ask, Draft, Drafter, likeliest
 from litcache.drafters.mtp.head import MtpHead
+from litcache.drafters.pending import MAX_PENDING, PendingStates
 from litcache.drafters.vocabulary import AdaptiveVocabulary
 from litcache.runtime.executor import Executor
 from litcache.runtime.plan import Append
 from litcache.runtime.setup import CacheOptions
 
-MAX_ROWS_IF_BOUNDED = 4096  # beside a bounded cache, the MTP head's sequence then starts again
-
-_MAX_PENDING = 128  # hidden states that may wait to become rows
+MAX_ROWS_IF_BOUNDED = 4096  # if the target's cache is bounded, the MTP head's sequence starts again at this length
 
 
 @dataclass
@@ -31,40 +31,22 @@ class _Progress:
 
     Attributes:
         first_position: The position of the MTP head's first row. RoPE sees only distances, so it need not be 0.
-        fed_end: The position after the last row that was fed a state of the target. Further rows are left from a draft.
-        pending_states: The outputs of the target's last block from `fed_end` on. They wait here, so that they cost
-            next to nothing while no draft is asked for.
+        pending: The outputs of the target's last block that have not become rows yet.
     """
 
     first_position: int
-    fed_end: int
-    pending_states: list[Tensor] = field(default_factory=list)
+    pending: PendingStates
 
     @property
     def rows(self) -> int:
-        return self.fed_end - self.first_position
-
-    @property
-    def observed_end(self) -> int:
-        """The position after the last state that was observed, whether fed or pending."""
-        return self.fed_end + sum(map(len, self.pending_states))
+        """The number of rows that were made from the target's states. Any further ones are left from a draft."""
+        return self.pending.start - self.first_position
 
     def continue_at(self, position: int) -> None:
         """Forgets all from this position on. If what it has does not lead up to there, it forgets that too."""
-        if position == self.observed_end:
-            return
-        if not self.first_position <= position <= self.observed_end:
-            self.first_position = self.fed_end = position
-        self.fed_end = min(self.fed_end, position)
-        kept = position - self.fed_end
-        self.pending_states = [torch.cat(self.pending_states)[:kept]] if kept > 0 else []
-
-    def take(self, count: int) -> Tensor:
-        """The first `count` pending states, which are about to become rows."""
-        hidden = torch.cat(self.pending_states)
-        self.pending_states = [hidden[count:].clone()] if count < len(hidden) else []
-        self.fed_end += count
-        return hidden[:count]
+        if not self.first_position <= position <= self.pending.end:
+            self.first_position = position
+        self.pending.continue_at(position)
 
 
 class MtpDrafter(Drafter):
@@ -85,10 +67,10 @@ class MtpDrafter(Drafter):
     def observe(self, target: Executor, key: SequenceKey, start: int, hidden: Tensor) -> None:
         with self._own_executor(target) as own:
             sequence = target.pool.sequences[key]
-            progress = self._progress.setdefault(sequence, _Progress(first_position=start, fed_end=start))
+            progress = self._progress.setdefault(sequence, _Progress(start, PendingStates(start)))
             progress.continue_at(start)
-            progress.pending_states.append(hidden[:, 0].clone())  # a view would keep the whole step's
-            if progress.observed_end - progress.fed_end > _MAX_PENDING:
+            progress.pending.append(hidden[:, 0])
+            if len(progress.pending) > MAX_PENDING:
                 append, states = self._catch_up(target, own, key, sequence.tokens)
                 self._head.feed({key: append}, states)
 
@@ -97,14 +79,13 @@ class MtpDrafter(Drafter):
             original = self._progress_of(target, source)
             if original is None or fork not in target.pool.sequences:
                 return
-            copy = replace(original, pending_states=list(original.pending_states))
-            copy.continue_at(min(copy.observed_end, len(target.pool.tokens(fork))))
-            own.pool.fork(source, fork, own.pool.reachable(source, copy.rows))
-            self._progress[target.pool.sequences[fork]] = copy
+            progress = _Progress(original.first_position, copy.copy(original.pending))
+            progress.continue_at(min(progress.pending.end, len(target.pool.tokens(fork))))
+            own.pool.fork(source, fork, own.pool.reachable(source, progress.rows))
+            self._progress[target.pool.sequences[fork]] = progress
 
     def propose(self, target: Executor, asks: Sequence[Ask]) -> list[Draft]:
-        tokens: dict[SequenceKey, list[int]] = {ask.key: [] for ask in asks}
-        confidences: dict[SequenceKey, list[float]] = {ask.key: [] for ask in asks}
+        drafts = {ask.key: Draft() for ask in asks}
         counts = {ask.key: ask.count for ask in asks}
         with self._own_executor(target) as own:
             feeds = {
@@ -120,11 +101,10 @@ class MtpDrafter(Drafter):
                     assert logits is not None and hidden is not None
                     (index,), (confidence,) = likeliest(logits)
                     token = self._head.token_at(index)
-                    tokens[key].append(token)
-                    confidences[key].append(confidence)
-                    if len(tokens[key]) < counts[key]:  # the MTP head's own state now stands for the target's
+                    drafts[key] = drafts[key].followed_by(token, confidence)
+                    if len(drafts[key].tokens) < counts[key]:  # the MTP head's own state now stands for the target's
                         feeds[key] = (Append([token]), _final_states(own, hidden[-1]))
-        return [Draft(tokens[ask.key], confidences[ask.key]) for ask in asks]
+        return list(drafts.values())
 
     @contextmanager
     def _own_executor(self, target: Executor) -> Iterator[Executor]:
@@ -150,24 +130,21 @@ class MtpDrafter(Drafter):
     def _can_draft(self, target: Executor, ask: Ask) -> bool:
         """Whether the hidden state that predicted the ask's last token is waiting."""
         progress = self._progress_of(target, ask.key)
-        if progress is None:
-            return False
-        has_pending_states = progress.fed_end < progress.observed_end
-        is_up_to_date = progress.observed_end == len(ask.tokens) - 1
-        return has_pending_states and is_up_to_date
+        return progress is not None and progress.pending.start < progress.pending.end == len(ask.tokens) - 1
 
     def _catch_up(self, target: Executor, own: Executor, key: SequenceKey, tokens: list[int]) -> tuple[Append, Tensor]:
         """Takes back drafted rows. Returns the tokens and states of the rows that the MTP head then lacks."""
         progress = self._progress[target.pool.sequences[key]]
+        pending = progress.pending
         has_lost_rows = len(own.pool.tokens(key)) < progress.rows  # as after a failed step
         max_rows = MAX_ROWS_IF_BOUNDED if target.pool.layout.evicting_slots else target.network.config.block_size
         if has_lost_rows or progress.rows >= max_rows:
-            progress.first_position = progress.fed_end
+            progress.first_position = pending.start
         own.truncate(key, progress.rows)
-        following = tokens[progress.fed_end + 1 : progress.observed_end + 1]
+        following = tokens[pending.start + 1 : pending.end + 1]
         if self._vocabulary is not None and (places := self._vocabulary.admit(following)):
             self._head.copy_rows(target.network, places)
-        return Append(following), _final_states(target, progress.take(len(following)))
+        return Append(following), _final_states(target, pending.take(len(following)))
 
 
 def _final_states(executor: Executor, outputs: Tensor) -> Tensor:
