@@ -27,10 +27,10 @@ class BaseReference(NamedTuple):
     Attributes:
         name: Its Hugging Face id or its path.
         revision: The branch, tag or commit that was asked for, if one was.
-        digest: Of its weights, to notice that they have been replaced.
+        digest: A hash of its weights, by which loading notices that they have been replaced.
         multimodal_class: transformers' class for it, if its files keep the text model under `language_model`.
         changed_scale: `mha.scale`, if that is not what the base's own files give.
-        peft_prefixes: Its family's.
+        peft_prefixes: A prefix of the layout's names and the one that PEFT has in its place, if they differ.
     """
 
     name: str
@@ -41,7 +41,7 @@ class BaseReference(NamedTuple):
     peft_prefixes: tuple[str, str] | None = None
 
     def settings(self) -> dict[str, Any]:
-        """Its part of adapter_config.json. PEFT warns of the scale, which is right, since it cannot honour it."""
+        """The base's entries in adapter_config.json. PEFT rightly warns of the scale, since it cannot honour it."""
         settings: dict[str, Any] = {"base_model_name_or_path": self.name}
         if self.revision is not None:
             settings["revision"] = self.revision
@@ -50,7 +50,7 @@ class BaseReference(NamedTuple):
         return settings
 
     def metadata(self) -> dict[str, str]:
-        """Its part of the metadata of adapter_model.safetensors."""
+        """The base's entries in the metadata of adapter_model.safetensors."""
         return {DIGEST_ENTRY: self.digest}
 
 

@@ -25,7 +25,7 @@ class LayerReader:
 
     def __init__(self, layer: Linear | Embedding, name: str, stored: StoredWeights | None) -> None:
         self.layer = layer
-        self._name = name  # of the weight in `stored`
+        self._name = name  # the weight's name in `stored`
         self._stored = stored
 
     @property
@@ -52,9 +52,10 @@ class DoRA(Float32Module, Mixable):
 
     Args:
         low_rank: The layer's LoRA.
-        magnitudes: By the first output of each of the LoRA's updates. Other outputs keep a gain of 1.
-        reader: For the layer's weight, on which the lengths depend.
-        lengths: Given only for a layer that keeps some of its inputs, and so cannot work them out.
+        magnitudes: A vector for each of the LoRA's updates, by the update's first output. Other outputs have gain 1.
+        reader: Reads the layer's weight, on which the lengths depend.
+        lengths: The length of each output's weights, for a layer that has only some of its inputs and so cannot
+            compute them.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class DoRA(Float32Module, Mixable):
         return [update._replace(gains=gains[update.outputs], shifts=shifts[update.outputs]) for update in updates]
 
     def extra_repr(self) -> str:
-        """Part of a saved cache's fingerprint."""
+        """This text is part of a saved cache's fingerprint, so it must not change."""
         return self.low_rank.extra_repr()
 
     def _magnitudes(self) -> dict[int, nn.Parameter]:

@@ -89,13 +89,14 @@ def attach_adapter(opened: OpenedModel, folder: Path, base_digest: FilesDigest |
     if SCALE_SETTING in config:
         check_number(f"In {folder / ADAPTER_CONFIG_FILE}, {SCALE_SETTING}", config[SCALE_SETTING], above=True)
         opened.model.mha.scale = config[SCALE_SETTING]
-    warn_if_base_differs(opened, folder, source, base_digest)
+    check_base_weights(opened, folder, source, base_digest)
     return adapter
 
 
-def warn_if_base_differs(
+def check_base_weights(
     opened: OpenedModel, folder: Path, source: TensorSource, base_digest: FilesDigest | None
 ) -> None:
+    """Warns if the adapter was trained on other weights, and refuses it where those must have had another scale."""
     trained_on = source.metadata.get(DIGEST_ENTRY)
     if opened.has_folded_multipliers and base_digest and trained_on != base_digest.value:
         raise LitCacheError(
@@ -111,7 +112,7 @@ def warn_if_base_differs(
 
 
 def adopt_vocabulary(opened: OpenedModel, folder: Path) -> None:
-    """For a model whose weights will never be read: sets only the vocabulary size that the adapter would give it."""
+    """Gives a model whose weights will never be read the vocabulary size that the adapter would give it."""
     config, source = open_adapter(folder)
     if config.get("format") != prefix.FORMAT:
         opened.model.config = replace(opened.model.config, vocab_size=LoRAFile(opened, config, source).vocab_size)

@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
     runs: Sequence[RowRun]  # the outputs of our modules that it fills, in the order of its own
     inputs: int
-    transposed: bool
+    transposed: bool = False
     is_embedding: bool = False
 
     @property
@@ -38,10 +38,6 @@ class Target(NamedTuple):
     @property
     def outputs(self) -> int:
         return sum(run.size for run in self.runs)
-
-
-def low_rank_class(target: Target) -> type[LowRank]:
-    return EmbeddingLowRank if target.is_embedding else LowRank
 
 
 @dataclass
@@ -62,20 +58,10 @@ class Pair:
 
     @classmethod
     def new(cls, model: GPT, target: Target, ranges: Sequence[RowRun], down: Tensor, scale: float) -> "Pair":
-        """Makes one that adapts these `ranges` of our outputs, with B at zero. It has no effect before `attach`."""
+        """Makes one that adapts these `ranges` of our outputs, with B at zero. The model is not changed."""
         device = model.weights_device
         ups = {rows: nn.Parameter(torch.zeros(len(down), rows.size, device=device)) for rows in _joined(ranges)}
         return cls(target, scale, nn.Parameter(down.to(device, torch.float32, copy=True)), ups)
-
-    def attach(self, model: GPT, dropout: float) -> None:
-        """Adds its updates to the adapters of our layers."""
-        for rows, up in self.ups.items():
-            layer = model.get_submodule(rows.target)
-            adapter = layer.adapter
-            if not isinstance(adapter, LowRank):
-                adapter = low_rank_class(self.target)(dropout).train(layer.training)
-                layer.adapter = adapter
-            adapter.attach(rows.start, self.down, up, self.scale)
 
     def read_up(self) -> Tensor:
         """B as the checkpoint's module has it: [outputs, rank]."""
@@ -113,6 +99,17 @@ class Pair:
             offset += run.size
 
 
+def low_ranks_by_layer(pairs: Mapping[str, Pair], dropout: float) -> dict[str, LowRank]:
+    """Regroups the pairs into one module for each of our layers that they adapt, by that layer's name."""
+    low_ranks: dict[str, LowRank] = {}
+    for pair in pairs.values():
+        kind = EmbeddingLowRank if pair.target.is_embedding else LowRank
+        for rows, up in pair.ups.items():
+            low_rank = low_ranks.setdefault(rows.target, kind(dropout))
+            low_rank.attach(rows.start, pair.down, up, pair.scale)
+    return low_ranks
+
+
 def adaptable_modules(model: GPT, entries: Mapping[str, TableEntry]) -> dict[str, Target]:
     """The linear modules and embeddings in a weight table, by their names in the checkpoint."""
     modules = dict(model.named_modules())
@@ -124,7 +121,7 @@ def adaptable_modules(model: GPT, entries: Mapping[str, TableEntry]) -> dict[str
             targets[name.removesuffix(".weight")] = Target(runs, layer.in_features, entry.transposed)
         elif isinstance(layer, Embedding):
             features = [RowRun(runs[0].target, 0, layer.embedding_dim)]
-            targets[name.removesuffix(".weight")] = Target(features, layer.num_embeddings, False, is_embedding=True)
+            targets[name.removesuffix(".weight")] = Target(features, layer.num_embeddings, is_embedding=True)
     return targets
 
 
@@ -189,13 +186,13 @@ def _joined(ranges: Sequence[RowRun]) -> list[RowRun]:
 
 
 def _by_role(model: GPT, run: RowRun) -> Iterator[tuple[str, RowRun]]:
-    """The parts of a run of rows, each with its role. A mixer says which its own rows have."""
+    """The parts of a run of rows, each with its role. A mixer declares the roles of its own rows."""
     block, is_in_mixer, name = run.target.partition(".attn.")
     mixer = model.get_submodule(f"{block}.attn") if is_in_mixer else None
     if isinstance(mixer, Mixer):
         for role, rows in mixer.lora_roles().get(name, ()):
             begin = max(run.start, rows.start)
-            end = min(run.start + run.size, rows.stop)
+            end = min(run.stop, rows.stop)
             if begin < end:
                 yield role, RowRun(run.target, begin, end - begin)
     elif run.target == "lm_head":

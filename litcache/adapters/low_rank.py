@@ -90,13 +90,13 @@ class LowRank(Float32Module, Mixable):
         ]
 
     def extra_repr(self) -> str:
-        """Part of a saved cache's fingerprint."""
+        """This text is part of a saved cache's fingerprint, so it must not change."""
         return ", ".join(f"{start}: {scale:.6g}" for start, scale in zip(self.starts, self.scales, strict=True))
 
 
 @recordable
 class EmbeddingLowRank(LowRank):
-    """The LoRA of an `Embedding`. It has one update, of whose A each token looks up its own column."""
+    """The LoRA of an `Embedding`. It has one update, and each token looks up its own column of A."""
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         ((_, down, up, scale),) = self.updates()

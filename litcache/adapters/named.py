@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from litcache.adapters import prefix
 from litcache.adapters.base import SCALE_SETTING, Adapter
-from litcache.adapters.folder import open_adapter, warn_if_base_differs
-from litcache.adapters.lora import Pair, low_rank_class
-from litcache.adapters.low_rank import LowRank
+from litcache.adapters.folder import check_base_weights, open_adapter
+from litcache.adapters.lora import Pair, low_ranks_by_layer
 from litcache.adapters.peft_reading import LoRAFile, with_magnitudes
 from litcache.checkpoint.digest import FilesDigest
 from litcache.checkpoint.load import OpenedModel
@@ -35,7 +35,7 @@ def check_default_gives_way(model: GPT, default: Adapter | None) -> None:
         cause = f"is of the method {default.method}, and only LoRAs can be mixed"
     elif default.replaced_matrices():
         cause = f"replaces whole tensors of the base ({listed(default.replaced_matrices())})"
-    elif any(isinstance(x, Linear) and x.is_folded and x.adapter is not None for x in model.modules()):
+    elif any(_is_folded(layer) and layer.adapter is not None for layer in model.modules()):
         cause = _FOLDED
     elif not math.isclose(model.mha.scale, config_scale(model.config)):
         cause = "changes the scale of the attention's scores"
@@ -68,26 +68,25 @@ def attach_named(opened: OpenedModel, name: str, folder: Path, base_digest: File
             f"adapters share those. {_REMEDY}"
         )
     pairs = file.read_pairs()
-    layers = [model.get_submodule(rows.target) for pair in pairs.values() for rows in pair.ups]
-    if any(isinstance(layer, Linear) and layer.is_folded for layer in layers):
+    low_ranks = low_ranks_by_layer(pairs, dropout=0.0)
+    if any(_is_folded(model.get_submodule(layer_name)) for layer_name in low_ranks):
         raise LitCacheError(f"{folder} {_FOLDED}. {_REMEDY}")
     digest = _digest(pairs, folder)
 
-    low_ranks: dict[str, LowRank] = {}
-    for pair in pairs.values():
-        for rows, up in pair.ups.items():
-            low_rank = low_ranks.setdefault(rows.target, low_rank_class(pair.target)(dropout=0.0))
-            low_rank.attach(rows.start, pair.down, up, pair.scale)
     for layer_name, part in with_magnitudes(opened, pairs, low_ranks).items():
         layer = model.get_submodule(layer_name)
         assert isinstance(layer, Adaptable)
         layer.named_adapters[name] = part.eval().requires_grad_(False)
     model.adapter_digests[name] = digest
-    warn_if_base_differs(opened, folder, source, base_digest)
+    check_base_weights(opened, folder, source, base_digest)
+
+
+def _is_folded(layer: nn.Module) -> bool:
+    return isinstance(layer, Linear) and layer.is_folded
 
 
 def _digest(pairs: Mapping[str, Pair], folder: Path) -> str:
-    """A hash of all its values, which must be finite. Saved caches hold it, so it must not change."""
+    """Hashes all the LoRA's values, and refuses any that is not finite. Saved caches hold the hash, so it is fixed."""
     digest = hashlib.sha256()
     for name, pair in sorted(pairs.items()):
         tensors = [pair.down.detach().cpu(), pair.read_up()]

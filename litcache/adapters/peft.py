@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from litcache.adapters.base import Adapter, BaseReference
-from litcache.adapters.lora import Pair, Target, short_name
+from litcache.adapters.lora import Pair, Target, low_ranks_by_layer, short_name
 from litcache.adapters.peft_settings import matches
 from litcache.adapters.replaced import Replaced, is_tied
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
@@ -47,8 +47,10 @@ class LoRA(Adapter):
         self._known = known
         self._dropout = dropout
         self._replaced = replaced or Replaced()
-        for pair in pairs.values():
-            pair.attach(model, dropout)
+        self.low_ranks = low_ranks_by_layer(pairs, dropout)
+        for name, low_rank in self.low_ranks.items():
+            layer = model.get_submodule(name)
+            layer.adapter = low_rank.train(layer.training)
 
     def parameters(self) -> list[nn.Parameter]:
         parameters = []
@@ -129,7 +131,7 @@ class LoRA(Adapter):
 
 
 def _name_in_base(name: str, base: BaseReference) -> str:
-    """The name that PEFT has, in this base, for one of the layout's."""
+    """Translates a name in the layout to the one that PEFT uses for this base."""
     if base.multimodal_class and name.startswith("model."):
         return name.replace("model.", "model.language_model.", 1)
     if base.peft_prefixes and name.startswith(base.peft_prefixes[0]):

@@ -13,7 +13,7 @@ from litcache.adapters.dora import DoRA, LayerReader
 from litcache.adapters.lora import Pair, Target, adaptable_modules
 from litcache.adapters.low_rank import LowRank
 from litcache.adapters.peft import KEY_PREFIX, VERSION, VERSION_ENTRY, LoRA
-from litcache.adapters.peft_settings import LoRASettings
+from litcache.adapters.peft_settings import MERGE_IT, LoRASettings
 from litcache.adapters.replaced import Replaced, is_tied, is_unchanged, replace_weights, stored_name
 from litcache.checkpoint import layouts
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE
@@ -57,10 +57,10 @@ class LoRAFile:
         if source.metadata.get(VERSION_ENTRY, str(VERSION)) != str(VERSION):
             raise LitCacheError(f"{self._folder} has a format newer than version {VERSION}. Upgrade litcache.")
 
-        # All three are by the layout's names. The last two give the key in the file of a whole tensor.
-        self._adapted: dict[str, _AdaptedModule] = {}
-        self._base_values: dict[str, str] = {}  # those that PEFT writes over the base's own
-        self._copies: dict[str, str] = {}  # those of `modules_to_save`, which take the place of the base's modules
+        self._adapted: dict[str, _AdaptedModule] = {}  # by the layout's name
+        # The file's whole tensors, each as the layout's name for it and its key in the file. They are of two kinds.
+        self._base_values: dict[str, str] = {}  # PEFT writes these over the base's own
+        self._copies: dict[str, str] = {}  # these are of `modules_to_save`, and take the place of the base's modules
         self._saved_modules: set[str] = set()
         for key in sorted(source.shapes):
             self._classify(key)
@@ -86,11 +86,8 @@ class LoRAFile:
         if tensors:
             replace_weights(self._opened, replaced, tensors, self.vocab_size, self._stays_tied)
         lora = LoRA(model, pairs, self._known, self._settings.dropout, replaced)
-        if self._settings.use_dora:
-            attached = {name: module for name, module in model.named_modules() if isinstance(module, LowRank)}
-            low_ranks = {name.removesuffix(".adapter"): module for name, module in attached.items()}
-            for name, dora in with_magnitudes(self._opened, pairs, low_ranks).items():
-                model.get_submodule(name).adapter = dora
+        for name, adapter in with_magnitudes(self._opened, pairs, lora.low_ranks).items():
+            model.get_submodule(name).adapter = adapter
         return lora
 
     def read_pairs(self) -> dict[str, Pair]:
@@ -252,8 +249,7 @@ class LoRAFile:
             )
         if re.search(r"(\.experts\.|conv1d\.).*lora_", key):
             return LitCacheError(
-                f"{self._folder} has {key}, and LoRA on experts and on convolutions is not supported. "
-                "Merge it with peft's merge_and_unload, and load the result."
+                f"{self._folder} has {key}, and LoRA on experts and on convolutions is not supported. {MERGE_IT}"
             )
         return LitCacheError(f"{self._folder} has {key}, for which this model has no place. {_CHECK_THE_MODEL}")
 

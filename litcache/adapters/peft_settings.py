@@ -30,7 +30,7 @@ _UNSUPPORTED = {
 # The ways to start A and B that leave the base's weights alone. Others, such as PiSSA, rewrite them.
 _SAFE_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
-_MERGE_IT = "Merge it with peft's merge_and_unload, and load the result."
+MERGE_IT = "Merge it with peft's merge_and_unload, and load the result."
 
 
 class LoRASettings:
@@ -92,16 +92,16 @@ class LoRASettings:
         if (start.lower() if isinstance(start, str) else start) not in _SAFE_STARTS:
             raise LitCacheError(
                 f"{folder} is a LoRA with init_lora_weights={str(start)[:60]}, which is not known to leave the base "
-                f"model's weights as they are. {_MERGE_IT}"
+                f"model's weights as they are. {MERGE_IT}"
             )
         for name, value in self._raw.items():
             if not value or name in _HONOURED or name in _WITHOUT_EFFECT:
                 continue
             found = f"{folder} is a LoRA with {name[:60]}={str(value)[:60]}"
             if name in _UNSUPPORTED:
-                raise LitCacheError(f"{found}, which is not supported. {_MERGE_IT}")
+                raise LitCacheError(f"{found}, which is not supported. {MERGE_IT}")
             raise LitCacheError(
-                f"{found}, a setting that litcache does not know. {_MERGE_IT} "
+                f"{found}, a setting that litcache does not know. {MERGE_IT} "
                 f"If it is only a note, delete it from {self._path.name}."
             )
 

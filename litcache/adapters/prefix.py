@@ -148,8 +148,9 @@ def read_prefix_adapter(
     if config["version"] > VERSION:
         raise LitCacheError(f"{folder} has format version {config['version']}, newer than {VERSION}. Upgrade litcache.")
     check_choice(f"In {folder / ADAPTER_CONFIG_FILE}, method", config.get("method"), ("adapter", "adapter_v2"))
-    settings: list[Any] = [config.get(name) for name in ("adapter_prompt_length", "adapter_start_layer")]
-    adapter = PrefixAdapter(model, config["method"], *settings)
+    prompt_length: Any = config.get("adapter_prompt_length")
+    start_layer: Any = config.get("adapter_start_layer")
+    adapter = PrefixAdapter(model, config["method"], prompt_length, start_layer)
     weights = adapter.named_parameters()
     for name in sorted(weights.keys() | tensors.keys()):
         if name not in weights or name not in tensors or weights[name].shape != tensors[name].shape:

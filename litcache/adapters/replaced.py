@@ -32,14 +32,14 @@ class Replaced:
     bias: str = "none"
 
     def targets(self) -> set[str]:
-        """The names of our parameters that hold them."""
+        """The names of our parameters that hold the replaced tensors."""
         return {run.target for entry in self.entries.values() for run in entry.runs}
 
     def is_in_saved_module(self, name: str) -> bool:
         return any(name.startswith(f"{module}.") for module in self.saved_modules)
 
     def trained_parameters(self, model: GPT) -> list[nn.Parameter]:
-        """The parameters that PEFT would train further. One that it would train only some rows of is refused."""
+        """The parameters that PEFT would train further. It refuses one of which PEFT would train only some rows."""
         trained_rows: dict[str, int] = {}
         their_names = {}
         for name, entry in self.entries.items():
@@ -59,7 +59,7 @@ class Replaced:
         return list(parameters.values())
 
     def tensors(self, model: GPT) -> dict[str, Tensor]:
-        """Their present values, as the checkpoint would have them."""
+        """The present values of the replaced tensors, as the checkpoint would have them."""
         weights = {target: model.get_parameter(target) for target in self.targets()}
         return {name: entry.gather(weights) for name, entry in self.entries.items()}
 
@@ -74,7 +74,7 @@ def stored_name(model: GPT, target: str) -> str:
 
 
 def is_unchanged(opened: OpenedModel, entry: TableEntry, tensor: Tensor) -> bool:
-    """Whether a tensor is only a copy of the base's, perhaps rounded. PEFT stores one of a head that it adapts."""
+    """Whether a tensor is only a copy of the base's, perhaps rounded. PEFT stores a copy of an adapted head."""
     model = opened.model
     name = stored_name(model, entry.runs[0].target)
     parameter = model.get_parameter(name)
@@ -119,4 +119,4 @@ def replace_weights(
         model.lm_head.weight = model.transformer.wte.weight
     model.transformer.wte.num_embeddings = model.lm_head.out_features = vocab_size
     model.config = replace(model.config, vocab_size=vocab_size, tie_embeddings=tied)
-    fill(model, None, {stored_name(model, target): WeightSpec() for target in targets})  # into huge pages, as others
+    fill(model, None, {stored_name(model, target): WeightSpec() for target in targets})  # moves them into huge pages
