@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,13 @@ from litcache.runtime.plan import MAX_TENTATIVE
 MAX_DRAFT = MAX_TENTATIVE - 1  # a tentative step also holds the token before the draft
 
 
-class Ask(NamedTuple):
+@dataclass(frozen=True)
+class Ask:
     """A request for a draft of up to `count` tokens that follow `tokens`."""
 
     key: SequenceKey  # of a sequence in the target's pool, which holds all of these tokens but the last
     tokens: list[int]
-    count: int  # type: ignore[assignment]
+    count: int
 
 
 class Draft(NamedTuple):

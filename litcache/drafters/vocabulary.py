@@ -1,22 +1,14 @@
 """A draft vocabulary: the only tokens that a drafter proposes, so that it needs only those rows of `lm_head`."""
 
-import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from litcache import ops
-from litcache.checkpoint.hub import DRAFT_VOCABULARY_FILE
-from litcache.errors import LitCacheError, check_integer
-from litcache.files import read_json_object
 from litcache.ops.packed import Weight
 
-FORMAT = "litcache.draft_vocabulary"
-VERSION = 1
-
-_ROWS_AT_ONCE = 1024  # of lm_head are widened to float32 while it is copied
+_ROWS_AT_ONCE = 1024  # while lm_head is copied, only so many of its rows are widened to float32
 
 
 class AdaptiveVocabulary:
@@ -40,7 +32,7 @@ class AdaptiveVocabulary:
 
     @classmethod
     def if_worthwhile(cls, model_vocab_size: int) -> "AdaptiveVocabulary | None":
-        """One that at least halves the rows of `lm_head`, or None."""
+        """Returns one if it would at least halve the rows of `lm_head`, and otherwise None."""
         return cls(model_vocab_size) if model_vocab_size >= 2 * (cls.COMMON + cls.SPARE) else None
 
     def admit(self, text: Iterable[int]) -> list[int]:
@@ -63,26 +55,3 @@ def rows_of(lm_head: Weight, vocabulary: Sequence[int], device: torch.device) ->
     ids = torch.tensor(vocabulary, device=device)
     rows = [ops.REFERENCE.lookup(lm_head, part).to(lm_head.dtype) for part in ids.split(_ROWS_AT_ONCE)]
     return torch.cat(rows).detach()
-
-
-def vocabulary_files(vocabulary: Sequence[int] | None) -> dict[str, bytes]:
-    """Its part of a drafter's folder, by file name."""
-    if vocabulary is None:
-        return {}
-    stored = {"format": FORMAT, "version": VERSION, "token_ids": list(vocabulary)}
-    return {DRAFT_VOCABULARY_FILE: (json.dumps(stored) + "\n").encode()}
-
-
-def read_vocabulary(folder: Path, size: int) -> list[int] | None:
-    """The token ids that the drafter may propose, or None if it may propose all."""
-    path = folder / DRAFT_VOCABULARY_FILE
-    if not path.exists():
-        return None
-    stored = read_json_object(path)
-    check_integer(f"In {path}, version", stored.get("version"))
-    if stored["version"] > VERSION:
-        raise LitCacheError(f"{path} has format version {stored['version']}, newer than {VERSION}. Upgrade litcache.")
-    ids = stored.get("token_ids")
-    if not isinstance(ids, list) or not ids or not all(type(token) is int and 0 <= token < size for token in ids):
-        raise LitCacheError(f"In {path}, token_ids must list ids from 0 to {size - 1}. Repair it, or delete it.")
-    return ids

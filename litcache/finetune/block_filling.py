@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from litcache.drafters.dflash.model import DFlash, DraftContext
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective, as_indices, summed_loss
-from litcache.finetune.teacher import Teacher
+from litcache.finetune.teacher import NO_LABEL, Teacher, label_of_each_token
 from litcache.gpt import GPT
 
 _BLOCKS_AT_ONCE = 64
-_NO_LABEL = -1
 
 
 class BlockFilling(Objective):
@@ -29,13 +28,10 @@ class BlockFilling(Objective):
         self.drafter = drafter.to(target.weights_device)
         head = drafter.head_for(target)
         self._head = head.detach() if isinstance(head, Tensor) else head
-
-        vocabulary = drafter.config.vocabulary or range(target.config.vocab_size)
-        self._classes = len(vocabulary)
-        self._label_of_token = np.full(target.config.vocab_size, _NO_LABEL)
-        self._label_of_token[list(vocabulary)] = np.arange(len(vocabulary))
+        self._label_of_token = label_of_each_token(drafter.config.vocabulary, target.config.vocab_size)
 
         # A guess counts only if all before it are right, so the early slots of a block weigh most.
+        # The DFlash paper gives the decay for blocks of 8, 10 and 16 tokens.
         size = drafter.config.block_size
         decay_length = np.interp(size, [8, 10, 16], [4, 5, 7])
         decay = np.exp(-np.arange(size - 1) / decay_length)
@@ -51,14 +47,12 @@ class BlockFilling(Objective):
         anchors = [self._draw_anchors(example) for example in examples]
         slots = self._slots(self.drafter, examples, self._target.features(examples), anchors)
         labels = np.concatenate(list(map(self._labels_after, examples, anchors)))
-        weights = np.where(labels == _NO_LABEL, 0, self._slot_weights)
+        weights = np.where(labels == NO_LABEL, 0, self._slot_weights)
 
-        def head(rows: Tensor) -> Tensor:
-            return self.drafter.logits(rows, self._head)
-
+        logits_of = partial(self.drafter.logits, head=self._head)
         flat_labels = as_indices(labels.clip(min=0), slots.device).flatten()
         flat_weights = torch.from_numpy(weights).to(slots.device, torch.float32).flatten()
-        return summed_loss(head, self._classes, slots.flatten(0, 1), flat_labels, flat_weights)
+        return summed_loss(logits_of, self._head.shape[0], slots.flatten(0, 1), flat_labels, flat_weights)
 
     @torch.no_grad()
     def tokens_per_step(self, drafter: DFlash, examples: Sequence[Example]) -> float:
@@ -112,7 +106,7 @@ class BlockFilling(Objective):
     def _labels_after(self, example: Example, anchors: np.ndarray) -> np.ndarray:
         """Returns [anchors, block size - 1], with no label past the end or for a token outside the vocabulary."""
         slots = len(self._slot_weights)
-        padded = np.concatenate([self._label_of_token[example.ids], np.full(slots, _NO_LABEL)])
+        padded = np.concatenate([self._label_of_token[example.ids], np.full(slots, NO_LABEL)])
         labels: np.ndarray = padded[anchors[:, None] + 1 + np.arange(slots)]
         return labels
 

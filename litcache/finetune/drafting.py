@@ -5,7 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from litcache.drafters.mtp.files import head_files, read_own_head
 from litcache.drafters.mtp.head import MtpHead
 from litcache.errors import LitCacheError
 from litcache.files import staging
-from litcache.finetune.blocks import BlockFilling
+from litcache.finetune.block_filling import BlockFilling
 from litcache.finetune.draft_data import TargetReplies, answered, choose_prompts
 from litcache.finetune.examples import Example
 from litcache.finetune.loop import Task, train
@@ -34,7 +34,7 @@ from litcache.model.config import Config
 _TARGET_LAYERS_READ = 5
 _RATE = 2e-3
 _RATE_WIDTH = 576  # for a wider model the rate falls in proportion
-_REFRESH_SHARE = 0.1  # of the rate, for a head that has been trained before
+_REFRESH_SHARE = 0.1  # a head that has been trained before gets this share of the rate
 # Training stops once so many validations in a row have failed to beat the best before them by this factor.
 _PATIENCE = 2
 _WORTHWHILE = 1.005
@@ -44,30 +44,39 @@ _WORTHWHILE = 1.005
 def train_draft(loaded: LoadedModel, plan: TrainingPlan[DraftArgs], replies: TargetReplies) -> list[Metrics]:
     """Trains a drafter for the model, leaves the best one in the plan's folder, and returns the rows of the log."""
     training, validation = choose_prompts(loaded, plan)
-    config = _drafter_config(loaded.model, plan.method)
-    is_mtp = plan.method.method == "mtp"
-    own_head = read_own_head(loaded, quantize=None).float() if is_mtp and loaded.mtp else None
-    for name in ("draft_layers", "anchors"):
-        if is_mtp and getattr(plan.method, name) != getattr(DraftArgs, name):
-            warnings.warn(f"{name} will have no effect, since the method is mtp.", stacklevel=2)
+    own_head = None
+    if plan.method.method == "mtp":
+        _warn_of_dflash_options(plan.method)
+        if loaded.mtp is not None:
+            own_head = read_own_head(loaded, quantize=None).float()
+
     fabric = launch(plan.options)
     loaded.model.to(fabric.device)
     examples = answered(fabric, loaded, training + validation, plan, replies)
     train_set = _worth_drafting(examples[: len(training)])
     held_out = _worth_drafting(examples[len(training) :])
-    config.vocabulary, config.mask_token_id = _vocabulary_and_mask(train_set, plan.method, loaded)
+    counts = _token_counts(train_set)
+    vocabulary = sorted(token for token, _ in counts.most_common(plan.method.draft_vocab_size)) or None
+
     torch.manual_seed(plan.options.loop.seed)
     task: _Drafting
-    if is_mtp:
-        head = own_head or _new_head(loaded.model, config.layers)
-        head.vocabulary = config.vocabulary
+    if plan.method.method == "dflash":
+        drafter = _new_dflash(loaded.model, plan.method, vocabulary, _mask_token(counts, loaded))
+        task = _DFlashDrafting(loaded.model, drafter, train_set, held_out, plan)
+    else:
+        head = own_head or _new_head(loaded.model)
+        head.vocabulary = vocabulary
         task = _MtpDrafting(loaded.model, head, train_set, held_out, plan)
         if own_head is not None:
             say("Training starts from the model's own head.")
             task.default_lr *= _REFRESH_SHARE
-    else:
-        task = _DFlashDrafting(loaded.model, DFlash(config), train_set, held_out, plan)
     return train(fabric, task, plan.options, plan.folder)
+
+
+def _warn_of_dflash_options(given: DraftArgs) -> None:
+    for name in ("draft_layers", "anchors"):
+        if getattr(given, name) != getattr(DraftArgs, name):
+            warnings.warn(f"{name} will have no effect, since the method is mtp.", stacklevel=2)
 
 
 def _worth_drafting(examples: Sequence[Example]) -> list[Example]:
@@ -79,31 +88,40 @@ def _worth_drafting(examples: Sequence[Example]) -> list[Example]:
     return longer
 
 
-def _drafter_config(target: GPT, given: DraftArgs) -> DFlashConfig:
-    """The drafter is as wide as its target. Its vocabulary and mask token are set once the replies are known."""
-    theirs = target.config
-    layers = Config(
-        block_size=theirs.block_size,
-        vocab_size=theirs.vocab_size,
-        n_layer=given.draft_layers,
-        n_embd=theirs.n_embd,
-        n_head=theirs.n_head,
-        n_query_groups=theirs.n_query_groups,
-        head_size=theirs.head_size + theirs.head_size % 2,  # RoPE turns pairs
-        intermediate_size=min(theirs.intermediate_size, 3 * theirs.n_embd),
+def _layers_config(target: Config, depth: int) -> Config:
+    """A new drafter's layers are Qwen3's, at the target's width. They suit a target of any kind."""
+    return Config(
+        block_size=target.block_size,
+        vocab_size=target.vocab_size,
+        n_layer=depth,
+        n_embd=target.n_embd,
+        n_head=target.n_head,
+        n_query_groups=target.n_query_groups,
+        head_size=target.head_size + target.head_size % 2,  # RoPE turns pairs
+        intermediate_size=min(target.intermediate_size, 3 * target.n_embd),
         norm_qk="head",
         norm_eps=1e-6,
     )
-    spread = default_layer_ids(theirs.n_layer, _TARGET_LAYERS_READ)
-    ids = sorted({min(max(index, 0), theirs.n_layer - 1) for index in spread})
-    return DFlashConfig(
-        layers=layers, target_layers=theirs.n_layer, target_layer_ids=ids, block_size=given.block_size, mask_token_id=0
+
+
+def _new_dflash(target: GPT, given: DraftArgs, vocabulary: list[int] | None, mask_token: int) -> DFlash:
+    target_layers = target.config.n_layer
+    spread = default_layer_ids(target_layers, _TARGET_LAYERS_READ)
+    config = DFlashConfig(
+        layers=_layers_config(target.config, given.draft_layers),
+        target_layers=target_layers,
+        target_layer_ids=sorted({min(max(index, 0), target_layers - 1) for index in spread}),
+        block_size=given.block_size,
+        mask_token_id=mask_token,
+        vocabulary=vocabulary,
     )
+    drafter = DFlash(config)
+    _copy_final_norm(target, drafter)
+    return drafter
 
 
-def _new_head(target: GPT, layers: Config) -> MtpHead:
-    """Its block is like a DFlash drafter's, which suits a target of any kind."""
-    head = MtpHead(replace(layers, n_layer=1))
+def _new_head(target: GPT) -> MtpHead:
+    head = MtpHead(_layers_config(target.config, depth=1))
     _copy_final_norm(target, head)
     return head
 
@@ -115,21 +133,22 @@ def _copy_final_norm(target: GPT, drafter: DFlash | MtpHead) -> None:
     drafter.get_parameter("transformer.ln_f.weight").copy_(norm.weight + norm.offset)
 
 
-def _vocabulary_and_mask(
-    examples: Iterable[Example], given: DraftArgs, loaded: LoadedModel
-) -> tuple[list[int] | None, int]:
-    """The vocabulary is the replies' most frequent tokens. The mask is the rarest, and a special one if any is."""
+def _token_counts(examples: Iterable[Example]) -> Counter[int]:
+    """How often each token occurs in the replies."""
     counts: Counter[int] = Counter()
     for example in examples:
         counts.update(example.ids[example.trained].tolist())
+    return counts
+
+
+def _mask_token(counts: Counter[int], loaded: LoadedModel) -> int:
+    """DFlash's mask is the token that is rarest in the replies. Of equally rare ones, a special token is preferred."""
     special = loaded.assets.require_tokenizer().special_tokens
-    mask = min(range(loaded.model.config.vocab_size), key=lambda token: (counts[token], token not in special))
-    vocabulary = sorted(token for token, _ in counts.most_common(given.draft_vocab_size))
-    return vocabulary or None, mask
+    return min(range(loaded.model.config.vocab_size), key=lambda token: (counts[token], token not in special))
 
 
 def _tokens_per_step(history: Sequence[Metrics]) -> list[float]:
-    """The figure of each validation so far."""
+    """The tokens a step that each validation so far has measured."""
     return [row["tokens_per_step"] for row in history if "tokens_per_step" in row]
 
 
@@ -144,8 +163,7 @@ class _Drafting(Task):
         self.train = train
         self.validation = []  # `review` measures tokens a step in place of a loss
         self.default_lr = _RATE * min(1, _RATE_WIDTH / target.config.n_embd)
-        # Runs that were stored before there was a choice of method name none.
-        self.identity = {name: value for name, value in asdict(plan.method).items() if value != "dflash"}
+        self.identity = asdict(plan.method)
         self._held_out = held_out
         self._folder = plan.folder.path
         self._dtype = torch.float32 if target.weights_dtype.itemsize > 2 else torch.bfloat16
@@ -156,7 +174,7 @@ class _Drafting(Task):
 
     @abstractmethod
     def files(self, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
-        """The contents of its folder."""
+        """The contents of the folder of a drafter with these weights, by file name."""
 
     def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
         rate = self.measure(weights)
@@ -186,7 +204,6 @@ class _DFlashDrafting(_Drafting):
         self, target: GPT, drafter: DFlash, train: list[Example], held_out: list[Example], plan: TrainingPlan[DraftArgs]
     ) -> None:
         super().__init__(target, train, held_out, plan)
-        _copy_final_norm(target, drafter)
         self.objective = self._filling = BlockFilling(drafter, target, plan.method.anchors)
 
     def measure(self, weights: Mapping[str, Tensor]) -> float:

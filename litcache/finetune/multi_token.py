@@ -12,15 +12,15 @@ from litcache.drafters.mtp.head import MtpHead
 from litcache.drafters.vocabulary import rows_of
 from litcache.finetune.examples import Example
 from litcache.finetune.objective import Objective, as_indices, summed_loss
-from litcache.finetune.teacher import Teacher
+from litcache.finetune.teacher import NO_LABEL, Teacher, label_of_each_token
 from litcache.gpt import GPT
 from litcache.model.step import Step
 from litcache.runtime.plan import Append
 from litcache.runtime.setup import CacheOptions
 
-_DEPTH_WEIGHTS = (0.5, 0.3, 0.2)  # of a draft's first tokens: a guess counts only if all before it are right
-_NO_LABEL = -1
-_KEY = "example"
+# The weight in the loss of each of a draft's first tokens. A guess counts only if all before it are right.
+_DEPTH_WEIGHTS = (0.5, 0.3, 0.2)
+_SEQUENCE = "example"  # the key of the one sequence that validation drafts in
 
 
 class MultiTokenPrediction(Objective):
@@ -42,12 +42,10 @@ class MultiTokenPrediction(Objective):
         if head.vocabulary is not None:
             matrix = rows_of(matrix, head.vocabulary, target.weights_device)
         self._lm_head_weight = matrix.detach() if isinstance(matrix, Tensor) else matrix
-        vocabulary = head.vocabulary or range(target.config.vocab_size)
-        self._label_of_token = np.full(target.config.vocab_size, _NO_LABEL)
-        self._label_of_token[list(vocabulary)] = np.arange(len(vocabulary))
+        self._label_of_token = label_of_each_token(head.vocabulary, target.config.vocab_size)
 
     def blocks(self) -> Iterable[nn.Module]:
-        return ()  # there is only one
+        return ()  # the head has only one block
 
     def weight(self, example: Example) -> int:
         return int(example.trained[1:-1].sum())
@@ -65,7 +63,7 @@ class MultiTokenPrediction(Objective):
         own_state_mask = torch.from_numpy(takes_own_state).to(device)[:, None]
         rows = as_indices(np.flatnonzero(is_scored), device)
         labels = self._label_of_token[np.concatenate([example.ids[2:] for example in examples])[is_scored]]
-        has_label = torch.from_numpy(labels != _NO_LABEL).to(device, torch.float32)
+        has_label = torch.from_numpy(labels != NO_LABEL).to(device, torch.float32)
         indices = as_indices(labels.clip(min=0), device)
         logits_of = partial(ops.REFERENCE.linear, weight=self._lm_head_weight)
 
@@ -88,20 +86,22 @@ class MultiTokenPrediction(Objective):
         (states,) = self._target.features([example])
         ids = example.ids.tolist()
         last = int(example.trained.argmax())  # the position of the latest token that the target has written
-        rows = 0
+        rows = 0  # how many rows of the head's sequence were made from the target's states
         steps = 0
         executor = head.open_caches(CacheOptions())
         with executor.access(check=None):
             while last + 1 < len(ids):
-                executor.truncate(_KEY, rows)
-                tokens, hidden = ids[rows + 1 : last + 1], states[rows:last]
+                executor.truncate(_SEQUENCE, rows)
+                tokens = ids[rows + 1 : last + 1]
+                hidden = states[rows:last]
                 rows = last
                 for wanted in ids[last + 1 : last + 1 + self._draft_length]:
-                    logits, outputs = head.feed({_KEY: Append(tokens, logit_count=1)}, hidden)[_KEY]
+                    logits, outputs = head.feed({_SEQUENCE: Append(tokens, logit_count=1)}, hidden)[_SEQUENCE]
                     assert logits is not None and outputs is not None
                     if head.token_at(int(logits.argmax())) != wanted:
                         break
-                    tokens, hidden = [wanted], head.transformer.ln_f(outputs[-1])
+                    tokens = [wanted]
+                    hidden = head.transformer.ln_f(outputs[-1])
                     last += 1
                 last += 1  # the target's own token
                 steps += 1

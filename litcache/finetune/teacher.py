@@ -1,7 +1,8 @@
-"""The target's hidden states, from which a drafter learns."""
+"""What a drafter learns from its target: the hidden states that it reads, and the labels that it guesses."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,18 @@ from litcache.gpt import GPT
 from litcache.runtime.plan import Append, Plan
 from litcache.runtime.setup import CacheOptions
 
+NO_LABEL = -1
+
 _KEPT_FEATURE_BYTES = 2**31
+
+
+def label_of_each_token(vocabulary: Sequence[int] | None, model_vocab_size: int) -> np.ndarray:
+    """The index of each of the model's tokens in a draft vocabulary, or `NO_LABEL` for one that is not in it."""
+    if vocabulary is None:
+        return np.arange(model_vocab_size)
+    labels = np.full(model_vocab_size, NO_LABEL)
+    labels[list(vocabulary)] = np.arange(len(vocabulary))
+    return labels
 
 
 class Teacher:
@@ -20,7 +32,7 @@ class Teacher:
     Its weights never change, so the features of each example are kept, as far as they fit.
 
     Args:
-        embedding: The one that the drafter uses.
+        embedding: The embedding that the drafter uses.
         layers: The blocks whose outputs the drafter reads.
         features_of: Makes the features from those outputs, which are [tokens, layers, width].
     """

@@ -1,37 +1,35 @@
 """A DFlash drafter's folder, in the published format. docs/formats.md describes it."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 
 from litcache.checkpoint import layouts
 from litcache.checkpoint.families.dense import QWEN3
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import CONFIG_FILE
-from litcache.checkpoint.sources import SINGLE_FILE, open_safetensors_folder
+from litcache.checkpoint.sources import open_safetensors_folder
 from litcache.checkpoint.table import TableEntry, WeightTable
 from litcache.checkpoint.weights import StoredWeights, weight_table
 from litcache.drafters.dflash.model import DFlash, DFlashConfig, default_layer_ids
-from litcache.drafters.vocabulary import read_vocabulary, vocabulary_files
+from litcache.drafters.folder import check_fits_target, drafter_files, read_vocabulary
 from litcache.errors import LitCacheError, check_integer, check_number
 from litcache.files import read_json_object
 from litcache.model.config import Config
 
 MAX_BLOCK = 64
 
-_SECOND_VERSION = re.compile(r"candidate_selector\.|_conv\.")
+_DFLASH2_TENSOR = re.compile(r"candidate_selector\.|_conv\.")
 
 
 @torch.inference_mode(False)
 def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFlash:
     """Loads the drafter in a folder, and refuses it if it does not fit the target model."""
     source = open_safetensors_folder(folder)
-    if any(map(_SECOND_VERSION.search, source.shapes)):
+    if any(map(_DFLASH2_TENSOR.search, source.shapes)):
         raise LitCacheError(f"{folder} is a DFlash2 drafter, which is another architecture. Choose a DFlash one.")
     names = {name.removeprefix("model."): name for name in source.shapes}
     try:
@@ -40,7 +38,9 @@ def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFla
         raise LitCacheError(f"{folder / CONFIG_FILE} cannot be used: {error}") from error
     config.has_embedding = "embed_tokens.weight" in names
     config.has_head = "lm_head.weight" in names
-    _check_target(config, target, folder)
+    check_fits_target(folder, "width", config.layers.n_embd, target.n_embd)
+    check_fits_target(folder, "vocabulary", config.layers.vocab_size, target.vocab_size)
+    check_fits_target(folder, "number of layers", config.target_layers, target.n_layer)
     config.vocabulary = read_vocabulary(folder, target.vocab_size)
     with torch.device("meta"):
         model = DFlash(config)
@@ -51,7 +51,7 @@ def read_dflash(folder: Path, target: Config, dtype: torch.dtype | None) -> DFla
 
 
 def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
-    """The contents of a drafter's folder, by file name. The config comes last, since it marks the folder as whole."""
+    """The contents of a drafter's folder, by file name."""
     config = model.config
     weights = {name: weight.to(dtype) for name, weight in model.named_parameters()}
     raw = QWEN3.write(config.layers) | {
@@ -62,8 +62,7 @@ def dflash_files(model: DFlash, dtype: torch.dtype) -> dict[str, bytes]:
         "dflash_config": {"mask_token_id": config.mask_token_id, "target_layer_ids": list(config.target_layer_ids)},
     }
     tensors = {name: entry.gather(weights) for name, entry in _entries(model).items()}
-    files = {SINGLE_FILE: save(tensors, {"format": "pt"})} | vocabulary_files(config.vocabulary)
-    return files | {CONFIG_FILE: (json.dumps(raw, indent=2) + "\n").encode()}
+    return drafter_files(raw, tensors, config.vocabulary)
 
 
 def _layout(table: WeightTable, config: Config) -> None:
@@ -101,16 +100,3 @@ def _read_config(raw: Mapping[str, Any]) -> DFlashConfig:
     for name in scales:
         check_number(name, getattr(config, name))
     return config
-
-
-def _check_target(config: DFlashConfig, target: Config, folder: Path) -> None:
-    for name, theirs, ours in (
-        ("width", config.layers.n_embd, target.n_embd),
-        ("vocabulary", config.layers.vocab_size, target.vocab_size),
-        ("number of layers", config.target_layers, target.n_layer),
-    ):
-        if theirs != ours:
-            raise LitCacheError(
-                f"{folder} drafts for a model whose {name} is {theirs}, and this one's is {ours}. "
-                "Choose a drafter for this model, or make one with `litcache train_draft`."
-            )

@@ -24,17 +24,17 @@ from litcache.ops.packed import Weight
 class DFlashConfig:
     """The shape of a DFlash drafter, and what it reads of its target."""
 
-    layers: Config  # of the drafter's own layers
-    target_layers: int  # how many the target has
+    layers: Config  # describes the drafter's own layers
+    target_layers: int  # the number of layers in the target
     target_layer_ids: Sequence[int]  # the target's layers whose outputs it reads
     block_size: int  # tokens in a block: the anchor, which is known, and the masked ones after it
     mask_token_id: int
-    is_causal: bool | None = None  # if None, sliding layers are and the others are not
+    is_causal: bool | None = None  # if None, only the layers with a sliding window are causal
     input_embedding_scale: float = 1.0
-    output_multiplier: float = 1.0  # of the logits
+    output_multiplier: float = 1.0  # scales the logits
     final_logit_softcapping: float = 0.0  # 0: no cap
-    has_embedding: bool = False  # if not, it uses the target's
-    has_head: bool = False  # likewise
+    has_embedding: bool = False  # without its own, it uses the target's
+    has_head: bool = False  # the same goes for lm_head
     vocabulary: Sequence[int] | None = None  # the only tokens that it proposes
 
 
@@ -42,7 +42,7 @@ class DraftContext(NamedTuple):
     """One sequence's context, and the blocks that are filled in against it."""
 
     keys_and_values: Tensor  # [layers, 2, heads, rows, size], in any order of rows
-    positions: Tensor  # of those rows
+    positions: Tensor  # the position of each of those rows
     anchors: Tensor  # the position of each block's first token
     anchor_tokens: Tensor
 

@@ -130,7 +130,9 @@ class MtpDrafter(Drafter):
     def _can_draft(self, target: Executor, ask: Ask) -> bool:
         """Whether the hidden state that predicted the ask's last token is waiting."""
         progress = self._progress_of(target, ask.key)
-        return progress is not None and progress.pending.start < progress.pending.end == len(ask.tokens) - 1
+        if progress is None or len(progress.pending) == 0:
+            return False
+        return progress.pending.end == len(ask.tokens) - 1
 
     def _catch_up(self, target: Executor, own: Executor, key: SequenceKey, tokens: list[int]) -> tuple[Append, Tensor]:
         """Takes back drafted rows. Returns the tokens and states of the rows that the MTP head then lacks."""

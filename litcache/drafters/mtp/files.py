@@ -1,22 +1,20 @@
 """An MTP head's files: those that its model came from, or a folder of its own, which docs/formats.md describes."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from safetensors.torch import save
 
 from litcache.checkpoint import layouts
 from litcache.checkpoint.filling import WeightSpec, fill
 from litcache.checkpoint.hub import CONFIG_FILE, MTP_MODEL_TYPE
 from litcache.checkpoint.quantizing import quantized_specs
-from litcache.checkpoint.sources import SINGLE_FILE, TensorSource, open_safetensors_folder
+from litcache.checkpoint.sources import TensorSource, open_safetensors_folder
 from litcache.checkpoint.table import WeightTable
 from litcache.checkpoint.weights import EMBEDDING, HEAD, StoredWeights, listed, weight_table
+from litcache.drafters.folder import check_fits_target, drafter_files, read_vocabulary
 from litcache.drafters.mtp.head import MtpHead, mtp_config
-from litcache.drafters.vocabulary import read_vocabulary, vocabulary_files
 from litcache.errors import LitCacheError, check_integer
 from litcache.files import read_json_object
 from litcache.gpt import GPT
@@ -53,13 +51,8 @@ def read_own_head(target: LoadedModel, quantize: str | None) -> MtpHead:
 def read_trained_head(folder: Path, target: GPT, quantize: str | None) -> MtpHead:
     """Loads the MTP head in a folder, and refuses it if it does not fit the target model."""
     config = _read_config(folder / CONFIG_FILE)
-    for name in ("n_embd", "vocab_size"):
-        theirs, ours = getattr(config, name), getattr(target.config, name)
-        if theirs != ours:
-            raise LitCacheError(
-                f"{folder} drafts for a model whose {name} is {theirs}, and this one's is {ours}. "
-                "Choose a drafter for this model, or make one with `litcache train_draft`."
-            )
+    check_fits_target(folder, "n_embd", config.n_embd, target.config.n_embd)
+    check_fits_target(folder, "vocab_size", config.vocab_size, target.config.vocab_size)
     source = open_safetensors_folder(folder)
     names = {name: name for name in source.shapes}
     return _read(config, read_vocabulary(folder, config.vocab_size), source, names, target.weights_dtype, quantize)
@@ -70,8 +63,7 @@ def head_files(head: MtpHead, dtype: torch.dtype) -> dict[str, bytes]:
     weights = {name: weight.to(dtype) for name, weight in head.named_parameters()}
     tensors = {name: entry.gather(weights) for name, entry in weight_table(head, head.config, _layout, {}).items()}
     raw = {"model_type": MTP_MODEL_TYPE, "format_version": VERSION, "config": asdict(head.config)}
-    files = {SINGLE_FILE: save(tensors, {"format": "pt"})} | vocabulary_files(head.vocabulary)
-    return files | {CONFIG_FILE: (json.dumps(raw, indent=2) + "\n").encode()}
+    return drafter_files(raw, tensors, head.vocabulary)
 
 
 def _read_config(path: Path) -> Config:
