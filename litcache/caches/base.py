@@ -126,6 +126,9 @@ class State(Mapping[str, Tensor]):
             )
         self[name].copy_(value)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.marks
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.marks)
 

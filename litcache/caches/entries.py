@@ -55,7 +55,10 @@ class Entries:
     @cached_property
     def keys(self) -> Tensor:
         """[heads, entries, size], with RoPE applied."""
-        return given_keys(self.layer, self._as_stored(Side.KEYS).transpose(0, 1)).transpose(0, 1)
+        stored = self._as_stored(Side.KEYS)
+        if not self.layer.codecs[Side.KEYS].bits:  # floats are stored as they are given
+            return stored
+        return given_keys(self.layer, stored.transpose(0, 1)).transpose(0, 1)
 
     @cached_property
     def values(self) -> Tensor:
@@ -94,7 +97,7 @@ class Entries:
     def queries(self) -> Tensor:
         """[heads, group, tokens, size]: those of the observed tokens, with RoPE applied."""
         queries = self._observed(self._observation.queries, "queries", "uses_queries")
-        return queries.float().view(len(queries), self.layer.key_heads, self._group, -1).permute(1, 2, 0, 3)
+        return queries.float().view(queries.size(0), self.layer.key_heads, self._group, -1).permute(1, 2, 0, 3)
 
     @cached_property
     def query_positions(self) -> Tensor:
@@ -162,14 +165,15 @@ class Entries:
         queries = self.queries[:, :, tokens]
         keys = self.keys
         positions = self.positions
-        if self._observation.keys is not None:  # a probe attends to itself too
+        is_probe = self._observation.keys is not None
+        if is_probe:  # it attends to itself too
             keys = torch.cat([keys, self.probe_keys], dim=1)
             positions = torch.cat([positions, self.query_positions.expand(len(positions), -1)], dim=1)
         entries = slice(self.positions.size(1))
         is_compressed = self._store.compressed_length > 0
 
         scores = attention_scores(queries.flatten(1, 2), keys, self.layer.attention_options, None)
-        scores = scores.unflatten(1, (self._group, -1))
+        scores = scores.view(*queries.shape[:-1], -1)
         if is_compressed:
             scores[..., entries] += self.biases[:, None, None]
         latest = slice(-self.queries.size(2), None)  # only these can come after one of the queries
@@ -182,7 +186,7 @@ class Entries:
             weights *= share_beside_sinks(scores.logsumexp(-1, keepdim=True), sinks)
         if is_compressed:  # a head may have kept nothing from before a query
             weights.nan_to_num_()
-        return weights[..., entries].mean(1)
+        return (weights[..., entries] if is_probe else weights).mean(1)
 
     def _rotated(self, x: Tensor, positions: Tensor, backwards: bool) -> Tensor:
         rope = self.layer.rope

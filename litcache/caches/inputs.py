@@ -44,4 +44,4 @@ class Inputs(NamedTuple):
         return self.with_tensors([function(tensor) for tensor in self.per_token()])
 
     def rows(self, start: int, stop: int) -> "Inputs":
-        return self.map(lambda tensor: tensor[start:stop])
+        return self.with_tensors([tensor[start:stop] for tensor in self.per_token()])

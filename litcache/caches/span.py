@@ -42,13 +42,14 @@ def attend_in_pieces(driver: Driver, slot: int, spans: Sequence[Span], inputs: I
     Each round takes the next piece of every span, with evictions in between. The rest of the step is not cut.
     """
     operators = ops.current()
+    uses_kernels = driver.uses_kernels(operators)
     outputs: dict[int, Tensor] = {}  # by first row
     for number, row_of_pieces in enumerate(zip_longest(*_cut(driver, spans))):
         pieces = [piece for piece in row_of_pieces if piece is not None]
         if number > 0 and driver.evicts:  # the first round's evictions came before the step
             for piece in pieces:
                 piece.storage.evict(slot, piece.past)
-        if driver.uses_kernels(operators):
+        if uses_kernels:
             results = _run_kernels(operators, driver, slot, pieces, inputs)
         else:
             results = [_call_strategy(driver, slot, piece, inputs, positions) for piece in pieces]
@@ -89,11 +90,8 @@ def _run_kernels(
         rows.append(SpanRow(start, piece.stop - piece.start, piece.past, piece.storage.address()))
         start += rows[-1].size
     table = torch.tensor(rows, dtype=torch.int64, device=inputs.q.device)
-
-    def gather(tensor: Tensor) -> Tensor:
-        parts = [tensor[piece.start : piece.stop] for piece in pieces]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    output = driver.run_kernels(operators, inputs.map(gather), table, slot)
-    results: Sequence[Tensor] = output.split([row.size for row in rows])
-    return results
+    parts = [inputs.rows(piece.start, piece.stop) for piece in pieces]
+    if len(parts) == 1:
+        return [driver.run_kernels(operators, parts[0], table, slot)]
+    output = driver.run_kernels(operators, Inputs.joined(parts), table, slot)
+    return output.split_with_sizes([row.size for row in rows])

@@ -140,7 +140,7 @@ class Store:
             noted = torch.empty(state.layer.key_heads, 0, dtype=torch.int64, device=state.layer.device)
             first_unnoted = 0
         latest = torch.arange(first_unnoted, length, device=noted.device)
-        return torch.cat([noted, latest.expand(len(noted), -1)], dim=1)
+        return torch.cat([noted, latest.expand(state.layer.key_heads, -1)], dim=1)
 
     def biases(self, entries: int) -> Tensor:
         """[heads, entries]: what is added to the scores. That is minus infinity for padding, and mostly zero."""

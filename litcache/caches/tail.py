@@ -1,5 +1,6 @@
 """The private end of a store, to which a sequence's new keys and values are appended."""
 
+import functools
 from dataclasses import replace
 from enum import IntEnum
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import LayerSpec, State
+from litcache.caches.segment import STORED_NAMES
 from litcache.ops.tiles import KEY_TILE, untile, write_tiled
 
 
@@ -91,10 +93,14 @@ def moved_keys(layer: LayerSpec, keys: Tensor, distance: int) -> Tensor:
     """Keys, [..., entries, size], as they would have been rotated that many positions later."""
     if layer.rope is None:
         return keys
-    positions = torch.tensor([distance], device=keys.device)
-    frequencies = layer.rope.frequencies.to(keys.device)
-    rotation = ops.REFERENCE.rotation(positions, torch.zeros_like(positions), frequencies, amplitude=1.0)
-    return ops.REFERENCE.rope(keys, rotation, layer.key_size)
+    return ops.REFERENCE.rope(keys, _rotation_by(distance, layer.rope.frequencies, keys.device), layer.key_size)
+
+
+@functools.lru_cache(maxsize=256)  # a window cache asks for the same distances in every layer
+@torch.inference_mode(False)  # or training could not use what inference has left here
+def _rotation_by(distance: int, frequencies: Tensor, device: torch.device) -> Tensor:
+    positions = torch.tensor([distance], device=device)
+    return ops.REFERENCE.rotation(positions, torch.zeros_like(positions), frequencies.to(device), amplitude=1.0)
 
 
 class Tail:
@@ -112,21 +118,39 @@ class Tail:
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Entries [start, stop) of one tensor, as they are stored."""
+        capacity = self.capacity
+        first = start % capacity
+        end = first + stop - start
+        if end > capacity:  # they wrap around
+            return torch.cat([self.read(name, first, capacity), self.read(name, 0, end - capacity)], dim=1)
         tensor = self._state[name]
-        parts = []
-        for first, end in self._places(start, stop):
-            parts.append(tensor[:, first:end] if name == "values" else untile(tensor, first, end))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return tensor[:, first:end] if name == "values" else untile(tensor, first, end)
 
     def write(self, name: str, start: int, entries: Tensor) -> None:
-        tensor = self._state[name]
-        for first, end in self._places(start, start + entries.size(1)):
-            part = entries[:, : end - first]
-            entries = entries[:, end - first :]
-            if name == "values":
-                tensor[:, first:end] = part
-            else:
-                write_tiled(tensor, first, part)
+        """The inverse of `read`."""
+        capacity = self.capacity
+        first = start % capacity
+        room = capacity - first
+        count = entries.size(1)
+        if count > room:  # they wrap around
+            self.write(name, first, entries[:, :room])
+            self.write(name, 0, entries[:, room:])
+        elif name == "values":
+            self._state[name][:, first : first + count] = entries
+        else:
+            write_tiled(self._state[name], first, entries)
+
+    def compact(self, kept: Tensor) -> None:
+        """Moves the entries `kept`, [heads, entries], to the front. Codes move as they are."""
+        heads, count = kept.shape
+        capacity = self.capacity
+        rows = (kept + torch.arange(0, heads * capacity, capacity, device=kept.device)[:, None]).view(-1)
+        for name in STORED_NAMES:
+            if name in self._state:
+                tensor = self._state[name]
+                by_entry = tensor if name == "values" else tensor.mT
+                survivors = by_entry.reshape(heads * capacity, -1).index_select(0, rows)
+                self.write(name, 0, survivors.view(heads, count, -1))
 
     def decode(self, side: Side, start: int, stop: int) -> Tensor:
         """Entries [start, stop) as floats, still in the stored basis."""
@@ -143,11 +167,3 @@ class Tail:
         for name, tensor in zip(side.names, encoded, strict=True):
             if tensor is not None:
                 self.write(name, start, tensor)
-
-    def _places(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """Where entries [start, stop) are: in one range of places, or in two if they wrap around."""
-        first = start % self.capacity
-        end = first + stop - start
-        if end <= self.capacity:
-            return [(first, end)]
-        return [(first, self.capacity), (0, end - self.capacity)]

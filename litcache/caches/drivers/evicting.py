@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from litcache import ops
@@ -13,9 +12,7 @@ from litcache.caches.entries import Entries, Observation
 from litcache.caches.evicting import EvictingKVCache
 from litcache.caches.inputs import Inputs
 from litcache.caches.policies import WindowKVCache
-from litcache.caches.segment import STORED_NAMES
 from litcache.caches.shard import Place
-from litcache.caches.store import Store
 from litcache.caches.tail import Side, Tail, given_queries, moved_keys, stored_keys
 from litcache.errors import CacheError
 from litcache.ops.table import SlotRows
@@ -69,25 +66,18 @@ class EvictingDriver(DenseDriver):
         self.keep(state, entries, highest.sort().values)
 
     def keep(self, state: State, entries: Entries, kept: Tensor) -> None:
-        """Drops all but the entries `kept`, [heads, budget]. Codes move as they are."""
+        """Drops all but the entries `kept`, [heads, budget]."""
         if "received" in state:
             state["received"] = entries.received.gather(1, kept)
         state["positions"] = entries.positions.gather(1, kept)
-        heads, count = entries.positions.shape
-        rows = (kept + count * torch.arange(heads, device=kept.device)[:, None]).flatten()
-        tail = Tail(state)
-        for name in STORED_NAMES:
-            if name in state:
-                survivors = tail.read(name, 0, count).flatten(0, 1).index_select(0, rows)
-                tail.write(name, 0, survivors.unflatten(0, kept.shape))
+        Tail(state).compact(kept)
         state.tail_offset = entries.length - kept.size(1)
 
     def _observation(self, state: State, past: int) -> Observation:
         """The latest interval. At its end, the rings of its queries and inputs are in order."""
-        queries = state.get("queries")
-        if queries is not None:
-            queries = given_queries(self.layer, queries)
-        return Observation(past - self.strategy.interval, queries, state.get("inputs"))
+        queries = given_queries(self.layer, state["queries"]) if "queries" in state else None
+        inputs = state["inputs"] if self.reads_mixer_input else None
+        return Observation(past - self.strategy.interval, queries, inputs)
 
     def _next_stop(self, past: int) -> int:
         """The next multiple of the interval at which there is something to evict, or weights to add up."""
@@ -101,7 +91,7 @@ class EvictingDriver(DenseDriver):
 
     def write_entries(self, state: State, name: str, entries: Tensor, length: int) -> None:
         state.tail_offset = length - entries.size(1)
-        Store(state).tail.write(name, 0, entries)
+        Tail(state).write(name, 0, entries)
 
     def place(self, name: str, length: int) -> Place:
         shard = self.layer.shard
