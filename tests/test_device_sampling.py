@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from litcache import LitCacheError
-from litcache.generate.choosing import Turn, choose_tokens
+from litcache.generate.choosing import Turn, choose_on_device, choose_on_host
 from litcache.generate.noise import Noise
 from litcache.generate.penalties import Penalties
 from litcache.generate.request import Request
@@ -39,7 +39,8 @@ def random_request(draw, top_ks):
 
 
 def take_turns(requests, logits, on_device):
-    choose_tokens(logits, [Turn(request, row, ()) for row, request in enumerate(requests)], on_device)
+    choose = choose_on_device if on_device else choose_on_host
+    choose(logits, [Turn(request, row, ()) for row, request in enumerate(requests)])
 
 
 @pytest.mark.parametrize("seed", [0, 5, 2**32 - 1, 2**32, -1, 2**61 + 12345])

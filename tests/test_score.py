@@ -12,8 +12,8 @@ import torch
 from test_peft import peft_logits, train_in_peft
 
 from litcache import LLM, LitCacheError
-from litcache.generate import engine
 from litcache.generate.options import GenerationOptions
+from litcache.generate.scoring import ScoringRequest
 from litcache.runtime.plan import MICRO_BATCH_TOKENS
 
 
@@ -197,7 +197,7 @@ def test_a_step_that_is_cut_short_scores_nothing_twice(kind, monkeypatch):
     for _ in range(3):
         loop.step([request], budget=10)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(engine, "score_prompts", lambda *_: 1 / 0)
+        patch.setattr(ScoringRequest, "score", lambda *_: 1 / 0)
         loop.step([request], budget=10)
     while not request.done:
         loop.step([request], budget=10)

@@ -70,8 +70,11 @@ class Layout:
 
     def min_rewind_length(self, length: int) -> int:
         """The shortest length whose windows are still whole in every ring, once `length` tokens have been written."""
-        wrapped = (length - capacity + window - 1 for window, capacity in self._rings if length > capacity)
-        return max(wrapped, default=0)
+        shortest = 0
+        for window, capacity in self._rings:
+            if length > capacity:
+                shortest = max(shortest, length - capacity + window - 1)
+        return shortest
 
     def min_rewind_length_of_copy(self, length: int) -> int:
         """The same for rings restored from a checkpoint, which has only the window of its own length."""
@@ -82,4 +85,4 @@ class Layout:
         """The longest that a sequence can be and still reach every shorter length without checkpoints."""
         if self.replayed:
             return 0
-        return min((capacity for _, capacity in self._rings), default=float("inf"))
+        return min((capacity for _, capacity in self._rings), default=math.inf)

@@ -14,7 +14,7 @@ from litcache.caches.storage import SegmentsBySlot, Storage, bytes_in
 
 
 class _Histories(Mapping[SequenceKey, History]):
-    """Each is made when it is asked for, so that a step costs no more when many sequences are warm."""
+    """The sequences' histories. Each is made when it is asked for, so that many warm ones slow no step."""
 
     def __init__(self, sequences: Mapping[SequenceKey, SequenceState]) -> None:
         self._sequences = sequences
@@ -46,6 +46,7 @@ class Pool:
         self.checkpoint_bytes = checkpoint_bytes
         self._bounds_all = bounds_all
         self.sequences: dict[SequenceKey, SequenceState] = {}
+        self.histories: Mapping[SequenceKey, History] = _Histories(self.sequences)
         self._clock = itertools.count(1)
         self._spare = [Storage(layout, layout.max_length) for _ in range(batch_size if fixed else 0)]
 
@@ -56,9 +57,6 @@ class Pool:
 
     def reachable(self, key: SequenceKey, length: int) -> int:
         return self.sequences[key].reachable(length) if key in self.sequences else 0
-
-    def histories(self) -> Mapping[SequenceKey, History]:
-        return _Histories(self.sequences)
 
     def footprint(self, key: SequenceKey, with_storage: bool) -> Footprint:
         """Fixed storage is never part of it, since freeing the sequence would not free that."""

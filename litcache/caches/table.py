@@ -36,15 +36,19 @@ class StepShape(NamedTuple):
 
 
 def shape_of(spans: Sequence[Span]) -> StepShape:
-    return StepShape(sum(len(span.tokens) for span in spans), len(spans), sum(span.logit_count for span in spans))
+    tokens = logit_rows = 0
+    for span in spans:
+        tokens += len(span.tokens)
+        logit_rows += span.logit_count
+    return StepShape(tokens, len(spans), logit_rows)
 
 
 def overflowing_slots(spans: Sequence[Span], layout: Layout) -> frozenset[int]:
     """The slots of sliding windows and bounded caches that cannot take all of some span at once."""
     slots = set()
     for span in spans:
-        if len(span.tokens) > 1:
-            count = len(span.tokens)
+        count = len(span.tokens)
+        if count > 1:
             slots |= {slot for slot in layout.limited_slots if count > layout.drivers[slot].room(span.past)}
     return frozenset(slots)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from litcache.errors import LitCacheError
@@ -24,17 +25,21 @@ class Turn(NamedTuple):
         return range(self.first_row, self.first_row + 1 + len(self.draft))
 
 
-def choose_tokens(logits: Tensor, turns: Sequence[Turn], on_device: bool) -> None:
+def choose_on_host(logits: Tensor, turns: Sequence[Turn]) -> None:
     """Gives each request its new tokens, or an error of its own."""
-    drawn = sample_on_device(logits, _device_draws(turns)) if on_device else {}
+    rows = _on_host(logits)
+    for turn in turns:
+        _take_turn(turn, {}, rows)
+
+
+def choose_on_device(logits: Tensor, turns: Sequence[Turn]) -> None:
+    """The same for a GPU, which chooses all at once. Only the rows that it cannot settle are read back."""
+    drawn = sample_on_device(logits, _device_draws(turns))
     is_all_settled = len(drawn) == len(logits)
     unsettled = [] if is_all_settled else [row for turn in turns for row in turn.rows if row not in drawn]
-    on_host = _read_rows(logits, unsettled, on_device)
+    rows = dict(zip(unsettled, _on_host(logits[unsettled]), strict=True)) if unsettled else {}
     for turn in turns:
-        try:
-            _take_turn(turn, drawn, on_host)
-        except Exception as error:  # such as from a logits_processor
-            turn.request.error = error
+        _take_turn(turn, drawn, rows)
 
 
 def _device_draws(turns: Sequence[Turn]) -> list[Draw]:
@@ -54,25 +59,25 @@ def _device_draws(turns: Sequence[Turn]) -> list[Draw]:
     return draws
 
 
-def _read_rows(logits: Tensor, rows: list[int], on_device: bool) -> dict[int, np.ndarray]:
-    if not rows:
-        return {}
-    if on_device:
-        return dict(zip(rows, logits[rows].cpu().float().numpy(), strict=True))
-    every_row = logits.float().cpu().numpy()  # on a CPU, this copies nothing
-    return {row: every_row[row] for row in rows}
+def _on_host(logits: Tensor) -> np.ndarray:
+    """The logits as float32. On a CPU this copies nothing."""
+    return logits.to("cpu", torch.float32).numpy()
 
 
-def _take_turn(turn: Turn, drawn: dict[int, Drawn], on_host: dict[int, np.ndarray]) -> None:
+def _take_turn(turn: Turn, drawn: dict[int, Drawn], logits: np.ndarray | dict[int, np.ndarray]) -> None:
+    """Adds tokens to the request until one differs from the draft. Both `drawn` and `logits` are by row."""
     request = turn.request
-    for row, drafted in enumerate((*turn.draft, None), turn.first_row):
-        if row in drawn:
-            token, logprob = drawn[row]
-            request.sampler.advance(token)
-        else:
-            token = request.sampler.choose(on_host[row], request.tokens)
-            wants_logprob = request.alternatives is not None
-            logprob = token_logprob(on_host[row], token, request.alternatives or 0) if wants_logprob else None
-        request.add(token, logprob)
-        if request.finish_reason or token != drafted:
-            return
+    try:
+        for row, drafted in enumerate((*turn.draft, None), turn.first_row):
+            if row in drawn:
+                token, logprob = drawn[row]
+                request.sampler.advance(token)
+            else:
+                token = request.sampler.choose(logits[row], request.tokens)
+                count = request.alternatives
+                logprob = None if count is None else token_logprob(logits[row], token, count)
+            request.add(token, logprob)
+            if request.finish_reason or token != drafted:
+                return
+    except Exception as error:  # such as from a logits_processor
+        request.error = error

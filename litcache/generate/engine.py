@@ -9,7 +9,7 @@ from torch import Tensor
 
 from litcache.caches.history import SequenceKey
 from litcache.errors import LitCacheError, is_out_of_memory
-from litcache.generate.choosing import Turn, choose_tokens
+from litcache.generate.choosing import Turn, choose_on_device, choose_on_host
 from litcache.generate.followers import carry_out, lead, on_every_rank
 from litcache.generate.memory_guard import MemoryGuard
 from litcache.generate.mirroring import Gain
@@ -17,11 +17,10 @@ from litcache.generate.prefix_keeper import PrefixKeeper
 from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
-from litcache.generate.scoring import ScoringRequest, score_prompts
+from litcache.generate.scoring import ScoringRequest
 from litcache.generate.speculation import Speculation
 from litcache.runtime.executor import Executor
 from litcache.runtime.free_memory import room_for_caches
-from litcache.runtime.outputs import Outputs
 from litcache.runtime.plan import MICRO_BATCH_TOKENS, Plan
 
 
@@ -56,7 +55,7 @@ class Engine:
             for request in self.scheduler.requests:
                 if request.number in gains:
                     gains[request.number].give_to(request)
-            self.scheduler.retire(self.executor.pool.histories())
+            self.scheduler.retire(self.executor.pool.histories)
 
     @property
     def _is_on_every_rank(self) -> bool:
@@ -85,33 +84,33 @@ class Engine:
         self._retire()
         capacity = self._memory.capacity()
         self.prefixes.before_admitting(self.scheduler.next_in_line(capacity))
-        plan = self.scheduler.schedule(self.executor.pool.histories(), capacity, self._on_this_device(budget))
+        plan = self.scheduler.schedule(self.executor.pool.histories, capacity, self._on_this_device(budget))
         self.prefixes.before_running(plan)
         requests = self.scheduler.requests_in(plan)
-        lengths = [len(request.tokens) for request in requests.values()]
+        lengths = {key: len(request.tokens) for key, request in requests.items()}
         if self._speculation:
             plan = self._speculation.with_drafts(self.executor, plan, requests)
 
         outputs = carry_out(self.executor, plan, borrow_logits=True)
         if outputs.logits is not None:
-            self._sample(outputs.logits, _turns(plan, requests, outputs))
+            self._sample(outputs.logits, _turns(plan, requests, outputs.logits))
 
         if self._speculation:
-            self._speculation.settle(self.executor, plan, requests, outputs, dict(zip(requests, lengths, strict=True)))
+            self._speculation.settle(self.executor, plan, requests, outputs, lengths)
         self.scheduler.complete()
         seconds = time.perf_counter() - start
         backend = self.executor.runner.backend
-        for request, length in zip(requests.values(), lengths, strict=True):
-            request.count_step(seconds, length > request.prompt_length, backend)
-        self._memory.note_tokens(sum([len(append.tokens) for append in plan.appends.values()]))
+        for key, request in requests.items():
+            request.count_step(seconds, backend, was_replying=lengths[key] > request.prompt_length)
+        self._memory.note_plan(plan)
         self._retire()
 
     def _sample(self, logits: Tensor, turns: list[Turn]) -> None:
         if logits.is_cuda or self.executor.runner.gpu is not None:
             with self.executor.operators():
-                choose_tokens(logits, turns, on_device=True)
+                choose_on_device(logits, turns)
         else:
-            choose_tokens(logits, turns, on_device=False)
+            choose_on_host(logits, turns)
 
     def _on_this_device(self, budget: int) -> int:
         """A GPU's passes are longer, and so is its budget, as far as that leaves room for the replies."""
@@ -122,18 +121,22 @@ class Engine:
         return max(budget, min(budget * pass_tokens // MICRO_BATCH_TOKENS, room))
 
     def _retire(self) -> None:
-        self._memory.note_ended(self.scheduler.retire(self.executor.pool.histories()))
+        if ended := self.scheduler.retire(self.executor.pool.histories):
+            self._memory.note_ended(ended)
         self.prefixes.tidy_up()
 
 
-def _turns(plan: Plan, requests: Mapping[SequenceKey, Request], outputs: Outputs) -> list[Turn]:
+def _turns(plan: Plan, requests: Mapping[SequenceKey, Request], logits: Tensor) -> list[Turn]:
     """Scores what is to be scored, and returns the requests that get a token. Theirs are their appends' last rows."""
-    scoring = {key: request for key, request in requests.items() if isinstance(request, ScoringRequest)}
-    after_scoring = score_prompts(scoring, {key: outputs[key] for key in scoring})
     turns = []
+    end = 0  # of the rows so far
     for key, append in plan.appends.items():
-        if append.logit_count == 0 or (key in scoring and after_scoring[key].logits is None):
+        if append.logit_count == 0:
+            continue
+        request = requests[key]
+        end += append.logit_count
+        if isinstance(request, ScoringRequest) and not request.score(logits[end - append.logit_count : end]):
             continue
         draft = append.tokens[1:] if append.tentative else ()
-        turns.append(Turn(requests[key], outputs.logit_end(key) - 1 - len(draft), draft))
+        turns.append(Turn(request, end - 1 - len(draft), draft))
     return turns

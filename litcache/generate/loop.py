@@ -40,15 +40,9 @@ class DecodeLoop:
     @contextmanager
     def engine(self, check: WeightCheck = "quickly") -> Iterator[Engine]:
         """Takes the lock, and gives the engine of the model's present caches."""
-        with self._model.lock:
+        with self._model.lock, without_autograd():
             self._notice_cleared_caches()
-            if self._engine is None:
-                executor = on_every_rank(self._model, GPT.open_caches, self.cache_options, has_collectives=True)
-                self._engine = Engine(executor, self.prefix_options, self.speculation)
-                self._resume_displaced(self._engine)
-            with self._engine.executor.access("thoroughly" if self._weights_may_have_changed else check):
-                self._weights_may_have_changed = False
-                yield self._engine
+            yield self._checked_engine(check)
 
     def clear_caches(self) -> None:
         """Frees the caches so that the model can move. Replies that are under way go on in the next ones."""
@@ -116,9 +110,21 @@ class DecodeLoop:
                     self._notice_cleared_caches()
                     if first.done or len(first.pieces) >= pieces:
                         return
-                    with self.engine(check) as engine:
-                        engine.step()
+                    self._checked_engine(check).step()
                 check = None  # this caller cannot change the model between its own steps
+
+    def _checked_engine(self, check: WeightCheck) -> Engine:
+        """The engine, which is new if there was none. What a change of the model has made stale is dropped."""
+        if self._engine is None:
+            executor = on_every_rank(self._model, GPT.open_caches, self.cache_options, has_collectives=True)
+            self._engine = Engine(executor, self.prefix_options, self.speculation)
+            self._resume_displaced(self._engine)
+        if self._weights_may_have_changed:
+            check = "thoroughly"
+        if check is not None:
+            with self._engine.executor.access(check):
+                self._weights_may_have_changed = False
+        return self._engine
 
     def _notice_cleared_caches(self) -> None:
         """If a user has cleared the caches or set others, the replies that were in them end with an error."""

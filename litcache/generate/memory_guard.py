@@ -12,12 +12,12 @@ import torch
 
 from litcache.errors import DeviceMemoryError
 from litcache.generate.followers import on_every_rank
-from litcache.generate.pool_view import PoolView
 from litcache.generate.prefix_keeper import PrefixKeeper
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
 from litcache.runtime.executor import Executor
 from litcache.runtime.free_memory import SequenceSizes, room_for_caches
+from litcache.runtime.plan import Plan
 
 _REPLY_TOKENS = 256  # are set aside for each reply; its limit may be the whole context, which few come near
 _TOKENS_BETWEEN_CHECKS = 2048
@@ -68,21 +68,22 @@ class MemoryGuard:
             self._stalled_with = [*running, waiting[0]]  # asking again is of no use until one of them has ended
         return len(running) + fitting
 
-    def note_tokens(self, count: int) -> None:
-        self._unchecked_tokens += count
+    def note_plan(self, plan: Plan) -> None:
+        """Counts its tokens, after enough of which the free memory is measured again."""
+        for append in plan.appends.values():
+            self._unchecked_tokens += len(append.tokens)
 
     def note_ended(self, count: int) -> None:
         """After running out, it lets one more request run for each batch's worth that ends."""
-        if count:
-            self._has_run_out = False
-            self._most_running += count / self._most_running
+        self._has_run_out = False
+        self._most_running += count / self._most_running
 
     def relieve(self) -> None:
         """Frees memory after a step has run out of it, so that the step can be taken again."""
         running = list(self._scheduler.running().values())
         for request in self._scheduler.requests:
             if not request.has_reader:
-                self._prefixes.cache.release(request, self._view())
+                self._prefixes.cache.release(request, self._prefixes.view())
         self._prefixes.free_up(math.inf)
         if running and self._has_run_out:
             youngest = running[-1]
@@ -142,10 +143,8 @@ class MemoryGuard:
         return needed > most
 
     def _reusable(self, request: Request) -> int:
-        return self._prefixes.cache.match(request.tokens_to_match, self._view(), adapter=request.adapter).reusable
-
-    def _view(self) -> PoolView:
-        return PoolView(self._executor.pool.histories())
+        prefixes = self._prefixes
+        return prefixes.cache.match(request.tokens_to_match, prefixes.view(), adapter=request.adapter).reusable
 
 
 def _release_cached_memory(_: Executor) -> None:

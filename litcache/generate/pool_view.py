@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from litcache.caches.history import History, SequenceKey
 from litcache.runtime.plan import Reuse
 
+_EMPTY = History()
+
 
 class PoolView:
     """The pool's sequences as they will be once the `reuses` planned so far have been carried out."""
@@ -17,7 +19,7 @@ class PoolView:
     def __getitem__(self, key: SequenceKey) -> History:
         if key in self._planned:
             return self._planned[key]
-        return self._present.get(key, History())
+        return self._present.get(key, _EMPTY)
 
     def keys(self) -> list[SequenceKey]:
         return list(self._present)

@@ -226,6 +226,8 @@ class PrefixCache:
 
     def take_newly_warm(self) -> list[CachedSequence]:
         """The sequences that have been released since the last call, and are still only being kept warm."""
+        if not self._newly_warm:  # as after most steps
+            return []
         released = dict.fromkeys(self._newly_warm)
         self._newly_warm = []
         return [sequence for sequence in released if sequence.is_idle and sequence.key in self.sequences]

@@ -57,6 +57,9 @@ class PrefixKeeper:
         if self._disk is not None:
             self._disk.close()
 
+    def view(self) -> PoolView:
+        return PoolView(self.executor.pool.histories)
+
     # Around a step
 
     def before_admitting(self, requests: Iterable[ScheduledRequest]) -> None:
@@ -73,7 +76,8 @@ class PrefixKeeper:
                     request.disk_branch_point = found.branch_point
 
     def before_running(self, plan: Plan) -> None:
-        self._note_changed(plan.checkpoints)
+        if plan.checkpoints:
+            self._note_changed(plan.checkpoints)
         for reuse in plan.reuses:
             self._note_changed([reuse.source, reuse.target])
 
@@ -106,7 +110,7 @@ class PrefixKeeper:
         """Frees a running request's sequence. If the request goes on, it waits for another, and is computed again."""
         assert request.key is not None
         sequence = self.cache.sequences[request.key]
-        self.cache.release(request, self._view())
+        self.cache.release(request, self.view())
         self._carry_out(Shorten(sequence.key, 0))
         self._update_ledger()
 
@@ -149,7 +153,7 @@ class PrefixKeeper:
         """Makes a sequence of exactly these tokens, from as many of them as are warm."""
         as_prompt = [*tokens, 0]  # a prompt's last token is never reused
         self._restore_from_disk(as_prompt, adapter, exact=True)
-        match = self.cache.match(as_prompt, self._view(), exact=True, adapter=adapter)
+        match = self.cache.match(as_prompt, self.view(), exact=True, adapter=adapter)
         if match.source is not None:
             self._note_changed([match.source.key])
             carry_out(self.executor, Plan(reuses=[Reuse(match.source.key, key, match.reusable)]))
@@ -205,7 +209,7 @@ class PrefixKeeper:
         """Brings in the longest beginning on disk, if memory has less. Returns what the disk has."""
         if self._disk is None:
             return None
-        match = self.cache.match(tokens, self._view(), exact, adapter)
+        match = self.cache.match(tokens, self.view(), exact, adapter)
         if match.source is not None and match.source.lineage.compression is not None:
             return None
         self._note_changed([] if match.closest is None else [match.closest.key])  # it may share its tail
@@ -222,12 +226,9 @@ class PrefixKeeper:
 
     # The budget
 
-    def _view(self) -> PoolView:
-        return PoolView(self.executor.pool.histories())
-
     def _adopt(self, sequence: CachedSequence) -> None:
         """Keeps a sequence that no request has made."""
-        history = self._view()[sequence.key]
+        history = self.view()[sequence.key]
         self.cache.keep(sequence, history)
         sequence.prompt_length = len(history.tokens)
         self._note_changed([sequence.key])
@@ -252,7 +253,7 @@ class PrefixKeeper:
         if self._ledger.total > budget:
             self._note_changed(self._stale_keys())
             self._update_ledger()
-        for eviction in EvictionPolicy(self.cache, self._ledger, self._view()).evictions(budget):
+        for eviction in EvictionPolicy(self.cache, self._ledger, self.view()).evictions(budget):
             self._carry_out(eviction)
             self._update_ledger()
 
@@ -267,7 +268,7 @@ class PrefixKeeper:
         self._note_changed([eviction.key])
         if self._disk is not None:
             self._disk.save(eviction.key)
-        self.cache.shorten(self.cache.sequences[eviction.key], self._view()[eviction.key], eviction.length)
+        self.cache.shorten(self.cache.sequences[eviction.key], self.view()[eviction.key], eviction.length)
         on_every_rank(self.executor, Executor.truncate, eviction.key, eviction.length, spoils=[eviction.key])
 
     def _update_ledger(self) -> None:

@@ -116,7 +116,7 @@ class Request(ScheduledRequest):
         if stopped or full:
             self.finish_reason = "stop" if stopped else "length"
 
-    def count_step(self, seconds: float, was_replying: bool, backend: str) -> None:
+    def count_step(self, seconds: float, backend: str, *, was_replying: bool) -> None:
         self.backend = backend
         if was_replying:
             self.steps += 1

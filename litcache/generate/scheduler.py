@@ -132,10 +132,10 @@ def share_out(pasts: Mapping[AnyRequest, int], budget: int) -> dict[AnyRequest, 
     always gets a share, however many shorter ones keep coming.
     """
     missing = {request: len(request.tokens) - past for request, past in pasts.items()}
-    counts = {request: 1 if missing[request] == 1 else 0 for request in pasts}
     prompts = [request for request in pasts if missing[request] > 1]
     if not prompts:
-        return counts
+        return missing
+    counts = missing | dict.fromkeys(prompts, 0)
 
     def give(request: AnyRequest, allowance: int) -> int:
         wanted = _way_to_next_stop(request, pasts[request]) - counts[request]

@@ -1,16 +1,14 @@
 """Log-probabilities of given tokens, in the decode loop. Each step's logits are reduced at once, and none are kept."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 import torch
 from torch import Tensor
 
-from litcache.caches.history import SequenceKey
 from litcache.errors import LitCacheError
 from litcache.generate.request import Completion, Request
 from litcache.generate.sampling import TokenLogprob
-from litcache.model.step import Output
 
 _ROWS_AT_ONCE = 16  # so that the copies that a softmax makes are small
 
@@ -61,18 +59,18 @@ class ScoringRequest(Request):
             return self.first_position + len(self.scored)
         return super().logits_from
 
-    def score(self, logits: Tensor) -> Tensor | None:
-        """Takes the rows from `logits_from` on. Returns those that are left to sample from, if any are."""
+    def score(self, logits: Tensor) -> bool:
+        """Takes the rows from `logits_from` on. Returns whether the reply now gets a token, from the last of them."""
         has_read_prompt = self.logits_from + len(logits) >= self.prompt_length
-        targets = self.targets[len(self.scored) : len(self.scored) + len(logits)]
-        self._score_rows(logits, targets)
-        if not has_read_prompt:
-            return None
-        if self.wants_reply:
-            return logits[len(targets) :]
-        self._score_rows(logits[-1].expand(len(self.rivals), -1), self.rivals)
-        self.finish_reason = "length"
-        return None
+        try:
+            self._score_rows(logits, self.targets[len(self.scored) : len(self.scored) + len(logits)])
+            if has_read_prompt and not self.wants_reply:
+                self._score_rows(logits[-1].expand(len(self.rivals), -1), self.rivals)
+                self.finish_reason = "length"
+        except LitCacheError as error:  # it is this request's alone
+            self.error = error
+            return False
+        return has_read_prompt and self.wants_reply
 
     def _score_rows(self, logits: Tensor, targets: Sequence[int]) -> None:
         for start in range(0, len(targets), _ROWS_AT_ONCE):
@@ -111,21 +109,3 @@ def echoing(request: Request, *, wants_reply: bool, long_rope_after: int | None)
         wants_reply=wants_reply,
         long_rope_after=long_rope_after,
     )
-
-
-def score_prompts(
-    requests: Mapping[SequenceKey, ScoringRequest], outputs: Mapping[SequenceKey, Output]
-) -> dict[SequenceKey, Output]:
-    """Has each request score its logits. Returns the outputs with only the rows that are to be sampled."""
-    remaining = dict(outputs)
-    for key, request in requests.items():
-        logits = outputs[key].logits
-        if logits is None:
-            continue
-        try:
-            logits = request.score(logits)
-        except LitCacheError as error:  # it is this request's alone
-            request.error = error
-            logits = None
-        remaining[key] = outputs[key]._replace(logits=logits)
-    return remaining
