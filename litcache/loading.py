@@ -16,11 +16,11 @@ from litcache.adapters.base import Adapter, BaseReference
 from litcache.adapters.folder import BASE_FOLDER
 from litcache.checkpoint.digest import FilesDigest, weights_digest
 from litcache.checkpoint.family import Family
-from litcache.checkpoint.filling import WeightSpec, fill
+from litcache.checkpoint.filling import LOSSLESS, WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate_tokenizer
 from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
 from litcache.checkpoint.mtp import StoredMtp, find_mtp
-from litcache.checkpoint.quantizing import LOSSLESS, quantized_specs
+from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
 from litcache.checkpoint.sources import open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from litcache.checkpoint.layouts import WeightLayout
@@ -67,6 +67,8 @@ class Family:
         skipped: A pattern for the tensors that are no part of the language model.
         also_skipped: Gives more such patterns, which depend on the config.
         has_mtp: Whether the skipped tensors may include a head for multi-token prediction, in Qwen's layout.
+        unread_mtp: A pattern for the tensors of such a head in another layout, in which {n_layer} stands for the
+            number of layers. They are skipped too, and saving warns that they are lost.
         peft_prefixes: How the layout's names begin, and how they do in PEFT, if transformers renames its modules.
         saves_other_models: Whether a model that was not loaded as this family is saved as it, if it fits.
     """
@@ -85,8 +87,19 @@ class Family:
     skipped: str = r"rotary_emb\.inv_freq$"
     also_skipped: Callable[[Config], Sequence[str]] = lambda config: ()
     has_mtp: bool = False
+    unread_mtp: str | None = None
     peft_prefixes: tuple[str, str] | None = None
     saves_other_models: bool = True
+
+    def for_config(self, config: Config) -> "Family":
+        """The same family, with patterns for all the tensors that are skipped in a model of this config."""
+        unread_mtp = self.unread_mtp and self.unread_mtp.format(n_layer=config.n_layer)
+        patterns = filter(None, [self.skipped, unread_mtp, *self.also_skipped(config)])
+        return replace(self, skipped="|".join(patterns), unread_mtp=unread_mtp)
+
+    def is_unread_mtp(self, name: str) -> bool:
+        """Whether a tensor of a file belongs to a head for multi-token prediction that is not read."""
+        return bool(self.unread_mtp and re.search(self.unread_mtp, name))
 
     def canonical_name(self, name: str) -> str | None:
         """The layout's name for a tensor of a file, or None if the tensor is to be skipped."""

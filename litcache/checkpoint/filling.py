@@ -19,24 +19,33 @@ from litcache.ops import lossless
 from litcache.ops.packed import PANEL, Packed, Packing, PartShape, interleave
 from litcache.ops.rounding import FORMAT_OF_BITS, quantize
 
+# The forms in which a weight can be held. Those in `BITS`, and `LOSSLESS`, are the values of `quantize`.
+FLOATS = "floats"
+AS_STORED = "as_stored"  # in the codes that the files have
+LOSSLESS = "lossless"  # in 12 bits, if it is on a CPU and its values allow, and otherwise as floats
+BITS = {"int8": 8, "int4": 4}
+
 _LARGE_BYTES = 2**16
 _PAGE = 4096
 _CPU = torch.device("cpu")
 
 
 class WeightSpec(NamedTuple):
-    """Which part of a weight is kept, and in what form. The default keeps all of it, as floats."""
+    """Which part of a weight is kept, and in what form. The default keeps all of it, as floats.
 
-    rows: Sequence[range] | None = None  # put end to end
+    Attributes:
+        rows: The ranges of rows that are kept, which are put end to end.
+        stack: How many matrices lie one under the other in the weight, as experts do.
+    """
+
+    rows: Sequence[range] | None = None
     columns: range | None = None
-    bits: int = 0  # to round it to
-    as_stored: bool = False  # in the codes that the files have
-    lossless: bool = False  # in 12 bits, if it is on a CPU and its values allow
-    stack: int = 1  # how many matrices lie one under the other in it, as experts do
+    form: str = FLOATS
+    stack: int = 1
 
 
 def read_rows(module: nn.Module, stored: StoredWeights | None, name: str, start: int, stop: int) -> Tensor:
-    """Rows of a parameter, as [rows, the rest]. They come from the files for as long as it is on the meta device."""
+    """Reads rows of a parameter as [rows, the rest]: from the files, for as long as it is on the meta device."""
     weight = module.get_parameter(name)
     if stored is not None and weight.is_meta:
         return stored.read(name, start, stop).to(weight.dtype)
@@ -55,7 +64,7 @@ def fill(
     for name, filler in fillers.items():
         filler.write(new[name])
         is_trained = filler.old.requires_grad and filler.packing is None
-        replacements[id(filler.old)] = nn.Parameter(new[name], is_trained), filler.packing
+        replacements[id(filler.old)] = nn.Parameter(new[name], requires_grad=is_trained), filler.packing
 
     for owner in module.modules():  # all of them, since a tied weight has two
         for name, weight in list(owner.named_parameters(recurse=False)):
@@ -67,7 +76,12 @@ def fill(
 
 
 class _Filler:
-    """Works out what is kept of one parameter, and then writes that a piece at a time."""
+    """Works out what is kept of one parameter, and then writes that a piece at a time.
+
+    Attributes:
+        old: The parameter that is to be replaced.
+        packing: How the codes of its replacement are arranged, or None if that holds floats.
+    """
 
     def __init__(
         self, module: nn.Module, stored: StoredWeights | None, name: str, spec: WeightSpec, device: torch.device
@@ -79,28 +93,23 @@ class _Filler:
         self._spec = spec
         self._rows = spec.rows or [range(len(self.old))]
         self._coded_parts: list[CodedPart] = []
-        self.packing: Packing | lossless.LosslessPacking | None = None
-        if spec.bits or spec.as_stored:
-            self.packing = self._plan_codes()
-        elif spec.lossless and device.type == "cpu":
-            self.packing = self._plan_lossless()
+        self.packing = None if spec.form == FLOATS else self._plan_packing(device)
 
-    def _plan_lossless(self) -> lossless.LosslessPacking | None:
-        stack = self._spec.stack
+    def _plan_packing(self, device: torch.device) -> Packing | lossless.LosslessPacking | None:
+        form, stack = self._spec.form, self._spec.stack
         columns = self._spec.columns or range(self.old.size(1))
-        pieces = (values.cpu() for _, _, values in self._pieces(self._rows, self._read_floats, stack))
-        return lossless.plan_lossless(pieces, sum(map(len, self._rows)) // stack, len(columns), stack)
-
-    def _plan_codes(self) -> Packing:
-        stack = self._spec.stack
-        columns = self._spec.columns or range(self.old.size(1))
-        if self._spec.as_stored:
+        rows_per_matrix = sum(map(len, self._rows)) // stack
+        if form == AS_STORED:
             assert self._stored is not None
             self._coded_parts = coded_parts(self._stored, self._name, self.old, self._rows, columns, stack)
             return Packing(tuple(part.shape(stack) for part in self._coded_parts), len(columns), stack)
-        format = FORMAT_OF_BITS[self._spec.bits]
-        part = PartShape(format, sum(map(len, self._rows)) // stack, format.blocks(len(columns)))
-        return Packing((part,), len(columns), stack)
+        if form in BITS:
+            format = FORMAT_OF_BITS[BITS[form]]
+            return Packing((PartShape(format, rows_per_matrix, format.blocks(len(columns))),), len(columns), stack)
+        if form == LOSSLESS and device.type == "cpu":
+            floats = (values.cpu() for _, _, values in self._pieces(self._rows, self._read_floats, stack))
+            return lossless.plan_lossless(floats, rows_per_matrix, len(columns), stack)
+        return None
 
     def storage(self) -> tuple[Shape, torch.dtype]:
         """The shape and type of the tensor that will hold what is kept."""
@@ -110,19 +119,20 @@ class _Filler:
         return (sum(map(len, self._rows)), *rest), self.old.dtype
 
     def write(self, new: Tensor) -> None:
+        """Fills a tensor that has the shape and type that `storage` gave."""
         if self.packing is None:
             matrix = new.view(len(new), math.prod(new.shape[1:]))
             for _, kept, values in self._pieces(self._rows, self._read_floats, stack=1):
                 matrix[kept.start : kept.stop] = values
-        elif self._spec.as_stored:
+        elif self._spec.form == AS_STORED:
             self._copy_codes(self.packing.view(new))
         else:
             codes = self.packing.view(new).parts[0].codes
             for index, kept, values in self._pieces(self._rows, self._read_floats, self._spec.stack):
-                if self._spec.lossless:
+                if self._spec.form == LOSSLESS:
                     lossless.encode(values.cpu(), out=codes[index, _panels(kept)])
                 else:
-                    codes[index, _panels(kept)] = quantize(values.cpu(), self._spec.bits)
+                    codes[index, _panels(kept)] = quantize(values.cpu(), BITS[self._spec.form])
 
     def _copy_codes(self, packed: Packed) -> None:
         assert self._stored is not None
@@ -141,7 +151,10 @@ class _Filler:
     def _pieces(
         self, rows: Sequence[range], read: Callable[[range], Tensor], stack: int
     ) -> Iterator[tuple[int, range, Tensor]]:
-        """Reads these rows from top to bottom. Yields a matrix's index, a few whole panels of its rows, and those."""
+        """Reads these rows from top to bottom, a few whole panels at a time.
+
+        For each piece it yields the index of its matrix in the stack, its rows in that matrix, and its contents.
+        """
         rows_per_matrix = sum(map(len, rows)) // stack
         for index in range(stack):
             first = index * rows_per_matrix

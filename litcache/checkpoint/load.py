@@ -13,7 +13,7 @@ from litcache.checkpoint.family import Family
 from litcache.checkpoint.gguf.choosing import gguf_in
 from litcache.checkpoint.gguf.reading import GgufCheckpoint
 from litcache.checkpoint.hub import CONFIG_FILE, TRAINING_STATE_FILE, is_dflash, is_mtp_head, locate
-from litcache.checkpoint.mtp import StoredMtp, find_mtp, has_other_mtp
+from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.quantized.source import open_checkpoint
 from litcache.checkpoint.save import OWN_MODEL_TYPE, read_own_config
 from litcache.checkpoint.sources import SINGLE_FILE, TorchSource, open_safetensors_folder
@@ -31,11 +31,11 @@ class OpenedModel:
     Attributes:
         stored: The values of the parameters that are on the meta device.
         folder: Where its config and tokenizer are. That may be a GGUF file.
-        chat_template: One to use in place of the tokenizer's; "" for none at all.
+        chat_template: A template to use in place of the tokenizer's. An empty one means that there is none at all.
         multimodal_class: transformers' class, if the files have a vision tower and this model under `language_model`.
         mtp: Its head for multi-token prediction, if the files have one.
-        skips_mtp: Whether they have such a head in a layout that is not read.
-        gguf_metadata: If it is from a GGUF file, that file's, which has the tokenizer.
+        skips_mtp: Whether the files have such a head in a layout that is not read.
+        gguf_metadata: The metadata of the GGUF file that it comes from, which holds the tokenizer.
         has_folded_multipliers: Whether its files have the family's constant factors multiplied into the weights.
     """
 
@@ -52,7 +52,7 @@ class OpenedModel:
 
 
 def is_built_in(name: str | Path) -> bool:
-    """Whether the name is that of a config in config_hub/models, which no folder here hides."""
+    """Whether the name is that of a config in config_hub/models, and not also that of a folder here."""
     return name in presets() and not Path(name).exists()
 
 
@@ -69,24 +69,7 @@ def load_pretrained(
         return _load_gguf(gguf_file, dtype)
     if (path / litgpt.WEIGHTS_FILE).exists() or not (path / CONFIG_FILE).exists():
         return _load_torch_file(path, dtype)
-
-    litgpt.refuse_unmerged(path)
-    family, config = _read_config_json(path)
-    raw = read_json_object(path / CONFIG_FILE)
-    if family is None:
-        source = open_safetensors_folder(path)
-        model, stored = plan_model(config, layouts.own, source, dtype)
-    else:
-        source = open_checkpoint(path, raw, family, config)
-        model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
-    opened = OpenedModel(model, stored, path, family)
-    if family and (wrapper := wrapper_of(raw)):
-        opened.multimodal_class = wrapper.architecture
-    if family and family.has_mtp:
-        opened.mtp = find_mtp(source, raw)
-    else:
-        opened.skips_mtp = has_other_mtp(source, config.n_layer)
-    return opened
+    return _load_safetensors(path, dtype)
 
 
 def load_random(
@@ -107,7 +90,7 @@ def load_random(
             raise LitCacheError(f"{error} The built-in configs are: {', '.join(presets())}.") from error
         if gguf_file := gguf_in(folder):
             checkpoint = GgufCheckpoint(gguf_file)
-            checkpoint.plan(dtype)  # holds the sizes to what the file has
+            checkpoint.plan(dtype)  # checks the config's sizes against the file's tensors
             folder, gguf_metadata = checkpoint.files.path, checkpoint.files.metadata
             family, config = checkpoint.architecture.family, checkpoint.config
         elif (folder / litgpt.CONFIG_FILE).exists():
@@ -124,19 +107,47 @@ def _folder_for(path: Path) -> Path:
     return path.parent if path.is_file() and path.name in (CONFIG_FILE, litgpt.WEIGHTS_FILE, SINGLE_FILE) else path
 
 
+def _load_safetensors(folder: Path, dtype: torch.dtype | None) -> OpenedModel:
+    """Opens a Hugging Face folder, whose weights may be quantised, or a folder in our own layout."""
+    litgpt.refuse_unmerged(folder)
+    family, config = _read_config_json(folder)
+    if family is None:
+        model, stored = plan_model(config, layouts.own, open_safetensors_folder(folder), dtype)
+        return OpenedModel(model, stored, folder)
+
+    raw = read_json_object(folder / CONFIG_FILE)
+    source = open_checkpoint(folder, raw, family, config)
+    model, stored = plan_model(config, family.layout, source, dtype, family.canonical_name)
+    wrapper = wrapper_of(raw)
+    return OpenedModel(
+        model,
+        stored,
+        folder,
+        family,
+        multimodal_class=wrapper.architecture if wrapper else None,
+        mtp=find_mtp(source, raw) if family.has_mtp else None,
+        skips_mtp=any(map(family.is_unread_mtp, source.shapes)),
+    )
+
+
 def _load_gguf(path: Path, dtype: torch.dtype | None) -> OpenedModel:
     checkpoint = GgufCheckpoint(path)
     model, stored = checkpoint.plan(dtype)
-    opened = OpenedModel(model, stored, checkpoint.files.path, checkpoint.architecture.family)
-    opened.gguf_metadata = checkpoint.files.metadata
-    opened.has_folded_multipliers = checkpoint.architecture.style.folds_multipliers
-    opened.mtp = checkpoint.mtp()
-    opened.skips_mtp = checkpoint.mtp_blocks > 0 and opened.mtp is None
-    return opened
+    mtp = checkpoint.mtp()
+    return OpenedModel(
+        model,
+        stored,
+        checkpoint.files.path,
+        checkpoint.architecture.family,
+        mtp=mtp,
+        skips_mtp=checkpoint.mtp_blocks > 0 and mtp is None,
+        gguf_metadata=checkpoint.files.metadata,
+        has_folded_multipliers=checkpoint.architecture.style.folds_multipliers,
+    )
 
 
 def _read_config_json(folder: Path) -> tuple[Family | None, Config]:
-    """The family is None for a folder in our own layout."""
+    """Reads a folder's config.json. The family is None for a folder in our own layout."""
     path = folder / CONFIG_FILE
     raw = read_json_object(path)
     if raw.get("model_type") == OWN_MODEL_TYPE:

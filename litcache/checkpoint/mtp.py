@@ -46,8 +46,3 @@ def find_mtp(source: TensorSource, config_json: Mapping[str, Any]) -> StoredMtp 
     text_config = config_json.get("text_config") or config_json
     settings = {key: value for key, value in text_config.items() if key.startswith("mtp_")}
     return StoredMtp(source, names, settings) if names else None
-
-
-def has_other_mtp(source: TensorSource, layer_count: int) -> bool:
-    """Whether the files have a head in another layout than Qwen's: Nemotron's, or DeepSeek's one more layer."""
-    return any(name.startswith(("mtp.", f"model.layers.{layer_count}.")) for name in source.shapes)

@@ -2,15 +2,13 @@
 
 from collections.abc import Collection, Mapping
 
-from litcache.checkpoint.filling import WeightSpec
+from litcache.checkpoint.filling import AS_STORED, BITS, LOSSLESS, WeightSpec
 from litcache.checkpoint.weights import StoredWeights
 from litcache.gpt import GPT
 from litcache.model.layers import Linear
 from litcache.model.mlp import MixtureOfExperts
 
-BITS = {"int8": 8, "int4": 4}
-LOSSLESS = "lossless"
-WIDTHS = (*BITS, LOSSLESS)
+WIDTHS = (*BITS, LOSSLESS)  # the values of `quantize`
 
 
 def quantized_specs(
@@ -20,7 +18,7 @@ def quantized_specs(
     quantize: str | None,
     exempt: Collection[str] = (),
 ) -> dict[str, WeightSpec]:
-    """Notes in `specs` which weights become codes. What the files have as codes is never rounded again.
+    """Gives `specs` with the form that each weight takes. What the files have as codes is never rounded again.
 
     The embedding and the head lose most by rounding, so they keep 8 bits. Routers, narrow gates, folded weights and
     the parameters named in `exempt` are always floats.
@@ -39,18 +37,17 @@ def quantized_specs(
             continue
         spec = specs.get(name, WeightSpec())._replace(stack=stacks.get(id(weight), 1))
         if stored is not None and weight.is_meta and any(rows.format for rows in stored.stored_rows(name)):
-            result[name] = spec._replace(as_stored=True)
-        elif quantize == LOSSLESS and weight.is_floating_point():
-            result[name] = spec._replace(lossless=True)
+            result[name] = spec._replace(form=AS_STORED)
         elif quantize and weight.is_floating_point():
-            result[name] = spec._replace(bits=8 if id(weight) in ends else BITS[quantize])
+            keeps_8_bits = quantize in BITS and id(weight) in ends
+            result[name] = spec._replace(form="int8" if keeps_8_bits else quantize)
     for embedding in embeddings:
         embedding.remember_type()
     return result
 
 
 def _stacks_of_block_matrices(model: GPT) -> dict[int, int]:
-    """By the id of each weight in the blocks that may be codes, how many matrices it has."""
+    """Finds the blocks' weights that may be codes. Maps the id of each to the number of matrices that it holds."""
     routers = [module.gate for module in model.modules() if isinstance(module, MixtureOfExperts)]
     stacks = {}
     for module in model.transformer.h.modules():

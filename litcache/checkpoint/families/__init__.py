@@ -3,8 +3,6 @@
 The defaults are those of transformers' config classes.
 """
 
-from dataclasses import replace
-
 from litcache.checkpoint.families import (
     capped,
     delta,
@@ -70,8 +68,6 @@ def read_config(raw: ConfigJson) -> tuple[Family, Config]:
             settings = raw
         read_scheme(raw)  # for what it refuses
         config = family.read(settings)
-        if patterns := family.also_skipped(config):
-            family = replace(family, skipped="|".join([family.skipped, *patterns]))
-        return family, config
+        return family.for_config(config), config
     except (TypeError, AttributeError, ZeroDivisionError, OverflowError) as error:
         raise LitCacheError(f"a setting has the wrong type ({error}). Restore the original file.") from error

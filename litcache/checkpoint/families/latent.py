@@ -202,7 +202,7 @@ DEEPSEEK_V3 = Family(
     layer_types={FULL: "latent_attention"},
     before_read=lambda raw: _with_derived(raw, first_sparse=3),
     before_write=_write_deepseek,
-    also_skipped=lambda config: [rf"^model\.layers\.{config.n_layer}\."],  # the multi-token prediction head
+    unread_mtp=r"^model\.layers\.{n_layer}\.",
 )
 GLM4_MOE_LITE = replace(
     DEEPSEEK_V3,

@@ -101,7 +101,7 @@ NEMOTRON_H = Family(
     before_read=_read_nemotron_h,
     before_write=_write_nemotron_h,
     renames=[(r"^model\.", "backbone."), (r"^backbone\.embedding\.", "backbone.embeddings.")],
-    skipped=r"^mtp\.",
+    unread_mtp=r"^mtp\.",
     peft_prefixes=("backbone.", "model."),
     saves_other_models=False,
 )
