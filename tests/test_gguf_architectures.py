@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import gguf_cases
 import oracles
@@ -20,6 +21,9 @@ from litcache.checkpoint.gguf.tensors import same_shape
 from litcache.checkpoint.gguf.writing import plan_file
 from litcache.checkpoint.load import load_pretrained
 from litcache.checkpoint.save import choose_family
+from litcache.export.merged import MergedWeights
+from litcache.export.tensors import TensorGroup
+from litcache.loading import LoadedModel
 
 IDS = tiny.tokens(40)
 
@@ -34,6 +38,19 @@ def oracle(case):
 
 def logits(path):
     return tiny.uncached(LLM.load(path, precision="32-true").model, IDS)
+
+
+def exported_tensors(plan, folder):
+    """What an export writes for the plan's tensors, all in float32."""
+    tensors = {name: torch.full(tensor.shape, torch.nan) for name, tensor in plan.tensors.items()}
+
+    def write(name, places, rows):
+        values = rows.view(torch.float32)
+        tensors[name].view(-1, values.size(1))[places] = values
+
+    weights = MergedWeights(LoadedModel.open(folder))
+    TensorGroup(plan.tensors, dict.fromkeys(tensors, "F32"), weights, SimpleNamespace(write=write)).write_the_rest()
+    return tensors
 
 
 def test_every_architecture_has_a_case_and_every_family_an_architecture():
@@ -54,8 +71,7 @@ def test_both_directions(case, tmp_path):
     original = LLM.load(tmp_path / "original").model
     with pytest.warns(UserWarning, match="sliding window") if case == "phi3" else contextlib.nullcontext():
         plan = plan_file(original.config, read_config(model.config.to_dict())[0])
-    weights = dict(original.named_parameters())
-    tensors = {name: tensor.gather(weights) for name, tensor in plan.tensors.items()} | plan.constants
+    tensors = exported_tensors(plan, tmp_path / "original") | plan.constants
     assert plan.architecture == content.architecture and tensors.keys() == content.tensors.keys()
     for name, theirs in content.tensors.items():
         assert tensors[name].numel() == theirs.numel() and (
@@ -165,7 +181,7 @@ def test_a_tied_head_is_written_where_llama_cpp_needs_one(case, tmp_path):
     model.save_pretrained(tmp_path / "original")
     original = LLM.load(tmp_path / "original").model
     plan = plan_file(original.config, read_config(model.config.to_dict())[0])
-    tensors = {name: tensor.gather(dict(original.named_parameters())) for name, tensor in plan.tensors.items()}
+    tensors = exported_tensors(plan, tmp_path / "original")
     assert "output.weight" in tensors
     file = Content(plan.architecture, plan.values, tensors, {}).write(tmp_path / "x.gguf")
     assert_close(logits(file), oracles.logits(model, IDS))

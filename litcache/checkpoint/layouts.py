@@ -27,10 +27,21 @@ def attention_widths(config: Config) -> list[int]:
     return [queries, keys, keys]
 
 
-def _delta_widths(config: Config) -> list[int]:
-    """The same for a delta-rule layer."""
+def delta_widths(config: Config) -> list[int]:
+    """The rows that the queries, the keys and the values have in the `qkv` of a delta-rule layer."""
     keys = config.delta_key_heads * config.delta_key_size
     return [keys, keys, config.delta_value_heads * config.delta_value_size]
+
+
+def x_b_c(config: Config, target: str) -> list[RowRun]:
+    """The rows of x, B and C in a tensor of a Mamba-2 layer. Ours has C, B and x, as queries, keys and values."""
+    state = config.mamba_groups * config.mamba_state_size
+    return consecutive(target, [state, state, config.mamba_heads * config.mamba_head_size])[::-1]
+
+
+def ends(table: WeightTable, embedding: str = "model.embed_tokens", final_norm: str = "model.norm") -> None:
+    """Declares the modules outside the blocks: the embedding, the final norm and the head."""
+    table.modules("", "", {embedding: "transformer.wte", final_norm: "transformer.ln_f", "lm_head": "lm_head"})
 
 
 def blocks(config: Config, prefix: str) -> Iterator[tuple[str, str, str]]:
@@ -75,14 +86,14 @@ def llama_mlp(table: WeightTable, config: Config, source: str, target: str) -> N
 def gated_experts(
     table: WeightTable, config: Config, source: str, target: str, names: Mapping[str, str] = GATED_MLP
 ) -> None:
-    """A file has either two stacks of all experts, or for each the three modules in `names`."""
+    """Declares gated experts. A file has either two stacks of all of them, or for each the modules in `names`."""
     count = config.n_expert
     hidden = config.moe_intermediate_size
     width = config.moe_latent_size or config.n_embd
     if source + "gate_up_proj" in table.found:
         shapes = (table.found[source + "gate_up_proj"], table.found.get(source + "down_proj"))
         transposed = shapes == ((count, width, 2 * hidden), (count, hidden, width))  # as in Qwen3-VL's own files
-        stacked_experts(table, config, source, target, transposed)
+        stacked_experts(table, config, source, target, transposed=transposed)
         return
     for theirs, ours in names.items():
         rows = width if ours == "proj" else hidden
@@ -91,9 +102,9 @@ def gated_experts(
 
 
 def stacked_experts(
-    table: WeightTable, config: Config, source: str, target: str, transposed: bool = False, alternating: bool = False
+    table: WeightTable, config: Config, source: str, target: str, *, transposed: bool = False, alternating: bool = False
 ) -> None:
-    """Two stacks of all experts, with their biases if they have any.
+    """Declares two stacks of all experts, with their biases if they have any.
 
     In `gate_up_proj`, an expert's gate comes before its up projection, unless their rows are `alternating`.
     """
@@ -108,7 +119,7 @@ def stacked_experts(
         outputs = len(parts) * rows
         takes_turns = alternating and len(parts) == 2
         shape = (count, columns, outputs) if transposed else (count, outputs, columns)
-        table.tensor(source + name, runs(""), shape, transposed, takes_turns)
+        table.tensor(source + name, runs(""), shape, transposed=transposed, alternating=takes_turns)
         if config.moe_bias:
             table.tensor(f"{source}{name}_bias", runs("_bias"), (count, outputs), alternating=takes_turns)
 
@@ -116,11 +127,11 @@ def stacked_experts(
     declare("down_proj", ["proj"], width, hidden)
 
 
-def delta_tensors(table: WeightTable, config: Config, source: str, target: str, separate_convolutions: bool) -> None:
+def delta_tensors(table: WeightTable, config: Config, source: str, target: str, *, separate_convolutions: bool) -> None:
     """Declares what a delta-rule layer has beside its modules: the decay's parameters and the convolution."""
     table.tensor(source + "A_log", target + "A_log")
     table.tensor(source + "dt_bias", target + "dt_bias")
-    sizes = _delta_widths(config)
+    sizes = delta_widths(config)
     if separate_convolutions:
         names = [f"{source}{part}_conv1d.weight" for part in "qkv"]
         # transformers cuts the three into equal thirds when it saves, whatever their true widths.
@@ -143,10 +154,10 @@ def _qwen3_5_delta(table: WeightTable, config: Config, source: str, target: str)
 
 
 def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
-    """Its two fused projections have all the rows of one key head together."""
+    """Qwen3-Next's two fused projections have all the rows of one key head together."""
     source += "linear_attn."
     target += "attn."
-    widths = _delta_widths(config)
+    widths = delta_widths(config)
     qkvz = [*consecutive(target + "qkv", widths), RowRun(target + "gate", 0, widths[2])]
     gates = [RowRun(target + name, 0, config.delta_value_heads) for name in ("erase", "decay")]
     table.module(source + "in_proj_qkvz", interleaved(qkvz, config.delta_key_heads))
@@ -157,7 +168,7 @@ def _qwen3_next_delta(table: WeightTable, config: Config, source: str, target: s
 
 def fla_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
     """GDN, KDA and GDN2 under the names that flash-linear-attention gives them."""
-    table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", _delta_widths(config))
+    table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "qkv", delta_widths(config))
     gates = {"a_proj": "decay", "b_proj": "erase", "w_proj": "write", "g_proj": "gate"}
     low_rank = {"f_proj.0": "decay.0", "f_proj.1": "decay.1", "g_proj.0": "gate.0", "g_proj.1": "gate.1"}
     table.modules(source, target, gates | low_rank | {"o_norm": "norm", "o_proj": "proj"})
@@ -172,17 +183,13 @@ def mamba2_layer(table: WeightTable, config: Config, source: str, target: str, n
     """The checkpoint's input projection gives the gate, x, B, C and dt, and its convolution has x, B and C."""
     source += f"{name}."
     target += "attn.mamba."
-    state = config.mamba_groups * config.mamba_state_size
-    inner = config.mamba_heads * config.mamba_head_size
-
-    def x_b_c(ours: str) -> list[RowRun]:
-        return consecutive(target + ours, [state, state, inner])[::-1]
-
-    gate = RowRun(target + "gate", 0, inner)
-    table.module(source + "in_proj", [gate, *x_b_c("qkv"), RowRun(target + "dt", 0, config.mamba_heads)])
-    table.tensor(source + "conv1d.weight", x_b_c("conv_weight"), (inner + 2 * state, 1, config.mamba_conv_size))
+    gate = RowRun(target + "gate", 0, config.mamba_heads * config.mamba_head_size)
+    dt = RowRun(target + "dt", 0, config.mamba_heads)
+    table.module(source + "in_proj", [gate, *x_b_c(config, target + "qkv"), dt])
+    channels, taps = table.ours[target + "conv_weight"]
+    table.tensor(source + "conv1d.weight", x_b_c(config, target + "conv_weight"), (channels, 1, taps))
     if config.mamba_conv_bias:
-        table.tensor(source + "conv1d.bias", x_b_c("conv_bias"))
+        table.tensor(source + "conv1d.bias", x_b_c(config, target + "conv_bias"))
     for parameter in ("A_log", "dt_bias", "D"):
         table.tensor(source + parameter, target + parameter)
     table.modules(source, target, {"norm": "norm", "out_proj": "proj"})
@@ -220,14 +227,16 @@ def llama_like(
     mlp: BlockLayout = llama_mlp,
     norms: Mapping[str, str] = NORMS_BEFORE,
 ) -> WeightLayout:
-    """Makes a layout with Llama's outer names, from the layouts of a block's parts. `norms` are attention blocks'."""
+    """Makes a layout with Llama's outer names, from the layouts of a block's parts.
+
+    `norms` has the names of the norms in a block with attention. Other blocks have `NORMS_BEFORE`.
+    """
     mixers = dict.fromkeys(ATTENTION_TYPES, attention) | dict.fromkeys(DELTA_TYPES, delta)
     mixers |= {"mamba2": mamba2_layer, "attention_and_mamba2": _attention_and_mamba2, "conv": gated_convolution}
     mixers["latent_attention"] = latent_attention
 
     def layout(table: WeightTable, config: Config) -> None:
-        ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}
-        table.modules("", "", ends)
+        ends(table)
         for source, target, layer_type in blocks(config, "model.layers."):
             table.modules(source, target, norms if layer_type in ATTENTION_TYPES else NORMS_BEFORE)
             if layer_type != "mlp":
@@ -275,7 +284,7 @@ def own(table: WeightTable, config: Config) -> None:
 
 
 def nvlabs(table: WeightTable, config: Config) -> None:
-    table.modules("", "", {name: name for name in ("transformer.wte", "transformer.ln_f", "lm_head")})
+    ends(table, "transformer.wte", "transformer.ln_f")
     for source, target, layer_type in blocks(config, "transformer.h."):
         table.modules(source, target, {"norm_1": "norm_1", "norm_2": "norm_2"})
         table.modules(source + "mlp.swiglu.", target + "mlp.", {"w1": "fc_1", "w2": "fc_2", "w3": "proj"})

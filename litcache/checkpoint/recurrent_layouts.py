@@ -8,10 +8,6 @@ _PLAIN_MLP = {"up_proj": "fc", "down_proj": "proj"}
 _LFM2_MLP = {"w1": "fc_1", "w3": "fc_2", "w2": "proj"}
 
 
-def _ends(table: WeightTable, embedding: str, final_norm: str) -> None:
-    table.modules("", "", {embedding: "transformer.wte", final_norm: "transformer.ln_f", "lm_head": "lm_head"})
-
-
 def _attention(table: WeightTable, config: Config, source: str, target: str, others: dict[str, str]) -> None:
     """Separate projections to q, k and v, and the `others` under a family's own names."""
     table.stacked([f"{source}{part}_proj" for part in "qkv"], target + "attn.qkv", layouts.attention_widths(config))
@@ -19,7 +15,7 @@ def _attention(table: WeightTable, config: Config, source: str, target: str, oth
 
 
 def mamba2(table: WeightTable, config: Config) -> None:
-    _ends(table, "backbone.embeddings", "backbone.norm_f")
+    layouts.ends(table, "backbone.embeddings", "backbone.norm_f")
     for source, target, _ in layouts.blocks(config, "backbone.layers."):
         table.module(source + "norm", target + "norm_1")
         layouts.mamba2_layer(table, config, source, target, name="mixer")
@@ -27,7 +23,7 @@ def mamba2(table: WeightTable, config: Config) -> None:
 
 def granite_hybrid(table: WeightTable, config: Config) -> None:
     """An `input_linear` has the rows of a gated MLP's first projection, and then those of its second."""
-    _ends(table, "model.embed_tokens", "model.norm")
+    layouts.ends(table)
     for source, target, layer_type in layouts.blocks(config, "model.layers."):
         table.modules(source, target, layouts.NORMS_BEFORE)
         mixer = layouts.mamba2_layer if layer_type == "mamba2" else layouts.llama_attention
@@ -51,7 +47,7 @@ def _granite_experts(table: WeightTable, config: Config, source: str, target: st
 
 def nemotron_h(table: WeightTable, config: Config) -> None:
     """Whatever a block's one part is, it is called `mixer`."""
-    _ends(table, "backbone.embeddings", "backbone.norm_f")
+    layouts.ends(table, "backbone.embeddings", "backbone.norm_f")
     for source, target, layer_type in layouts.blocks(config, "backbone.layers."):
         table.module(source + "norm", target + ("norm_2" if layer_type == "mlp" else "norm_1"))
         if layer_type == "mamba2":
@@ -81,7 +77,7 @@ def _nemotron_experts(table: WeightTable, config: Config, source: str, target: s
 
 
 def falcon_h1(table: WeightTable, config: Config) -> None:
-    _ends(table, "model.embed_tokens", "model.final_layernorm")
+    layouts.ends(table, "model.embed_tokens", "model.final_layernorm")
     for source, target, _ in layouts.blocks(config, "model.layers."):
         table.modules(source, target, {"input_layernorm": "norm_1", "pre_ff_layernorm": "norm_2"})
         layouts.llama_attention(table, config, source, target)
@@ -90,7 +86,7 @@ def falcon_h1(table: WeightTable, config: Config) -> None:
 
 
 def lfm2(table: WeightTable, config: Config) -> None:
-    _ends(table, "model.embed_tokens", "model.embedding_norm")
+    layouts.ends(table, "model.embed_tokens", "model.embedding_norm")
     attention_names = {"out_proj": "proj", "q_layernorm": "norm_q", "k_layernorm": "norm_k"}
     for source, target, layer_type in layouts.blocks(config, "model.layers."):
         table.modules(source, target, {"operator_norm": "norm_1", "ffn_norm": "norm_2"})
@@ -110,7 +106,7 @@ def _lfm2_mlp(table: WeightTable, config: Config, source: str, target: str) -> N
 
 
 def gated_deltanet(table: WeightTable, config: Config) -> None:
-    _ends(table, "model.embeddings", "model.norm")
+    layouts.ends(table, "model.embeddings", "model.norm")
     for source, target, _ in layouts.blocks(config, "model.layers."):
         table.modules(source, target, {"attn_norm": "norm_1", "mlp_norm": "norm_2"})
         layouts.fla_delta(table, config, source + "attn.", target + "attn.")

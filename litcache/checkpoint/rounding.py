@@ -66,7 +66,7 @@ class Grid(NamedTuple):
         return format.encode(codes.to(torch.int8), **self.terms())
 
 
-def round_rows(rows: Tensor, format: Format, dither: bool = False) -> Tensor:
+def round_rows(rows: Tensor, format: Format, *, dither: bool = False) -> Tensor:
     """From finite floats [..., columns of whole blocks] to uint8 [..., bytes of a row], in one of `CODE_RANGES`."""
     code_range = CODE_RANGES[format.name]
     encoded = []

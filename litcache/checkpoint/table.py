@@ -22,12 +22,19 @@ class RowRun(NamedTuple):
 
 
 class TableEntry(NamedTuple):
-    """Where the rows of one tensor of a checkpoint go."""
+    """Where the rows of one tensor of a checkpoint go.
 
-    runs: Sequence[RowRun]  # in the order of the checkpoint's rows
-    shape: Shape  # in the checkpoint
-    transposed: bool = False  # in a stack of experts, each matrix is
-    alternating: bool = False  # each item of a stack takes its rows from two runs in turn
+    Attributes:
+        runs: Our rows, in the order in which the checkpoint has them.
+        shape: The tensor's shape in the checkpoint.
+        transposed: Whether the checkpoint has the matrix transposed, or each matrix of a stack of experts.
+        alternating: Whether each item of a stack takes its rows from two runs in turn.
+    """
+
+    runs: Sequence[RowRun]
+    shape: Shape
+    transposed: bool = False
+    alternating: bool = False
 
     @property
     def rows(self) -> int:
@@ -71,6 +78,7 @@ class WeightTable:
         source: str,
         target: str | Sequence[RowRun],
         shape: Shape | None = None,
+        *,
         transposed: bool = False,
         alternating: bool = False,
     ) -> None:
@@ -82,7 +90,7 @@ class WeightTable:
                 shape = shape[::-1]
         self.entries[source] = TableEntry(runs, shape, transposed, alternating)
 
-    def module(self, source: str, target: str | Sequence[RowRun], transposed: bool = False) -> None:
+    def module(self, source: str, target: str | Sequence[RowRun], *, transposed: bool = False) -> None:
         """Declares a module's weight and bias, as far as our model has them."""
         first_module = target if isinstance(target, str) else target[0].target
         for kind in ("weight", "bias"):
@@ -95,10 +103,10 @@ class WeightTable:
                 runs = [run._replace(target=f"{run.target}.{kind}") for run in target]
             self.tensor(f"{source}.{kind}", runs, transposed=transposed and kind == "weight")
 
-    def modules(self, source: str, target: str, names: Mapping[str, str], transposed: bool = False) -> None:
+    def modules(self, source: str, target: str, names: Mapping[str, str], *, transposed: bool = False) -> None:
         """Declares modules under two prefixes. `names` maps the checkpoint's to ours."""
         for theirs, ours in names.items():
-            self.module(source + theirs, target + ours, transposed)
+            self.module(source + theirs, target + ours, transposed=transposed)
 
     def stacked(self, sources: Sequence[str], target: str, sizes: Sequence[int]) -> None:
         """Declares several modules of the checkpoint that lie one under the other in one of ours."""

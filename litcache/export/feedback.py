@@ -18,7 +18,7 @@ _COLUMNS_AT_ONCE = 64  # the errors of so many reach the remaining columns in on
 
 # These keep the result from fitting only the calibration text. They were chosen on SmolLM2-135M with Q4_0.
 _DAMPING = 0.35
-_CORRECTED_SHARE = 0.5  # of the drift
+_CORRECTED_SHARE = 0.5  # how much of the drift is made up for
 
 
 class _Factors(NamedTuple):
@@ -42,14 +42,17 @@ class InputMoments:
         self.tokens = 0
 
     def add(self, exact: Tensor, rounded: Tensor) -> None:
-        """Both are [tokens, width]."""
+        """Adds the inputs of some tokens in the two models, each as [tokens, width]."""
         self.gram.addmm_(rounded.T, rounded)
         self.drift.addmm_((exact - rounded).T, rounded)
         self.tokens += len(rounded)
 
     @cached_property
     def factors(self) -> _Factors:
-        """Damping makes the inputs look less related than they were, and more so the fewer tokens there have been."""
+        """The Cholesky factor of the damped Gram matrix.
+
+        Damping makes the inputs look less related than they were, and more so the fewer tokens there have been.
+        """
         energies = self.gram.diagonal()
         if not (energies.isfinite().all() and self.drift.isfinite().all()):
             raise LitCacheError("The model's activations on the calibration text are not finite. Check its weights.")
@@ -65,9 +68,9 @@ class InputMoments:
 
 
 def round_with_feedback(
-    rows: Tensor, format: Format, moments: InputMoments, columns: Tensor | None = None, dither: bool = False
+    rows: Tensor, format: Format, moments: InputMoments, columns: Tensor | None = None, *, dither: bool = False
 ) -> Tensor:
-    """From floats [rows, columns] to uint8 [rows, bytes of a row], which has our `columns[i]` in place i."""
+    """Rounds floats [rows, columns] to uint8 [rows, bytes of a row], which has our `columns[i]` in place i."""
     order, lower = moments.factors
     code_range = CODE_RANGES[format.name]
     places = order if columns is None else columns.argsort()[order]  # in the file, of each input in `order`

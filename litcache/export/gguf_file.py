@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from litcache.caches.remembered import RememberedCache
+from litcache.checkpoint.gguf.arrangement import GgufTensor
 from litcache.checkpoint.gguf.mtp import mtp_tensors
-from litcache.checkpoint.gguf.tensors import GgufTensor
 from litcache.checkpoint.gguf.writing import plan_file
 from litcache.errors import LitCacheError
 from litcache.export.calibration import Calibration

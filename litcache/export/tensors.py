@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.checkpoint.gguf.tensors import GgufTensor
+from litcache.checkpoint.gguf.arrangement import GgufTensor
 from litcache.checkpoint.rounding import CODE_RANGES, round_rows
 from litcache.checkpoint.sources import pieces
 from litcache.errors import LitCacheError
@@ -20,12 +20,19 @@ from litcache.ops.formats import FORMATS
 
 
 class _Share(NamedTuple):
-    """The rows that one tensor of the file takes from one of our parameters, with the place and the factor of each."""
+    """The rows that one tensor of the file takes from one of our parameters.
+
+    Attributes:
+        tensor: The name of the file's tensor.
+        rows: The index of each row in our parameter.
+        places: The index of each row in the file's tensor.
+        factors: What each row is multiplied by, as [rows, 1].
+    """
 
     tensor: str
     rows: Tensor
     places: Tensor
-    factors: Tensor  # [rows, 1]
+    factors: Tensor
 
 
 class TensorGroup:
@@ -45,6 +52,7 @@ class TensorGroup:
                 self._find_shares(name, tensor)
 
     def quantized_parameters(self) -> list[str]:
+        """The names of our parameters of which some rows become codes."""
         return [name for name, shares in self._shares.items() if any(map(self._is_quantized, shares))]
 
     def write_calibrated(self, parameter: str, first_row: int, rows: Tensor, moments: InputMoments) -> Tensor:
@@ -77,9 +85,8 @@ class TensorGroup:
                         self._write_nearest(share, rows, update)
         for name, tensor in self._tensors.items():
             if tensor.transposed:
-                sources = {run.target for run in tensor.runs}
-                values = tensor.gather({source: self._weights.whole(source) for source in sources})
-                write_whole(self._writer, name, values, self._types[name])
+                rows = torch.cat([self._weights.rows(run.target, run.start, run.stop) for run in tensor.runs])
+                write_whole(self._writer, name, rows.unflatten(0, (tensor.shape[0], -1)).mT, self._types[name])
 
     def _is_quantized(self, share: _Share) -> bool:
         return self._types[share.tensor] in CODE_RANGES
@@ -95,7 +102,7 @@ class TensorGroup:
 
     def _round(self, share: _Share, rows: Tensor, update: Tensor | None, rounding: Rounding) -> Tensor:
         if update is None:
-            return rounding(False)
+            return rounding(dither=False)
         format = FORMATS[self._types[share.tensor]]
         return round_keeping(self._arranged(share, update), self._arranged(share, rows), format, rounding)
 
@@ -106,7 +113,7 @@ class TensorGroup:
         return rows if columns is None else rows[:, columns]
 
     def _find_shares(self, name: str, tensor: GgufTensor) -> None:
-        """Arranges rows as `GgufTensor.gather` does, but by index, so that a piece of a parameter can be written."""
+        """Notes where in a tensor each row of our parameters goes, so that a piece of a parameter can be written."""
         sizes = torch.tensor([run.size for run in tensor.runs])
         rows = torch.cat([torch.arange(run.start, run.stop) for run in tensor.runs])
         order = tensor.row_order()

@@ -5,22 +5,26 @@ nearest code is its old one, and the finetune is gone. Dithered rounding keeps t
 """
 
 import warnings
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from litcache.ops.formats import Format
 
-Rounding = Callable[[bool], Tensor]  # gives the bytes of some rows, with dither or without
-
-_MOST_LOST = 0.1  # of the update
+_MOST_LOST = 0.1  # the share of the update that may be lost
 _BEYOND_CHANCE = 5  # standard deviations
+
+
+class Rounding(Protocol):
+    """Rounds some rows, with dither or without, and gives their bytes."""
+
+    def __call__(self, *, dither: bool) -> Tensor: ...
 
 
 def round_keeping(update: Tensor, rows: Tensor, format: Format, rounding: Rounding) -> Tensor:
     """Rounds the rows, with dither only if the `update` that is in them would be lost without it."""
-    encoded = rounding(False)
+    encoded = rounding(dither=False)
     if not _undoes(format.decode(encoded) - rows, update):
         return encoded
     warnings.warn(
@@ -28,7 +32,7 @@ def round_keeping(update: Tensor, rows: Tensor, format: Format, rounding: Roundi
         "which keeps it but adds noise. For less, choose a wider --quantize.",
         stacklevel=1,
     )
-    return rounding(True)
+    return rounding(dither=True)
 
 
 def _undoes(errors: Tensor, update: Tensor) -> bool:

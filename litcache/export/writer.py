@@ -1,7 +1,7 @@
 """Writing a GGUF file whose rows arrive in any order."""
 
 import math
-import struct
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,16 +25,17 @@ class TensorWriter:
         self._file = file
         self._offsets = {}
         self.unwritten = dict(sizes)  # bytes of each tensor
-        end = _aligned(file.seek(0, 2))
+        end = _aligned(file.seek(0, os.SEEK_END))
         for name, size in sizes.items():
             self._offsets[name] = end
             end += _aligned(size)
         file.truncate(end)
 
     def write(self, name: str, places: Tensor, rows: Tensor) -> None:
-        """`rows` is uint8 [rows, bytes], and `places` has the index of each in the tensor."""
+        """Writes rows of a tensor, given as uint8 [rows, bytes]. `places` has the index of each in the tensor."""
         places, order = places.sort()
         rows = rows[order]
+        # Each stretch of consecutive places takes one write.
         starts = [0, *(torch.where(places.diff() != 1)[0] + 1).tolist()]
         for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
             self._file.seek(self._offsets[name] + int(places[start]) * rows.size(1))
@@ -42,20 +43,11 @@ class TensorWriter:
         self.unwritten[name] -= rows.numel()
 
 
-class _HeaderWriter(gguf.GGUFWriter):
-    """The `gguf` package's writer, but for an empty list, which it refuses. A vocabulary of bytes has no merges."""
-
-    def _pack_val(self, val: Any, vtype: _Type, add_vtype: bool, sub_type: _Type | None = None) -> bytes:
-        if vtype == _Type.ARRAY and not val:
-            return struct.pack("<IIQ", _Type.ARRAY, sub_type or _Type.STRING, 0)
-        return super()._pack_val(val, vtype, add_vtype, sub_type)
-
-
 def write_header(
     path: Path, architecture: str, metadata: Mapping[str, Any], shapes: Mapping[str, Shape], types: Mapping[str, str]
 ) -> dict[str, int]:
     """Writes the metadata and the list of tensors, and returns the size of each in bytes."""
-    writer = _HeaderWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
         _add(writer, key, value)
     sizes = {}

@@ -72,6 +72,7 @@ def _defaults(eps: float, query_rank: int | None, groups: int, top_groups: int, 
 
 
 def _with_derived(raw: ConfigJson, first_sparse: int) -> ConfigJson:
+    """Adds the `_DERIVED` settings. Unless the file says otherwise, the experts begin in layer `first_sparse`."""
     for key, only in {**_ONLY_VALUES, "num_key_value_heads": raw.get("num_attention_heads")}.items():
         if raw.get(key) not in (None, only):
             raise LitCacheError(f"{key}={str(raw[key])[:60]} is not supported with latent attention; only {only} is.")
@@ -80,27 +81,28 @@ def _with_derived(raw: ConfigJson, first_sparse: int) -> ConfigJson:
     shared = raw.get("n_shared_experts", 1)
     check_integer("n_shared_experts", shared)
     head_size = raw["qk_nope_head_dim"] + raw["qk_rope_head_dim"]
-    # Queries and keys are each multiplied by mscale, so the scores are scaled by mscale**2 / sqrt(head_size).
-    # Our setting is the number whose inverse square root is that scale, which squares mscale again.
-    mscale = _yarn_mscale(raw)
-    scores_scalar = None if mscale == 1 else head_size / mscale**4
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     return {
         **raw,
         "derived_head_size": head_size,
-        "derived_scores_scalar": scores_scalar,
+        "derived_scores_scalar": yarn_scores_scalar(rope, head_size),
         "derived_shared_size": shared * raw["moe_intermediate_size"],
         "derived_dense_layers": _dense_layers(raw, first_sparse),
     }
 
 
-def _yarn_mscale(raw: ConfigJson) -> float:
-    """What YaRN's mscale_all_dim multiplies whole queries and keys by."""
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+def yarn_scores_scalar(rope: Mapping[str, Any], head_size: int) -> float | None:
+    """The `attention_scores_scalar` that YaRN's mscale_all_dim implies, or None if that changes nothing.
+
+    Queries and keys are each multiplied by mscale, so the scores are scaled by mscale**2 / sqrt(head_size). Our
+    setting is the number whose inverse square root is that scale, which squares mscale again.
+    """
     if not rope.get("mscale_all_dim"):
-        return 1.0
+        return None
     check_number("RoPE's factor", rope.get("factor"), above=True)
     check_number("RoPE's mscale_all_dim", rope["mscale_all_dim"])
-    return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1)))
+    mscale = float(1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1)))
+    return None if mscale == 1 else head_size / mscale**4
 
 
 def _dense_layers(raw: ConfigJson, first_sparse: int) -> list[int]:
@@ -136,7 +138,7 @@ def _write_glm(raw: ConfigJson) -> ConfigJson:
 
 
 def _renamed(raw: ConfigJson, names: Mapping[str, str]) -> dict[str, Any]:
-    """The values that `raw` has under the second of a pair of names, by the first."""
+    """Picks values out of `raw` and renames them. `names` maps each new name to the old one."""
     return {new: raw[old] for new, old in names.items() if old in raw}
 
 
@@ -161,6 +163,8 @@ def _kimi_layers(raw: ConfigJson, count: int) -> Sequence[str]:
 
 
 def _kimi_delta(table: WeightTable, config: Config, source: str, target: str) -> None:
+    source += "self_attn."
+    target += "attn."
     layouts.fla_delta(table, config, source, target)
     for name in ("f_proj.0.weight", "f_proj.1.weight", "g_proj.0.weight", "g_proj.1.weight", "A_log", "dt_bias"):
         del table.entries[source + name]  # these have other names here
@@ -171,24 +175,17 @@ def _kimi_delta(table: WeightTable, config: Config, source: str, target: str) ->
     table.tensor(source + "A_log", target + "A_log", (1, 1, config.delta_value_heads, 1))
 
 
-def _layout(expert_names: Mapping[str, str]) -> layouts.WeightLayout:
-    def mlp(table: WeightTable, config: Config, source: str, target: str) -> None:
+def _mlp(expert_names: Mapping[str, str]) -> layouts.BlockLayout:
+    """Makes the layout of a block's dense MLP or experts, given the names of an expert's modules."""
+
+    def layout(table: WeightTable, config: Config, source: str, target: str) -> None:
+        source += "mlp."
+        target += "mlp."
         table.modules(source, target, layouts.GATED_MLP | {"gate": "gate"})
         if target + "selection_bias" in table.ours:
             table.tensor(source + "gate.e_score_correction_bias", target + "selection_bias")
             table.modules(source + "shared_experts.", target + "shared_expert.", layouts.GATED_MLP)
             layouts.gated_experts(table, config, source + "experts.", target + "experts_", expert_names)
-
-    def layout(table: WeightTable, config: Config) -> None:
-        ends = {"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "lm_head": "lm_head"}
-        table.modules("", "", ends)
-        for source, target, layer_type in layouts.blocks(config, "model.layers."):
-            table.modules(source, target, layouts.NORMS_BEFORE)
-            if layer_type == "kda":
-                _kimi_delta(table, config, source + "self_attn.", target + "attn.")
-            else:
-                layouts.latent_attention(table, config, source, target)
-            mlp(table, config, source + "mlp.", target + "mlp.")
 
     return layout
 
@@ -196,7 +193,7 @@ def _layout(expert_names: Mapping[str, str]) -> layouts.WeightLayout:
 DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
-    layout=_layout(layouts.GATED_MLP),
+    layout=layouts.llama_like(mlp=_mlp(layouts.GATED_MLP)),
     settings=_DEEPSEEK_SETTINGS | context(4096) | _defaults(1e-6, 1536, groups=8, top_groups=4, scale=2.5),
     fixed=_FIXED,
     layer_types={FULL: "latent_attention"},
@@ -215,7 +212,7 @@ GLM4_MOE_LITE = replace(
 KIMI_LINEAR = Family(
     model_type="kimi_linear",
     architecture="KimiLinearForCausalLM",
-    layout=_layout(_KIMI_EXPERT),
+    layout=layouts.llama_like(delta=_kimi_delta, mlp=_mlp(_KIMI_EXPERT)),
     settings=_SETTINGS
     | context(1048576)
     | _defaults(1e-5, None, groups=1, top_groups=1, scale=2.446)

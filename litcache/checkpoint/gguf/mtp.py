@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from litcache.checkpoint.gguf.arrangement import GgufTensor, ValueChange
 from litcache.checkpoint.gguf.files import GgufFiles
 from litcache.checkpoint.gguf.source import GgufSource, TensorView
-from litcache.checkpoint.gguf.tensors import GgufTensor, ValueChange
 from litcache.checkpoint.mtp import StoredMtp
 from litcache.checkpoint.table import Shape
 from litcache.errors import LitCacheError

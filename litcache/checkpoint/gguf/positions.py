@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litcache.checkpoint.families.latent import yarn_scores_scalar
 from litcache.checkpoint.gguf.settings import Fields, FileFacts, Setting
 from litcache.errors import LitCacheError, check_choice, check_integer, check_number
 from litcache.model.config import Config
@@ -57,9 +58,8 @@ class Rotation(Setting):
             share = math.nextafter(share, 1)
         scaling = self._read_scaling(facts, fields, dimensions, base)
         read = {"rope_base": base, "rotary_percentage": share, "rope_scaling": scaling}
-        if "latent_size" in fields and scaling and "mscale_all_dim" in scaling:  # as in `families.latent`
-            mscale = 1 + 0.1 * scaling["mscale_all_dim"] * math.log(max(scaling["factor"], 1))
-            read["attention_scores_scalar"] = fields["head_size"] / mscale**4
+        if "latent_size" in fields and scaling:
+            read["attention_scores_scalar"] = yarn_scores_scalar(scaling, fields["head_size"])
         return read
 
     def write(self, config: Config) -> dict[str, Any]:
@@ -206,12 +206,13 @@ def _amplitude(scaling: Mapping[str, Any]) -> float:
 
 
 def _divisors(dimensions: int, base: float, scaling: Mapping[str, Any]) -> Tensor:
+    """What the scaling divides each of RoPE's frequencies by."""
     plain = Rope(dimensions, base, None).frequencies[0]
     return (plain / Rope(dimensions, base, scaling).frequencies[0]).clamp(max=_STILL)
 
 
 def _scaling_of(divisors: list[float], base: float, context: int) -> dict[str, Any]:
-    """Gemma 4's or Llama 3's scaling, if that gives these divisors. LongRoPE with two equal lists gives any."""
+    """A scaling that gives these divisors: Gemma 4's or Llama 3's if one does, else LongRoPE with two equal lists."""
     general = {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "factor": 1.0}
     general[ORIGINAL_LENGTH] = context
     check_scaling(general, 2 * len(divisors))

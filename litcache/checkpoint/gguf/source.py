@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from litcache.checkpoint.gguf.arrangement import GgufTensor, ValueChange
 from litcache.checkpoint.gguf.files import GgufFiles
 from litcache.checkpoint.gguf.header import damaged
-from litcache.checkpoint.gguf.tensors import GgufTensor, ValueChange
 from litcache.checkpoint.rounding import round_rows
 from litcache.checkpoint.sources import FLOAT_TYPES, TensorSource
 from litcache.checkpoint.table import Shape

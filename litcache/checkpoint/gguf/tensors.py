@@ -6,12 +6,10 @@ It goes by the names of our parameters, which are the same in every family, so a
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from litcache.checkpoint.gguf.arrangement import GgufTensor, ValueChange, tiled
+from litcache.checkpoint.layouts import delta_widths, x_b_c
 from litcache.checkpoint.table import RowRun, Shape, consecutive, interleaved
 from litcache.errors import LitCacheError
 from litcache.model.config import Config
@@ -69,7 +67,7 @@ _KDA = {
     "proj": "attn_output",
 }
 _EXPERTS = {"fc_1": "ffn_gate_exps", "fc_2": "ffn_up_exps", "fc": "ffn_up_exps", "proj": "ffn_down_exps"}
-# The same for single parameters.
+# From our single parameters to llama.cpp's tensors.
 _BLOCK_PARAMETERS = {
     "scale": "layer_output_scale.weight",
     "attn.sinks": "attn_sinks.weight",
@@ -79,87 +77,12 @@ _BLOCK_PARAMETERS = {
 }
 
 
-class ValueChange(Enum):
-    """What llama.cpp's converter does to the values of a vector, so as not to do it at every step."""
-
-    NONE = 0
-    PLUS_ONE = 1  # for norms that multiply by 1 + weight
-    MINUS_EXP = 2  # from A_log to A
-
-    def apply(self, values: Tensor) -> Tensor:
-        if self is ValueChange.NONE:
-            return values
-        return values.float() + 1 if self is ValueChange.PLUS_ONE else -values.float().exp()
-
-    def undo(self, values: Tensor) -> Tensor:
-        if self is ValueChange.NONE:
-            return values
-        return values.float() - 1 if self is ValueChange.PLUS_ONE else (-values.float()).log()
-
-
-@dataclass(frozen=True)
-class GgufTensor:
-    """What one tensor of a file holds of our parameters.
-
-    Attributes:
-        runs: Our rows, end to end. A vector has a row for each value.
-        shape: In the file, in PyTorch's order.
-        paired_heads: How many heads at its beginning have RoPE's pairs in adjacent rows, where ours are half a head
-            apart; and the rows of a head.
-        tiled_columns: If its columns are in the order of `tiled`: the number of key heads, and of value heads.
-        transposed: Whether each matrix of the stack is.
-        factors: What each run is multiplied by, if any is. Only a file that is being written has them.
-    """
-
-    runs: Sequence[RowRun]
-    shape: Shape
-    change: ValueChange = ValueChange.NONE
-    paired_heads: tuple[int, int] | None = None
-    tiled_columns: tuple[int, int] | None = None
-    transposed: bool = False
-    factors: Sequence[float] | None = None
-
-    @property
-    def rows(self) -> int:
-        return sum(run.size for run in self.runs)
-
-    def row_order(self) -> Tensor | None:
-        """For each stored row, which of the runs' rows it is. None if they are in order."""
-        if self.paired_heads is None:
-            return None
-        heads, size = self.paired_heads
-        order = torch.arange(self.rows, device="cpu")
-        paired = order[: heads * size].view(heads, 2, size // 2).mT.flatten()
-        return torch.cat([paired, order[heads * size :]])
-
-    def column_order(self) -> Tensor | None:
-        """For each stored column, which of ours it is. None if they are in order."""
-        if self.tiled_columns is None:
-            return None
-        runs = tiled(RowRun("", 0, self.shape[-1]), *self.tiled_columns)
-        return torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs])
-
-    def gather(self, weights: Mapping[str, Tensor]) -> Tensor:
-        """Puts the file's tensor together from our weights."""
-        parts = [weights[run.target][run.start : run.stop].detach().cpu() for run in self.runs]
-        if self.factors is not None:
-            parts = [part.float() * factor for part, factor in zip(parts, self.factors, strict=True)]
-        values = torch.cat(parts)
-        if (rows := self.row_order()) is not None:
-            values = values[rows]
-        if (columns := self.column_order()) is not None:
-            values = values[:, columns]
-        if self.transposed:
-            values = values.unflatten(0, (self.shape[0], -1)).mT
-        return self.change.apply(values).reshape(self.shape).contiguous()
-
-
 @dataclass(frozen=True)
 class TensorStyle:
     """How an architecture's tensors differ from the usual.
 
     Attributes:
-        names: Replacements for the usual names: within a block, or of a module outside the blocks.
+        names: From a tensor's usual name to this architecture's. In a block, both are without its prefix.
         pairs_rows: Whether queries and keys have `GgufTensor.paired_heads`.
         joins_qkv: Whether queries, keys and values are written as one tensor. They are read either way.
         joins_mlp: Whether `ffn_up` has the rows of a gated MLP's gate before its own.
@@ -175,15 +98,8 @@ class TensorStyle:
     folds_multipliers: bool = False
 
 
-def tiled(run: RowRun, key_heads: int, value_heads: int) -> list[RowRun]:
-    """The first value head of each key head, then the second, and so on. Ours has those of a key head together."""
-    group = run.size // key_heads
-    groups = [RowRun(run.target, run.start + head * group, group) for head in range(key_heads)]
-    return interleaved(groups, value_heads // key_heads)
-
-
 def same_shape(first: Shape, second: Shape) -> bool:
-    """Dimensions of 1 do not count, since llama.cpp's tools add and drop them."""
+    """Whether two shapes agree but for dimensions of 1, which llama.cpp's tools add and drop."""
     return [size for size in first if size != 1] == [size for size in second if size != 1]
 
 
@@ -205,8 +121,8 @@ def tensor_table(
         block.declare_block()
         yield from block.tensors.items()
         covered |= block.rows_covered
-    if homeless := [name for name, shape in ours.items() if covered.get(name) != shape[0]]:
-        raise LitCacheError(f"GGUF has no tensor for {homeless[0]}.")
+    if unplaced := [name for name, shape in ours.items() if covered.get(name) != shape[0]]:
+        raise LitCacheError(f"GGUF has no tensor for {unplaced[0]}.")
 
 
 class _TableBuilder:
@@ -249,6 +165,7 @@ class _TableBuilder:
         self._experts("experts." if self._config.moe_beside_mlp else "mlp.")
 
     def modules(self, prefix: str, names: Mapping[str, str]) -> None:
+        """Declares modules whose rows stay in their order. `names` maps ours, after `prefix`, to llama.cpp's."""
         for ours, theirs in names.items():
             # Of all norms, only a recurrent layer's never has the offset.
             has_offset = self._config.norm_unit_offset and "norm" in theirs and theirs != "ssm_norm"
@@ -273,7 +190,7 @@ class _TableBuilder:
         self._qkv(parts, [(count, size) for count in heads[:2]] if self._style.pairs_rows else [])
 
     def _qkv(self, parts: Sequence[Sequence[RowRun]], paired: Sequence[tuple[int, int]] = ()) -> None:
-        """`paired` has the `paired_heads` of the queries and of the keys, or nothing."""
+        """Declares queries, keys and values, joined or apart. `paired` may have the first two's `paired_heads`."""
         is_joined = self._is_in_file("attn_qkv") if self._found else self._style.joins_qkv
         if is_joined:
             both = None
@@ -336,25 +253,20 @@ class _TableBuilder:
         self.modules("attn.", _KDA)
 
     def _delta_parts(self, ours: str) -> list[RowRun]:
-        config = self._config
-        keys = config.delta_key_heads * config.delta_key_size
-        return consecutive(ours, [keys, keys, config.delta_value_heads * config.delta_value_size])
+        """The rows of the queries, the keys and the values in one of a delta-rule layer's tensors."""
+        return consecutive(ours, delta_widths(self._config))
 
     def _mamba2(self) -> None:
         config = self._config
-        state = config.mamba_groups * config.mamba_state_size
+        prefix = "attn.mamba."
         inner = config.mamba_heads * config.mamba_head_size
 
         def whole(name: str) -> RowRun:
-            return self._whole("attn.mamba." + name)
+            return self._whole(prefix + name)
 
-        def x_b_c(name: str) -> list[RowRun]:
-            """Ours are C, B and x, since they serve as queries, keys and values."""
-            return consecutive("attn.mamba." + name, [state, state, inner])[::-1]
-
-        self._module("ssm_in", [whole("gate"), *x_b_c("qkv"), whole("dt")])
-        self._tensor("ssm_conv1d.weight", x_b_c("conv_weight"))
-        self._tensor("ssm_conv1d.bias", x_b_c("conv_bias"))
+        self._module("ssm_in", [whole("gate"), *x_b_c(config, prefix + "qkv"), whole("dt")])
+        self._tensor("ssm_conv1d.weight", x_b_c(config, prefix + "conv_weight"))
+        self._tensor("ssm_conv1d.bias", x_b_c(config, prefix + "conv_bias"))
         self._tensor("ssm_dt.bias", [whole("dt_bias")])
         self._tensor("ssm_a", [whole("A_log")], (config.mamba_heads, 1), change=ValueChange.MINUS_EXP)
         self._tensor("ssm_d", [whole("D")], (config.mamba_heads, 1))
@@ -381,7 +293,7 @@ class _TableBuilder:
                     self._tensor(f"{theirs}.{kind}", runs, (count, len(stacks) * rows // count, *columns))
 
     def _joined_or_apart(self, joined: str, parts: Mapping[str, Sequence[RowRun]]) -> None:
-        """They are written apart, which every version of llama.cpp reads."""
+        """Declares modules that a file may have joined. We write them apart, which every llama.cpp reads."""
         if self._is_in_file(joined):
             parts = {joined: [run for runs in parts.values() for run in runs]}
         for theirs, runs in parts.items():

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
+from litcache.checkpoint.gguf.arrangement import GgufTensor
 from litcache.checkpoint.gguf.limits import NEEDS_OWN_HEAD, unmet_needs, warn_of_ignored
 from litcache.checkpoint.gguf.parts import MTP_BLOCKS
 from litcache.checkpoint.gguf.settings import FileFacts
-from litcache.checkpoint.gguf.tensors import GgufTensor, tensor_table
+from litcache.checkpoint.gguf.tensors import tensor_table
 from litcache.checkpoint.save import choose_family
 from litcache.checkpoint.table import Shape
 from litcache.checkpoint.weights import EMBEDDING, HEAD

@@ -90,10 +90,19 @@ def _byte_level(tokenizer: Tokenizer, model: Mapping[str, Any], merges: list[lis
     return {
         "model": "gpt2",
         "pre": (exact or names)[0],
-        "merges": [" ".join(merge) for merge in merges],
+        "merges": _merge_lines(merges),
         "normalizer.nfc": bool(core.normalizer) and core.normalizer.normalize_str("e\u0301") == "é",
         "clean_spaces": False,
     }
+
+
+def _merge_lines(merges: list[list[str]]) -> list[str]:
+    """Writes each merge as its two tokens with a space between.
+
+    A vocabulary of bytes has no merges, but llama.cpp needs the list and the gguf package writes no empty one. So it
+    gets one empty line, which merges nothing.
+    """
+    return [" ".join(merge) for merge in merges] or [""]
 
 
 def _words(pre_tokenizer: Any) -> list[str]:
@@ -103,7 +112,7 @@ def _words(pre_tokenizer: Any) -> list[str]:
 def _sentencepiece(tokenizer: Tokenizer, tokens: list[str], merges: list[list[str]], architecture: str) -> Any:
     adds_space = tokenizer.core.encode("a", add_special_tokens=False).tokens[0].startswith("▁")
     if architecture == "gemma4" and not adds_space:
-        return {"model": "gemma4", "merges": [" ".join(merge) for merge in merges], "add_space_prefix": False}
+        return {"model": "gemma4", "merges": _merge_lines(merges), "add_space_prefix": False}
     # SentencePiece has no list of merges. It makes the token with the highest score first.
     ranks: dict[str, int] = {}
     for rank, merge in enumerate(merges):
