@@ -74,6 +74,13 @@ def check_integer(
         raise error(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
+def check_format_version(source: object, name: str, version: Any, newest: int) -> None:
+    """Refuses a stored file whose field `name` has no version, or that of a format which this litcache cannot read."""
+    check_integer(f"In {source}, {name}", version)
+    if version > newest:
+        raise LitCacheError(f"{source} has format version {version}, newer than {newest}. Upgrade litcache.")
+
+
 def token_list(tokens: Any, vocab_size: int, owner: str) -> list[int]:
     """Checks the token ids in a list, an array or a tensor, and returns a list. Errors name their `owner`."""
     values = tokens.tolist() if hasattr(tokens, "tolist") else tokens

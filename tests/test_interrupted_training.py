@@ -11,9 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from litcache import LLM, LitCacheError
+from litcache import LLM, LitCacheError, progress
 from litcache.cli import main
-from litcache.finetune import progress
 from litcache.finetune.replica import Replica
 from litcache.finetune.state import RunFolder
 from litcache.loading import LoadedModel

@@ -13,7 +13,7 @@ from litcache import ops
 from litcache.adapters.base import Adapter, BaseReference, Float32Module
 from litcache.attention import MultiHeadSelfAttention
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
-from litcache.errors import LitCacheError, check_choice, check_integer
+from litcache.errors import LitCacheError, check_choice, check_format_version, check_integer
 from litcache.gpt import GPT
 from litcache.model.layers import Linear, Norm
 from litcache.model.mixers import CausalSelfAttention
@@ -144,9 +144,7 @@ def read_prefix_adapter(
     model: GPT, config: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path
 ) -> PrefixAdapter:
     """Attaches a stored adapter, whose tensors must be exactly those that its settings give this model."""
-    check_integer(f"In {folder / ADAPTER_CONFIG_FILE}, version", config.get("version"))
-    if config["version"] > VERSION:
-        raise LitCacheError(f"{folder} has format version {config['version']}, newer than {VERSION}. Upgrade litcache.")
+    check_format_version(folder / ADAPTER_CONFIG_FILE, "version", config.get("version"), VERSION)
     check_choice(f"In {folder / ADAPTER_CONFIG_FILE}, method", config.get("method"), ("adapter", "adapter_v2"))
     prompt_length: Any = config.get("adapter_prompt_length")
     start_layer: Any = config.get("adapter_start_layer")

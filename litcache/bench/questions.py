@@ -1,6 +1,5 @@
 """A user's own questions, from a file of records with a context, a question and an answer."""
 
-import math
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 from litcache.errors import LitCacheError
 from litcache.files import read_text
-from litcache.files.records import JSON_SUFFIXES, field_name, json_records, looks_like_json
+from litcache.files.records import JSON_SUFFIXES, field_name, is_missing, json_records, looks_like_json
 from litcache.files.tables import table_records
 
 # Each field's names, the usual one first. The others are those of SQuAD and LongBench.
@@ -64,7 +63,7 @@ def _is_header(names: Collection[str], is_below_a_full_row: bool) -> bool:
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value in (None, []) or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
+    return is_missing(value) or value == []
 
 
 def _field(fields: dict[str, Any], names: tuple[str, ...], place: str) -> Any:

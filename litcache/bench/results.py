@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from litcache.bench.measure import Measurement
 from litcache.bench.report import as_record
 from litcache.bench.tasks import BenchTask
 from litcache.errors import LitCacheError
-from litcache.files import replacing
+from litcache.files import check_writable, replacing
 
 _JSON = "bench.json"
 _PLOTS = ("bench.png", "kept.png", "bars.png")
@@ -26,11 +25,7 @@ class ResultFolder:
         for name in (_JSON, *_PLOTS):
             if (path / name).exists() and not overwrite:
                 raise LitCacheError(f"{path / name} exists. Choose another --out_dir, or add --overwrite.")
-        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-        try:
-            tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise LitCacheError(f"Cannot write in {path}: {error.strerror}. Choose another --out_dir.") from error
+        check_writable(path / _JSON)
 
     def write_json(self, facts: Mapping[str, Any], rows: Sequence[Measurement]) -> Path:
         text = json.dumps({**facts, "rows": [as_record(row) for row in rows]}, indent=2)

@@ -14,7 +14,7 @@ from litcache.cli.bench_options import BenchOptions, Sweep
 from litcache.cli.parser import Command
 from litcache.errors import LitCacheError, check_integer
 from litcache.files import as_path
-from litcache.finetune.progress import ProgressReport
+from litcache.progress import ProgressReport
 from litcache.session import Session
 
 _MIN_TOKENS = 16

@@ -17,7 +17,7 @@ from litcache.cli.parser import Command
 from litcache.cli.prompt_cache import read_keep
 from litcache.compression.choice import DEFAULT_KEEP, choose_compressor
 from litcache.errors import LitCacheError, check_integer, first_line, is_out_of_memory, suggestion
-from litcache.files import as_path, replacing
+from litcache.files import as_path, check_writable, replacing
 from litcache.ranks import is_first_process, is_lost_rank
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class TaskFlags:
         if self.log_samples and self.output is None:
             raise LitCacheError("--log_samples writes to the file of --output. Give one.")
         if self.output is not None:
-            _check_output(as_path(self.output))
+            check_writable(as_path(self.output))
 
     @property
     def task_names(self) -> list[str]:
@@ -131,13 +131,6 @@ def main(argv: Sequence[str]) -> None:
     if flags.output is not None:
         options = {name: value for name, value in command.values.items() if name not in _SECRET_FLAGS}
         _write(as_path(flags.output), results | {"litcache": {"options": options, **asdict(model.tally)}})
-
-
-def _check_output(path: Path) -> None:
-    """Refuses now what would otherwise fail after the whole run."""
-    nearest = next(folder for folder in path.resolve().parents if folder.exists())
-    if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise LitCacheError(f"Cannot write the file {path}. Choose another --output.")
 
 
 def _compression(flags: TaskFlags) -> "ContextCompression | None":

@@ -1,6 +1,5 @@
 """Prompts from standard input and from files."""
 
-import math
 import os
 import select
 import stat
@@ -12,7 +11,7 @@ from typing import Any
 
 from litcache.errors import LitCacheError, is_integer
 from litcache.files import MAX_TEXT_BYTES, as_path, decode_text, read_text
-from litcache.files.records import JSON_SUFFIXES, field_name, json_records, looks_like_json
+from litcache.files.records import JSON_SUFFIXES, field_name, is_missing, json_records, looks_like_json
 from litcache.text.messages import is_conversation
 
 _PROMPT_FIELDS = ("messages", "prompt", "instruction", "text", "conversations")
@@ -98,7 +97,7 @@ def _filled_fields(record: Any) -> dict[str, Any]:
 
 
 def _is_blank(value: Any) -> bool:
-    return value in (None, "", [], {}) or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
+    return is_missing(value) or value in ("", [], {})
 
 
 def _from_fields(fields: dict[str, Any], place: str) -> Any:

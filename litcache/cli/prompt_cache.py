@@ -10,7 +10,7 @@ from litcache.cli import shared
 from litcache.compression.choice import DEFAULT_KEEP, choose_compressor, describe
 from litcache.compression.selection import Keep, checked_keep
 from litcache.errors import LitCacheError
-from litcache.files import replacing
+from litcache.files import check_writable
 from litcache.generate.job import Job
 from litcache.ranks import is_first_process
 from litcache.session import Session
@@ -89,7 +89,7 @@ class PromptCache:
             self.loaded = session.load_cache(path)
             self._keep_if_worth_more(self.loaded, job)
         elif is_first_process():
-            self._check_writable()
+            check_writable(path)
 
     def keep_if_compressed(self) -> None:
         """For a run that did not ask for compression."""
@@ -122,9 +122,3 @@ class PromptCache:
         if self._may_write:
             shared.report(f"litcache: {self._path} {reason}")
         self._may_write = False
-
-    def _check_writable(self) -> None:
-        """Finds out now, rather than after a long prefill, if a new file cannot be written."""
-        with replacing(self._path) as temporary:
-            temporary.touch()
-        self._path.unlink()

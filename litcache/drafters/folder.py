@@ -10,7 +10,7 @@ from torch import Tensor
 
 from litcache.checkpoint.hub import CONFIG_FILE, DRAFT_VOCABULARY_FILE
 from litcache.checkpoint.sources import SINGLE_FILE
-from litcache.errors import LitCacheError, check_integer
+from litcache.errors import LitCacheError, check_format_version
 from litcache.files import read_json_object
 
 _VOCABULARY_FORMAT = "litcache.draft_vocabulary"
@@ -35,9 +35,7 @@ def read_vocabulary(folder: Path, size: int) -> list[int] | None:
     if not path.exists():
         return None
     stored = read_json_object(path)
-    check_integer(f"In {path}, version", stored.get("version"))
-    if stored["version"] > _VOCABULARY_VERSION:
-        raise LitCacheError(f"{path} has format version {stored['version']}, newer than 1. Upgrade litcache.")
+    check_format_version(path, "version", stored.get("version"), _VOCABULARY_VERSION)
     ids = stored.get("token_ids")
     if not isinstance(ids, list) or not ids or not all(type(token) is int and 0 <= token < size for token in ids):
         raise LitCacheError(f"In {path}, token_ids must list ids from 0 to {size - 1}. Repair it, or delete it.")

@@ -23,9 +23,9 @@ from litcache.export.tensor_types import block_of, choose_types
 from litcache.export.tensors import TensorGroup, write_whole
 from litcache.export.writer import TensorWriter, write_header
 from litcache.files import replacing
-from litcache.finetune.progress import ProgressReport
 from litcache.loading import LoadedModel
 from litcache.model.config import Config
+from litcache.progress import ProgressReport
 from litcache.text.gguf.writing import vocabulary_metadata
 
 

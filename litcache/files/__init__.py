@@ -1,6 +1,6 @@
 """Reading text, JSON and YAML as people save them, and writing files atomically."""
 
-from litcache.files.atomic import is_vacant, replacing, staging
+from litcache.files.atomic import check_writable, is_vacant, replacing, staging
 from litcache.files.reading import MAX_TEXT_BYTES, as_path, decode_text, read_text
 from litcache.files.structured import (
     check_nesting,
@@ -15,6 +15,7 @@ __all__ = [
     "MAX_TEXT_BYTES",
     "as_path",
     "check_nesting",
+    "check_writable",
     "decode_text",
     "is_vacant",
     "parse_json",

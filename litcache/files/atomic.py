@@ -9,6 +9,7 @@ import glob
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -56,6 +57,15 @@ def staging(folder: Path, last: Collection[str]) -> Iterator[Path]:
         yield temporary
         _flush(temporary)
         _move_files(temporary, folder, last)
+
+
+def check_writable(path: Path) -> None:
+    """Refuses now a file that `replacing` would fail to write after long work. It leaves nothing behind."""
+    with _explaining(path):
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        nearest = next(folder for folder in path.resolve().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def is_vacant(folder: Path) -> bool:

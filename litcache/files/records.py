@@ -1,6 +1,7 @@
 """The records of JSON files as people save them, each under the place where it was found. See also tables.py."""
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,11 @@ def looks_like_json(text: str) -> bool:
 def field_name(name: str) -> str:
     """The name of a field or a column, without regard to case or stray spaces."""
     return " ".join(name.split()).casefold()
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a field holds no value at all: it is null, or NaN, which is how pandas writes a gap."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def json_records(text: str, name: str, is_one: Callable[[list[Any]], bool]) -> dict[str, Any]:

@@ -9,10 +9,10 @@ import numpy as np
 from litcache.errors import LitCacheError
 from litcache.finetune.examples import Example, ExampleList, hold_out
 from litcache.finetune.options import TrainingOptions
-from litcache.finetune.progress import ProgressReport
 from litcache.finetune.prompt_format import tokenizer_for_training
 from litcache.finetune.rows import RowList, RowTally, TrainingRow, TrainingRows
 from litcache.model.config import Config
+from litcache.progress import ProgressReport
 from litcache.text.assets import TextAssets
 from litcache.text.loss_mask import EncodedReplies, ReplyEncoder, enough_characters
 

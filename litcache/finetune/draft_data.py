@@ -13,10 +13,10 @@ from litcache.files import parse_json, read_text, replacing
 from litcache.finetune.examples import MAX_HELD_OUT, Example, hold_out
 from litcache.finetune.options import DraftArgs, TrainingOptions
 from litcache.finetune.plan import TrainingPlan
-from litcache.finetune.progress import ProgressReport, say
 from litcache.finetune.rows import RowList, TrainingRow, name_places
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
+from litcache.progress import ProgressReport, say
 from litcache.text.prompts import escaped_messages, render_messages
 from litcache.text.windows import TooManyTokensError
 

@@ -24,12 +24,12 @@ from litcache.finetune.loop import Task, train
 from litcache.finetune.multi_token import MultiTokenPrediction
 from litcache.finetune.options import DraftArgs
 from litcache.finetune.plan import TrainingPlan
-from litcache.finetune.progress import say
 from litcache.finetune.replica import launch
 from litcache.finetune.state import Metrics
 from litcache.gpt import GPT
 from litcache.loading import LoadedModel
 from litcache.model.config import Config
+from litcache.progress import say
 
 _TARGET_LAYERS_READ = 5
 _RATE = 2e-3

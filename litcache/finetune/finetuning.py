@@ -21,13 +21,12 @@ from litcache.finetune.loop import Task, train
 from litcache.finetune.objective import NextToken
 from litcache.finetune.options import MethodArgs
 from litcache.finetune.plan import TrainingPlan
-from litcache.finetune.progress import say
 from litcache.finetune.replica import launch
 from litcache.finetune.state import Metrics
 from litcache.gpt import GPT
 from litcache.loading import LoadedModel
 from litcache.model.fingerprint import fingerprint
-from litcache.ranks import is_first_process
+from litcache.progress import say
 
 SampleReply = Callable[[list[int], int], str]  # from a prompt's ids and a length
 
@@ -129,7 +128,7 @@ def _check_cache(
             "or use longer examples and a larger train.max_seq_length.",
             stacklevel=2,
         )
-    elif is_first_process():
+    else:
         say(f"Through {cache.describe()}: {affected} of {len(dataset.train)} examples are longer than the budget.")
 
 

@@ -18,10 +18,10 @@ from litcache.finetune.examples import Example
 from litcache.finetune.interrupts import DeferredSignals
 from litcache.finetune.objective import Objective
 from litcache.finetune.options import TrainingOptions
-from litcache.finetune.progress import ProgressReport, say
 from litcache.finetune.replica import Replica
 from litcache.finetune.schedule import Schedule
 from litcache.finetune.state import Metrics, RunFolder, TrainingState
+from litcache.progress import ProgressReport, say
 
 _COLUMNS = ("step", "epoch", "lr", "train_loss", "tokens", "tokens_per_second", "val_loss")
 _SAVE_SECONDS = 120

@@ -8,9 +8,8 @@ from typing import Any
 from litcache.errors import LitCacheError
 from litcache.files import plain_data
 from litcache.finetune.options import DataArgs
-from litcache.finetune.progress import say
 from litcache.finetune.rows import RowList
-from litcache.ranks import is_first_process
+from litcache.progress import say
 from litcache.text.prompts import render_messages
 from litcache.text.tokenizer import Tokenizer
 
@@ -57,9 +56,8 @@ def _thinking_setting(tokenizer: Tokenizer, has_reasoning: bool) -> dict[str, bo
         except LitCacheError:  # the template needs more than a question, and the rows will show whether they suit it
             break
         if switched != default:
-            if is_first_process():
-                cause = "The rows have reasoning" if has_reasoning else "No row has reasoning"
-                say(f"{cause}, so {name} is {str(has_reasoning).lower()} in training, and by default in the result.")
+            cause = "The rows have reasoning" if has_reasoning else "No row has reasoning"
+            say(f"{cause}, so {name} is {str(has_reasoning).lower()} in training, and by default in the result.")
             return {name: has_reasoning}
     return {}
 

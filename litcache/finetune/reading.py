@@ -13,9 +13,9 @@ from litcache.files.records import JSON_SUFFIXES, each_json_record, field_name, 
 from litcache.files.tables import table_records
 from litcache.finetune.options import DataArgs
 from litcache.finetune.parquet import parquet_records
-from litcache.finetune.progress import ProgressReport
 from litcache.finetune.rows import RowList, RowTally, TrainingRows, name_places
 from litcache.finetune.shapes import NothingToLearnError, RecordReader
+from litcache.progress import ProgressReport
 from litcache.text.messages import is_conversation
 
 Data = str | os.PathLike[str] | Sequence[Any]

@@ -1,7 +1,6 @@
 """The shapes that a record of training data may have: a pair, a conversation or a text."""
 
 import json
-import math
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from litcache.errors import LitCacheError
 from litcache.files import decode_text, parse_json, plain_data
-from litcache.files.records import field_name, looks_like_json
+from litcache.files.records import field_name, is_missing, looks_like_json
 from litcache.finetune.options import DataArgs
 from litcache.finetune.rows import TrainingRow
 from litcache.text.messages import REASONING_FIELDS, is_conversation, read_messages
@@ -181,7 +180,7 @@ class _Record:
             return decode_text(value, self.place_of(name))
         if isinstance(value, list) and all(map(_is_text_part, value)):
             return "".join(part["text"] for part in value)
-        if _is_missing(value):
+        if is_missing(value):
             others = [repr(other) for other, given in self._fields.items() if given is not None]
             raise LitCacheError(
                 f"{self.place_of(name)}: it is missing, and the row has {', '.join(others) or 'nothing'}. "
@@ -210,13 +209,9 @@ def _listed(names: Collection[str]) -> str:
     return f"{listed} and others" if len(names) > _NAMED_FIELDS else listed
 
 
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes a blank as NaN
-
-
 def _is_filled(value: Any) -> bool:
     is_empty = isinstance(value, Collection) and len(value) == 0
-    return not is_empty and not _is_missing(value)
+    return not is_empty and not is_missing(value)
 
 
 def _is_text_part(item: Any) -> bool:

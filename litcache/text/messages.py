@@ -12,12 +12,12 @@ Other fields, such as `name` and `tool_call_id`, are kept for the template. Read
 """
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from litcache.errors import LitCacheError
 from litcache.files import parse_json, plain_data
+from litcache.files.records import is_missing
 from litcache.text.parts import ToolCall
 
 Message = Mapping[str, Any]
@@ -108,9 +108,8 @@ def _read_fields(given: Any, place: str) -> dict[str, Any]:
         if isinstance(item, list):
             item = [vars(each) if isinstance(each, ToolCall) else each for each in item]
         value = item if type(item) is str else plain_data(item, place)  # text may be long, and needs no copy
-        blank = value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
         usual = name.strip().lower()
-        if not blank:
+        if not is_missing(value):
             fields[usual if usual in _FIELDS else name] = value
     return fields
 

@@ -15,7 +15,7 @@ from litcache.checkpoint.table import WeightTable
 from litcache.checkpoint.weights import EMBEDDING, HEAD, StoredWeights, listed, weight_table
 from litcache.drafters.folder import check_fits_target, drafter_files, read_vocabulary
 from litcache.drafters.mtp.head import MtpHead, mtp_config
-from litcache.errors import LitCacheError, check_integer
+from litcache.errors import LitCacheError, check_format_version
 from litcache.files import read_json_object
 from litcache.gpt import GPT
 from litcache.loading import LoadedModel
@@ -68,11 +68,7 @@ def head_files(head: MtpHead, dtype: torch.dtype) -> dict[str, bytes]:
 
 def _read_config(path: Path) -> Config:
     raw = read_json_object(path)
-    check_integer(f"In {path}, format_version", raw.get("format_version"))
-    if raw["format_version"] > VERSION:
-        raise LitCacheError(
-            f"{path} has format version {raw['format_version']}, newer than {VERSION}. Upgrade litcache."
-        )
+    check_format_version(path, "format_version", raw.get("format_version"), VERSION)
     config = Config.from_mapping(raw["config"], str(path)) if isinstance(raw.get("config"), dict) else None
     if config is None or config.layer_types != ("attention",):
         raise LitCacheError(f"In {path}, config must describe one attention block. Restore the original file.")

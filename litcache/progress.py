@@ -1,4 +1,4 @@
-"""What a run tells its user while it works. All of it goes to standard error, from the first process alone."""
+"""What a long job tells its user while it works. All of it goes to standard error, from the first process alone."""
 
 import sys
 import time
@@ -13,7 +13,8 @@ _LONGEST_PAUSE_SECONDS = 60.0
 
 def say(text: str) -> None:
     """Prints a line without breaking a progress bar."""
-    tqdm.write(text, file=sys.stderr)
+    if is_first_process():
+        tqdm.write(text, file=sys.stderr)
 
 
 class ProgressReport:
