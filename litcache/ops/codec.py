@@ -1,6 +1,7 @@
 """How keys or values are stored: as floats, or as codes with a scale and an offset for each group of a head."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,12 +25,12 @@ class Codec:
     size: int  # of a head
     is_alias: bool = False  # these are values that are read from the keys, and have no storage of their own
 
-    @property
+    @cached_property
     def bits(self) -> int:
         """The bits of a code, or 0 for a format of floats."""
         return {"int8": 8, "int4": 4}.get(self.format, 0)
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The type of the stored elements."""
         dtype: torch.dtype = torch.uint8 if self.bits else getattr(torch, self.format)
@@ -40,7 +41,7 @@ class Codec:
         """Stored elements for each token and head."""
         return self.size // 2 if self.bits == 4 else self.size
 
-    @property
+    @cached_property
     def groups(self) -> int:
         """The fewest equal groups, none too large, that a head divides into. Floats have none."""
         if not self.bits:

@@ -452,4 +452,4 @@ class NativeOperators(Operators):
 
     def _heads_side_by_side(self, x: Tensor) -> Tensor:
         """Views [tokens, heads, size] as the matrix that the kernels take, [tokens, heads * size]."""
-        return self._activation(x).view(len(x), -1)
+        return self._activation(x).view(x.size(0), -1)

@@ -30,6 +30,8 @@ def _pack(argument: Argument) -> bytes:
     """An argument as the bytes of its field in a kernel's struct. A tensor is a matrix, and None an empty one."""
     if argument is None:
         return _MATRIX.pack(0, 0, 0, 0, 0)
+    if isinstance(argument, int):  # most are, and asking whether one is a Tensor takes longer
+        return _INTEGER.pack(argument)
     if isinstance(argument, Tensor):
         if not argument.is_cpu or argument.dtype not in DTYPE_CODES or not argument.numel():
             raise ValueError(f"The kernels cannot take {argument.dtype} {list(argument.shape)} on {argument.device}.")
@@ -83,6 +85,7 @@ class Program(Immediate):
     def __init__(self, parent: Immediate) -> None:
         super().__init__(parent.library, parent.threads)
         self.constants = parent.constants
+        self.calls_python = False
         self._steps: list[bytes | Callable[[], None]] = []  # closed segments, and callbacks into Python
         self._open_segment: list[bytes] = []
         self._open_work = 0
@@ -134,6 +137,7 @@ class Program(Immediate):
 
         self._close_segment()
         self._steps.append(callback)
+        self.calls_python = True
         return out
 
     def run(self) -> None:

@@ -274,30 +274,29 @@ class Executor:
 
     def _run_pass(self, appends: Appends, hidden_layers: tuple[int, ...], borrow_logits: bool) -> Output:
         """One micro-batch through the network."""
-        sequences = [self.pool.sequences[key] for key in appends]
-        spans = [
-            sequence.begin_step(append.tokens, len(sequence.tokens), append.logit_count)
-            for sequence, append in zip(sequences, appends.values(), strict=True)
-        ]
-        any_tentative = any(append.tentative for append in appends.values())
+        spans = []
+        any_tentative = False
+        only_best = True
+        for key, append in appends.items():
+            sequence = self.pool.sequences[key]
+            spans.append(sequence.begin_step(append.tokens, len(sequence.tokens), append.logit_count))
+            any_tentative |= append.tentative
+            only_best &= append.only_best or not append.logit_count
         logging = Logging(self.pool.layout.replayed_slots) if any_tentative else NO_LOGGING
-        only_best = all(append.only_best or not append.logit_count for append in appends.values())
         result = self.runner.run(self.network, self.pool.layout, spans, hidden_layers, logging, only_best)
         self.ranks.progress += 1  # the collectives of a replay are not counted one by one
 
-        row = logit_rows = 0
-        for sequence, append in zip(sequences, appends.values(), strict=True):
+        row = 0
+        for key, append in appends.items():
             end = row + len(append.tokens)
             log = {slot: inputs.rows(row, end) for slot, inputs in result.log.items()} if append.tentative else None
-            sequence.end_step(append.tokens, log)
+            self.pool.sequences[key].end_step(append.tokens, log)
             row = end
-            logit_rows += append.logit_count
 
-        logits, hidden = result.output  # either may end in rows of padding
-        logits = logits[:logit_rows] if logits is not None and logit_rows else None
+        logits, hidden = result.output
         if logits is not None and result.is_borrowed and not borrow_logits:
-            logits = logits.clone()
-        return Output(logits, None if hidden is None else hidden[:row])
+            return Output(logits.clone(), hidden)
+        return result.output
 
     def _check_room(self, key: SequenceKey, append: Append) -> None:
         length = len(self.pool.tokens(key)) + len(append.tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate
 
 from litcache.caches.history import SequenceKey
 from litcache.model.step import Output
@@ -18,15 +19,6 @@ class Outputs(Mapping[SequenceKey, Output]):
     def __init__(self, appends: Appends, joined: Output) -> None:
         self._appends = appends
         self.logits, self._hidden = joined
-        self._logit_ends = {}
-        end = 0
-        for key, append in appends.items():
-            end += append.logit_count
-            self._logit_ends[key] = end
-
-    def logit_end(self, key: SequenceKey) -> int:
-        """The row of `logits` that follows the sequence's last."""
-        return self._logit_ends[key]
 
     def __getitem__(self, key: SequenceKey) -> Output:
         append = self._appends[key]
@@ -44,6 +36,11 @@ class Outputs(Mapping[SequenceKey, Output]):
 
     def __len__(self) -> int:
         return len(self._appends)
+
+    @cached_property
+    def _logit_ends(self) -> dict[SequenceKey, int]:
+        ends = accumulate(append.logit_count for append in self._appends.values())
+        return dict(zip(self._appends, ends, strict=True))
 
     @cached_property
     def _token_starts(self) -> dict[SequenceKey, int]:

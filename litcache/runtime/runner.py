@@ -133,18 +133,20 @@ class Runner:
         )
         recording = self.recordings.pop(key, None)
         choices = self._adapter_choices(spans, padded or shape, layout, recording) if names_adapters else None
+        if recording is not None:
+            self._replay(network, recording, spans)
+            self.recordings[key] = recording
+            return _result(recording.activations, recording.table, shape, is_borrowed=True)
+
         with self.operators(choices), evaluating(network):
-            if recording is not None:
-                recording.table.refill(spans)
-            else:
-                table = SequenceTable(spans, layout, logging, padded)
-                step = Step.cached(table, hidden_layers, self.unrecordable, only_best)
-                if self._cpu is None:
-                    return self._run_directly(network, step, shape, key if padded else None)
-                program = Program(self._cpu)
-                with ops.using(NativeOperators(program).with_adapters(choices)):
-                    recording = Recording(program, table, network.run(step), choices)
-            recording.program.run()
+            table = SequenceTable(spans, layout, logging, padded)
+            step = Step.cached(table, hidden_layers, self.unrecordable, only_best)
+            if self._cpu is None:
+                return self._run_directly(network, step, shape, key if padded else None)
+            program = Program(self._cpu)
+            with ops.using(NativeOperators(program).with_adapters(choices)):
+                recording = Recording(program, table, network.run(step), choices)
+            program.run()
         is_kept = self._keep(key, recording)
         return _result(recording.activations, recording.table, shape, is_borrowed=is_kept)
 
@@ -153,6 +155,17 @@ class Runner:
         self.recordings.clear()
         if self.graphs is not None:
             self.graphs.free_repeated()
+
+    def _replay(self, network: Network, recording: Recording, spans: Sequence[Span]) -> None:
+        program, table, _, choices = recording
+        if isinstance(program, Program) and not program.calls_python:  # as in most steps, which then need no context
+            table.refill(spans)
+            program.run()
+        else:
+            with self.operators(choices), evaluating(network):
+                table.refill(spans)
+                program.run()
+        table.spans = []  # or freed sequences would stay allocated
 
     def _run_directly(self, network: Network, step: Step, shape: StepShape, graph_key: Hashable) -> PassResult:
         """Runs the network's Python. With a key, it then captures the step, for the next of its shape."""
@@ -225,7 +238,7 @@ def _result(activations: Activations, table: SequenceTable, shape: StepShape, is
     """Leaves out any padding beyond the step's own `shape`. A cached step has one row."""
     logits, hidden = activations
     output = Output(
-        logits=None if logits is None else logits[0, : shape.logit_rows],
+        logits=None if logits is None or not shape.logit_rows else logits[0, : shape.logit_rows],
         hidden=torch.stack([x[0, : shape.tokens] for x in hidden], dim=1) if hidden else None,
     )
     log = table.log
