@@ -57,15 +57,17 @@ class LoadOptions:
                 f"adapters must be a dict from a name to a folder or Hugging Face id, such as {{'sql': 'out/sql'}}, "
                 f"not {repr(self.adapters)[:100]}."
             )
-        if self.adapters and self.adapter is not None and not as_path(self.adapter).exists():
-            self._check_adapter_is_no_name(str(self.adapter), list(self.adapters))
-
-    def _check_adapter_is_no_name(self, adapter: str, names: list[str]) -> None:
-        if "/" not in adapter:  # so it is no Hugging Face id either
+        if self.adapters and self.adapter is not None and _is_bare_name(self.adapter):
             raise LitCacheError(
-                f"There is no adapter folder {adapter!r}. To use one of the named adapters, {', '.join(names)}, give "
-                "its name to the call that generates, or on the command line to --adapter."
+                f"There is no adapter folder {str(self.adapter)!r}. To use one of the named adapters, "
+                f"{', '.join(self.adapters)}, give its name to the call that generates, or on the command line to "
+                "--adapter."
             )
+
+
+def _is_bare_name(adapter: str | Path) -> bool:
+    """Whether it is neither a path that exists nor a Hugging Face id."""
+    return not as_path(adapter).exists() and "/" not in str(adapter)
 
 
 def _are_named_places(adapters: object) -> bool:
@@ -91,7 +93,7 @@ class Placement:
         check_choice("generate_strategy", self.generate_strategy, (*STRATEGIES, None))
 
     def device_counts(self, device: torch.device) -> tuple[int, int]:
-        """The devices on each node, and the nodes. If nothing asks for several, there is one."""
+        """The number of devices on each node, and of nodes. If nothing asks for several, both are 1."""
         if self.devices == "auto" and self.generate_strategy is None and self.num_nodes is None:
             return 1, 1
         return count_devices(device, self.devices, self.num_nodes)

@@ -23,7 +23,7 @@ from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.quantizing import quantized_specs
 from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
 from litcache.checkpoint.sources import open_safetensors_folder
-from litcache.checkpoint.weights import StoredWeights
+from litcache.checkpoint.weights import StoredWeights, base_parameters
 from litcache.errors import LitCacheError, check_number, suggestion
 from litcache.files import as_path, replacing, staging
 from litcache.gpt import GPT
@@ -58,7 +58,7 @@ class LoadedModel:
         quantize: How the weights have been rounded, if they have.
         named_assets: Each named adapter's own tokenizer, template and defaults, by its name.
         mtp: Its head for multi-token prediction, if its files have one. That stays in the files.
-        skips_mtp: Whether they have such a head in a layout that is not read.
+        skips_mtp: Whether its files have such a head in a layout that is not read.
     """
 
     model: GPT
@@ -152,6 +152,7 @@ class LoadedModel:
         quantize: str | None = None,
         shares: Mapping[str, WeightSpec] | None = None,
         device: torch.device = _CPU,
+        *,
         as_floats: bool = False,
     ) -> None:
         """Reads what has not been read. With `shares`, it keeps only those parts of those weights.
@@ -221,7 +222,7 @@ class LoadedModel:
                 (temporary / name).write_bytes(content)
 
     def save_into(self, folder: Path) -> None:
-        """Writes the same into a folder that already has the files of a run."""
+        """Writes what `save` does into a folder that already has the files of a run."""
         with staging(folder, last=(CONFIG_FILE, ADAPTER_CONFIG_FILE)) as temporary:
             self.save(temporary)
 
@@ -238,7 +239,7 @@ class LoadedModel:
         self.adapter = None
         self.source = None
 
-    def require_whole(self, action: str, floats: bool) -> None:
+    def require_whole(self, action: str, *, floats: bool) -> None:
         """Refuses `action` for a model that is spread over devices, and with `floats` also for a quantised one."""
         if self.model.ranks.count > 1:
             raise LitCacheError(f"{action} needs the whole model, and this one is spread over devices. Load it again.")
@@ -251,7 +252,7 @@ class LoadedModel:
             )
 
     def _add_named_assets(self, name: str, assets: TextAssets) -> None:
-        """Most adapters bring a copy of the base's tokenizer, which is large, so equal ones are kept once."""
+        """Keeps a named adapter's assets. Most bring a copy of the base's large tokenizer, which is kept once."""
         files = assets.files()
         equal = (other for other in (self.assets, *self.named_assets.values()) if other.files() == files)
         self.named_assets[name] = next(equal, assets)
@@ -274,18 +275,20 @@ class LoadedModel:
         return BaseReference(name, files.revision, digest, files.multimodal_class, changed_scale, prefixes)
 
     def _describe_saved(self, config: Config) -> _BaseFiles:
+        """Describes the files that the model has just been saved as, with this config."""
         digest = weights_digest(self.model)
         return _BaseFiles(revision=None, digest=digest, multimodal_class=None, attention_scale=config_scale(config))
 
     def _adapters_matrices(self) -> Collection[str]:
+        """The names of the base's matrices that the adapter has replaced by its own."""
         return self.adapter.replaced_matrices() if self.adapter else ()
 
     def _sample(self) -> torch.Tensor:
         """A few values of each matrix of the base."""
-        not_the_bases = self._adapters_matrices()
+        replaced = self._adapters_matrices()
         samples = [torch.empty(0, device="cpu")]
-        for name, weight in self.model.named_parameters():
-            if weight.ndim > 1 and ".adapter." not in name and name not in not_the_bases:
+        for name, weight in base_parameters(self.model).items():
+            if weight.ndim > 1 and name not in replaced:
                 samples.append(sample_values(weight, 8).cpu())
         return torch.cat(samples)
 
@@ -373,7 +376,7 @@ def _lasting_name(name: str) -> str:
 def _read_assets(
     opened: OpenedModel, adapter: Path | None, tokenizer_dir: str | Path | None, token: str | None
 ) -> TextAssets:
-    """The tokenizer is the one in `tokenizer_dir`, else the adapter's, else the model's."""
+    """Reads the text assets. The tokenizer is the one in `tokenizer_dir`, else the adapter's, else the model's."""
     overlay = adapter if adapter and (adapter / TOKENIZER_FILE).exists() else None
     tokenizer_folder = overlay
     if tokenizer_dir is not None:

@@ -17,9 +17,9 @@ class CodedPart(NamedTuple):
     """Kept rows that have one format. Their codes go from the file to memory unchanged.
 
     Attributes:
-        rows: Of the whole tensor, put end to end. In a stack of experts, they run through all of it.
-        blocks: The indices of those that have a kept column. A block is never cut.
-        order: As in `Panels`.
+        rows: Ranges of the whole tensor's rows, put end to end. In a stack of experts, they run through all of it.
+        blocks: The indices of the format's blocks that have a kept column. A block is never cut.
+        order: For each column of those blocks, its index among the kept ones, or -1. None if they are in order.
     """
 
     format: Format
@@ -64,6 +64,7 @@ def coded_parts(
 
 
 def _empty_part(stretch: StoredRows, weight: Tensor, columns: range) -> CodedPart:
+    """A part with no rows yet, which keeps these columns of the stretch."""
     format = stretch.format or FLOAT_FORMATS.get(weight.dtype, FLOAT_FORMATS[torch.float32])
     stored = torch.arange(weight.size(1), device="cpu") if stretch.order is None else stretch.order
     is_kept = (columns.start <= stored) & (stored < columns.stop)
@@ -75,4 +76,5 @@ def _empty_part(stretch: StoredRows, weight: Tensor, columns: range) -> CodedPar
 
 
 def _in_blocks(columns: Tensor, format: Format) -> Tensor:
+    """Arranges a number for each column as [blocks, columns of a block], with -1 as padding."""
     return F.pad(columns, (0, -len(columns) % format.columns), value=-1).view(-1, format.columns)

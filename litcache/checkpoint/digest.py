@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from litcache.checkpoint.weights import StoredWeights
+from litcache.checkpoint.weights import StoredWeights, base_parameters
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 
@@ -38,8 +38,7 @@ def weights_digest(model: GPT) -> str:
 
 
 def _matrix_heights(model: GPT) -> dict[str, int]:
-    weights = model.named_parameters()
-    return {name: len(weight) for name, weight in weights if weight.ndim > 1 and ".adapter." not in name}
+    return {name: len(weight) for name, weight in base_parameters(model).items() if weight.ndim > 1}
 
 
 def _hash_rows(heights: Mapping[str, int], read_row: Callable[[str, int], Tensor]) -> str:

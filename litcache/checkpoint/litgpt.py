@@ -96,6 +96,7 @@ def refuse_unmerged(folder: Path) -> None:
 
 
 def read_config(folder: Path) -> Config:
+    """Translates a folder's model_config.yaml, and refuses by name what `Config` cannot express."""
     path = folder / CONFIG_FILE
     raw = {key: value for key, value in read_yaml_mapping(path).items() if value is not None}
     if not raw:

@@ -40,6 +40,7 @@ def is_checkpoint(source: TensorSource) -> bool:
 
 
 def read_config(source: TensorSource) -> Config:
+    """Works out the config from the weights' shapes, and from a model_config.yaml beside them if there is one."""
     path = source.path.with_name(CONFIG_FILE)
     given = read_yaml_mapping(path) if path.exists() else {}
     for key in given.keys() - _PUBLISHED.keys() - _IMPLIED:

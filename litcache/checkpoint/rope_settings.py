@@ -58,7 +58,10 @@ def write_rope_settings(config: Config, defaults: Mapping[str, Any]) -> dict[str
 def _read(
     parameters: Mapping[str, Any] | None, raw: Mapping[str, Any], defaults: Mapping[str, Any], context_length: int
 ) -> _RopeSettings:
-    """A setting comes from `parameters`, else from the top level of the file, else from the family's defaults."""
+    """Reads the RoPE of one type of layer.
+
+    A setting comes from `parameters`, else from the top level of the file, else from the family's defaults.
+    """
     if parameters is None:
         return _RopeSettings(None, 1.0, None)
     settings = {key: value for key, value in parameters.items() if key not in _IDLE}
@@ -81,7 +84,7 @@ def _read(
         scaling.setdefault("factor", context_length / scaling[ORIGINAL_LENGTH])
     if rope_type == "yarn" and scaling.pop("attn_factor", 1) != 1:
         warnings.warn(
-            "YaRN's attn_factor in config.json is ignored, as transformers ignores it; llama.cpp reads it. "
+            "YaRN's attn_factor in config.json is ignored, as transformers ignores it. "
             "To set the amplitude yourself, give attention_factor in its place.",
             stacklevel=1,
         )

@@ -60,6 +60,7 @@ class Grid(NamedTuple):
         return scales, _times(self.minimum, self.group_minimums)
 
     def terms(self) -> dict[str, Tensor]:
+        """The fields that it has, as arguments of `Format.encode`."""
         return {name: term for name, term in self._asdict().items() if term is not None}
 
     def encode(self, codes: Tensor, format: Format) -> Tensor:
@@ -67,7 +68,7 @@ class Grid(NamedTuple):
 
 
 def round_rows(rows: Tensor, format: Format, *, dither: bool = False) -> Tensor:
-    """From finite floats [..., columns of whole blocks] to uint8 [..., bytes of a row], in one of `CODE_RANGES`."""
+    """Rounds finite floats [..., columns of whole blocks] to uint8 [..., bytes of a row], in one of `CODE_RANGES`."""
     code_range = CODE_RANGES[format.name]
     encoded = []
     for part in _cache_sized(rows.reshape(-1, rows.size(-1))):
@@ -136,11 +137,14 @@ class _Search:
         return rows.reshape(-1, self.code_range.group).T.contiguous()
 
     def by_largest(self) -> Grid:
-        """With 8 bits a search gains little."""
+        """Scales each group by its largest value. With 8 bits, a search gains little."""
         return Grid(_as_half(self.extreme.abs() / self.code_range.highest))
 
     def with_float_scales(self) -> Grid:
-        """The extreme value goes near the lowest code, whatever its sign, since that side has one code more."""
+        """Fits a scale to each group, for the types that store one as a float.
+
+        The extreme value goes near the lowest code, whatever its sign, since that side has one code more.
+        """
         weighted = self.weights * self.values
 
         def fitted(scale: Tensor) -> _ScaleTrial:
@@ -222,6 +226,7 @@ class _Search:
 
 
 def _cache_sized(rows: Tensor) -> Sequence[Tensor]:
+    """Splits the rows into parts that fit in the processor's cache."""
     parts: Sequence[Tensor] = rows.split(max(1, _VALUES_IN_CACHE // rows.size(1)))
     return parts
 
@@ -243,4 +248,5 @@ def _inverse(values: Tensor) -> Tensor:
 
 
 def _as_half(values: Tensor) -> Tensor:
+    """The nearest values that float16 can store, as float32."""
     return values.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().float()

@@ -21,7 +21,7 @@ from litcache.checkpoint.hub import CONFIG_FILE
 from litcache.checkpoint.mtp import StoredMtp
 from litcache.checkpoint.sources import INDEX_FILE, SINGLE_FILE
 from litcache.checkpoint.table import TableEntry
-from litcache.checkpoint.weights import weight_table
+from litcache.checkpoint.weights import base_parameters, weight_table
 from litcache.errors import LitCacheError, check_number, first_line
 from litcache.files import is_vacant, replacing
 from litcache.gpt import GPT
@@ -75,7 +75,7 @@ def save_model(
     """Writes the model without its adapter's modules. The folder appears whole or not at all."""
     check_vacant(folder)
     family, raw = choose_family(config, preferred)
-    weights = {name: weight for name, weight in model.named_parameters() if ".adapter." not in name}
+    weights = base_parameters(model)
     with torch.device("meta"):
         as_loaded_again = GPT(config)
     _check_same_shapes(weights, dict(as_loaded_again.named_parameters()))

@@ -32,9 +32,9 @@ class TensorSource(ABC):
     """The named tensors of one or several files.
 
     Attributes:
-        shapes: Of every tensor.
-        dtypes: Of every tensor. For one that cannot be read as floats, it has a description instead of a type.
-        formats: Of each tensor that is quantised. Its shape counts weights, and its type is the one to decode it to.
+        shapes: The shape of every tensor. That of a quantised one counts weights, not bytes.
+        dtypes: The type of floats that every tensor is read as. For one that is not floats, it has the type's name.
+        formats: The format of each tensor that is quantised.
         column_orders: For a quantised tensor whose columns are not stored in their order, the index of each.
         metadata: The text that a safetensors file stores beside its tensors.
     """
@@ -178,6 +178,7 @@ def _is_plain_file_name(name: object) -> bool:
 
 
 def open_safetensors_folder(folder: Path) -> TensorSource:
+    """The tensors in a folder's model.safetensors, or in the shards that its index lists."""
     if (folder / SINGLE_FILE).exists():
         return SafetensorsSource(folder, [folder / SINGLE_FILE])
     if (folder / INDEX_FILE).exists():
@@ -197,6 +198,7 @@ def file_version(file: Path) -> tuple[int, ...]:
 
 
 def check_unchanged(file: Path, version: tuple[int, ...]) -> None:
+    """Refuses a file that no longer has this `file_version`."""
     if file_version(file) != version:
         raise LitCacheError(f"{file} has changed since the model began to load. Load it again.")
 

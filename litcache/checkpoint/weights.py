@@ -1,6 +1,7 @@
 """A checkpoint's weights under our names, strictly: every parameter comes from the file, and every tensor is used."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -45,7 +46,7 @@ class _StoredRun(NamedTuple):
     entry: TableEntry
     offset: int  # how many of that tensor's rows come before the run
 
-    def read(self, start: int, stop: int, as_codes: bool = False) -> Tensor:
+    def read(self, start: int, stop: int, *, as_codes: bool = False) -> Tensor:
         """Reads our rows [start, stop), which must lie within the run, as [rows, the rest]."""
         if self.name not in self.source.formats:
             return self._cut(self.source.read, start, stop)
@@ -53,26 +54,23 @@ class _StoredRun(NamedTuple):
         return codes if as_codes else self.source.decode(self.name, codes)
 
     def _cut(self, read: Callable[[str, int, int], Tensor], start: int, stop: int) -> Tensor:
-        begin = self.offset + start - self.run.start
-        end = self.offset + stop - self.run.start
-        if self.entry.transposed and len(self.entry.shape) == 2:
-            return read(self.name, 0, self.entry.shape[0]).T[begin:end]
-        # A file is read along its first dimension. In a stack of experts, each item there has many rows.
-        rows_per_item = self.entry.rows // self.entry.shape[0]
-        first_item = begin // rows_per_item
-        if self.entry.transposed or self.entry.alternating:  # then a run lies within one item
-            item = read(self.name, first_item, first_item + 1)[0]
-            rows = item.T if self.entry.transposed else item.reshape(rows_per_item, -1)
-            begin %= rows_per_item
-            if self.entry.alternating:
-                turn, begin = divmod(begin, rows_per_item // 2)
-                rows = rows[turn::2]
-            return rows[begin : begin + stop - start]
-        last_item = -(-end // rows_per_item)
-        items = read(self.name, first_item, last_item)
-        rows = items.reshape((last_item - first_item) * rows_per_item, -1)
-        skipped = first_item * rows_per_item
-        return rows[begin - skipped : end - skipped]
+        """Cuts our rows out of the file's tensor, which `read` reads along its first dimension."""
+        entry = self.entry
+        begin = self.offset + start - self.run.start  # among all the rows that the file's tensor holds
+        count = stop - start
+        if entry.transposed and len(entry.shape) == 2:
+            return read(self.name, 0, entry.shape[0]).T[begin : begin + count]
+
+        # In a stack of experts, each item of the first dimension holds many rows.
+        rows_per_item = entry.rows // entry.shape[0]
+        first_item, skipped = divmod(begin, rows_per_item)
+        item_count = math.ceil((skipped + count) / rows_per_item)
+        items = read(self.name, first_item, first_item + item_count)
+        rows = (items.mT if entry.transposed else items).reshape(item_count * rows_per_item, -1)
+        if entry.alternating:  # a run is then every second row of one item
+            turn, skipped = divmod(skipped, rows_per_item // 2)
+            rows = rows[turn::2]
+        return rows[skipped : skipped + count]
 
 
 class StoredWeights:
@@ -85,7 +83,9 @@ class StoredWeights:
     """
 
     def __init__(self, entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
-        entries = {key: _as_stored(entry, names.get(key) in source.formats) for key, entry in entries.items()}
+        entries = {
+            key: _untransposed(entry) if names.get(key) in source.formats else entry for key, entry in entries.items()
+        }
         _check(entries, source, names)
         self._source = source
         self._runs: defaultdict[str, list[_StoredRun]] = defaultdict(list)
@@ -110,6 +110,7 @@ class StoredWeights:
 
     @property
     def has_codes(self) -> bool:
+        """Whether any tensor in the files is quantised."""
         return bool(self._source.formats)
 
     def stored_rows(self, target: str) -> list[StoredRows]:
@@ -122,7 +123,7 @@ class StoredWeights:
             stretches.append(stretch)
         return stretches
 
-    def read(self, target: str, start: int, stop: int, as_codes: bool = False) -> Tensor:
+    def read(self, target: str, start: int, stop: int, *, as_codes: bool = False) -> Tensor:
         """Reads rows of our tensor `target` as [rows, the rest]. The result may be a view of the file.
 
         With `as_codes`, the rows must have one format, and come as its bytes.
@@ -130,7 +131,7 @@ class StoredWeights:
         parts = []
         for stored in self._runs[target]:
             if stored.run.start < stop and start < stored.run.stop:
-                parts.append(stored.read(max(start, stored.run.start), min(stop, stored.run.stop), as_codes))
+                parts.append(stored.read(max(start, stored.run.start), min(stop, stored.run.stop), as_codes=as_codes))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def pick(self, target: str, rows: Tensor, columns: Tensor) -> Tensor:
@@ -156,19 +157,28 @@ class StoredWeights:
         self._source.close()
 
 
-def _as_stored(entry: TableEntry, is_quantised: bool) -> TableEntry:
-    """A quantised tensor is never transposed, since its blocks run along the inputs."""
-    if not (is_quantised and entry.transposed):
+def _untransposed(entry: TableEntry) -> TableEntry:
+    """The entry for a tensor once it is quantised. It is then never transposed, as its blocks run along the inputs."""
+    if not entry.transposed:
         return entry
     *stack, inputs, outputs = entry.shape
     return entry._replace(shape=(*stack, outputs, inputs), transposed=False)
+
+
+def parameter_shapes(module: nn.Module) -> dict[str, Shape]:
+    return {name: tuple(weight.shape) for name, weight in module.named_parameters()}
+
+
+def base_parameters(model: GPT) -> dict[str, nn.Parameter]:
+    """The model's parameters by name, without those of an adapter's modules."""
+    return {name: weight for name, weight in model.named_parameters() if ".adapter." not in name}
 
 
 def weight_table(
     model: nn.Module, config: Config, layout: WeightLayout, found: Mapping[str, Shape]
 ) -> dict[str, TableEntry]:
     """The entry of each tensor that a checkpoint of this model has, by its name in the layout."""
-    table = WeightTable({name: tuple(weight.shape) for name, weight in model.named_parameters()}, found)
+    table = WeightTable(parameter_shapes(model), found)
     layout(table, config)
     return table.entries
 
@@ -240,6 +250,7 @@ def _are_equal(source: TensorSource, first: str, second: str, shape: Shape) -> b
 
 
 def _stored_type(source: TensorSource, name: str) -> torch.dtype:
+    """The type of floats that a tensor is read as. Any other tensor is refused."""
     dtype = source.dtypes[name]
     if isinstance(dtype, str):
         raise LitCacheError(
@@ -255,6 +266,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def _check(entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
+    """Refuses files that do not have exactly the table's tensors, with its shapes."""
     remedy = "The weights do not match the config: download the model again."
     for key in entries.keys() & names.keys():
         _stored_type(source, names[key])  # first, since quantised files also have other names and shapes

@@ -85,11 +85,12 @@ class _HiddenStates:
                 yield listener.calls[-1]
 
     def advance(self, block: nn.Module) -> None:
+        """Takes every window through the block, which makes them the inputs of the next."""
         for window in range(len(self._steps)):
             self._inputs[window] = self._run(block, window, ops.REFERENCE, keeps_keys=True)
         self._index += 1
 
-    def _run(self, block: nn.Module, window: int, operators: ops.Operators, keeps_keys: bool) -> Tensor:
+    def _run(self, block: nn.Module, window: int, operators: ops.Operators, *, keeps_keys: bool) -> Tensor:
         """Runs the block on one window.
 
         Later blocks may share its keys, and must not get those from before it is wholly rounded. So only a run with

@@ -17,7 +17,10 @@ FEWEST_TOKENS = 2**8
 
 
 def read_windows(path: Path, tokenizer: Tokenizer, vocab_size: int, context: int) -> list[Tensor]:
-    """Each window begins as the model's inputs do. Of a long text, they are spread evenly from its start to its end."""
+    """Cuts a text file into windows of token ids, each of which begins as the model's inputs do.
+
+    Of a long text only some windows are used, which are spread evenly from its start to its end.
+    """
     ids = torch.from_numpy(tokenizer.encode_array(read_text(path), add_special_tokens=False).copy())
     if len(ids) < FEWEST_TOKENS:
         raise LitCacheError(

@@ -69,7 +69,7 @@ def export_gguf(loaded: LoadedModel, path: Path, name: str, quantize: str, calib
 
 
 def _check_room(path: Path, temporary: Path, needed: int) -> None:
-    """A disk that fills up would otherwise show only after hours of calibration."""
+    """Refuses a disk that is too full, which would otherwise show only after hours of calibration."""
     free = shutil.disk_usage(temporary).free
     if free < needed:
         raise LitCacheError(
@@ -79,7 +79,7 @@ def _check_room(path: Path, temporary: Path, needed: int) -> None:
 
 
 def _by_block(tensors: Mapping[str, GgufTensor]) -> dict[int, dict[str, GgufTensor]]:
-    """In order, with those outside the blocks under -1."""
+    """Groups the tensors by the index of their block, in order. Those outside the blocks are under -1."""
     groups: defaultdict[int, dict[str, GgufTensor]] = defaultdict(dict)
     for name in sorted(tensors, key=block_of):
         groups[block_of(name)][name] = tensors[name]

@@ -55,19 +55,12 @@ class MergedWeights:
             return None
         return self.rows(name, start, stop) - self._stored_rows(name, start, stop)
 
-    def whole(self, name: str) -> Tensor:
-        shape = self.model.get_parameter(name).shape
-        values = torch.empty(shape)
-        for start, stop in pieces(shape):
-            values[start:stop] = self.rows(name, start, stop).view(-1, *shape[1:])
-        return values
-
     def module(self, prefix: str, rows_of: Mapping[str, Tensor]) -> nn.Module:
         """A copy of a part of the model, with its values. Of the parameters in `rows_of`, it has only those rows."""
         module = copy.deepcopy(self.model.get_submodule(prefix))
         for name, _ in list(module.named_parameters()):
             full_name = f"{prefix}.{name}"
-            values = self._chosen_rows(full_name, rows_of[name]) if name in rows_of else self.whole(full_name)
+            values = self._chosen_rows(full_name, rows_of[name]) if name in rows_of else self._whole(full_name)
             owner, _, kind = name.rpartition(".")
             module.get_submodule(owner).register_parameter(kind, nn.Parameter(values, requires_grad=False))
         return module
@@ -75,6 +68,13 @@ class MergedWeights:
     def _adapter_of(self, name: str) -> Any:
         owner, _, kind = name.rpartition(".")
         return getattr(self._loaded.model.get_submodule(owner), "adapter", None) if kind == "weight" else None
+
+    def _whole(self, name: str) -> Tensor:
+        shape = self.model.get_parameter(name).shape
+        values = torch.empty(shape)
+        for start, stop in pieces(shape):
+            values[start:stop] = self.rows(name, start, stop).view(-1, *shape[1:])
+        return values
 
     def _chosen_rows(self, name: str, ascending: Tensor) -> Tensor:
         parts = []

@@ -71,7 +71,7 @@ class _Rules:
 
 
 def _gets_more_bits(index: int, count: int) -> bool:
-    """The first and the last eighth do, and every third between them."""
+    """Whether a layer gets the wider type. The first and the last eighth do, and every third between them."""
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
 

@@ -141,7 +141,7 @@ def write_whole(writer: TensorWriter, name: str, values: Tensor, type_name: str)
 
 
 def _encode(name: str, rows: Tensor, type_name: str) -> Tensor:
-    """From float32 [rows, columns] to uint8 [rows, bytes]."""
+    """Turns float32 [rows, columns] into uint8 [rows, bytes]."""
     if type_name in CODE_RANGES:
         return round_rows(rows, FORMATS[type_name])
     values = rows.to(torch.float16 if type_name == "F16" else torch.float32)

@@ -22,7 +22,7 @@ from torch import Tensor
 from litcache.errors import LitCacheError, first_line
 
 _MAX_PENDING_BYTES = 2**28  # beyond, whoever adds a file waits for the disk
-_SLACK = 1 / 32  # of the budget is freed beyond what is needed, so that a full folder is not listed for each file
+_SLACK = 1 / 32  # the share of the budget that is freed in addition, so that a full folder is not listed each time
 _CHECKSUM_BYTES = 4
 _TEMPORARY = ".tmp"
 _ABANDONED_SECONDS = 600  # after which a temporary file is taken for a killed writer's
@@ -45,7 +45,7 @@ class _Listed(NamedTuple):
 
 
 class BoundedFolder:
-    """Files by name, of which those used longest ago make way. Only making one can fail.
+    """Holds files by name, and evicts those that were used longest ago. Only its constructor raises errors.
 
     A file's time of use, in nanoseconds, is kept as its time of modification.
     """
@@ -64,7 +64,7 @@ class BoundedFolder:
         return name in self._pending or os.path.exists(os.path.join(self._path, name))
 
     def read(self, name: str) -> Mapping[str, Tensor] | None:
-        """Its tensors, which must not be changed. A file that cannot be read is removed, and gives None."""
+        """A file's tensors, which must not be changed. One that cannot be read is removed, and gives None."""
         if (pending := self._pending.get(name)) is not None:
             return pending.tensors
         try:
@@ -96,7 +96,7 @@ class BoundedFolder:
             (self._path / name).unlink()
 
     def write_later(self, name: str, tensors: Mapping[str, Tensor], used_at: int) -> None:
-        """The tensors must not change any more. Until they are written, they can be read as if they had been."""
+        """Queues a file, whose tensors must not change any more. It can be read at once."""
         with self._changed:
             self._pending[name] = _Pending(tensors, used_at, sum(tensor.nbytes for tensor in tensors.values()))
             self._start_writer()
@@ -123,7 +123,10 @@ class BoundedFolder:
         self._write_pending()
 
     def _is_writer_another_thread(self) -> bool:
-        """There is none in a forked child, or while Python exits. And the garbage collector may run in any thread."""
+        """Whether there is a writer that this thread can wait for.
+
+        There is none in a forked child, or while Python exits. And a finaliser may bring the writer itself here.
+        """
         writer = self._writer
         return writer is not None and writer is not threading.current_thread() and writer.is_alive()
 
@@ -226,5 +229,5 @@ def make_private(path: Path) -> None:
 
 
 def _checksum(name: str, contents: bytes) -> bytes:
-    """It covers the name too, so that a file is of no use under another."""
+    """A checksum of the contents and the name, so that a file is of no use under another name."""
     return zlib.crc32(contents, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")

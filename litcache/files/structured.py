@@ -41,6 +41,7 @@ def plain_data(value: Any, source: str) -> Any:
 
 
 def parse_json(text: str, source: str) -> Any:
+    """The value that a JSON text holds. `source` names the text in errors."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -63,7 +64,7 @@ def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def parse_yaml(text: str, source: str, *, as_text: bool = False) -> Any:
-    """Plain data only. With `as_text`, every scalar stays the string that was written."""
+    """The plain data that a YAML text holds. With `as_text`, every scalar stays the string that was written."""
     import yaml  # only some commands need it
 
     if len(text) > MAX_YAML_CHARACTERS:
@@ -81,6 +82,7 @@ def parse_yaml(text: str, source: str, *, as_text: bool = False) -> Any:
 
 
 def read_yaml_mapping(path: Path, *, as_text: bool = False) -> dict[str, Any]:
+    """The mapping that a YAML file holds. An empty file counts as an empty one."""
     value = parse_yaml(read_text(path), str(path), as_text=as_text)
     if not isinstance(value, dict | None):
         raise LitCacheError(f"{path} must hold lines of the form 'name: value'. Check the path.")

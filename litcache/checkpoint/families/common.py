@@ -40,6 +40,7 @@ EXPERTS = {
 
 
 def context(length: int) -> dict[str, tuple[str, Any]]:
+    """The setting for the context's length, with this default."""
     return {"max_position_embeddings": ("block_size", length)}
 
 

@@ -44,8 +44,8 @@ class Architecture:
     """One value of `general.architecture`.
 
     Attributes:
-        model_types: The families that are written as it. One that is read has the first's fixed fields and LoRA names.
-        settings: In the order in which they are read.
+        model_types: The families that are written as it. A file that is read counts as being of the first.
+        settings: What its metadata says, in the order in which that is read.
         fixed: Values of further fields, which hold unless a setting gives another.
     """
 
@@ -87,7 +87,7 @@ class Architecture:
 
 
 def _is_idle(key: str, config: Config) -> bool:
-    """Converters also write keys for parts that the model does not have."""
+    """Whether a key has no effect on this model. Converters also write keys for parts that it does not have."""
     if key.startswith("expert_"):
         return not config.n_expert
     if key.startswith("ssm."):

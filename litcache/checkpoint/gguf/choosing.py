@@ -34,7 +34,7 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 
 def with_tag(models: Iterable[str], tag: str) -> list[str]:
-    """Those whose name has the tag as a word. Q4_K is not Q4_K_M, nor is Q4_K_M Unsloth's UD-Q4_K_M."""
+    """The models whose name has the tag as a word. Q4_K is not Q4_K_M, nor is Q4_K_M Unsloth's UD-Q4_K_M."""
     word = re.compile(rf"(?<![a-z0-9])(?<!UD-){re.escape(tag)}(?!\w)", re.IGNORECASE)
     return [name for name in models if word.search(PurePosixPath(name).name)]
 

@@ -30,7 +30,7 @@ class GgufFiles:
     """The metadata and the tensors of all parts. Nothing stays open, and a file that changes meanwhile is refused.
 
     Attributes:
-        path: Of the first part.
+        path: The path of the first part.
     """
 
     def __init__(self, path: Path) -> None:

@@ -78,6 +78,7 @@ def read_header(path: Path) -> GgufHeader:
 
 
 def damaged(path: Path, fault: str) -> LitCacheError:
+    """The error for a GGUF file that cannot be what its writer meant."""
     return LitCacheError(f"{path} is cut off or damaged: {fault}. Download it again.")
 
 
@@ -180,7 +181,7 @@ class _HeaderParser:
         return name
 
     def _strings(self, count: int, key: str) -> list[str]:
-        """Most of the time goes here, so this loop calls nothing of ours."""
+        """Reads so many strings. Most of the time goes here, so the loop calls nothing of ours."""
         content, position, end = self._content, self._position, self._end
         read_length = _LENGTH.unpack_from
         strings = []
@@ -210,7 +211,7 @@ class _HeaderParser:
         return _NUMBERS[code]
 
     def _number(self, letter: str, what: str) -> Any:
-        """`letter` is the `struct` module's for the type."""
+        """Reads one number, whose type the `struct` module writes as `letter`."""
         return struct.unpack("<" + letter, self._take(struct.calcsize("<" + letter), what))[0]
 
     def _take(self, count: int, what: str) -> bytes:

@@ -40,6 +40,7 @@ _SHOWN_BY = {
 
 
 def _for_each_block(config: Config, value: Callable[[int, str], int], dtype: type = np.int32) -> np.ndarray:
+    """An array with an entry for each block, which `value` makes from the block's index and its layer type."""
     return np.array([value(index, layer_type) for index, layer_type in enumerate(config.layer_types)], dtype)
 
 
@@ -50,7 +51,7 @@ def _head_count(facts: FileFacts, key: str) -> int:
 
 
 def _head_size(facts: FileFacts, heads: int) -> int:
-    """Of a recurrent layer, whose file gives the width of all heads together."""
+    """The size of a recurrent layer's heads. The file gives only the width of all of them together."""
     inner: int = facts.get("ssm.inner_size", int)
     if not inner or inner % heads:
         raise LitCacheError(f"{facts.full('ssm.inner_size')} must be a multiple of the {heads} heads, not {inner}.")
@@ -58,7 +59,7 @@ def _head_size(facts: FileFacts, heads: int) -> int:
 
 
 class Outline(Setting):
-    """What every model has. Blocks for multi-token prediction come last, and are no part of it."""
+    """The sizes and flags that every model has. Blocks for multi-token prediction come last, and are no part of it."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
         count = facts.get("block_count", int) - facts.get(MTP_BLOCKS, int, 0)
@@ -138,7 +139,7 @@ class Windows(Setting):
 
 @dataclass(frozen=True)
 class ImpliedScale(Setting):
-    """No key has the scale of the scores, so it is the usual. Gemma's 27B models differ, and are known by depth."""
+    """The scale of the scores, where no key has it. It is the usual but in Gemma's 27B models, known by depth."""
 
     blocks_of_27b: int | None = None
 
@@ -327,7 +328,7 @@ class Mamba2Sizes(Setting):
 
 
 class NemotronBlocks(Setting):
-    """A block with a width is an MLP or experts, and nothing else. It comes after `Heads`."""
+    """Nemotron's layer types: a block with an MLP width is only an MLP or experts. It comes after `Heads`."""
 
     def read(self, facts: FileFacts, fields: Fields) -> Fields:
         widths = facts.by_block(MLP_WIDTH, fields["n_layer"])

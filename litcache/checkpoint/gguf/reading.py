@@ -18,7 +18,7 @@ from litcache.checkpoint.gguf.source import GgufSource, TensorView
 from litcache.checkpoint.gguf.tensors import same_shape, tensor_table
 from litcache.checkpoint.mtp import StoredMtp
 from litcache.checkpoint.table import TableEntry
-from litcache.checkpoint.weights import StoredWeights, listed
+from litcache.checkpoint.weights import StoredWeights, listed, parameter_shapes
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 
@@ -88,16 +88,17 @@ class GgufCheckpoint:
         return ARCHITECTURES[name]
 
     def _check_not_larger_than_file(self) -> None:
-        """Even on the meta device, a model costs something for each dimension of a head, and for each expert."""
+        """Refuses absurd sizes before the model is built, which takes time and memory even on the meta device."""
         longest = max(max(shape) for shape in self._shapes.values())
         for name in ("n_embd", "head_size", "global_head_size", "n_expert"):
             if getattr(self.config, name) > longest:
                 raise LitCacheError(f"its {name} of {getattr(self.config, name)} is more than any tensor has.")
 
     def _check_download_finished(self) -> None:
-        """Some downloaders give a file its full size at once, and what they have not yet fetched reads as zeros.
+        """Refuses a file whose download has not finished.
 
-        Norms show that: they are small, they lie all through the file, and no working model has one of only zeros.
+        Some downloaders give a file its full size at once, and what they have not yet fetched reads as zeros. Norms
+        show that: they are small, they lie all through the file, and no working model has one of only zeros.
         """
         for name, tensor in self.files.tensors.items():
             if name.endswith(_INPUT_NORMS) and not self.files.row_bytes(name, 0, 1).any():
@@ -105,7 +106,7 @@ class GgufCheckpoint:
 
     def _views(self, model: GPT) -> dict[str, TensorView]:
         """Matches the file's tensors to the model's parameters. Every one of both must be used."""
-        ours = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+        ours = parameter_shapes(model)
         views = {}
         for name, tensor in tensor_table(self.config, ours, self.architecture.style, self._shapes):
             if name not in self._shapes:

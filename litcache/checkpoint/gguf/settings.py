@@ -28,7 +28,7 @@ class FileFacts:
 
     Args:
         values: The metadata, of which only the architecture's own keys count.
-        shapes: Of the tensors.
+        shapes: The shape of each tensor, by name.
         read_vector: Gives the values of a tensor.
     """
 
@@ -105,6 +105,7 @@ class FileFacts:
         return {index: shape for index, shape in self._block_tensors.get(name, {}).items() if index < count}
 
     def unasked(self) -> list[str]:
+        """The keys that no setting has read or ignored."""
         return [key for key in self._values if key not in self._asked]
 
     def full(self, key: str) -> str:
@@ -118,7 +119,7 @@ class FileFacts:
 
 
 def _brief(value: Any) -> Any:
-    """Itself if it is a number, and otherwise something short enough for a message."""
+    """The value itself if it is a number, and otherwise a beginning that is short enough for a message."""
     return value if isinstance(value, int | float) else str(value[:8])
 
 
@@ -131,7 +132,7 @@ class Setting(ABC):
 
     @abstractmethod
     def write(self, config: Config) -> dict[str, Any]:
-        """Gives values by key, and under the name of a tensor, a `Tensor`. It may lose what they cannot express."""
+        """Gives values by key, and tensors by name. It may lose what those cannot express."""
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ class GgufSource(TensorSource):
         return len(view.shape) == 2 and view.shape[1] == stored[-1] and not view.arrangement.transposed
 
     def _stored_rows(self, view: TensorView, start: int, stop: int) -> Tensor:
+        """The bytes of some of the view's rows, in our order."""
         start += view.first_row
         stop += view.first_row
         order = view.arrangement.row_order()
@@ -100,7 +101,7 @@ class GgufSource(TensorSource):
         return self._files.row_bytes(view.name, first, int(places.max()) + 1)[places - first]
 
     def _whole(self, view: TensorView) -> Tensor:
-        """For vectors and transposed matrices, which are small."""
+        """Reads all of a tensor and undoes its arrangement. Only vectors and transposed matrices need that."""
         arrangement = view.arrangement
         values = self._files.values(view.name)
         if arrangement.transposed:

@@ -18,7 +18,7 @@ from litcache.checkpoint.gguf.settings import FileFacts
 from litcache.checkpoint.gguf.tensors import tensor_table
 from litcache.checkpoint.save import choose_family
 from litcache.checkpoint.table import Shape
-from litcache.checkpoint.weights import EMBEDDING, HEAD
+from litcache.checkpoint.weights import EMBEDDING, HEAD, parameter_shapes
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
 from litcache.model.config import DELTA_TYPES, MAMBA_TYPES, Config
@@ -39,7 +39,7 @@ class GgufPlan:
 
     Attributes:
         values: Its metadata, by keys without the architecture's name.
-        tensors: By name, with where in our parameters each comes from.
+        tensors: Its weights by name, each with the rows of our parameters that it holds.
         constants: Tensors of float32 that hold settings, such as RoPE's divisors.
     """
 
@@ -48,10 +48,10 @@ class GgufPlan:
     tensors: Mapping[str, GgufTensor]
     constants: Mapping[str, Tensor]
 
-    def metadata(self, with_mtp: bool = False) -> dict[str, Any]:
-        """By whole keys. An int is to be written as a uint32, and a float as a float32. Lists are NumPy's arrays.
+    def metadata(self, *, with_mtp: bool = False) -> dict[str, Any]:
+        """The values under the keys that the file has. `with_mtp` is for a file that also gets `mtp_tensors`.
 
-        `with_mtp` is for a file that also gets `mtp.mtp_tensors`.
+        An int is to be written as a uint32, and a float as a float32. Lists are NumPy's arrays.
         """
         values = dict(self.values)
         if with_mtp:
@@ -79,6 +79,7 @@ def plan_file(config: Config, preferred: Family | None) -> GgufPlan:
 
 
 def _plan_as(architecture: Architecture, config: Config, ours: Mapping[str, Shape]) -> GgufPlan:
+    """The plan for one architecture. If that cannot hold the model, the error says why."""
     tensors = dict(tensor_table(config, ours, architecture.style, found={}))
     folds = architecture.style.folds_multipliers
     ends_differ = folds and config.multiplier("embedding") != config.multiplier("logits")
@@ -115,7 +116,7 @@ def _check_nothing_is_lost(
 
 def _parameter_shapes(config: Config) -> dict[str, Shape]:
     with torch.device("meta"):
-        return {name: tuple(weight.shape) for name, weight in GPT(config).named_parameters()}
+        return parameter_shapes(GPT(config))
 
 
 def _arithmetic(config: Config) -> dict[str, Any]:
@@ -139,11 +140,12 @@ def _arithmetic(config: Config) -> dict[str, Any]:
 
 
 def _switch_point(rope: Rope) -> int | None:
+    """The length beyond which LongRoPE takes its other frequencies, if they differ."""
     return None if torch.equal(*rope.frequencies) else rope.long_after
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """A file has its numbers as float32."""
+    """Whether two settings are equal to the precision of float32, in which a file has its numbers."""
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
     if isinstance(first, float) and isinstance(second, int | float):
@@ -154,7 +156,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _with_multipliers(tensors: Mapping[str, GgufTensor], config: Config) -> dict[str, GgufTensor]:
-    """Falcon-H1's files have no keys for its constant factors, but weights that are multiplied by them."""
+    """Puts the model's constant factors into its weights, since Falcon-H1's files have no keys for them."""
     times = config.multiplier
     key = math.sqrt(config.head_size / (config.attention_scores_scalar or config.head_size))
     # For each module: the multiplier of its input, which leaves its bias alone, and that of each run of its output.

@@ -40,7 +40,7 @@ class StoredCodes(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Tensor:
-        """Part of it along the first dimension, with each row as the bytes of its format."""
+        """Reads part of the weight along its first dimension, with each row as the bytes of its format."""
 
     def _claim(self, name: str, types: tuple[torch.dtype | str, ...], *shape: int | None) -> Shape:
         """Makes a tensor one of `parts`, and returns its shape. In `shape`, None is any size; without it, any fits."""
@@ -62,6 +62,7 @@ class StoredCodes(ABC):
         )
 
     def _whole(self, name: str) -> Tensor:
+        """Reads all of a tensor, which may have no dimensions."""
         return self._files.read(name, 0, (self._files.shapes[name] or (1,))[0])
 
     def _find_block(self, grid: Shape) -> ScaleBlock:
@@ -79,7 +80,10 @@ class StoredCodes(ABC):
         return fitting[0]
 
     def _claim_scales(self, name: str) -> ScaleBlock:
-        """For scales that lie as the weight does. One for the whole weight or for each row may lack dimensions."""
+        """Claims scales that lie as the weight does, and returns the block that each covers.
+
+        A single scale, or one for each row, may lack dimensions.
+        """
         found = self._claim(name, _FLOATS)
         padded = found + (1,) * (len(self.shape) - len(found))
         if len(padded) != len(self.shape) or padded[:-2] != self.shape[:-2]:
@@ -95,7 +99,10 @@ class StoredCodes(ABC):
         return values[start:stop][..., block_of_row, :]  # in a stack, `start` and `stop` count experts
 
     def _encode(self, codes: Tensor, group: int, **terms: Tensor) -> Tensor:
-        """Each of `terms` has a value for every `group` columns, which is repeated for each of our blocks in them."""
+        """Packs codes as rows of our format.
+
+        Each of `terms` has a value for every `group` columns, which is repeated for each of our blocks in them.
+        """
         if self.order is not None:
             codes = codes[..., self.order]
         blocks = self.format.blocks(self.shape[-1])
@@ -162,10 +169,10 @@ class Mxfp4(StoredCodes):
 
 
 class _ScaledIntegers(StoredCodes):
-    """scale * (code - zero point), with codes of 4 or 8 bits."""
+    """Weights that are scale * (code - zero point), with codes of 4 or 8 bits."""
 
     def _choose_format(self, bits: float, group: int, scales: str) -> None:
-        """A group that is larger than our blocks repeats its scale in each."""
+        """Sets `format`. A group that is larger than its blocks repeats its scale in each."""
         if bits not in (4, 8):
             self._refuse(f"it has codes of {bits:g} bits, not 4 or 8")
         self._bits = int(bits)
@@ -176,7 +183,7 @@ class _ScaledIntegers(StoredCodes):
         self.format = FORMATS[f"INT{self._bits}_G{block_columns}_{FLOAT_FORMATS[scale_type].name}"]
 
     def _claim_order(self, name: str) -> None:
-        """With act-order, a tensor gives the group of each column. Sorted by it, each group's columns are adjacent."""
+        """Sets `order` from act-order's tensor of each column's group, so that a group's columns are adjacent."""
         is_needed = self._scheme.needs_order and self._group < self.shape[-1]
         if name not in self._files.shapes and not is_needed:
             return
@@ -190,7 +197,7 @@ class _ScaledIntegers(StoredCodes):
             self._refuse(f"{name} does not put {self._group} columns in each group")
 
     def _encode_unsigned(self, codes: Tensor, scales: Tensor, zero_points: Tensor) -> Tensor:
-        """Codes and zero points count from 0. At 8 bits ours are signed, which lowers both alike."""
+        """Packs codes and zero points that count from 0. At 8 bits ours are signed, which lowers both alike."""
         if self._bits == 8:
             codes = (codes - 128).view(torch.int8)
             zero_points = (zero_points - 128).view(torch.int8)
@@ -198,7 +205,7 @@ class _ScaledIntegers(StoredCodes):
 
 
 class Gptq(_ScaledIntegers):
-    """Transposed: a word of `qweight` has several inputs of one output, and a word of `qzeros` several outputs."""
+    """GPTQ's transposed tensors. A word of `qweight` has several inputs, and one of `qzeros` several outputs."""
 
     def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
         super().__init__(files, scheme, module + "weight")
@@ -226,7 +233,7 @@ class Gptq(_ScaledIntegers):
 
 
 class Awq(_ScaledIntegers):
-    """Transposed: a word of `qweight` or of `qzeros` has eight outputs, the even ones first."""
+    """AWQ's transposed tensors. A word of `qweight` or of `qzeros` has eight outputs, the even ones first."""
 
     def __init__(self, files: TensorSource, scheme: Scheme, module: str) -> None:
         super().__init__(files, scheme, module + "weight")
@@ -278,7 +285,7 @@ class CompressedIntegers(_ScaledIntegers):
             self._claim_zero_points(name + "_zero_point", grid=files.shapes[name + "_scale"])
 
     def _claim_zero_points(self, name: str, grid: Shape) -> None:
-        """There is one for each scale, of which `grid` is the shape."""
+        """Claims the zero points, of which there is one for each scale. `grid` is the shape of the scales."""
         if self._files.dtypes.get(name) == "I32" and self._block[0] == 1:
             words = math.ceil(self.shape[0] * self._bits / 32)
             self._claim(name, ("I32",), words, grid[-1] if len(grid) == 2 else 1)

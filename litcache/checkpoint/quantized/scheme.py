@@ -28,7 +28,7 @@ class Scheme(NamedTuple):
     """How a checkpoint is quantised.
 
     Attributes:
-        blocks: Those that it declares. A weight may instead have one scale for each row, or one in all.
+        blocks: The declared shapes of what shares a scale. A weight may also have one for each row, or one in all.
         zero_offset: How much lower than their values GPTQ's zero points are stored.
         needs_zero_points: Whether it declares every weight of integers asymmetric. Otherwise they may be left out.
         needs_order: Whether it declares act-order for every such weight, so that a tensor gives each column's group.
@@ -70,7 +70,7 @@ def _read(key: str, settings: object) -> Scheme:
 
 
 def _require(settings: Settings, key: str, *allowed: object) -> Any:
-    """The setting, in lower case if it is text. The first of `allowed` is its default."""
+    """Reads a setting that must be one of `allowed`, the first of which is its default. Text may have any case."""
     value = settings.get(key)
     value = value.lower() if isinstance(value, str) else value
     if value is None:

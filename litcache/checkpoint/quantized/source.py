@@ -100,7 +100,7 @@ def open_checkpoint(folder: Path, raw: ConfigJson, family: Family, config: Confi
 
 
 def _weight_marked_by(name: str, files: TensorSource, scheme: Scheme) -> StoredCodes | None:
-    """Each quantised weight has one tensor of scales, or of packed codes, by whose name it is known."""
+    """The quantised weight that this tensor marks, if any. Each has one such tensor, of scales or of codes."""
     if name.endswith(".qweight"):
         if scheme.method not in ("awq", "gptq"):
             raise LitCacheError(

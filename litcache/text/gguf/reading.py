@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any
 
@@ -108,13 +108,14 @@ class VocabularyReader:
 
         if splitting is not None:
             options: dict[str, Any] = {"ignore_merges": splitting.whole_words}
-            stages = functools.partial(_byte_level_stages, splitting, self._flag("normalizer.nfc", False))
+            stages = functools.partial(_byte_level_stages, splitting, is_nfc=self._flag("normalizer.nfc", False))
             adds_bos = self._flag("add_bos_token", splitting.adds_bos)
         else:
             options = {"byte_fallback": True}
             if named.get("unk_token") in ids:
                 options["unk_token"] = named["unk_token"]
-            stages = functools.partial(_sentencepiece_stages, self._flag("add_space_prefix", self._model == "llama"))
+            adds_space = self._flag("add_space_prefix", self._model == "llama")
+            stages = functools.partial(_sentencepiece_stages, adds_space=adds_space)
             adds_bos = self._model == "gemma4" or self._flag("add_bos_token", True)
         before = self._id("bos_token_id") if adds_bos else None
         after = self._id("eos_token_id") if self._flag("add_eos_token", False) else None
@@ -155,7 +156,7 @@ class VocabularyReader:
         return added
 
     def _count_without_padding(self) -> int:
-        """The ids at the end that stand for nothing are left out, as in the tokenizer that the file was made from."""
+        """The number of tokens without the padding at their end, as in the tokenizer that the file came from."""
         count = len(self._tokens)
         while count > 1 and self._tokens[count - 1] == f"[PAD{count - 1}]":
             count -= 1
@@ -182,7 +183,7 @@ class VocabularyReader:
         return self._numbers("token_type", TokenType.NORMAL)
 
     def _id(self, key: str) -> int | None:
-        """As in llama.cpp, an id beyond the vocabulary means that there is no such token."""
+        """The id of a special token. As in llama.cpp, one beyond the vocabulary means that there is none."""
         value = self._metadata.get(PREFIX + key, _SENTENCEPIECE_IDS.get(key) if self._model == "llama" else None)
         if value is None:
             return None
@@ -213,7 +214,7 @@ class VocabularyReader:
         return values
 
     def _numbers(self, key: str, default: int) -> np.ndarray:
-        """One for each token."""
+        """A list of numbers with one for each token. If the key is missing, all are `default`."""
         count = len(self._tokens)
         given = self._metadata.get(PREFIX + key, np.full(count, default))
         is_flat = isinstance(given, np.ndarray) or (isinstance(given, list) and set(map(type, given)) <= {int, float})
@@ -232,16 +233,16 @@ class VocabularyReader:
         )
 
 
-def _byte_level_stages(splitting: Splitting, composes: bool) -> dict[str, Any]:
+def _byte_level_stages(splitting: Splitting, *, is_nfc: bool) -> dict[str, Any]:
     return {
-        "normalizer": normalizers.Sequence([normalizers.NFC()] if composes else []),
+        "normalizer": normalizers.Sequence([normalizers.NFC()] if is_nfc else []),
         "pre_tokenizer": splitting.pre_tokenizer(),
         "decoder": decoders.ByteLevel(),
     }
 
 
-def _sentencepiece_stages(adds_space: bool) -> dict[str, Any]:
-    """The space goes before each run of text, so also after a special token."""
+def _sentencepiece_stages(*, adds_space: bool) -> dict[str, Any]:
+    """The stages of a SentencePiece vocabulary. An added space goes before each run of text, not just the first."""
     normalizing: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
@@ -250,7 +251,9 @@ def _sentencepiece_stages(adds_space: bool) -> dict[str, Any]:
     return {"normalizer": normalizers.Sequence(normalizing), "decoder": decoders.Sequence(decoding)}
 
 
-def _with_frame(stages: Any, tokens: list[str], before: int | None, after: int | None) -> dict[str, Any]:
+def _with_frame(
+    stages: Callable[[], dict[str, Any]], tokens: list[str], before: int | None, after: int | None
+) -> dict[str, Any]:
     """The stages, with one that puts these ids around a text."""
     ends = {name: i for name, i in (("bos", before), ("eos", after)) if i is not None}
     template = [part for part in ("bos", "$A", "eos") if part == "$A" or part in ends]

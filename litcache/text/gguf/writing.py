@@ -59,7 +59,7 @@ def vocabulary_metadata(assets: TextAssets, vocab_size: int, name: str = "", arc
 
 
 def _token_list(tokenizer: Tokenizer, model: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """A token for each row of the embedding."""
+    """Lists a token and its type for each row of the embedding."""
     tokens = [f"[PAD{i}]" for i in range(vocab_size)]
     types = np.full(vocab_size, TokenType.UNUSED, np.int32)
     added = tokenizer.core.get_added_tokens_decoder()
@@ -109,7 +109,9 @@ def _words(pre_tokenizer: Any) -> list[str]:
     return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)]
 
 
-def _sentencepiece(tokenizer: Tokenizer, tokens: list[str], merges: list[list[str]], architecture: str) -> Any:
+def _sentencepiece(
+    tokenizer: Tokenizer, tokens: list[str], merges: list[list[str]], architecture: str
+) -> dict[str, Any]:
     adds_space = tokenizer.core.encode("a", add_special_tokens=False).tokens[0].startswith("▁")
     if architecture == "gemma4" and not adds_space:
         return {"model": "gemma4", "merges": _merge_lines(merges), "add_space_prefix": False}
@@ -158,7 +160,7 @@ def _sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _warn_of_differences(assets: TextAssets, original: Tokenizer, reader: VocabularyReader) -> None:
-    """Reads the metadata back, as llama.cpp will."""
+    """Reads the metadata back, as llama.cpp will, and warns of what comes out differently."""
     copy = reader.tokenizer()
     assert copy is not None
     special = original.special_tokens.get(original.eos_id or 0, "")
