@@ -21,13 +21,13 @@ from litcache.devices import choose_device, weight_dtype
 from litcache.drafters.load import load_drafter
 from litcache.errors import LitCacheError, check_choice
 from litcache.files.bounded_folder import make_private
-from litcache.generate.disk_cache import FOLDER_NAME
 from litcache.generate.engine import Engine
 from litcache.generate.followers import on_every_rank
 from litcache.generate.job import Job, beginning_of
 from litcache.generate.loop import DecodeLoop
 from litcache.generate.options import GenerationOptions
-from litcache.generate.prefix import PinnedPrefix
+from litcache.generate.prefixes.disk import FOLDER_NAME
+from litcache.generate.prefixes.pinned import PinnedPrefix
 from litcache.generate.request import Completion
 from litcache.generate.scoring import ScoringRequest, echoing
 from litcache.generate.scoring_job import Score, ScoringJob, scores_of

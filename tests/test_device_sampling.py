@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from litcache import LitCacheError
-from litcache.generate.choosing import Turn, choose_on_device, choose_on_host
+from litcache.generate.next_tokens import Turn, choose_on_device, choose_on_host
 from litcache.generate.noise import Noise
 from litcache.generate.penalties import Penalties
 from litcache.generate.request import Request

@@ -20,7 +20,7 @@ from test_reuse import computed, exact  # noqa: F401
 
 from litcache import LLM, LitCacheError
 from litcache.cli import main
-from litcache.generate import disk_cache
+from litcache.generate.prefixes import disk
 from litcache.runtime import scope
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -91,7 +91,7 @@ def test_what_is_evicted_or_idle_is_written_without_an_exit(tmp_path, monkeypatc
         llm.complete(prompt, **ONE)
     assert exact(llm, [*DOCUMENT, 1]).cached_tokens == 600
 
-    monkeypatch.setattr(disk_cache, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(disk, "IDLE_SECONDS", 0.01)
     llm = tiny.llm("hybrid", cache_dir=tmp_path / "idle")
     llm.complete(DOCUMENT, **ONE)
     deadline = time.monotonic() + 60
@@ -228,7 +228,7 @@ def test_any_history_of_turns_adapters_pins_restarts_and_faults_gives_cold_repli
     adapt(load(base), "lora").save(lora)
     oracles = {None: load(base).model, "mine": load(base, adapter=lora).model}
     cache_bytes, dir_bytes = draw.choice([60_000, 600_000]), draw.choice([300_000, 3_000_000])
-    monkeypatch.setattr(disk_cache, "IDLE_SECONDS", draw.choice([0, 1000]))
+    monkeypatch.setattr(disk, "IDLE_SECONDS", draw.choice([0, 1000]))
     warnings.filterwarnings("ignore", "Cannot write to")
 
     def start():

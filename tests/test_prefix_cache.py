@@ -9,7 +9,7 @@ from test_reuse import exact
 from litcache import LitCacheError
 from litcache.caches.history import common_length
 from litcache.cli import shared
-from litcache.generate.prefix_tree import PrefixTree
+from litcache.generate.prefixes.tree import PrefixTree
 
 SYSTEM = tiny.tokens(600)
 ONE = {"max_new_tokens": 1}

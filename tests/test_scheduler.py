@@ -9,8 +9,8 @@ from dataclasses import asdict
 import pytest
 
 from litcache.caches.history import History
-from litcache.generate.prefix_cache import PrefixCache
-from litcache.generate.scheduled import ScheduledRequest
+from litcache.generate.prefixes.cache import PrefixCache
+from litcache.generate.scheduled_request import ScheduledRequest
 from litcache.generate.scheduler import Scheduler
 
 

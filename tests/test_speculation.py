@@ -14,7 +14,7 @@ from litcache.drafters.base import Draft, Drafter
 from litcache.drafters.dflash.files import dflash_files
 from litcache.drafters.dflash.model import DFlash, DFlashConfig
 from litcache.drafters.ngram import _continuation
-from litcache.generate.pacing import Pacer
+from litcache.generate.draft_pacing import Pacer
 from litcache.generate.speculation import Speculation
 
 PROMPT = tiny.tokens(5) * 3
@@ -94,7 +94,7 @@ def test_adaptive_drafting_gives_the_plain_tokens(name, drafters, backend, monke
         account(self, sequences, rows, tokens, drafting=0.0, verifying=1 + 0.01 * rows)
 
     monkeypatch.setattr(Pacer, "account", with_a_steady_clock)
-    monkeypatch.setattr("litcache.generate.pacing._ROW_COST", 0)  # so that even an unsure drafter is tried
+    monkeypatch.setattr("litcache.generate.draft_pacing._ROW_COST", 0)  # so that even an unsure drafter is tried
     llm, prompt = tiny.llm("hybrid", draft=drafters[name], backend=backend), list(range(tiny.VOCAB))
     assert llm.complete(prompt, max_new_tokens=12).token_ids == tiny.greedy(llm.model, prompt, 12)
     assert verified[0] == 0 and any(verified)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from litcache.caches.history import SequenceKey
 from litcache.errors import LitCacheError, is_out_of_memory
-from litcache.generate.choosing import Turn, choose_on_device, choose_on_host
 from litcache.generate.followers import carry_out, lead, on_every_rank
 from litcache.generate.memory_guard import MemoryGuard
-from litcache.generate.mirroring import Gain
-from litcache.generate.prefix_keeper import PrefixKeeper
+from litcache.generate.next_tokens import Turn, choose_on_device, choose_on_host
 from litcache.generate.prefix_options import PrefixOptions
+from litcache.generate.prefixes.keeper import PrefixKeeper
 from litcache.generate.request import Request
+from litcache.generate.request_update import RequestUpdate
 from litcache.generate.scheduler import Scheduler
 from litcache.generate.scoring import ScoringRequest
 from litcache.generate.speculation import Speculation
@@ -50,11 +50,11 @@ class Engine:
         if not self._is_on_every_rank:
             self._step_within_memory(budget)
             return
-        gains = lead(self.executor, partial(self._step_for_all_ranks, budget))
+        updates = lead(self.executor, partial(self._step_for_all_ranks, budget))
         if self.executor.ranks.index > 0:
             for request in self.scheduler.requests:
-                if request.number in gains:
-                    gains[request.number].give_to(request)
+                if request.number in updates:
+                    updates[request.number].apply_to(request)
             self.scheduler.retire(self.executor.pool.histories)
 
     @property
@@ -63,12 +63,12 @@ class Engine:
         ranks = self.executor.ranks
         return ranks.count > 1 and not ranks.is_leading
 
-    def _step_for_all_ranks(self, budget: int) -> dict[int, Gain]:
+    def _step_for_all_ranks(self, budget: int) -> dict[int, RequestUpdate]:
         """Returns what the step has changed in the requests, by their numbers."""
         lengths = {request: len(request.tokens) for request in self.scheduler.requests if not request.done}
         self._step_within_memory(budget)
         changed = [request for request, length in lengths.items() if len(request.tokens) > length or request.done]
-        return {request.number: Gain.of(request, lengths[request]) for request in changed}
+        return {request.number: RequestUpdate.of(request, lengths[request]) for request in changed}
 
     def _step_within_memory(self, budget: int) -> None:
         try:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from litcache.errors import LitCacheError, OptionError, PromptTooLongError, is_integer, token_list
 from litcache.generate.options import GenerationOptions
-from litcache.generate.replying import ReplyPlan
+from litcache.generate.reply_plan import ReplyPlan
 from litcache.generate.request import Request
 from litcache.generate.sampling import Sampler, Sampling
 from litcache.text.assets import TextAssets

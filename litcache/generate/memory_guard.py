@@ -12,7 +12,7 @@ import torch
 
 from litcache.errors import DeviceMemoryError
 from litcache.generate.followers import on_every_rank
-from litcache.generate.prefix_keeper import PrefixKeeper
+from litcache.generate.prefixes.keeper import PrefixKeeper
 from litcache.generate.request import Request
 from litcache.generate.scheduler import Scheduler
 from litcache.runtime.executor import Executor

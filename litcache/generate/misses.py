@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from litcache.generate.prefix_tree import PrefixTree
+from litcache.generate.prefixes.tree import PrefixTree
 
 MissReason = Literal["new_text", "no_checkpoint", "evicted", "other_adapter", "reuse_off"]
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from litcache.generate.misses import MissReason
 from litcache.generate.sampling import Sampler, TokenLogprob
-from litcache.generate.scheduled import ScheduledRequest
+from litcache.generate.scheduled_request import ScheduledRequest
 from litcache.text.parts import ReplyPart, ToolCall, join_parts
 from litcache.text.reply_stream import ReplyStream
 

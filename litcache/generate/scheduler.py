@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 from litcache.caches.history import History, SequenceKey, common_length
 from litcache.generate.pool_view import PoolView
-from litcache.generate.prefix_cache import PrefixCache
-from litcache.generate.scheduled import ScheduledRequest
+from litcache.generate.prefixes.cache import PrefixCache
+from litcache.generate.scheduled_request import ScheduledRequest
 from litcache.runtime.plan import Append, Plan
 
 AnyRequest = TypeVar("AnyRequest", bound=ScheduledRequest)

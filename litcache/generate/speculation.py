@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from litcache.caches.history import SequenceKey
 from litcache.drafters.base import MAX_DRAFT, Ask, Draft, Drafter
+from litcache.generate.draft_pacing import Pacer
 from litcache.generate.followers import on_every_rank
-from litcache.generate.pacing import Pacer
 from litcache.generate.request import Request
 from litcache.model.step import Output
 from litcache.runtime.executor import Executor

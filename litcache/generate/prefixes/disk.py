@@ -17,8 +17,8 @@ from litcache.caches.history import History, common_length
 from litcache.caches.sequence import SequenceState
 from litcache.caches.storage import SegmentsBySlot
 from litcache.files.bounded_folder import BoundedFolder
-from litcache.generate.eviction import turn_checkpoint
-from litcache.generate.prefix_cache import CachedSequence, PrefixCache
+from litcache.generate.prefixes.cache import CachedSequence, PrefixCache
+from litcache.generate.prefixes.eviction import turn_checkpoint
 from litcache.model.step import is_long
 from litcache.runtime.executor import Executor, without_autograd
 from litcache.runtime.scope import scope_of

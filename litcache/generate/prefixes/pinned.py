@@ -1,7 +1,7 @@
 """What `LLM.prefill` returns."""
 
 from litcache.caches.storage import bytes_in
-from litcache.generate.prefix_keeper import PrefixKeeper
+from litcache.generate.prefixes.keeper import PrefixKeeper
 
 
 class PinnedPrefix:

@@ -16,8 +16,8 @@ _RESULTS = (
 _SCORES = ("scored", "was_likeliest")
 
 
-class Gain(NamedTuple):
-    """What one request has gained in a step."""
+class RequestUpdate(NamedTuple):
+    """What a step has changed in one request."""
 
     tokens: list[int]
     logprobs: list[TokenLogprob]
@@ -25,7 +25,7 @@ class Gain(NamedTuple):
     error: LitCacheError | None
 
     @classmethod
-    def of(cls, request: Request, earlier_length: int) -> "Gain":
+    def of(cls, request: Request, earlier_length: int) -> "RequestUpdate":
         names = (*_RESULTS, *_SCORES) if isinstance(request, ScoringRequest) else _RESULTS
         return cls(
             tokens=request.tokens[earlier_length:],
@@ -34,7 +34,7 @@ class Gain(NamedTuple):
             error=None if request.error is None else portable(request.error),
         )
 
-    def give_to(self, request: Request) -> None:
+    def apply_to(self, request: Request) -> None:
         for index, token in enumerate(self.tokens):
             request.add(token, self.logprobs[index] if self.logprobs else None)
         for name, value in self.results.items():

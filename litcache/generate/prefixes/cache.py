@@ -10,8 +10,8 @@ from typing import NamedTuple
 from litcache.caches.history import Compression, History, SequenceKey, common_length, is_users
 from litcache.generate.misses import EvictedTexts, Miss, explain
 from litcache.generate.pool_view import PoolView
-from litcache.generate.prefix_tree import Node, PrefixTree
-from litcache.generate.scheduled import ScheduledRequest
+from litcache.generate.prefixes.tree import Node, PrefixTree
+from litcache.generate.scheduled_request import ScheduledRequest
 
 REWRITTEN_TAIL = 4  # tokens at a prompt's end that a template may change in the next turn, such as an open <think>
 

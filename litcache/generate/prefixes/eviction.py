@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from litcache.caches.history import Allocation, History
-from litcache.generate.ledger import Ledger
 from litcache.generate.pool_view import PoolView
-from litcache.generate.prefix_cache import REWRITTEN_TAIL, CachedSequence, PrefixCache
-from litcache.generate.prefix_tree import Node
+from litcache.generate.prefixes.cache import REWRITTEN_TAIL, CachedSequence, PrefixCache
+from litcache.generate.prefixes.ledger import Ledger
+from litcache.generate.prefixes.tree import Node
 
 _MOST_USES = 8  # that count, so that a prefix that was once popular does not stay for ever
 _CHANCE_OF_REWINDING = 0.5  # that a next turn needs a checkpoint, rather than carrying on from the reply
