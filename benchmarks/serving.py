@@ -147,7 +147,7 @@ class MixedLoad:
 def watch_health(port: int, done: threading.Event) -> list[float]:
     """How long each call of /health took, ten a second until it is done."""
     waits = []
-    while not done.wait(0.1):
+    while not waits or not done.wait(0.1):
         start = time.perf_counter()
         assert send(port, "/health")[0] == 200
         waits.append(time.perf_counter() - start)
