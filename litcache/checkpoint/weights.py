@@ -83,9 +83,8 @@ class StoredWeights:
     """
 
     def __init__(self, entries: Mapping[str, TableEntry], source: TensorSource, names: Mapping[str, str]) -> None:
-        entries = {
-            key: _untransposed(entry) if names.get(key) in source.formats else entry for key, entry in entries.items()
-        }
+        quantised = {key for key, name in names.items() if name in source.formats}
+        entries = {key: _untransposed(entry) if key in quantised else entry for key, entry in entries.items()}
         _check(entries, source, names)
         self._source = source
         self._runs: defaultdict[str, list[_StoredRun]] = defaultdict(list)

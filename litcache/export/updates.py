@@ -5,21 +5,17 @@ nearest code is its old one, and the finetune is gone. Dithered rounding keeps t
 """
 
 import warnings
-from typing import Protocol
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from litcache.ops.formats import Format
 
+Rounding = Callable[..., Tensor]  # takes the keyword `dither`, and gives the bytes of some rows
+
 _MOST_LOST = 0.1  # the share of the update that may be lost
 _BEYOND_CHANCE = 5  # standard deviations
-
-
-class Rounding(Protocol):
-    """Rounds some rows, with dither or without, and gives their bytes."""
-
-    def __call__(self, *, dither: bool) -> Tensor: ...
 
 
 def round_keeping(update: Tensor, rows: Tensor, format: Format, rounding: Rounding) -> Tensor:
