@@ -15,7 +15,7 @@ from litcache.files import as_path
 from litcache.generate.grammar import Schema
 from litcache.generate.job import Prompt
 from litcache.generate.options import AdapterNames, GenerationOptions
-from litcache.generate.prefix_options import PrefixOptions, read_cache_dir
+from litcache.generate.prefixes.options import PrefixOptions, read_cache_dir
 from litcache.generate.prefixes.pinned import PinnedPrefix
 from litcache.generate.sampling import LogitsProcessor
 from litcache.generate.scoring_job import Continuation

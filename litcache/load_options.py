@@ -12,7 +12,7 @@ from litcache.checkpoint.quantizing import WIDTHS
 from litcache.drafters.base import MAX_DRAFT
 from litcache.errors import LitCacheError, check_choice, check_integer
 from litcache.files import as_path
-from litcache.generate.prefix_options import PrefixOptions
+from litcache.generate.prefixes.options import PrefixOptions
 from litcache.parallel.joining import count_devices
 from litcache.parallel.spread import STRATEGIES
 

@@ -12,8 +12,8 @@ from litcache.errors import LitCacheError, is_out_of_memory
 from litcache.generate.followers import carry_out, lead, on_every_rank
 from litcache.generate.memory_guard import MemoryGuard
 from litcache.generate.next_tokens import Turn, choose_on_device, choose_on_host
-from litcache.generate.prefix_options import PrefixOptions
 from litcache.generate.prefixes.keeper import PrefixKeeper
+from litcache.generate.prefixes.options import PrefixOptions
 from litcache.generate.request import Request
 from litcache.generate.request_update import RequestUpdate
 from litcache.generate.scheduler import Scheduler

@@ -9,7 +9,7 @@ from itertools import islice
 from litcache.errors import CacheError
 from litcache.generate.engine import Engine
 from litcache.generate.followers import on_every_rank
-from litcache.generate.prefix_options import PrefixOptions
+from litcache.generate.prefixes.options import PrefixOptions
 from litcache.generate.request import Completion, Request
 from litcache.generate.speculation import Speculation
 from litcache.gpt import GPT

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from litcache.generate.misses import MissReason
+from litcache.generate.prefixes.misses import MissReason
 from litcache.generate.sampling import Sampler, TokenLogprob
 from litcache.generate.scheduled_request import ScheduledRequest
 from litcache.text.parts import ReplyPart, ToolCall, join_parts

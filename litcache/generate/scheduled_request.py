@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from litcache.generate.misses import Miss
+from litcache.generate.prefixes.misses import Miss
 
 
 @dataclass(eq=False, kw_only=True)

@@ -9,7 +9,7 @@ from typing import get_args
 import prometheus_client as prometheus
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from litcache.generate.misses import MissReason
+from litcache.generate.prefixes.misses import MissReason
 from litcache.server.refusals import Refusal
 from litcache.server.writers import ReplyWriter
 

@@ -8,8 +8,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from litcache.caches.history import Compression, History, SequenceKey, common_length, is_users
-from litcache.generate.misses import EvictedTexts, Miss, explain
 from litcache.generate.pool_view import PoolView
+from litcache.generate.prefixes.misses import EvictedTexts, Miss, explain
 from litcache.generate.prefixes.tree import Node, PrefixTree
 from litcache.generate.scheduled_request import ScheduledRequest
 

@@ -13,11 +13,11 @@ from litcache.compression.selection import Keep, checked_keep
 from litcache.errors import CacheError
 from litcache.generate.followers import carry_out, lead, on_every_rank
 from litcache.generate.pool_view import PoolView
-from litcache.generate.prefix_options import DEFAULT_DIR_BYTES, PrefixOptions
 from litcache.generate.prefixes.cache import CachedSequence, PrefixCache
 from litcache.generate.prefixes.disk import DiskCache, Found
 from litcache.generate.prefixes.eviction import DropCheckpoint, Eviction, EvictionPolicy, Shorten
 from litcache.generate.prefixes.ledger import Ledger
+from litcache.generate.prefixes.options import DEFAULT_DIR_BYTES, PrefixOptions
 from litcache.generate.scheduled_request import ScheduledRequest
 from litcache.runtime.compress import compress, compressible_slots, tokens_observed
 from litcache.runtime.executor import Executor
