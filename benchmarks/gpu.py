@@ -16,6 +16,7 @@ import gpu_rows
 import torch
 
 TEST_SECONDS = 480  # most of which go on compiling kernels
+EXIT_SECONDS = 20  # for a row's process to end by itself
 
 # Tokens a second on an H100, after 1,024 tokens, by shape and batch.
 TARGETS = {
@@ -73,6 +74,7 @@ def in_own_process(seconds: float, function: Callable[..., Any], *arguments: Any
         if not receiver.poll(seconds):
             raise NotMeasured(f"over {seconds:g} s")
         result = receiver.recv()
+        process.join(EXIT_SECONDS)  # killing it would leak the semaphores that libraries have made
     except EOFError:
         raise NotMeasured("its process failed") from None
     finally:
@@ -139,7 +141,10 @@ def main() -> int:
     if not options.no_tests:
         succeeded.append(run_tests())
 
-    name, bandwidth = in_own_process(60, gpu_rows.measure_device, options.device)
+    try:
+        name, bandwidth = in_own_process(60, gpu_rows.measure_device, options.device)
+    except NotMeasured as reason:
+        sys.exit(f"The device's bandwidth could not be measured: {reason}.")
     print(f"\n{name} reads {bandwidth / 1e9:,.0f} GB/s. The context is {options.context:,} tokens.")
     print("Speeds are in tokens a second.\n")
     print("| Shape | Batch | GPT.step | Decode loop | Target | Bandwidth limit | Share | Steps timed | Backend |")

@@ -284,7 +284,7 @@ def _pretend_cuda(gpu):
 
 def _pretend_kernels(gpu):
     operators = gpu_operators.GPUOperators
-    gpu.patch(launch, "launch", lambda kernel, *arguments, **constants: gpu.launch_triton(kernel))
+    gpu.patch(launch, "launch", lambda kernel, grid, **arguments: gpu.launch_triton(kernel))
     if not gpu.computes:  # what they leave unwritten must at least be finite
         gpu.patch(torch.Tensor, "new_empty", gpu.unseen()(torch.Tensor.new_zeros))
         return
@@ -306,9 +306,9 @@ def _interpret_kernels(gpu):
     """Runs the kernels themselves. The self-check would take minutes on them."""
     real_launch = launch.launch
 
-    def interpreted(kernel, *arguments, **constants):
+    def interpreted(kernel, grid, **arguments):
         gpu.launch(kernel)
-        gpu.run_or_tape(functools.partial(real_launch, kernel, *arguments, **constants), results=())
+        gpu.run_or_tape(functools.partial(real_launch, kernel, grid, **arguments), results=())
 
     gpu.patch(launch, "launch", interpreted)
     gpu.patch(gpu_operators.GPUOperators, "programs", 8)

@@ -71,6 +71,7 @@ def test_a_failed_test_sets_the_status_and_every_row_is_still_measured(checkout)
     )
     assert rows == ["0.8B", "8B", "35B-A3B"], output
     assert re.search(r"beside transformers: [\d.]+x", result.stdout), output
+    assert "leaked semaphore" not in result.stderr
 
 
 def run_out_of_memory():

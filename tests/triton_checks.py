@@ -65,14 +65,13 @@ class Launch(NamedTuple):
 
     kernel: str
     grid: tuple
-    arguments: tuple
-    constants: dict
+    arguments: dict
 
 
 def launches_of(work):
     noted = []
     with pretend_gpu.installed(computes=False) as gpu:
-        gpu.patch(launch, "launch", lambda kernel, grid, *rest, **more: noted.append(Launch(kernel, grid, rest, more)))
+        gpu.patch(launch, "launch", lambda kernel, grid, **arguments: noted.append(Launch(kernel, grid, arguments)))
         work()
     return noted
 
@@ -168,7 +167,7 @@ class StandInDriver(NamedTuple):
 def compiled(one, capability):
     """What the launch would compile, with the same specialisations."""
     with mock.patch.object(triton.runtime.driver, "_active", StandInDriver(capability)):
-        return launch.find_kernel(one.kernel).warmup(*one.arguments, grid=one.grid, **one.constants)
+        return launch.find_kernel(one.kernel).warmup(grid=one.grid, **one.arguments)
 
 
 def instructions_and_inner_loops(cubin):
@@ -203,10 +202,11 @@ def faults_of(one, capability):
     }
     if one.kernel == ".attention:attend":
         wide_loads = sum(name.startswith("LDG") and ".128" in name for name in max(loops, key=len))
-        sides = [side for side in (one.constants["KEYS"], one.constants["VALUES"]) if not side.is_alias]
-        cache_bytes = one.constants["ENTRIES"] * sum(side.lanes * side.element.itemsize for side in sides)
+        sides = [side for side in (one.arguments["KEYS"], one.arguments["VALUES"]) if not side.is_alias]
+        cache_bytes = one.arguments["ENTRIES"] * sum(side.lanes * side.element.itemsize for side in sides)
         faults["has narrow loads of the cache"] = 16 * wide_loads * 32 * kernel.metadata.num_warps < cache_bytes
-    return [f"sm_{capability}: {one.kernel} {fault}, with {one.constants}" for fault, has in faults.items() if has]
+    constants = {name: value for name, value in one.arguments.items() if name.isupper()}
+    return [f"sm_{capability}: {one.kernel} {fault}, with {constants}" for fault, has in faults.items() if has]
 
 
 def main():

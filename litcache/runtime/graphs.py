@@ -62,15 +62,16 @@ class GraphMaker:
         self.failed: set[Hashable] = set()
 
     def capture(
-        self, key: Hashable, function: Callable[[], Captured], is_alone: bool = False
+        self, key: Hashable, function: Callable[[], Captured], own_memory: bool = False
     ) -> Graph[Captured] | None:
-        """Captures a function, which computes nothing. It must just have run directly, in the same `on_own_stream`.
+        """Captures a function's kernels without running them. Returns None, with a warning, if that fails.
 
-        That has compiled its kernels and set up cuBLAS for this thread, neither of which a capture allows. If it
-        `is_alone`, it has memory of its own, so that it can run while a step's logits are still in use.
+        The function must just have run directly, in the same `on_own_stream`. That has compiled its kernels and set up
+        cuBLAS for this thread, neither of which a capture allows. With `own_memory` the graph shares none with the
+        others, so that it can run while a step's logits are still in use.
         """
         try:
-            graph = _captured(function, sibling=None if is_alone else next(iter(self._siblings), None))
+            graph = _captured(function, sibling=None if own_memory else next(iter(self._siblings), None))
         except Exception as error:  # a driver can raise anything
             self.failed.add(key)
             self._siblings.clear()  # their memory may still count as being captured into
@@ -78,12 +79,12 @@ class GraphMaker:
                 f"A CUDA graph failed ({first_line(error)}), so steps of its shape run directly.", stacklevel=2
             )
             return None
-        if not is_alone:
+        if not own_memory:
             self._siblings.add(graph)
         return graph
 
     def repeat(self, key: Hashable, function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
-        """See `Operators.repeat`."""
+        """Calls the function, or replays its first call under this key on the new inputs: see `Operators.repeat`."""
         if key in self._repeated:
             graph, own_inputs = self._repeated[key]
             for own, given in zip(own_inputs, inputs, strict=True):
@@ -93,7 +94,9 @@ class GraphMaker:
         own_inputs = [x.clone() for x in inputs]
         with self.on_own_stream():
             function(*own_inputs)
-            if key not in self.failed and (new := self.capture(key, lambda: function(*own_inputs), is_alone=True)):
+            if key in self.failed:
+                return
+            if new := self.capture(key, lambda: function(*own_inputs), own_memory=True):
                 self._repeated[key] = (new, own_inputs)
 
     def free_repeated(self) -> None:
@@ -112,7 +115,7 @@ class GraphMaker:
 
 
 def _captured(function: Callable[[], Captured], sibling: Graph[Any] | None) -> Graph[Captured]:
-    """Tries again if memory runs out: in a capture, PyTorch's allocator can neither use nor release what it caches."""
+    """Captures a graph, twice if memory runs out: in a capture, PyTorch can neither use nor release its cache."""
     with _capture_lock, _without_garbage_collection():
         try:
             return Graph(function, sibling)
@@ -144,18 +147,22 @@ def graph_shape(spans: Sequence[Span], shape: StepShape, layout: Layout, operato
 def _padded(shape: StepShape) -> StepShape:
     """Rounds a shape up, so that few graphs serve all steps.
 
-    Decoding keeps as many sequences as tokens, for which the kernels are tuned. It also keeps whether each token
-    needs logits, since the network picks out rows only if some do not.
+    Padding must not change whether every token needs logits, since the network picks out rows only if some do not.
     """
-    has_all_logits = shape.logit_rows == shape.tokens
-    if has_all_logits and shape.tokens == shape.sequences:
-        return StepShape(*[_round_up(shape.tokens)] * 3)
-    sequences = 1 << (shape.sequences - 1).bit_length()
-    if has_all_logits:
-        tokens = _round_up(shape.tokens)
-        return StepShape(tokens, min(sequences, tokens), tokens)
-    logit_rows = _round_up(max(shape.logit_rows, min(sequences, _MOST_LOGIT_ROWS))) if shape.logit_rows else 0
-    return StepShape(_round_up(max(shape.tokens, logit_rows + 1)), sequences, logit_rows)
+    tokens = _round_up(shape.tokens)
+    sequences = 1 << (shape.sequences - 1).bit_length()  # the next power of two
+    if shape.logit_rows == shape.tokens:
+        is_decoding = shape.tokens == shape.sequences  # the kernels are tuned for that, so it must stay so
+        sequences = tokens if is_decoding else min(sequences, tokens)
+        return StepShape(tokens=tokens, sequences=sequences, logit_rows=tokens)
+
+    logit_rows = 0
+    if shape.logit_rows:  # one graph serves however many of its sequences want their last token's logits
+        one_for_each_sequence = min(sequences, _MOST_LOGIT_ROWS)
+        logit_rows = _round_up(max(shape.logit_rows, one_for_each_sequence))
+    if tokens <= logit_rows:
+        tokens = _round_up(logit_rows + 1)
+    return StepShape(tokens=tokens, sequences=sequences, logit_rows=logit_rows)
 
 
 def _round_up(size: int) -> int:
@@ -179,7 +186,7 @@ def _own_cublas_workspace() -> Iterator[None]:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """A collection could destroy some other graph, which would spoil a capture."""
+    """Pauses the collector, which could destroy some other graph, and so spoil a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,13 +13,13 @@ from litcache.collectives import PeerGroup
 from litcache.ops.attention import AttentionOptions, attention, causal_mask
 from litcache.ops.codec import Codec
 from litcache.ops.gpu import launch
-from litcache.ops.gpu.launch import block, blocks, strided_rows
+from litcache.ops.gpu.launch import block, blocks, with_strides
 from litcache.ops.reference import Operators
 
 _MAX_SHARES = 64  # of one head's entries
 _SMALLEST_SIDE = 16  # of a matrix in Triton's products
 _PROMPT_TOKENS = 32  # a step with this many tokens beyond one for each sequence gets taller blocks
-_MERGED_AT_ONCE = 2048  # numbers
+_MERGED_AT_ONCE = 2048  # numbers, by each program that merges shares
 
 # Without cuDNN, which makes a plan for each new length.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -65,8 +65,8 @@ def _stored_side(codec: Codec, is_alias: bool) -> StoredSide:
 def _stored_sides(codecs: Sequence[Codec]) -> dict[str, StoredSide]:
     keys, values = codecs
     return {
-        "KEYS": _stored_side(keys, False),
-        "VALUES": _stored_side(keys if values.is_alias else values, values.is_alias),
+        "KEYS": _stored_side(keys, is_alias=False),
+        "VALUES": _stored_side(keys if values.is_alias else values, is_alias=values.is_alias),
     }
 
 
@@ -74,7 +74,8 @@ class AttentionOperators(Operators):
     """One kernel serves replies and prompts together, so a step's launches do not depend on its sequences.
 
     Attributes:
-        programs: How many fill the device. With fewer, each head's entries are split, as in flash decoding.
+        programs: How many of a kernel's programs fill the device. If a step has fewer, each head's entries are
+            split among several, as in flash decoding.
     """
 
     programs = 256
@@ -106,8 +107,11 @@ class AttentionOperators(Operators):
         launch.launch(
             ".store:store_entries",
             (tokens + len(table), kv_heads),
-            *(*strided_rows(q, 2), *strided_rows(k, 2), *strided_rows(v, 2)),
-            *(table, len(table), slot, peers.index if peers else 0),
+            **with_strides(q=q.flatten(1), k=k.flatten(1), v=v.flatten(1)),
+            table=table,
+            sequences=len(table),
+            slot=slot,
+            peer=peers.index if peers else 0,
             **_stored_sides(codecs),
             GROUP=q.size(1) // kv_heads,
             PEERS=peers.count if peers else 1,
@@ -116,19 +120,19 @@ class AttentionOperators(Operators):
     def stored_attention(
         self, q: Tensor, kv_heads: int, table: Tensor, slot: int, options: AttentionOptions, codecs: Sequence[Codec]
     ) -> Tensor:
-        return _attend(q, kv_heads, table, slot, options, codecs, None, self.programs)
+        return _attend(q, kv_heads, table, slot, options, codecs, peers=None, wanted_programs=self.programs)
 
     def share_of_attention(
         self, q: Tensor, table: Tensor, slot: int, options: AttentionOptions, codecs: Sequence[Codec], peers: PeerGroup
     ) -> Tensor:
-        return _attend(q, 1, table, slot, options, codecs, peers, self.programs)
+        return _attend(q, 1, table, slot, options, codecs, peers, wanted_programs=self.programs)
 
     def merge_shares(self, shares: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> Tensor:
         _, tokens, heads, width = shares.shape
         return _merge(shares.new_empty(tokens, heads, width - 1, dtype=dtype), shares.contiguous(), sinks)
 
     def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        """For a cache that has no kernels.
+        """Attention for a cache that has no kernels.
 
         It repeats the KV heads first: with a mask and grouped heads, PyTorch would fall back to holding every score.
         """
@@ -173,21 +177,29 @@ def _attend(
     peers: PeerGroup | None,
     wanted_programs: int,
 ) -> Tensor:
-    """The output, or with `peers`, this rank's share of it."""
+    """Returns attention's output or, with `peers`, this rank's share of it."""
     tokens, heads, size = q.shape
     group = heads // kv_heads
     sides = _stored_sides(codecs)
     tiling = _tiling(sides.values(), has_prompts=tokens >= len(table) + _PROMPT_TOKENS, dtype=q.dtype)
     programs = tokens * group // tiling["ROWS"] + len(table)
-    count = min(_MAX_SHARES, block(blocks(wanted_programs, programs * kv_heads)))
+    share_count = min(_MAX_SHARES, block(blocks(wanted_programs, programs * kv_heads)))
 
     out = q.new_empty(tokens, heads, size + 1, dtype=torch.float32) if peers else q.new_empty(q.shape)
-    shares = q.new_empty(count, tokens, heads, size + 1, dtype=torch.float32) if count > 1 else None
+    shares = q.new_empty(share_count, tokens, heads, size + 1, dtype=torch.float32) if share_count > 1 else None
     launch.launch(
         ".attention:attend",
-        (programs, kv_heads, count),
-        *(out if shares is None else shares, *strided_rows(q, 2), options.sinks, table, tokens, len(table), slot),
-        *(options.window or 0, float(options.scale), peers.index if peers else 0),
+        (programs, kv_heads, share_count),
+        out=out if shares is None else shares,
+        **with_strides(q=q.flatten(1)),
+        sinks=options.sinks,
+        table=table,
+        tokens=tokens,
+        sequences=len(table),
+        slot=slot,
+        window=options.window or 0,
+        scale=float(options.scale),
+        peer=peers.index if peers else 0,
         **sides,
         **tiling,
         maxnreg=launch.ALL_REGISTERS,
@@ -202,11 +214,21 @@ def _attend(
 
 
 def _merge(out: Tensor, shares: Tensor, sinks: Tensor | None) -> Tensor:
-    """If `out` is as wide as the shares, it is a share again, and the sinks are left for later."""
+    """Merges shares into `out`. If that is as wide as they are, it is a share again, and the sinks are left out."""
     count, tokens, heads, width = shares.shape
     size = width - 1
     columns = min(block(size), max(1, _MERGED_AT_ONCE // block(count)))
-    constants = {"COUNT_BLOCK": block(count), "SIZE": size, "COLUMNS": columns, "IS_SHARE": out.size(2) == width}
-    grid = (tokens * heads, blocks(size, columns))
-    launch.launch(".attention:merge_shares", grid, out, shares, sinks, count, heads, **constants)
+    launch.launch(
+        ".attention:merge_shares",
+        (tokens * heads, blocks(size, columns)),
+        out=out,
+        shares=shares,
+        sinks=sinks,
+        count=count,
+        heads=heads,
+        COUNT_BLOCK=block(count),
+        SIZE=size,
+        COLUMNS=columns,
+        IS_SHARE=out.size(2) == width,
+    )
     return out

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 from typing import Any
 
 import torch
@@ -11,14 +10,17 @@ from torch import Tensor
 ALL_REGISTERS = 255  # of a thread, for the large kernels: left to itself, the assembler would rather spill a few
 
 
-def launch(kernel: str, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
-    """Runs "module:name". A module that begins with a dot is in `triton_kernels/`. The constants are compiled in."""
-    find_kernel(kernel)[grid](*arguments, **constants)
+def launch(kernel: str, grid: tuple[int, ...], **arguments: object) -> None:
+    """Runs the kernel "module:name". A module that begins with a dot is in `triton_kernels/`.
+
+    Arguments go by the names of the kernel's parameters. Those in capitals are compiled in.
+    """
+    find_kernel(kernel)[grid](**arguments)
 
 
 @functools.cache
 def find_kernel(kernel: str) -> Any:
-    """Imports it only now: Triton is slow to import, and may be missing where there is no GPU."""
+    """Imports the kernel at its first use: Triton is slow to import, and may be missing where there is no GPU."""
     module, name = kernel.split(":")
     return getattr(importlib.import_module(module, "litcache.ops.triton_kernels"), name)
 
@@ -40,11 +42,20 @@ def blocks(size: int, block_size: int) -> int:
     return -(-size // block_size)
 
 
-def strided_rows(x: Tensor | None, dimensions: int = 1) -> tuple[Tensor | None, int]:
-    """x as a matrix whose rows are its last dimensions, and their stride. A slice of wider rows is not copied."""
-    if x is None:
-        return None, 0
-    matrix = x.reshape(-1, math.prod(x.shape[-dimensions:]))
-    if matrix.size(1) > 1 and matrix.stride(1) != 1:
-        matrix = matrix.contiguous()
-    return matrix, matrix.stride(0)
+def with_strides(**tensors: Tensor | None) -> dict[str, object]:
+    """Two arguments for each tensor `x`: itself as a matrix, and `x_stride`, the distance between its rows.
+
+    A row is the last dimension. A slice of wider rows is not copied.
+    """
+    arguments: dict[str, object] = {}
+    for name, x in tensors.items():
+        matrix = None if x is None else _as_matrix(x)
+        arguments[name] = matrix
+        arguments[f"{name}_stride"] = 0 if matrix is None else matrix.stride(0)
+    return arguments
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    matrix = x.reshape(-1, x.size(-1))
+    has_dense_rows = matrix.size(1) == 1 or matrix.stride(1) == 1
+    return matrix if has_dense_rows else matrix.contiguous()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from litcache.ops.experts import Experts, Projection, Routing
 from litcache.ops.gpu import launch
-from litcache.ops.gpu.launch import block, blocks, strided_rows
-from litcache.ops.gpu.panels import panel_format
+from litcache.ops.gpu.launch import block, blocks, with_strides
+from litcache.ops.gpu.panels import PanelFormat, panel_format
 from litcache.ops.packed import Packed, Weight
 from litcache.ops.reference import Operators
 
@@ -45,7 +45,9 @@ class ProductOperators(Operators):
         launch.launch(
             ".products:lookup",
             (indices.numel(), blocks(table.columns, _LOOKUP_COLUMNS)),
-            *(out, part.codes, indices.contiguous()),
+            out=out,
+            codes=part.codes,
+            indices=indices.contiguous(),
             FORMAT=panel_format(part.format),
             WIDTH=table.columns,
             STORED=part.stored_columns,
@@ -58,12 +60,7 @@ class ProductOperators(Operators):
         shares, chosen = _route(scores, routing)
         grouping = _group(chosen, scores.size(-1))
         results = self.through_experts(x, experts, lambda inputs, layer: _multiply(inputs, layer, grouping))
-        out = x.new_empty(x.shape)
-        width = x.size(-1)
-        grid = (len(chosen), blocks(width, _MIXED_COLUMNS))
-        constants = {"TOP_K": routing.top_k, "COLUMNS": _MIXED_COLUMNS}
-        launch.launch(".experts:mix_experts", grid, out, results, shares, width, **constants)
-        return out
+        return _mix(x.new_empty(x.shape), results, shares)
 
 
 def _route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -76,8 +73,13 @@ def _route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     launch.launch(
         ".experts:route",
         (tokens,),
-        *(chosen, shares, *strided_rows(scores), routing.selection_bias, routing.expert_scales),
-        *(float(routing.eps), float(routing.scale)),
+        chosen=chosen,
+        shares=shares,
+        **with_strides(scores=scores),
+        selection_bias=routing.selection_bias,
+        expert_scales=routing.expert_scales,
+        eps=float(routing.eps),
+        scale=float(routing.scale),
         GROUPS=groups,
         MEMBERS=members,
         TOP_GROUPS=routing.top_groups,
@@ -95,20 +97,47 @@ def _route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 def _group(chosen: Tensor, experts: int) -> _Grouping:
     choices = chosen.numel()
     table = chosen.new_empty(min(choices, experts), _GROUP_HEADER + len(chosen))
-    constants = {"BY_CHOICE": choices < experts, "AT_ONCE": _CHOICES_AT_ONCE}
-    launch.launch(".experts:group_choices", (len(table),), table, table.size(1), chosen, choices, **constants)
+    launch.launch(
+        ".experts:group_choices",
+        (len(table),),
+        **with_strides(groups=table),
+        chosen=chosen,
+        choices=choices,
+        BY_CHOICE=choices < experts,
+        AT_ONCE=_CHOICES_AT_ONCE,
+    )
     return _Grouping(table, choices, experts)
 
 
+def _mix(out: Tensor, results: Tensor, shares: Tensor) -> Tensor:
+    """Fills `out` with the sum of each token's results from its experts, each times its share."""
+    tokens, top_k = shares.shape
+    width = out.size(-1)
+    launch.launch(
+        ".experts:mix_experts",
+        (tokens, blocks(width, _MIXED_COLUMNS)),
+        out=out,
+        results=results,
+        shares=shares,
+        width=width,
+        TOP_K=top_k,
+        COLUMNS=_MIXED_COLUMNS,
+    )
+    return out
+
+
 def _multiply(x: Tensor, layer: Projection, grouping: _Grouping | None) -> Tensor:
-    """A matrix with a row for each of x's, or for each choice. Each part of a quantised weight is one launch."""
+    """x through the layer. The result has a row for each of x's or, with a `grouping`, for each choice of an expert.
+
+    Each part of a quantised weight is one launch.
+    """
     weight, bias = layer
     rows = math.prod(x.shape[:-1]) if grouping is None else grouping.choices
     if isinstance(weight, Tensor):
         assert grouping is not None
         matrices = weight.contiguous().unflatten(0, (grouping.experts, -1))
         out = x.new_empty(rows, matrices.size(1))
-        _launch_product(out, x, matrices, bias, grouping, FORMAT=None, STORED=x.size(-1))
+        _launch_product(out, x, matrices, bias, grouping, format=None, stored_columns=x.size(-1))
         return out
 
     out = x.new_empty(rows, weight.rows)
@@ -118,28 +147,42 @@ def _multiply(x: Tensor, layer: Projection, grouping: _Grouping | None) -> Tenso
             inputs = F.pad(x, (0, 1))[..., part.order]  # an unused column is -1, so gets the zero
         own_out = out[:, first : first + part.rows]
         own_bias = None if bias is None else bias[first:]
-        constants = {"FORMAT": panel_format(part.format), "STORED": part.stored_columns}
-        _launch_product(own_out, inputs, part.codes, own_bias, grouping, **constants)
+        _launch_product(own_out, inputs, part.codes, own_bias, grouping, panel_format(part.format), part.stored_columns)
     return out
 
 
 def _launch_product(
-    out: Tensor, x: Tensor, matrices: Tensor, bias: Tensor | None, grouping: _Grouping | None, **constants: object
+    out: Tensor,
+    x: Tensor,
+    matrices: Tensor,
+    bias: Tensor | None,
+    grouping: _Grouping | None,
+    format: PanelFormat | None,
+    stored_columns: int,
 ) -> None:
+    """`matrices` has one matrix, or one for each expert: codes of that `format`, or floats if it is None."""
     rows, outputs = out.shape
     rows_per_matrix = rows if grouping is None else rows // grouping.experts
-    tiling = _tiling(rows_per_matrix, x.dtype, is_quantised=constants["FORMAT"] is not None)
+    tiling = _tiling(rows_per_matrix, x.dtype, is_quantised=format is not None)
     groups = None if grouping is None else grouping.table
+    row_programs = blocks(rows, tiling["ROWS"]) if groups is None else len(groups)
     launch.launch(
         ".products:multiply",
-        (blocks(rows, tiling["ROWS"]) if groups is None else len(groups), blocks(outputs, tiling["OUTPUTS"])),
-        *(out, out.stride(0), *strided_rows(x), rows, matrices, matrices.stride(0), outputs, bias),
-        *strided_rows(groups),
-        **constants,
-        **tiling,
-        maxnreg=launch.ALL_REGISTERS,
+        (row_programs, blocks(outputs, tiling["OUTPUTS"])),
+        out=out,
+        out_stride=out.stride(0),
+        **with_strides(x=x, groups=groups),
+        tokens=rows,
+        weight=matrices,
+        matrix_stride=matrices.stride(0),
+        outputs=outputs,
+        bias=bias,
+        FORMAT=format,
+        STORED=stored_columns,
         INPUTS=x.size(-1),
         CHOICES_PER_ROW=rows // math.prod(x.shape[:-1]),
+        **tiling,
+        maxnreg=launch.ALL_REGISTERS,
     )
 
 

@@ -11,7 +11,7 @@ from litcache.ops import chunked
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates, RawGates
 from litcache.ops.gpu import launch
-from litcache.ops.gpu.launch import block, blocks, strided_rows
+from litcache.ops.gpu.launch import block, blocks, with_strides
 from litcache.ops.reference import Operators
 from litcache.ops.state_space import StateSpaceGates
 from litcache.ops.table import SpanRow
@@ -63,7 +63,13 @@ class RecurrentOperators(Operators):
         launch.launch(
             ".recurrent:convolution",
             (len(table), blocks(channels, _CONVOLUTION_COLUMNS)),
-            *(out, *strided_rows(x), weight.contiguous(), bias, table, slot, channels),
+            out=out,
+            **with_strides(x=x),
+            weight=weight.contiguous(),
+            bias=bias,
+            table=table,
+            slot=slot,
+            channels=channels,
             ACTIVATED=activated,
             TAPS=taps,
             TAPS_BLOCK=block(taps),
@@ -76,27 +82,26 @@ class RecurrentOperators(Operators):
         kernel = chunked.kernel_for(q, v, gates, gates.conv_weight.dtype) if len(q) > LONGEST_GRAPH else None
         if kernel is not None:
             return self._in_chunks(kernel, q, k, v, gates, table, slot)
-        return _delta_rule((q, k, v), gates.per_token, (None, None, 1.0, 1.0), table, slot)
+        return _recur(".recurrent:delta_rule", q, k, v, table, slot, **_gate_arguments(gates))
 
     def cached_raw_delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, gates: RawGates, table: Tensor, slot: int
     ) -> Tensor:
         if len(q) > LONGEST_GRAPH:
             return super().cached_raw_delta_rule(q, k, v, gates, table, slot)
-        write, write_limit = (gates.erase, gates.erase_limit) if gates.write is None else (gates.write, 1.0)
-        activations = (gates.A_log, gates.dt_bias, float(gates.erase_limit), float(write_limit))
-        return _delta_rule((q, k, v), (gates.decay, gates.erase, write), activations, table, slot)
+        return _recur(".recurrent:delta_rule", q, k, v, table, slot, **_gate_arguments(gates))
 
     def cached_state_space(
         self, q: Tensor, k: Tensor, v: Tensor, gates: StateSpaceGates, table: Tensor, slot: int
     ) -> Tensor:
-        by_head = (gates.dt_bias, gates.A_log, gates.D)
-        return _recur(".recurrent:state_space", (q, k, v, gates.raw_dt), by_head, table, slot, {})
+        arguments = with_strides(raw_dts=gates.raw_dt.flatten(1))
+        arguments |= {"dt_biases": gates.dt_bias, "log_rates": gates.A_log, "skips": gates.D}
+        return _recur(".recurrent:state_space", q, k, v, table, slot, **arguments)
 
     def _in_chunks(
         self, kernel: chunked.ChunkedKernel, q: Tensor, k: Tensor, v: Tensor, gates: Gates, table: Tensor, slot: int
     ) -> Tensor:
-        """One call for all sequences. The kernel wants their states as one tensor."""
+        """Calls flash-linear-attention once for all sequences. It wants their states as one tensor."""
         room = v.new_empty(len(table), v.size(1), k.size(2), v.size(2))
         states = self.copy_states(room, table, slot, into_batch=True)
         per_token = [gate[None] for gate in gates.per_token]
@@ -107,9 +112,16 @@ class RecurrentOperators(Operators):
     def copy_states(self, batch: Tensor, table: Tensor, slot: int, into_batch: bool) -> Tensor:
         """Copies each sequence's matrices into its row of a batch, or back."""
         size = batch[0].numel()
-        grid = (len(table), blocks(size, _COPIED_AT_ONCE))
-        constants = {"INTO_BATCH": into_batch, "COLUMNS": _COPIED_AT_ONCE}
-        launch.launch(".recurrent:copy_states", grid, batch, table, slot, size, **constants)
+        launch.launch(
+            ".recurrent:copy_states",
+            (len(table), blocks(size, _COPIED_AT_ONCE)),
+            batch=batch,
+            table=table,
+            slot=slot,
+            size=size,
+            INTO_BATCH=into_batch,
+            COLUMNS=_COPIED_AT_ONCE,
+        )
         return batch
 
     def _boundaries(self, table: Tensor) -> chunked.Boundaries:
@@ -121,35 +133,42 @@ class RecurrentOperators(Operators):
         return self._latest_boundaries[1]
 
 
-def _delta_rule(
-    parts: Sequence[Tensor], gates: Sequence[Tensor], activations: Sequence[object], table: Tensor, slot: int
-) -> Tensor:
-    shapes = dict(zip(("DECAY", "ERASE", "WRITE"), map(HeadShape.of, gates), strict=True))
-    return _recur(".recurrent:delta_rule", (*parts, *gates), activations, table, slot, shapes)
+def _gate_arguments(gates: Gates | RawGates) -> dict[str, object]:
+    """What the delta rule's kernel takes of the gates. It activates them itself if it is given `log_rates`."""
+    activations: dict[str, object]
+    if isinstance(gates, Gates):
+        decay, erase, write = gates.per_token
+        activations = {"log_rates": None, "decay_biases": None, "erase_limit": 1.0, "write_limit": 1.0}
+    else:
+        decay, erase = gates.decay, gates.erase
+        write = erase if gates.write is None else gates.write
+        activations = {
+            "log_rates": gates.A_log,
+            "decay_biases": gates.dt_bias,
+            "erase_limit": float(gates.erase_limit),
+            "write_limit": float(gates.erase_limit) if gates.write is None else 1.0,
+        }
+    shapes = {"DECAY": HeadShape.of(decay), "ERASE": HeadShape.of(erase), "WRITE": HeadShape.of(write)}
+    rows = with_strides(decays=decay.flatten(1), erases=erase.flatten(1), writes=write.flatten(1))
+    return rows | activations | shapes
 
 
-def _recur(
-    kernel: str,
-    per_token: Sequence[Tensor],
-    others: Sequence[object],
-    table: Tensor,
-    slot: int,
-    shapes: dict[str, HeadShape],
-) -> Tensor:
-    """Starts a kernel that has a program for each strip of each state. `per_token` begins with q, k and v."""
-    _, k, v, *_ = per_token
+def _recur(kernel: str, q: Tensor, k: Tensor, v: Tensor, table: Tensor, slot: int, **own_arguments: object) -> Tensor:
+    """Starts a recurrence's kernel, which has a program for each strip of each state."""
+    tokens, heads, value_size = v.shape
     out = v.new_empty(v.shape)
-    strips = _strips(len(v), len(table), v.size(1), k.size(2), v.size(2))
+    strips = _strips(tokens, len(table), heads, k.size(2), value_size)
     launch.launch(
         kernel,
-        (len(table), v.size(1), blocks(v.size(2), strips["COLUMNS"])),
-        out,
-        *(argument for x in per_token for argument in strided_rows(x, 2)),
-        *(*others, table, slot),
-        **shapes,
+        (len(table), heads, blocks(value_size, strips["COLUMNS"])),
+        out=out,
+        **with_strides(queries=q.flatten(1), keys=k.flatten(1), values=v.flatten(1)),
+        table=table,
+        slot=slot,
         KEYS=HeadShape.of(k),
         VALUES=HeadShape.of(v),
         **strips,
+        **own_arguments,
     )
     return out
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.ops.gpu import launch
-from litcache.ops.gpu.launch import block, blocks, strided_rows
+from litcache.ops.gpu.launch import block, blocks, with_strides
 from litcache.ops.reference import Normalisation, Operators
 
 _COLUMNS = 1024  # of an activation, for each program
@@ -21,10 +21,17 @@ class RowOperators(Operators):
     def activate(self, x: Tensor, function: str, times: Tensor | None = None, factor: float = 1.0) -> Tensor:
         out = x.new_empty(x.shape) if times is None else times.new_empty(times.shape, dtype=torch.result_type(x, times))
         width = out.size(-1)
-        grid = (out.numel() // width, blocks(width, _COLUMNS))
-        arguments = (out, *strided_rows(x), *strided_rows(times), width, float(factor))
-        constants = {"FUNCTION": function, "HAS_ONE_FEATURE": x.size(-1) == 1, "COLUMNS": _COLUMNS}
-        launch.launch(".rowwise:activate", grid, *arguments, **constants)
+        launch.launch(
+            ".rowwise:activate",
+            (out.numel() // width, blocks(width, _COLUMNS)),
+            out=out,
+            **with_strides(x=x, times=times),
+            width=width,
+            factor=float(factor),
+            FUNCTION=function,
+            HAS_ONE_FEATURE=x.size(-1) == 1,
+            COLUMNS=_COLUMNS,
+        )
         return out
 
     def norm(
@@ -42,16 +49,23 @@ class RowOperators(Operators):
     def rotation(self, positions: Tensor, long: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         pairs = frequencies.size(1)
         out = frequencies.new_empty(*positions.shape, 2 * pairs)
-        arguments = (out, positions.contiguous(), long.contiguous(), frequencies.contiguous(), float(amplitude))
-        constants = {"PAIRS": pairs, "PAIRS_BLOCK": block(pairs)}
-        launch.launch(".rowwise:rotation", (positions.numel(),), *arguments, **constants)
+        launch.launch(
+            ".rowwise:rotation",
+            (positions.numel(),),
+            out=out,
+            positions=positions.contiguous(),
+            long=long.contiguous(),
+            frequencies=frequencies.contiguous(),
+            amplitude=float(amplitude),
+            PAIRS=pairs,
+            PAIRS_BLOCK=block(pairs),
+        )
         return out
 
     def rope(self, x: Tensor, rotation: Tensor, head_size: int) -> Tensor:
         if not _has_row_for_each(x, rotation):
             return super().rope(x, rotation, head_size)
-        out = x.new_empty(x.shape)
-        _rotate(rotation, head_size, _rotated_side(out, x, None), _rotated_side(None, None, None))
+        out, _ = _norm_and_rope(x, k=None, norms=None, rotation=rotation, head_size=head_size)
         return out
 
     def norm_and_rope(
@@ -64,21 +78,25 @@ class RowOperators(Operators):
     ) -> tuple[Tensor, Tensor]:
         if not _has_row_for_each(q, rotation):
             return super().norm_and_rope(q, k, norms, rotation, head_size)
-        q_norm, k_norm = norms or (None, None)
-        q_out = q.new_empty(q.shape)
-        k_out = k.new_empty(k.shape)
-        _rotate(rotation, head_size, _rotated_side(q_out, q, q_norm), _rotated_side(k_out, k, k_norm))
+        q_out, k_out = _norm_and_rope(q, k, norms, rotation, head_size)
+        assert k_out is not None
         return q_out, k_out
 
     def add_gumbel_noise(self, scores: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
         rows, width = scores.shape
         out = scores.new_empty(rows, width)
-        arguments = (out, *strided_rows(scores), *strided_rows(offsets), *strided_rows(ids), width)
-        launch.launch(".rowwise:add_gumbel_noise", (rows, blocks(width, _COLUMNS)), *arguments, COLUMNS=_COLUMNS)
+        launch.launch(
+            ".rowwise:add_gumbel_noise",
+            (rows, blocks(width, _COLUMNS)),
+            out=out,
+            **with_strides(scores=scores, offsets=offsets, ids=ids),
+            width=width,
+            COLUMNS=_COLUMNS,
+        )
         return out
 
     def hadamard(self, x: Tensor) -> Tensor:
-        """One product with a matrix of signs, which any type holds exactly."""
+        """It is one product with a matrix of signs, which any type holds exactly."""
         size = x.size(-1)
         factor = (size & -size) ** -0.5
 
@@ -100,13 +118,19 @@ def _norm(
     gate: Tensor | None = None,
     function: str = "identity",
 ) -> Tensor:
+    """The norm of x. An `update` is added first, and that sum goes to `summed`. A `gate` multiplies the result."""
     out = x.new_empty(x.shape, dtype=dtype)
     size = len(norm.weight)
     launch.launch(
         ".rowwise:norm",
         (math.prod(x.shape[:-1]), x.size(-1) // size),
-        *(out, *strided_rows(x), norm.weight, norm.bias, float(norm.eps), float(norm.offset)),
-        *(summed, *strided_rows(update), *strided_rows(gate)),
+        out=out,
+        summed=summed,
+        **with_strides(x=x, update=update, gate=gate),
+        weight=norm.weight,
+        bias=norm.bias,
+        eps=float(norm.eps),
+        offset=float(norm.offset),
         CENTERED=norm.centered,
         FUNCTION=function,
         SIZE=size,
@@ -121,24 +145,34 @@ def _has_row_for_each(x: Tensor, rotation: Tensor) -> bool:
     return rotation.ndim == 2 and len(rotation) == math.prod(x.shape[:-1])
 
 
-def _rotated_side(out: Tensor | None, x: Tensor | None, norm: Normalisation | None) -> tuple[object, ...]:
-    """The kernel's arguments for the queries, or for the keys."""
-    if norm is None:
-        return out, *strided_rows(x), None, 0.0, 0.0
-    return out, *strided_rows(x), norm.weight, float(norm.eps), float(norm.offset)
-
-
-def _rotate(rotation: Tensor, head_size: int, queries: tuple[object, ...], keys: tuple[object, ...]) -> None:
-    query_heads, key_heads = (
-        out.size(-1) // head_size if isinstance(out, Tensor) else 0 for out, *_ in (queries, keys)
-    )
+def _norm_and_rope(
+    q: Tensor, k: Tensor | None, norms: tuple[Normalisation, Normalisation] | None, rotation: Tensor, head_size: int
+) -> tuple[Tensor, Tensor | None]:
+    """Rotates the queries and any keys in one launch, after their norms if there are any."""
+    q_norm, k_norm = norms or (None, None)
+    q_out = q.new_empty(q.shape)
+    k_out = None if k is None else k.new_empty(k.shape)
+    query_heads = q.size(-1) // head_size
+    key_heads = 0 if k is None else k.size(-1) // head_size
     launch.launch(
         ".rowwise:norm_and_rope",
         (len(rotation), query_heads + key_heads),
-        *(*queries, *keys, rotation.contiguous()),
+        q_out=q_out,
+        k_out=k_out,
+        **with_strides(q=q, k=k),
+        **_norm_arguments("q", q_norm),
+        **_norm_arguments("k", k_norm),
+        rotations=rotation.contiguous(),
         QUERY_HEADS=query_heads,
         PAIRS=rotation.size(-1) // 2,
         SIZE=head_size,
         SIZE_BLOCK=block(head_size),
         num_warps=1,
     )
+    return q_out, k_out
+
+
+def _norm_arguments(side: str, norm: Normalisation | None) -> dict[str, object]:
+    """The norm of the `side` "q" or "k", as `norm_and_rope`'s kernel takes it. With no weight, it applies none."""
+    weight, eps, offset = (None, 0, 0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    return {f"{side}_weight": weight, f"{side}_eps": float(eps), f"{side}_offset": float(offset)}

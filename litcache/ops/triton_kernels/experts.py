@@ -19,7 +19,7 @@ def _best(merits, experts, is_candidate, LAST: tl.constexpr):
 
 @triton.jit
 def route(
-    chosen, shares, scores, score_stride, selection_bias, expert_scales, eps, scale,
+    chosen, shares, scores, scores_stride, selection_bias, expert_scales, eps, scale,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr, MEMBERS_BLOCK: tl.constexpr, TOP_K_BLOCK: tl.constexpr,
     SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
@@ -31,7 +31,7 @@ def route(
     members = tl.arange(0, MEMBERS_BLOCK)
     experts = groups[:, None] * MEMBERS + members[None, :]
     is_free = (groups < GROUPS)[:, None] & (members < MEMBERS)[None, :]
-    logits = tl.load(scores + token * score_stride + experts, mask=is_free, other=0.0).to(tl.float32)
+    logits = tl.load(scores + token * scores_stride + experts, mask=is_free, other=0.0).to(tl.float32)
     if SIGMOID:
         odds = tl.sigmoid(logits)
     else:
@@ -71,15 +71,15 @@ def route(
     tl.store(shares + token * TOP_K + ranks, own_shares, mask=ranks < TOP_K)
 
 
-@triton.jit(do_not_specialize=["group_stride", "choices"])
-def group_choices(groups, group_stride, chosen, choices, BY_CHOICE: tl.constexpr, AT_ONCE: tl.constexpr):
+@triton.jit(do_not_specialize=["groups_stride", "choices"])
+def group_choices(groups, groups_stride, chosen, choices, BY_CHOICE: tl.constexpr, AT_ONCE: tl.constexpr):
     """Fills one row of the table of groups: that of an expert, or BY_CHOICE, of the expert that a choice names.
 
     The latter makes fewer rows for few tokens. An expert's choices then all go to the row of the first.
     """
     index = tl.program_id(0)
     expert = tl.load(chosen + index) if BY_CHOICE else index
-    group = groups + index * group_stride
+    group = groups + index * groups_stride
     count = 0
     earlier = 0
     for first in range(0, choices, AT_ONCE):

@@ -45,7 +45,7 @@ def _first_bit(index, RUN: tl.constexpr):
 
 @triton.jit
 def _small_integer(bits):
-    """To float32, by an addition, as a conversion is several times slower."""
+    """Turns a small integer into float32 by an addition, as a conversion is several times slower."""
     return (bits + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23
 
 
@@ -110,9 +110,9 @@ def _widen(codes, rows, is_row, first, STORED: tl.constexpr, DEPTH: tl.constexpr
     return tl.reshape(weights, [DEPTH, rows.shape[0]])
 
 
-@triton.jit(do_not_specialize=["tokens", "group_stride"])
+@triton.jit(do_not_specialize=["tokens", "groups_stride"])
 def multiply(
-    out, out_stride, x, x_stride, tokens, weight, matrix_stride, outputs, bias, groups, group_stride,
+    out, out_stride, x, x_stride, tokens, weight, matrix_stride, outputs, bias, groups, groups_stride,
     FORMAT: tl.constexpr, INPUTS: tl.constexpr, STORED: tl.constexpr, CHOICES_PER_ROW: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -128,7 +128,7 @@ def multiply(
         begin = tl.program_id(0) * ROWS
         end = tl.minimum(begin + ROWS, tokens)
     else:
-        group = groups + tl.program_id(0) * group_stride
+        group = groups + tl.program_id(0) * groups_stride
         expert = tl.load(group + EXPERT)
         weight += expert.to(tl.int64) * matrix_stride
         begin = 0

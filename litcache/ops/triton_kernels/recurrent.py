@@ -89,10 +89,11 @@ def _unit(x, dims, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slot"])
 def delta_rule(
-    out, queries, query_stride, keys, key_stride, values, value_stride,
-    decays, decay_stride, erases, erase_stride, writes, write_stride, log_rates, decay_biases, erase_limit, write_limit,
-    table, slot, KEYS: tl.constexpr, VALUES: tl.constexpr, DECAY: tl.constexpr, ERASE: tl.constexpr,
-    WRITE: tl.constexpr, COLUMNS: tl.constexpr,
+    out, queries, queries_stride, keys, keys_stride, values, values_stride,
+    decays, decays_stride, erases, erases_stride, writes, writes_stride,
+    log_rates, decay_biases, erase_limit, write_limit, table, slot,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, DECAY: tl.constexpr, ERASE: tl.constexpr, WRITE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A strip of one head's state stays in registers for all of a sequence's tokens.
 
@@ -110,12 +111,12 @@ def delta_rule(
     start = tl.load(span + START)
     for offset in range(count):
         row = start + offset
-        q = _unit(_read_head(queries + row * query_stride, dims, KEYS), dims, KEYS.size) * KEYS.size**-0.5
-        k = _unit(_read_head(keys + row * key_stride, dims, KEYS), dims, KEYS.size)
-        v = _read_head(values + row * value_stride, columns, VALUES)
-        log_decay = _read_head(decays + row * decay_stride, dims, DECAY)
-        erase = _read_head(erases + row * erase_stride, dims, ERASE)
-        write = _read_head(writes + row * write_stride, columns, WRITE)
+        q = _unit(_read_head(queries + row * queries_stride, dims, KEYS), dims, KEYS.size) * KEYS.size**-0.5
+        k = _unit(_read_head(keys + row * keys_stride, dims, KEYS), dims, KEYS.size)
+        v = _read_head(values + row * values_stride, columns, VALUES)
+        log_decay = _read_head(decays + row * decays_stride, dims, DECAY)
+        erase = _read_head(erases + row * erases_stride, dims, ERASE)
+        write = _read_head(writes + row * writes_stride, columns, WRITE)
         if log_rates is not None:
             log_decay = -rate * _softplus(log_decay + decay_bias)
             erase = tl.sigmoid(erase) * erase_limit
@@ -129,10 +130,11 @@ def delta_rule(
 
 @triton.jit(do_not_specialize=["slot"])
 def state_space(
-    out, queries, query_stride, keys, key_stride, values, value_stride, raw_dts, dt_stride, dt_biases, log_rates, skips,
-    table, slot, KEYS: tl.constexpr, VALUES: tl.constexpr, COLUMNS: tl.constexpr,
+    out, queries, queries_stride, keys, keys_stride, values, values_stride,
+    raw_dts, raw_dts_stride, dt_biases, log_rates, skips, table, slot,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The same for Mamba-2."""
+    """Mamba-2's recurrence, on a strip of one head's state, as in `delta_rule`."""
     span = table + SPAN * tl.program_id(0)
     count = number(span + COUNT)
     if count == 0:
@@ -146,10 +148,10 @@ def state_space(
     start = tl.load(span + START)
     for offset in range(count):
         row = start + offset
-        q = _read_head(queries + row * query_stride, dims, KEYS)
-        k = _read_head(keys + row * key_stride, dims, KEYS)
-        v = _read_head(values + row * value_stride, columns, VALUES)
-        dt = _softplus(tl.load(raw_dts + row * dt_stride + head).to(tl.float32) + dt_bias)
+        q = _read_head(queries + row * queries_stride, dims, KEYS)
+        k = _read_head(keys + row * keys_stride, dims, KEYS)
+        v = _read_head(values + row * values_stride, columns, VALUES)
+        dt = _softplus(tl.load(raw_dts + row * raw_dts_stride + head).to(tl.float32) + dt_bias)
         state = state * tl.exp(-rate * dt) + k[:, None] * (dt * v)[None, :]
         at_output = out + (row * VALUES.heads + head) * VALUES.size + columns
         tl.store(at_output, tl.sum(state * q[:, None], 0) + skip * v, mask=columns < VALUES.size)

@@ -135,7 +135,7 @@ def norm_and_rope(
 def add_gumbel_noise(
     out, scores, scores_stride, offsets, offsets_stride, ids, ids_stride, width, COLUMNS: tl.constexpr
 ):
-    """ops/noise.py has the hash."""
+    """Adds the noise of their ids to some of one row's scores. ops/noise.py has the hash."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width

@@ -119,7 +119,7 @@ def store_entries(
 
 @triton.jit
 def _decode(stored, dims, scale, offset, SHAPE: tl.constexpr, SIDE: tl.constexpr):
-    """From codes to the type of the scales. In SHAPE, each group has an axis of its own."""
+    """Decodes codes into the type of the scales. In SHAPE, each group has an axis of its own."""
     codes = stored.to(tl.int16)
     if SIDE.bits == 4:
         codes = (codes >> (dims // SIDE.width * 4).to(tl.int16)) & 15
@@ -139,7 +139,7 @@ def _scales(scales, tiles, lanes, wanted, SIDE: tl.constexpr):
 
 @triton.jit
 def read_keys(keys, scales, tiles, lanes, wanted, TYPE: tl.constexpr, SIDE: tl.constexpr):
-    """[dimensions, entries]. It reads whole tiles, so that loads are wide. Lanes not yet written hold anything."""
+    """Keys as [dimensions, entries]. It reads whole tiles, for wide loads, so lanes not yet written hold anything."""
     dims, inside = dimensions(SIDE)
     rows = dims % SIDE.width if SIDE.bits == 4 else dims
     at_keys = keys + _tiled(tiles[None, :], rows[:, None], lanes[None, :], SIDE.width)
@@ -153,7 +153,7 @@ def read_keys(keys, scales, tiles, lanes, wanted, TYPE: tl.constexpr, SIDE: tl.c
 
 @triton.jit
 def read_values(values, scales, tiles, lanes, wanted, is_held, TYPE: tl.constexpr, SIDE: tl.constexpr):
-    """[entries, dimensions], with zeros for the entries that are not held."""
+    """Values as [entries, dimensions], with zeros for the entries that are not held."""
     dims, inside = dimensions(SIDE)
     columns = dims % SIDE.width if SIDE.bits == 4 else dims
     at_values = values + (tiles * TILE + lanes)[:, None] * SIDE.width + columns[None, :]

@@ -27,13 +27,13 @@ _SPANS_AT_ONCE = tl.constexpr(256)
 
 @triton.jit
 def number(field):
-    """A count or an offset. 32 bits hold it, and arithmetic on 64 would be several times slower."""
+    """Loads a count or an offset. 32 bits hold it, and arithmetic on 64 would be several times slower."""
     return tl.load(field).to(tl.int32)
 
 
 @triton.jit
 def pointer(field, TYPE: tl.constexpr):
-    """An address. Saying that it is aligned lets the compiler load 16 bytes at once."""
+    """Loads an address. Saying that it is aligned lets the compiler load 16 bytes at once."""
     return tl.multiple_of(tl.load(field).to(tl.pointer_type(TYPE)), 16)
 
 
