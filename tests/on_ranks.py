@@ -1,5 +1,6 @@
 """What test_parallel.py runs in several processes: `python on_ranks.py DEVICES FOLDER`. Each rank is its own oracle."""
 
+import atexit
 import sys
 import warnings
 from pathlib import Path
@@ -184,6 +185,16 @@ def check_shares(strategy):
             many.model.set_kv_caches(kv_cache="h2o", kv_budget=8)
 
 
+def has_gloo_threads():
+    return any("pt_gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+
+@atexit.register  # before the launch, so that it runs after the teardown
+def report_on_gloo_threads():
+    """One that outlived the teardown could abort the exit."""
+    print("a thread of gloo is left" if has_gloo_threads() else "no thread of gloo is left", flush=True)
+
+
 for strategy in STRATEGIES:
     for check in (check_logits, check_caches_and_saving, check_key_basis, check_decoding, check_shares):
         check(strategy)
@@ -191,4 +202,9 @@ for strategy in STRATEGIES:
     check_scores(strategy)
 check_families()
 check_users_code()
+
+# A program's model is usually still there at exit. This one's ranks share a KV head, and so have a group of their own.
+_, llm = pair("capped", "tensor_parallel")
+llm.complete(IDS, max_new_tokens=2)
+assert has_gloo_threads() or sys.platform != "linux"
 print("passed", flush=True)

@@ -27,6 +27,14 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
 
 
+@pytest.fixture(autouse=True)
+def without_torchmetrics(tmp_path_factory, monkeypatch):
+    """Fabric imports torchmetrics if it can, which takes two fifths of a rank's start. Only other tests need it."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['torchmetrics'] = None")
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")])))
+
+
 def start(*arguments):
     return subprocess.Popen([sys.executable, *map(str, arguments)], stdin=subprocess.PIPE, **PIPES)
 
@@ -76,7 +84,7 @@ def test_ranks_equal_one_process(devices, tmp_path):
     train_in_peft(tmp_path / "biased", tmp_path / "named-dora", use_dora=True, target_modules=targets)
     train_in_peft(tmp_path / "biased", tmp_path / "named-lora", r=3, target_modules="all-linear")
     out, _ = output(start(Path(__file__).with_name("on_ranks.py"), devices, tmp_path))
-    assert out.count("passed") == devices
+    assert out.count("passed") == out.count("no thread of gloo is left") == devices
 
 
 @pytest.mark.hub
@@ -98,30 +106,6 @@ def test_piped_text_is_answered_once(folder, tmp_path):
     llm.load_cache(tmp_path / "cache")
     reply = llm.complete("A text.\n\nWhy?", max_new_tokens=6)
     assert (out, err.count("\n")) == (reply.text + "\n", 1) and reply.cached_tokens
-
-
-COUNTING_THREADS = """
-import atexit, pathlib, sys
-from litcache import LLM
-
-def count():
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    sys.stdout.write(f"{any('pt_gloo' in name for name in names)} ")
-
-atexit.register(count)  # first, so that it runs last
-llm = LLM.load(sys.argv[1], distribute=None)
-llm.distribute("cpu", devices=2, generate_strategy="tensor_parallel")
-llm.model.ranks.peers(2)
-llm.generate("Hi", max_new_tokens=2)
-count()
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_no_thread_of_gloo_is_left_to_abort_the_exit(folder, tmp_path):
-    (tmp_path / "program.py").write_text(COUNTING_THREADS)
-    out, _ = output(start(tmp_path / "program.py", folder))
-    assert sorted(out.split()) == ["False", "False", "True", "True"]
 
 
 def test_two_launches_join_as_two_nodes(folder):
