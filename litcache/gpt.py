@@ -11,7 +11,7 @@ from litcache.caches.base import KVCache
 from litcache.caches.history import SequenceKey
 from litcache.caches.select import CacheChoice, DTypeChoice
 from litcache.compression.probes import Wording
-from litcache.errors import CacheError, check_choice, check_integer, token_list
+from litcache.errors import CacheError, LitCacheError, check_choice, check_integer, token_list
 from litcache.model.config import Config
 from litcache.model.mixers import Mixer
 from litcache.model.network import Network
@@ -31,7 +31,7 @@ class StepOutput(dict[int, Tensor]):
 
 
 class GPT(Network):
-    """A decoder whose blocks mix tokens by softmax attention or by the delta rule.
+    """A decoder whose blocks mix tokens by softmax attention or by a recurrence, as `Config.layer_types` says.
 
     Attributes:
         backend: "auto" lets `step` use our kernels, on a CPU or a GPU; "torch" keeps it on the reference operators.
@@ -44,12 +44,28 @@ class GPT(Network):
         self.executor: Executor | None = None  # while it has caches
         self.wording = Wording()  # for compressors' probes; an `LLM` gives it its tokenizer's
         self._handle: weakref.ref[Memory] | None = None  # weak, since a `Memory` keeps its model alive
-        self._assigned: dict[Mixer, tuple[KVCache | None, KVCache]] = {}  # each one's own strategy, and the one set
+        self._assigned: dict[Mixer, tuple[KVCache | None, KVCache]] = {}  # each mixer's strategy before, and now
 
     @classmethod
     def from_name(cls, name: str, **overrides: Any) -> "GPT":
         """A model from config_hub/models, with random weights."""
         return cls(Config.from_name(name, **overrides))
+
+    def forward(
+        self, idx: Tensor, input_pos: None = None, input_pos_maxp1: None = None, lm_head_chunk_size: Literal[0] = 0
+    ) -> Tensor:
+        """The logits, [batch, tokens, vocabulary], of [batch, tokens] ids. It uses no cache, and is differentiable.
+
+        The other arguments are LitGPT's, and only say what to use instead.
+        """
+        if input_pos is not None or input_pos_maxp1 is not None:
+            raise CacheError(
+                "model(idx, input_pos) is LitGPT's. Call set_kv_caches(batch_size, max_seq_length), and then "
+                "step({sequence: tokens}): each sequence knows its own position."
+            )
+        if lm_head_chunk_size:
+            raise LitCacheError("lm_head_chunk_size is LitGPT's. Leave it out, and split the logits if you need to.")
+        return super().forward(idx)
 
     def set_kv_caches(
         self,
@@ -63,6 +79,8 @@ class GPT(Network):
         fixed: bool = False,
     ) -> Memory:
         """Gives every block a cache, and returns their new, empty `Memory`.
+
+        It first frees any earlier caches, so those are gone even if it then refuses the options.
 
         Args:
             batch_size: How many sequences there are.
@@ -175,7 +193,7 @@ class GPT(Network):
         logits: str,
         hidden_layers: Sequence[int],
     ) -> Plan:
-        """The arguments of `step`, checked."""
+        """Checks the arguments of `step`, and makes a plan of them."""
         if not isinstance(tokens, Mapping):
             raise CacheError("step takes a dict from sequence to token ids, such as {0: [5, 6, 7]}.")
         check_choice("logits", logits, ("all", "last", "none"), CacheError)

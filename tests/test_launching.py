@@ -7,8 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from litcache import LitCacheError
 from litcache.cli import main
+from litcache.parallel.joining import count_devices
 
 # The second rank never comes to the rendezvous, so the first is waiting there when both get Ctrl-C.
 INTERRUPTED_WHILE_MEETING = """
@@ -79,3 +82,9 @@ def test_a_random_model_is_the_same_on_every_rank(folder, capsys):
     on_two = [sys.executable, "-m", "litcache", *command, "--devices", "2"]
     run = subprocess.run(on_two, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
     assert run.returncode == 0 and run.stdout == capsys.readouterr().out, run.stderr
+
+
+def test_a_launchers_variable_that_is_no_number_is_named(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "two")
+    with pytest.raises(LitCacheError, match="WORLD_SIZE must be a whole number"):
+        count_devices(torch.device("cpu"), 2, None)

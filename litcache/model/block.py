@@ -34,6 +34,7 @@ class Block(nn.Module):
         has_mlp = not (self.has_mixer and config.single_part_blocks)
 
         def norm(side: str, has_part: bool) -> nn.Module:
+            """The norm on one side of the mixer or the MLP, if the block has that part and a norm there."""
             return Norm.of(config, config.n_embd) if has_part and placement in (side, "both") else nn.Identity()
 
         self.parallel_residual = config.parallel_residual
@@ -54,7 +55,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention, batch: Step | None = None
     ) -> Tensor:
-        """Users call and wrap blocks with these arguments. With no step as `batch`, each row is a whole sequence."""
+        """Users call and wrap blocks with these arguments. `batch` is the step; with none, each row is a sequence."""
         if batch is None:
             batch = Step.whole(x.new_zeros(x.shape[:2], dtype=torch.int64))
         stream = ResidualStream(x)
@@ -71,10 +72,11 @@ class Block(nn.Module):
         if self.mlp is not None:
             transformed = self.mlp(mlp_input.normed(self.norm_2))
             if self.experts is not None:
-                transformed = operators.add(self.dense_mlp_norm(transformed), self.experts(stream.value()))
+                transformed = operators.add(self.dense_mlp_norm(transformed), self.experts(mlp_input.value()))
             stream.add(scaled(self.post_mlp_norm(transformed), self.residual_multiplier))
         if self.layer_input is not None:
             stream.add(self.layer_input(stream.value(), step.layer_embeddings))
         if (scale := self.scale) is not None:
-            h = stream.value()
-            stream.replace(operators.affine(h, ops.constant(self, lambda: scale.float().repeat(h.size(-1)))))
+            output = stream.value()
+            gains = ops.constant(self, lambda: scale.float().repeat(output.size(-1)))
+            stream.replace(operators.affine(output, gains))

@@ -11,6 +11,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from litcache.errors import LitCacheError, check_choice, check_integer, check_number, suggestion
 from litcache.files import as_path, read_yaml_mapping
 from litcache.model.multipliers import checked_multipliers
@@ -167,6 +169,8 @@ class Config:
     moe_beside_mlp: bool = False  # the experts are added to the dense MLP, each with norms of its own
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            setattr(self, field.name, _as_python(getattr(self, field.name)))
         self._check_numbers_and_flags()
         if isinstance(self.layer_types, str):
             self.layer_types = [name.strip() for name in self.layer_types.split(",")]
@@ -223,6 +227,7 @@ class Config:
         return self.global_query_groups or self.n_query_groups, self.global_head_size or self.head_size
 
     def has_values_from_keys(self, block_idx: int) -> bool:
+        """Whether a block's attention projects no values, and takes its keys for them."""
         return self.global_values_from_keys and self.layer_types[block_idx] == "attention"
 
     @property
@@ -288,6 +293,8 @@ class Config:
                 raise LitCacheError(f"{name} must be a list of block indices, not {getattr(self, name)!r}.")
         for index in self.nope_layers:
             check_integer("Each of nope_layers", index, minimum=0, maximum=self.n_layer - 1)
+        for index in self.dense_mlp_layers:  # they may go past the last block, in a model that has been cut short
+            check_integer("Each of dense_mlp_layers", index, minimum=0)
         check_choice("moe_router", self.moe_router, ("softmax", "sigmoid"))
         check_choice("norm_class_name", self.norm_class_name, ("RMSNorm", "LayerNorm"))
         check_choice("norm_placement", self.norm_placement, ("pre", "post", "both"))
@@ -378,6 +385,19 @@ class Config:
         divisor = getattr(self, of)
         if divisor and value % divisor:
             raise LitCacheError(f"{name} ({value}) must be a multiple of {of} ({divisor}).")
+
+
+def _as_python(value: Any) -> Any:
+    """The value with Python's numbers in place of NumPy's, which neither JSON nor YAML can write."""
+
+    def plain(item: Any) -> Any:
+        return item.item() if isinstance(item, np.generic) else item
+
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    if type(value) is dict:
+        return {key: plain(item) for key, item in value.items()}
+    return plain(value)
 
 
 def presets() -> dict[str, Path]:

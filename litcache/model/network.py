@@ -109,7 +109,7 @@ class Network(nn.Module):
         return [module for module in self.transformer.h.modules() if isinstance(module, Mixer)]
 
     def forward(self, idx: Tensor) -> Tensor:
-        """[batch, tokens] -> [batch, tokens, vocabulary]. It never touches a cache, and is differentiable."""
+        """The logits, [batch, tokens, vocabulary], of [batch, tokens] ids. It uses no cache, and is differentiable."""
         self._check_ids(idx)
         with ops.using(ops.REFERENCE):
             logits = self.run(Step.whole(idx, self.long_rope_after)).logits
@@ -140,7 +140,7 @@ class Network(nn.Module):
         return not is_changed and self.config.final_logit_softcapping is None and self.config.multiplier("logits") > 0
 
     def logits_of(self, x: Tensor) -> Tensor:
-        """The logits for the final norm's output. They may be more than what `lm_head` gives."""
+        """The logits for the final norm's output: `lm_head`, and then any multiplier and soft cap."""
         return self._finish_logits(self.lm_head(x))
 
     def _finish_logits(self, logits: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ class Network(nn.Module):
         return logits if cap is None else ops.current().soft_cap(logits, cap)
 
     def _blocks_needed(self, step: Step) -> int:
-        """Blocks that share a cache write nothing, so a step that wants no output of theirs stops before them."""
+        """How many blocks to run. Those that only read another's cache are left out if nothing wants their output."""
         wants_logits = step.logit_rows is None or len(step.logit_rows) > 0
         if wants_logits or step.hidden_layers:
             return self.config.n_layer
@@ -206,6 +206,8 @@ class Network(nn.Module):
     def _check_ids(self, idx: Tensor) -> None:
         if not isinstance(idx, Tensor) or idx.ndim != 2 or idx.is_floating_point() or not idx.numel():
             raise LitCacheError("The model takes a tensor of token ids, [batch, tokens], with at least one token.")
+        if idx.dtype not in (torch.int32, torch.int64):
+            raise LitCacheError(f"Token ids must be int64 or int32, not {idx.dtype}. Call .long() on them.")
         if idx.size(1) > self.max_seq_length:
             raise LitCacheError(
                 f"The input has {idx.size(1)} tokens, but max_seq_length is {self.max_seq_length}. Shorten it."

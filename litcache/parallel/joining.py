@@ -29,7 +29,7 @@ def count_devices(device: torch.device, devices: int | str, num_nodes: int | Non
 
 
 def own_device(device: torch.device) -> torch.device:
-    """Where a model goes that is not spread yet. Each of a run's processes takes its own GPU, and not all the first."""
+    """Where a model goes that is not spread yet. Each of a run's processes takes its own GPU, rather than the first."""
     if device.type != "cuda":
         return device
     local_rank = None
@@ -43,8 +43,13 @@ def own_device(device: torch.device) -> torch.device:
 
 
 def _launched_count(torchrun_variable: str, slurm_variable: str) -> int | None:
-    value = os.environ.get(torchrun_variable) or os.environ.get(slurm_variable)
-    return int(value) if value else None
+    """A number that torchrun or SLURM has put in the environment, or None if neither has."""
+    for name in (torchrun_variable, slurm_variable):
+        if value := os.environ.get(name, "").strip():
+            if not value.isdecimal():
+                raise LitCacheError(f"The environment's {name} must be a whole number, not {value!r}. Unset it.")
+            return int(value)
+    return None
 
 
 @functools.cache
