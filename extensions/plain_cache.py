@@ -15,7 +15,8 @@ class PlainCache(KVCache):
         return {name: AppendOnly(torch.empty(shape, dtype=layer.dtype, device=layer.device)) for name in "kv"}
 
     def attend(self, q, k, v, state, positions):
-        layer, length = state.layer, state.length + len(q)
+        layer = state.layer
+        length = state.length + len(q)
         state["k"][state.length : length] = k
         state["v"][state.length : length] = v
         distance = positions[:, None] - torch.arange(length, device=q.device)

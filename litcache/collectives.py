@@ -26,6 +26,7 @@ _host_groups: "weakref.WeakKeyDictionary[Any, dict[timedelta, weakref.ref[Any]]]
 
 @contextmanager
 def _communicating() -> Iterator[None]:
+    """Turns the backend's error for a rank that has died into one that says so."""
     try:
         yield
     except RuntimeError as error:
@@ -44,6 +45,7 @@ def _host_group(timeout: timedelta) -> Any:
 
 
 def _stacked(x: Tensor, count: int, group: Any = None) -> Tensor:
+    """The tensors of the group's `count` ranks, along a new first dimension."""
     parts = x.new_empty(count, *x.shape)
     _all_gather(parts.view(-1), x.detach().reshape(-1), group)
     return parts
@@ -95,6 +97,7 @@ class Ranks:
         return cls(dist.get_rank(), dist.get_world_size(), allows_graphs)
 
     def peers(self, count: int) -> PeerGroup:
+        """The `count` adjacent ranks that this one is among. The first call for each count is a collective."""
         if count not in self._peer_groups:
             self._peer_groups[count] = PeerGroup(count)
         return self._peer_groups[count]
@@ -151,7 +154,7 @@ class Ranks:
             return _stacked(x, self.count).movedim(0, -2).flatten(-2)
 
     def sent_to_all(self, x: Tensor, source: int) -> Tensor:
-        """One rank's tensor."""
+        """The tensor of the rank `source`, on every rank."""
         x = x.detach().clone(memory_format=torch.contiguous_format)
         with self._collective():
             dist.broadcast(x, source)
@@ -159,6 +162,7 @@ class Ranks:
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
+        """Surrounds a collective: refuses it if the ranks are out of step, and counts it once it is done."""
         if self.is_out_of_step:
             raise LitCacheError("One rank has failed where the others have not, so they cannot go on. Start again.")
         with _communicating():

@@ -87,7 +87,7 @@ def _launch(fabric: Fabric) -> None:
 
 
 class _Alarm:
-    """Ends the run if that has not ended by itself in time. Its thread starts now, since at exit none may."""
+    """A timer that ends the run if a block of code takes too long. Its thread starts early, since at exit none may."""
 
     def __init__(self) -> None:
         self._setting: queue.SimpleQueue[tuple[float, str]] = queue.SimpleQueue()
@@ -128,7 +128,7 @@ def _tear_down(alarm: _Alarm) -> None:
 
 
 def _destroy_group() -> None:
-    """It also ends gloo's threads. One that frees a tensor while Python is shutting down would abort the process."""
+    """Destroys the group, and so ends gloo's threads: one that freed a tensor during shutdown would abort Python."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -148,6 +148,7 @@ def _meeting_place(fabric: Fabric, num_nodes: int) -> Iterator[None]:
 
 
 def _check_launch(num_nodes: int) -> None:
+    """Refuses to start ranks that could not run this program, or could not find each other."""
     if not hasattr(sys.modules["__main__"], "__file__"):
         raise LitCacheError("Several devices need a program that can be started again. Run it as a script.")
     if num_nodes > 1 and "MASTER_PORT" not in os.environ:  # each node would pick its own, and wait for half an hour

@@ -13,7 +13,7 @@ from litcache.errors import LitCacheError
 
 MAX_THREADS = 1024
 
-# Those that give a number of threads, and those that pin threads, after which this one's affinity says nothing.
+# With any of these the user has chosen the threads: their number, or their places, which also narrows our own affinity.
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -69,7 +69,7 @@ def fit_default_threads() -> None:
 
 @functools.cache
 def keep_forked_children_on_one_thread() -> None:
-    """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
+    """Limits every later fork to one thread: OpenMP's do not survive a fork, and a child would wait for them."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_become_forked_child)
 

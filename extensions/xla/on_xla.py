@@ -1,5 +1,6 @@
 """Generation and adapter finetuning on one XLA device, through Lightning Fabric. See README.md."""
 
+import math
 import sys
 
 import numpy as np
@@ -53,14 +54,14 @@ class PaddedNextToken(NextToken):
     """Packed examples would give each step a shape of its own to compile."""
 
     def forward(self, examples):
-        length = -(-max(len(example.ids) for example in examples) // LENGTH_STEP) * LENGTH_STEP
-        length = min(length, self.model.max_seq_length)
-        ids, trained = (
-            torch.from_numpy(np.stack([np.pad(x, (0, length - len(x))) for x in column]))
-            .long()
-            .to(self.model.weights_device)
-            for column in zip(*examples, strict=True)
-        )
+        longest = max(len(example.ids) for example in examples)
+        length = min(math.ceil(longest / LENGTH_STEP) * LENGTH_STEP, self.model.max_seq_length)
+
+        def padded(rows):
+            batch = np.stack([np.pad(row, (0, length - len(row))) for row in rows])
+            return torch.from_numpy(batch).long().to(self.model.weights_device)
+
+        ids, trained = map(padded, zip(*examples, strict=True))
         losses = F.cross_entropy(self.model(ids)[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none")
         return (losses * trained[:, 1:].flatten()).sum()
 
@@ -76,17 +77,20 @@ def load(model, max_seq_length=1024, **options):
 
 
 def generate(model: str, prompt: str, max_new_tokens: int = 64, max_seq_length: int = 1024) -> None:
+    """Prints the reply to a prompt."""
     print(load(model, max_seq_length).generate(prompt, max_new_tokens=max_new_tokens))
 
 
 def finetune(model: str, data: str, out_dir: str, options: dict | None = None) -> list:
-    """
+    """Trains an adapter, and returns the log.
+
     Args:
         options: The keywords of `LLM.finetune`, as JSON.
     """
     keywords = {"method": "adapter_v2", "eval": {"max_new_tokens": 0}} | (options or {})
     keywords["train"] = {"micro_batch_size": 4} | keywords.get("train", {})
-    plan, llm = read_plan(MethodArgs, data, out_dir, keywords), LLM.load(model, distribute=None)
+    plan = read_plan(MethodArgs, data, out_dir, keywords)
+    llm = LLM.load(model, distribute=None)
     return finetuning.finetune(llm.session.loaded, plan, llm.session.sample_reply, launch(), PaddedNextToken)
 
 

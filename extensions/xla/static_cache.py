@@ -24,6 +24,5 @@ class StaticKVCache(KVCache):
         distance = positions[:, None] - torch.arange(slots, device=q.device)
         visible = (distance >= 0) & (distance < (layer.window or slots))
         keys, values = (state[name].to(q.dtype).repeat_interleave(q.size(1) // layer.key_heads, 0) for name in "kv")
-        return F.scaled_dot_product_attention(q.transpose(0, 1), keys, values, visible, scale=layer.scale).transpose(
-            0, 1
-        )
+        output = F.scaled_dot_product_attention(q.transpose(0, 1), keys, values, visible, scale=layer.scale)
+        return output.transpose(0, 1)

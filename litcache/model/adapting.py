@@ -34,11 +34,15 @@ class Adaptable(nn.Module):
     named_adapters: dict[str, Mixable]
 
     def start_without_adapters(self) -> None:
+        """Sets the attributes. A layer calls this in its `__init__`."""
         self.register_module("adapter", None)
         self.named_adapters = {}
 
     def adapted(self, x: Tensor, y: Tensor, inputs: int) -> Tensor:
-        """The layer's output `y` for `x`, with each row's adapter applied. An embedding's `inputs` are its rows."""
+        """The layer's output `y` for `x`, with each row's adapter applied.
+
+        `inputs` is the width of the layer's input. For an embedding, it is the number of rows in its table.
+        """
         operators = ops.current()
         choices = operators.adapter_choices
         if choices is None:
@@ -49,6 +53,7 @@ class Adaptable(nn.Module):
         return operators.adapt_rows(y, x, bank, _choices_for(choices, math.prod(y.shape[:-1])))
 
     def _bank(self, names: Sequence[str], inputs: int, outputs: int, device: torch.device) -> AdapterBank:
+        """This layer's part of the default adapter, and then of each of these named ones."""
         default = self.adapter
         if default is not None and (not isinstance(default, Mixable) or needs_python(default)):
             raise LitCacheError(
@@ -59,7 +64,7 @@ class Adaptable(nn.Module):
 
 
 def _choices_for(choices: AdapterChoices, rows: int) -> Tensor:
-    """A layer is given all of a step's tokens or, if it is the head, those that need logits."""
+    """The adapter of each of a layer's rows, which are all of the step's tokens or, in the head, those with logits."""
     for numbers in (choices.of_tokens, choices.of_logit_rows):
         if len(numbers) == rows:
             return numbers

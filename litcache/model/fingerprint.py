@@ -12,7 +12,7 @@ from torch import Tensor
 from litcache.model.network import Network
 from litcache.model.origin import Origin, WeightSamples, sample_indices, sample_values
 
-PickValues = Callable[[str, Tensor, Tensor], Tensor]  # from a weight's name, rows and columns
+PickValues = Callable[[str, Tensor, Tensor], Tensor]  # reads a weight's values, given its name, rows and columns
 
 _SAMPLES = 256
 
@@ -29,6 +29,7 @@ def base_fingerprint(model: Network) -> str:
 
 
 def _hash(model: Network, samples: WeightSamples, only: Collection[str] | None) -> str:
+    """The format's version, a hash of the settings and the samples, and any quantisation that has changed values."""
     settings = {}
     for field in dataclasses.fields(model.config):
         value = getattr(model.config, field.name)
@@ -62,7 +63,7 @@ def samples_of(model: Network, pick: PickValues | None = None) -> WeightSamples:
 
 def set_origin(model: Network, before: WeightSamples, quantize: str | None) -> None:
     """Notes that the model as it is now was made from the one that had these samples."""
-    model.origin = None
+    model.origin = None  # so that the new samples are of the weights as they are
     model.origin = Origin(before, samples_of(model), quantize)
 
 
@@ -71,6 +72,7 @@ def _changed(now: dict[str, bytes], earlier: dict[str, bytes]) -> dict[str, byte
 
 
 def _picked(name: str, weight: Tensor, pick: PickValues) -> Tensor:
+    """What `sample_values` will give for a weight that has not been read yet."""
     width = math.prod(weight.shape[1:])
     indices = sample_indices(weight.numel(), _SAMPLES, torch.device("cpu"))
     return pick(name, indices // width, indices % width).to(weight.dtype).float()

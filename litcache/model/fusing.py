@@ -30,7 +30,7 @@ class ResidualStream:
         self._update: Tensor | None = None
 
     def add(self, update: Tensor) -> None:
-        self.value()
+        self.value()  # which carries out the earlier addition
         self._update = update
 
     def value(self) -> Tensor:
@@ -39,11 +39,11 @@ class ResidualStream:
         return self._x
 
     def normed(self, norm: nn.Module) -> Tensor:
-        """norm(value())."""
+        """The stream through this norm."""
         operators = ops.current()
         normed: Tensor
         if operators.fuses and self._update is not None and isinstance(norm, Norm):
-            summed, normed = operators.add_and_norm(self._x, self._update, _settings(norm))
+            summed, normed = operators.add_and_norm(self._x, self._update, norm.settings)
             self.replace(summed)
         else:
             normed = norm(self.value())
@@ -54,7 +54,7 @@ def gated_norm(x: Tensor, norm: nn.Module, gate: Tensor, function: str) -> Tenso
     """function(gate) * norm(x), computed in float32."""
     operators = ops.current()
     if operators.fuses and isinstance(norm, Norm):
-        return operators.gated_norm(x, _settings(norm), gate, function)
+        return operators.gated_norm(x, norm.settings, gate, function)
     return operators.activate(gate.float(), function, times=norm(x))
 
 
@@ -64,16 +64,20 @@ def norm_and_rope(
     """Queries and keys through their norms, and then through RoPE if there is a rotation."""
     operators = ops.current()
     if operators.fuses and rotation is not None:
-        norms = [_settings(norm) for norm in (norm_q, norm_k) if isinstance(norm, Norm) and not norm.layer_norm]
-        if [len(norm.weight) for norm in norms] == [head_size, head_size]:
-            return operators.norm_and_rope(q, k, (norms[0], norms[1]), rotation, head_size)
+        of_q = _head_norm(norm_q, head_size)
+        of_k = _head_norm(norm_k, head_size)
+        if of_q is not None and of_k is not None:
+            return operators.norm_and_rope(q, k, (of_q, of_k), rotation, head_size)
     q = norm_q(q)
     k = norm_k(k)
     return (q, k) if rotation is None else operators.norm_and_rope(q, k, None, rotation, head_size)
 
 
-def _settings(norm: Norm) -> Normalisation:
-    return Normalisation(norm.weight, norm.bias, norm.eps, norm.layer_norm, norm.offset)
+def _head_norm(norm: nn.Module, head_size: int) -> Normalisation | None:
+    """The norm's settings if it is an RMSNorm over each head, which is the only kind that RoPE's kernel applies."""
+    if isinstance(norm, Norm) and not norm.layer_norm and len(norm.weight) == head_size:
+        return norm.settings
+    return None
 
 
 class _JoinedLayers(NamedTuple):
@@ -97,29 +101,38 @@ class SharesInput(nn.Module, ABC):
         if not operators.fuses:
             return [layer(x) for layer in self.input_layers()]
         outputs: dict[nn.Module, Tensor] = {}
-        for joined in ops.constant((self, "joined"), lambda: list(map(_join, filter(_are_adjacent, _alike(self))))):
+        for joined in ops.constant((self, "joined"), self._joined_layers):
             widths = [layer.out_features for layer in joined.layers]
             parts = operators.linear(x, joined.weight, joined.bias).split(widths, dim=-1)
             for layer, y in zip(joined.layers, parts, strict=True):
                 outputs[layer] = layer.adapted(x, y, layer.in_features)
         return [outputs[layer] if layer in outputs else layer(x) for layer in self.input_layers()]
 
+    def _joined_layers(self) -> list[_JoinedLayers]:
+        return [_join(layers) for layers in _joinable_groups(self) if _are_adjacent(layers)]
+
 
 @torch.no_grad()
 def join_weights(network: nn.Module) -> None:
     """Moves the weights of the layers that share an input next to each other. They stay the same parameters."""
-    groups = (group for module in network.modules() if isinstance(module, SharesInput) for group in _alike(module))
-    for layers in groups:
-        if not _are_adjacent(layers):
-            weights = [layer.weight for layer in layers]
-            with torch.inference_mode(False):
-                parts = torch.cat([weight.data for weight in weights]).split(list(map(len, weights)))
-            for weight, part in zip(weights, parts, strict=True):
-                weight.data = part
+    for module in network.modules():
+        if isinstance(module, SharesInput):
+            for layers in _joinable_groups(module):
+                _make_adjacent(layers)
 
 
-def _alike(module: SharesInput) -> list[list[Linear]]:
-    """Its input layers, in groups whose weights are stored alike."""
+def _make_adjacent(layers: Sequence[Linear]) -> None:
+    if _are_adjacent(layers):
+        return
+    weights = [layer.weight for layer in layers]
+    with torch.inference_mode(False):
+        parts = torch.cat([weight.data for weight in weights]).split(list(map(len, weights)))
+    for weight, part in zip(weights, parts, strict=True):
+        weight.data = part
+
+
+def _joinable_groups(module: SharesInput) -> list[list[Linear]]:
+    """The module's input layers, in groups of two or more whose weights are stored alike."""
     groups: defaultdict[Hashable, list[Linear]] = defaultdict(list)
     for layer in module.input_layers():
         if isinstance(layer, Linear) and (form := _stored_form(layer)) is not None:
@@ -128,15 +141,17 @@ def _alike(module: SharesInput) -> list[list[Linear]]:
 
 
 def _stored_form(layer: Linear) -> Hashable:
-    """Its type or its format. None for codes that more rows cannot simply follow."""
+    """The weight's float type or its format. None for codes that another weight's rows cannot simply follow."""
     matrix = layer.matrix
     if isinstance(matrix, Tensor):
         return matrix.dtype
     first = matrix.parts[0]
-    return first.format if first.rows % PANEL == 0 and first.codes.numel() == layer.weight.numel() else None
+    is_only_part = first.codes.numel() == layer.weight.numel()
+    return first.format if is_only_part and first.rows % PANEL == 0 else None
 
 
 def _are_adjacent(layers: Sequence[Linear]) -> bool:
+    """Whether each weight begins in memory where the one before it ends."""
     weights = [layer.weight for layer in layers]
     return all(weight.is_contiguous() for weight in weights) and all(
         upper.untyped_storage() is lower.untyped_storage()
@@ -146,6 +161,7 @@ def _are_adjacent(layers: Sequence[Linear]) -> bool:
 
 
 def _join(layers: Sequence[Linear]) -> _JoinedLayers:
+    """A view of adjacent weights as one, with a copy of their biases. A layer with no bias gets zeros."""
     rows = sum(layer.out_features for layer in layers)
     elements = layers[0].weight.detach().as_strided((sum(layer.weight.numel() for layer in layers),), (1,))
     weight = layers[0].matrix

@@ -8,12 +8,14 @@ from litcache.model.adapting import Adaptable
 from litcache.model.config import Config
 from litcache.model.recordable import recordable
 from litcache.ops.packed import Weight, as_weight
+from litcache.ops.reference import Normalisation
 
-_NARROW = 24  # outputs, such as one for each head: too few for quantising to save anything
+_NARROW = 24  # a layer with fewer outputs, such as one for each head, is too small for quantising to save anything
 
 
 def init_normal(weight: Tensor) -> None:
-    if not weight.is_meta:  # which would import PyTorch's compiler, and take seconds
+    """Gives a matrix its random values, unless it is on the meta device, where that would import PyTorch's compiler."""
+    if not weight.is_meta:
         nn.init.normal_(weight, std=0.02)
 
 
@@ -24,11 +26,17 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 @recordable
 class Linear(nn.Linear, Adaptable):
-    """A linear layer whose weight may be floats or codes. An `adapter`, if it has one, changes its output."""
+    """A linear layer whose weight may be floats or codes. An `adapter`, if it has one, changes its output.
+
+    Attributes:
+        is_folded: Whether its owner folds the weight into other products. It must then stay floats, and cannot have
+            a different adapter for each row of a step.
+        is_narrow: Whether it has too few outputs to be worth quantising.
+    """
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias)
-        self.is_folded = False  # its owner folds the weight into other products, so all rows must share it, as floats
+        self.is_folded = False
         self.is_narrow = outputs < _NARROW
         self.start_without_adapters()
 
@@ -58,7 +66,7 @@ class Embedding(nn.Embedding, Adaptable):
         init_normal(self.weight)
 
     def remember_type(self) -> None:
-        """Notes the float type before the weight becomes codes: in an empty buffer, since that follows casts."""
+        """Notes the float type before the weight becomes codes. An empty buffer holds it, so that it follows casts."""
         self.register_buffer("_floats", torch.empty(0, dtype=self.dtype, device="cpu"), persistent=False)
 
     @property
@@ -99,10 +107,16 @@ class Norm(nn.Module):
 
     @classmethod
     def of(cls, config: Config, size: int) -> "Norm":
-        return cls(size, config.norm_eps, config.norm_class_name == "LayerNorm", config.norm_unit_offset)
+        """The kind of norm that the config asks for."""
+        layer_norm = config.norm_class_name == "LayerNorm"
+        return cls(size, config.norm_eps, layer_norm=layer_norm, unit_offset=config.norm_unit_offset)
+
+    @property
+    def settings(self) -> Normalisation:
+        return Normalisation(self.weight, self.bias, self.eps, centered=self.layer_norm, offset=self.offset)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.current().norm(x, self.weight, self.bias, self.eps, self.layer_norm, self.offset)
+        return ops.current().norm(x, *self.settings)
 
 
 @recordable

@@ -119,10 +119,10 @@ class MixtureOfExperts(Shardable):
         operators = ops.current()
         scores = self.gate(x if router_input is None else router_input)
         routing = self.routing._replace(selection_bias=self.selection_bias, expert_scales=self.expert_scales)
-        if self.to_latent is None or self.from_latent is None:
-            y = operators.experts(x, scores, self._experts(), routing)
-        else:
-            y = self.from_latent(operators.experts(self.to_latent(x), scores, self._experts(), routing))
+        experts_input = x if self.to_latent is None else self.to_latent(x)
+        y = operators.experts(experts_input, scores, self._experts(), routing)
+        if self.from_latent is not None:
+            y = self.from_latent(y)
         if self.shared_expert is not None:
             shared = self.shared_expert(x)
             if self.shared_expert_gate is not None:
@@ -148,7 +148,7 @@ class MixtureOfExperts(Shardable):
 
     def shards(self, rank: Rank) -> Shards:
         units = rank.units(self.hidden)
-        rows = [channels(units, 1, start) for start in range(0, self.gate.out_features * self.hidden, self.hidden)]
+        rows = [channels(units, 1, offset=expert * self.hidden) for expert in range(self.gate.out_features)]
         names = [name + ending for name in self.first_layers for ending in ("", "_bias")]
         outputs = {name: rows for name in names if getattr(self, name) is not None}
         inputs = {"experts_proj": units}
@@ -183,6 +183,7 @@ def has_experts(config: Config, block_idx: int) -> bool:
 
 
 def make_mlp(config: Config, block_idx: int) -> nn.Module:
+    """A block's `mlp`. With `Config.moe_beside_mlp` it is dense, and the block holds the experts itself."""
     if has_experts(config, block_idx) and not config.moe_beside_mlp:
         return MixtureOfExperts(config)
     mlp_class = GatedMLP if config.mlp_gated else PlainMLP

@@ -16,7 +16,7 @@ MULTIPLIERS = (
 
 
 def checked_multipliers(given: object) -> dict[str, float] | None:
-    """Those that are not 1, or None if there are none, so that equal models have equal configs."""
+    """Checks the multipliers, and keeps those that are not 1, or None, so that equal models have equal configs."""
     if given is None:
         return None
     if not isinstance(given, Mapping):

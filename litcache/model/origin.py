@@ -14,7 +14,10 @@ class WeightSamples(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """A model's samples before and after it was quantised or spread. One that is still the same counts as before."""
+    """A model's samples before and after it was quantised or spread.
+
+    While a weight's sample is still the one in `after`, the fingerprint hashes the one in `before`.
+    """
 
     before: WeightSamples
     after: WeightSamples
@@ -22,7 +25,7 @@ class Origin(NamedTuple):
 
 
 def sample_indices(size: int, count: int, device: torch.device) -> Tensor:
-    """Part of a saved cache's fingerprint. A large prime stride reaches every column, as even spacing would not."""
+    """Where a weight is sampled, which must not change. A prime stride reaches every column, unlike even spacing."""
     return torch.arange(min(count, size), device=device) * 2_147_483_647 % max(size, 1)
 
 

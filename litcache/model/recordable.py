@@ -21,6 +21,7 @@ def is_foreign(module: nn.Module) -> bool:
 
 
 def has_patched_method(owner: object) -> bool:
+    """Whether a function has been assigned to the object in place of one of its class's methods."""
     return any(callable(value) and hasattr(type(owner), name) for name, value in vars(owner).items())
 
 
@@ -36,5 +37,5 @@ def global_hook_tables() -> tuple[dict[int, object], dict[int, object]]:
 
 
 def needs_python(module: nn.Module) -> bool:
-    """Whether it or any part of it is foreign, or has a hook."""
+    """Whether the module or any part of it is foreign, or has a hook."""
     return any(is_foreign(part) or any(hook_tables(part)) for part in module.modules())

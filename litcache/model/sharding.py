@@ -17,7 +17,7 @@ class IndivisibleError(LitCacheError):
 
 
 class Rank(NamedTuple):
-    """One of `total` ranks, and its share of things."""
+    """One of `total` ranks. Its methods say which heads or units it gets."""
 
     number: int
     total: int
@@ -30,7 +30,7 @@ class Rank(NamedTuple):
         return range(first, first + max(1, count // self.total))
 
     def units(self, count: int) -> range:
-        """Its share of an MLP's units: whole groups where it can, so that quantising gives the codes of the whole."""
+        """Its share of an MLP's units: whole quantisation groups where it can, so that its codes are one device's."""
         if count < self.total:
             raise IndivisibleError(f"{count} units cannot be shared out over {self.total} devices.")
         has_whole_groups = count % GROUP == 0 and count // GROUP >= self.total

@@ -111,7 +111,7 @@ class Step:
         )
 
     def mix(self, inputs: Inputs, layer: LayerSpec) -> Tensor:
-        """Attention or recurrence in one of the mixer's cache slots. All are [rows, tokens, heads, size]."""
+        """Attention or recurrence in one of the mixer's cache slots. Tensors are [rows, tokens, heads, size]."""
         assert self.mha is not None
         if self.table is None or not self.table.wants_mixer_input(layer):
             inputs = inputs._replace(x=None)
@@ -133,13 +133,17 @@ class Step:
         return self.mix(Inputs(q, *self.shared[layer.index]), layer)
 
     def call(self, module: nn.Module, x: Tensor, *arguments: object, shape: Sequence[int] | None = None) -> Tensor:
-        """Calls a part of the network. A recording puts off one that it cannot hold, so it must know the `shape`."""
+        """Calls a part of the network.
+
+        A recording runs an unrecordable part only later, so it must be told the result's `shape`, unless that is x's.
+        """
         if module in self.unrecordable:
             return ops.current().call(lambda x: module(x, *arguments), [x], shape or x.shape)
         output: Tensor = module(x, *arguments)
         return output
 
     def call_block(self, block: nn.Module, x: Tensor, rotation: Tensor | None, mha: MultiHeadSelfAttention) -> Tensor:
+        """Calls a block, with activation checkpointing if the step asks for that."""
         if self.recompute_blocks and torch.is_grad_enabled():
             output: Tensor = checkpoint(block, x, rotation, mha, self, use_reentrant=False)
             return output

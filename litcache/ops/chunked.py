@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from litcache.errors import first_line, is_out_of_memory
+from litcache.ops.checking import problem_with_kernel
 from litcache.ops.delta_rule import CHUNK_SIZE, Gates, delta_rule
 
 _TRIAL_LENGTHS = (CHUNK_SIZE + 6, 3)
@@ -105,15 +105,11 @@ def _fla_operator(variant: str) -> Any:
 
 @functools.cache
 def _passes_check(kernel: ChunkedKernel, shapes: tuple[torch.Size, ...], device: torch.device, trains: bool) -> bool:
+    """Compares the kernel with the reference, once for these shapes, and warns if it fails."""
     # In a new thread, which has none of the caller's autocast, and no hooks of activation checkpointing.
     with ThreadPoolExecutor(1) as thread:
-        try:
-            error = thread.submit(_largest_error, kernel, shapes, device, trains).result()
-            problem = None if error <= _TOLERANCE else f"it is off by {error:.1%}"
-        except Exception as failure:  # a compiler or a driver can raise anything
-            if is_out_of_memory(failure):
-                raise
-            problem = first_line(failure)
+        measured = thread.submit(_largest_error, kernel, shapes, device, trains)
+        problem = problem_with_kernel(measured.result, _TOLERANCE)
     if problem is not None:
         warnings.warn(
             f"A GPU kernel, fla's {kernel.variant}, failed its check ({problem}), so is left out.", stacklevel=2
@@ -122,7 +118,7 @@ def _passes_check(kernel: ChunkedKernel, shapes: tuple[torch.Size, ...], device:
 
 
 def _largest_error(kernel: ChunkedKernel, shapes: Sequence[torch.Size], device: torch.device, trains: bool) -> float:
-    """On made-up sequences: of the output and the states, and if it `trains`, of the gradients."""
+    """The kernel's largest relative error on made-up sequences, in its output, its states and any gradients."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:

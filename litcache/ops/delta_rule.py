@@ -28,7 +28,7 @@ class Gates(NamedTuple):
 
 
 class RawGates(NamedTuple):
-    """The same before their activations, for a kernel that applies those itself: see `Operators.activate_gates`."""
+    """`Gates` before their activations, for a kernel that applies those itself: see `Operators.activate_gates`."""
 
     decay: Tensor
     erase: Tensor
@@ -53,8 +53,9 @@ def delta_rule(
     state: Tensor | None = None,
     chunk_size: int = CHUNK_SIZE,
 ) -> tuple[Tensor, Tensor]:
-    """Inputs are [batch, tokens, heads, size]; those with fewer heads than v are shared by adjacent value heads.
+    """The delta rule over whole sequences, a chunk at a time.
 
+    Inputs are [batch, tokens, heads, size]; those with fewer heads than v are shared by adjacent value heads.
     Returns the float32 output and the new state, [batch, value heads, key size, value size].
     """
     batch, tokens, heads, value_size = v.shape

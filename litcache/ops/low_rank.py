@@ -75,14 +75,13 @@ class AdapterBank:
         return JoinedUpdates(down, up, torch.tensor(owners, device=down.device), (gains, shifts) if has_gains else None)
 
     def _check(self, update: LowRankUpdate) -> None:
-        """The kernel trusts the table."""
+        """Refuses an update that does not fit the layer, since the kernel trusts the table."""
         rank, size = update.up.shape
         vectors = [x for x in (update.gains, update.shifts) if x is not None]
         fits = update.down.shape == (rank, self.inputs) and 0 <= update.start <= self.outputs - size
-        fits = fits and [x.shape for x in vectors] in ([], [(size,), (size,)])
-        if not fits or not all(
-            x.dtype == torch.float32 and x.is_contiguous() for x in (update.down, update.up, *vectors)
-        ):
+        has_both_or_neither = [x.shape for x in vectors] in ([], [(size,), (size,)])
+        is_plain = all(x.dtype == torch.float32 and x.is_contiguous() for x in (update.down, update.up, *vectors))
+        if not (fits and has_both_or_neither and is_plain):
             raise ValueError(f"An adapter does not fit its layer of {self.inputs} inputs and {self.outputs} outputs.")
 
 

@@ -11,7 +11,7 @@ _LEAST_NOISE = -3.0
 
 
 def gumbel_noise(offsets: Tensor, ids: Tensor) -> Tensor:
-    """In float32, for [rows, 1] offsets. PyTorch's signed integers wrap as unsigned ones would."""
+    """The float32 noise of each id, at [rows, 1] offsets. PyTorch's signed integers wrap as unsigned ones would."""
     bits = torch.add(offsets, ids, alpha=_signed(ID_STEP))
     for shift, factor in ROUNDS:
         bits.bitwise_xor_(_top_bits(bits, 64 - shift)).mul_(_signed(factor))

@@ -23,7 +23,7 @@ from litcache.ops.widening import widening_linear
 
 SlotKind = Rule | Literal["attention", "sharded_attention"]
 
-_GATHERED_EXPERTS = 160  # choices in a step: a block of 16 tokens with 10 each
+_GATHERED_EXPERTS = 160  # the most choices in a step whose weights are copied: 16 tokens with 10 each
 
 # In the order of `Activate::Function` in csrc/rowwise.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -144,7 +144,7 @@ class Operators:
         return attention(q, k, v, scale, mask, causal)
 
     def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        """The queries belong to the last of the keys, which go back no further than the first query's window."""
+        """Attention for queries that belong to the last of the keys, which go back no further than their window."""
         return causal_attention(q, k, v, options)
 
     def delta_rule(

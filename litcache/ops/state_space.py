@@ -32,8 +32,9 @@ class StateSpaceGates(NamedTuple):
 def state_space(
     q: Tensor, k: Tensor, v: Tensor, gates: StateSpaceGates, state: Tensor | None = None, chunk_size: int = CHUNK_SIZE
 ) -> tuple[Tensor, Tensor]:
-    """Inputs are [batch, tokens, heads, size]. Adjacent heads of v share one of q and k.
+    """The recurrence over whole sequences, a chunk at a time.
 
+    Inputs are [batch, tokens, heads, size]. Adjacent heads of v share one of q and k.
     Returns the float32 output and the new state, [batch, value heads, key size, value size].
     """
     batch, _, heads, value_size = v.shape

@@ -43,6 +43,7 @@ def _on_meta_device(mixer: Mixer, layer: LayerSpec) -> LayerSpec:
 
 
 def check_block_count(config: Config, count: int) -> None:
+    """Refuses a number of ranks that would leave one with no block, or part the blocks that share a cache."""
     most = _first_shared(config) + 1
     if config.kv_sources and count > most:
         raise LitCacheError(f"The blocks from {most - 1} on share caches, and so a device. Use 1 to {most} devices.")
@@ -56,7 +57,7 @@ def _first_shared(config: Config) -> int:
 
 
 def _block_owners(config: Config, count: int) -> list[int]:
-    """Even runs, unless the last rank must take more to have all the blocks that share caches."""
+    """The rank of each block. The runs are even, unless the last must take more to have all that share caches."""
     owners = [index * count // config.n_layer for index in range(config.n_layer)]
     first = _first_shared(config)
     if first >= owners.index(count - 1):
@@ -65,6 +66,7 @@ def _block_owners(config: Config, count: int) -> list[int]:
 
 
 def keep_own_blocks(model: Network, ranks: Ranks) -> None:
+    """Puts a `RemoteBlock` in the place of each block that is another rank's."""
     blocks = model.transformer.h
     model.block_owners = _block_owners(model.config, ranks.count)
     for index, owner in enumerate(model.block_owners):

@@ -26,9 +26,12 @@ def spread(
     num_nodes: int,
     strategy: str,
     quantize: str | None,
-    shards_head: bool = False,
+    shards_head: bool,
 ) -> torch.device:
-    """Leaves only this rank's share, and returns the device that all of it belongs on."""
+    """Launches or meets the other ranks, leaves only this rank's share of the model, and returns its device.
+
+    With `shards_head`, tensor parallelism also cuts the head by rows.
+    """
     model = loaded.model
     if strategy == "sequential":
         check_block_count(model.config, devices * num_nodes)
@@ -62,7 +65,7 @@ def spread(
 
 
 def _free_graphs(reference: "weakref.ref[GPT]") -> None:
-    """NCCL's teardown waits for every graph that holds one of its collectives to be freed."""
+    """Frees a model's graphs at exit, since NCCL's teardown waits for every one that holds a collective."""
     model = reference()
     if model is not None and model.executor is not None:
         model.executor.runner.free_recordings()

@@ -40,7 +40,7 @@ class SumOverRanks(nn.Module):
 
 @recordable
 class NormOverRanks(nn.Module):
-    """A norm over all heads, of which each rank has as many."""
+    """A norm over all heads, when they are shared out evenly over the ranks."""
 
     def __init__(self, norm: Norm, ranks: Ranks) -> None:
         super().__init__()
@@ -163,6 +163,7 @@ class ShardPlanner:
             self._set(module, adapter=adapter.for_heads(shards.caches[0].shard.query_heads))
 
     def _keep_outputs(self, owner: nn.Module, name: str, rows: Sequence[range]) -> None:
+        """Plans to keep these rows of a parameter or a `Linear`, or these features of a norm."""
         part = attrgetter(name)(owner)
         weights = [part] if isinstance(part, nn.Parameter) else part.parameters(recurse=False)
         for weight in weights:
@@ -175,6 +176,7 @@ class ShardPlanner:
             self._cut_adapters(part, lambda adapter: adapter.for_outputs(kept))
 
     def _keep_inputs(self, part: Linear | nn.Parameter, columns: range) -> None:
+        """Plans to keep these columns, so that the part's output is this rank's term of a sum."""
         weight = part if isinstance(part, nn.Parameter) else part.weight
         self.specs[self._names[id(weight)]] = WeightSpec(columns=columns)
         if not isinstance(part, Linear):
@@ -186,11 +188,12 @@ class ShardPlanner:
         self._cut_adapters(part, lambda adapter: adapter.for_inputs(columns, is_first))
 
     def _cut_adapters(self, layer: Adaptable, cut: Callable[[Any], Any]) -> None:
-        """`cut` gives this rank's share of an adapter, or None if it has none."""
+        """Plans to cut all of a layer's adapters. `cut` gives this rank's share of one, or None if it has none."""
         if layer.adapter is not None:
             self._set(layer, adapter=cut(layer.adapter))
         shares = {name: cut(adapter) for name, adapter in layer.named_adapters.items()}
         self._set(layer, named_adapters={name: share for name, share in shares.items() if share is not None})
 
     def _set(self, module: nn.Module, **attributes: object) -> None:
+        """Plans to set the attributes, in `finish`."""
         self._changes += [partial(setattr, module, name, value) for name, value in attributes.items()]

@@ -69,7 +69,7 @@ def balanced_basis(
 
 
 def _projected(projection: Linear, norm: Norm | None, heads: int, size: int) -> _Moments:
-    """Of the projection's first heads, if all directions are equally likely before the norm's weight."""
+    """The moments of the projection's first heads, if all directions are equally likely before the norm's weight."""
     gains = 1.0 if norm is None else _widened(norm.weight) + norm.offset
     means = []
     covariances = []
@@ -88,7 +88,7 @@ def _projected(projection: Linear, norm: Norm | None, heads: int, size: int) -> 
 
 
 def _rotated(moments: _Moments, rope: RopeSpec, horizon: int) -> _Moments:
-    """After RoPE, averaged over positions. Only the slowest pairs, and what is not rotated, keep their mean."""
+    """The moments after RoPE, averaged over positions. Only the slowest pairs and the unrotated keep their mean."""
     size = moments.first.size(1)
     steps = torch.arange(_POSITIONS, device="cpu")
     positions = steps**2 * horizon // _POSITIONS**2  # evenly spaced ones could fall in step with a frequency
@@ -107,7 +107,7 @@ def _rotated(moments: _Moments, rope: RopeSpec, horizon: int) -> _Moments:
 
 
 def _summed_over_peers(queries: Tensor, layer: LayerSpec, ranks: Ranks) -> Tensor:
-    """Ranks that share a KV head each have only some of its queries, and must agree on its basis."""
+    """Sums the queries' moments over the ranks that share a KV head, which must agree on its basis."""
     count = 1 if layer.shard is None else layer.shard.ranks_per_head
     if count == 1:
         return queries
@@ -116,7 +116,10 @@ def _summed_over_peers(queries: Tensor, layer: LayerSpec, ranks: Ranks) -> Tenso
 
 
 def _widened(weight: Tensor) -> Tensor:
-    """In float64, as the directions that matter have a millionth of the variance of others. Apple's GPUs lack it."""
+    """The weight in float64, since the directions that matter have a millionth of the variance of others.
+
+    Apple's GPUs lack that type, so their weights go to the CPU.
+    """
     return (weight.cpu() if weight.is_mps else weight).detach().double()
 
 
@@ -129,13 +132,13 @@ def _trace(matrices: Tensor) -> Tensor:
 
 
 def _with_ridge(matrices: Tensor) -> Tensor:
-    """Makes them invertible, even for a head whose weights are all zero."""
+    """Adds a little to the diagonals, so that they are invertible even for a head whose weights are all zero."""
     size = matrices.size(1)
     ridge = (_RIDGE * _trace(matrices) / size).clamp(min=_RIDGE**2)
     return matrices + torch.diag_embed(ridge[:, None].expand(-1, size))
 
 
 def _powers(matrices: Tensor, *exponents: float) -> list[Tensor]:
-    """Of symmetric matrices whose eigenvalues are positive."""
+    """The matrices to each of these powers. They must be symmetric, with positive eigenvalues."""
     values, vectors = torch.linalg.eigh(matrices)
     return [(vectors * values[:, None] ** exponent) @ vectors.mT for exponent in exponents]

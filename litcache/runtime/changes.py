@@ -80,7 +80,7 @@ class ChangeDetector:
         return children, hooks, list(map(type, self._parts)), list(map(len, self._attribute_tables))
 
     def _sample(self) -> bytes:
-        """One kernel and one read for each type of weight, however many weights there are."""
+        """Some values of every weight. It takes one kernel and one read for each type, however many there are."""
         return b"".join(torch.cat(views).view(torch.uint8).cpu().numpy().tobytes() for views in self._sample_views)
 
 
@@ -90,6 +90,7 @@ def _sample_views(weights: Iterable[Tensor]) -> list[list[Tensor]]:
     for weight in weights:
         if weight.is_meta or not weight.numel():
             continue
+        # The elements in memory from the weight's first to its last, which are its own if it is contiguous.
         extent = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
         count = min(_SAMPLES, extent)
         stride = extent // count

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ _SCRATCH = "scratch"  # the key of the fork that is fed what a method observes
 def compressible_slots(executor: Executor, compressor: Compressor) -> list[int]:
     """The slots of full attention. Recurrent state and sliding windows are bounded already, and stay as they are."""
     drivers = executor.pool.layout.drivers
-    slots = [slot for slot, x in enumerate(drivers) if x.layer.kind == "attention" and not x.layer.window]
+    layers = [driver.layer for driver in drivers]
+    slots = [slot for slot, layer in enumerate(layers) if layer.kind == "attention" and not layer.window]
     if not slots:
         raise CacheError("There is nothing to compress: no layer of this model has a cache that grows with the text.")
     if executor.ranks.count > 1:
@@ -36,7 +37,7 @@ def compressible_slots(executor: Executor, compressor: Compressor) -> list[int]:
     for slot in slots:
         if not drivers[slot].shares_segments:
             raise CacheError(f"Compressing needs the dense cache, not {drivers[slot].name}. Leave kv_cache unset.")
-        if drivers[slot].layer.values_are_keys and _rewrites(compressor):
+        if layers[slot].values_are_keys and _rewrites(compressor):
             raise CacheError(
                 "This method of compression refits the values that stay, as the default does, but with latent "
                 "attention the values are the keys. Set compress to one with no refit, such as kvzip."
@@ -85,10 +86,12 @@ class ScoredSequence:
         self._scores = self._observe_and_score()
 
     def _observe_and_score(self) -> dict[int, Tensor]:
-        probes = list(self._compressor.probes(self._context()))
-        scores = self._score(map(self._observe_probe, probes) if probes else iter([self._observe_latest()]))
-        if self._compressor.refit and not probes:  # repeating the text gives the reference queries
-            observations = map(self._observe_probe, repetitions(self._context()))
+        probes = list(self._compressor.probes(self._probe_context()))
+        if probes:
+            return self._score(map(self._observe_probe, probes))
+        scores = self._score([self._observe_latest()])
+        if self._compressor.refit:  # repeating the text gives the reference queries
+            observations = map(self._observe_probe, repetitions(self._probe_context()))
             self._reference_queries = list(map(_only_queries, observations))
         return scores
 
@@ -105,7 +108,7 @@ class ScoredSequence:
 
     # Asking the method
 
-    def _score(self, observed: Iterator[Observations]) -> dict[int, Tensor]:
+    def _score(self, observed: Iterable[Observations]) -> dict[int, Tensor]:
         """Each entry's highest score among the observations whose span it is in. Padding gets minus infinity."""
         lowest = torch.finfo(torch.float32).min
         scores: dict[int, Tensor] = {}
@@ -121,6 +124,7 @@ class ScoredSequence:
         return scores
 
     def _select(self, scores: Mapping[int, Tensor], keep: Keep) -> dict[int, Tensor]:
+        """For each slot, a mask of the entries that stay. Padding never does."""
         masks = self._compressor.select([layer.clone() for layer in scores.values()], keep)
         expected = [(layer.shape, torch.bool) for layer in scores.values()]
         is_list = isinstance(masks, Sequence) and all(isinstance(mask, Tensor) for mask in masks)
@@ -146,6 +150,7 @@ class ScoredSequence:
         return rewritten
 
     def _checked(self, method: str, given: object, shape: torch.Size, used: Tensor, finite: bool = False) -> Tensor:
+        """What the compressor's `method` gave, as float32. It must have this shape, and numbers where `used`."""
         if not isinstance(given, Tensor) or given.shape != shape:
             found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
             raise CacheError(
@@ -161,7 +166,7 @@ class ScoredSequence:
 
     # Observing
 
-    def _context(self) -> ProbeContext:
+    def _probe_context(self) -> ProbeContext:
         longest = self._executor.pool.layout.max_length
         switch = self._executor.long_rope_after
         if switch is not None and self._length <= switch:  # beyond, LongRoPE would turn the probe by other angles
@@ -181,12 +186,13 @@ class ScoredSequence:
         return {slot: Observation(start, inputs.q, inputs.x) for slot, inputs in seen.items()}
 
     def _observe_probe(self, probe: Probe) -> Observations:
+        """Checks a probe, and feeds it after the sequence's last token."""
         if not isinstance(probe, Probe):
             raise CacheError(f"{self._name}.probes must give Probe objects, not {str(probe)[:60]}.")
         if probe.span is not None and not isinstance(probe.span, range):
             raise CacheError(f"A probe's span must be a range of positions, such as range(10), not {probe.span!r}.")
         tokens = token_list(probe.tokens, self._executor.vocab_size, f"A probe of {self._name}")
-        if len(tokens) > (room := self._context().room):
+        if len(tokens) > (room := self._probe_context().room):
             raise CacheError(f"A probe of {self._name} has {len(tokens)} tokens, but there is room for only {room}.")
         seen = self._feed_a_fork(self._length, tokens)
         return {slot: Observation(self._length, x.q, x.x, x.k, probe.span) for slot, x in seen.items()}
@@ -212,7 +218,7 @@ class ScoredSequence:
 
 
 def _only_queries(observations: Observations) -> Observations:
-    """All that `rewrite` sees of the observed tokens. Those of every probe are kept until then, so in 16 bits."""
+    """Keeps only what `rewrite` sees of the observed tokens. Every probe's queries wait for that, so in 16 bits."""
     return {
         slot: Observation(x.start, None if x.queries is None else x.queries.half(), span=x.span)
         for slot, x in observations.items()

@@ -23,7 +23,7 @@ class DeviceMemory(NamedTuple):
 
 
 def device_memory(device: torch.device) -> DeviceMemory | None:
-    """None if it cannot be told, as on a CPU. What PyTorch's allocator holds but does not use counts as free."""
+    """A device's memory, or None if that is unknown, as on a CPU. What PyTorch holds but does not use is free."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
@@ -53,7 +53,7 @@ class SequenceSizes:
         self._by_slot = functools.lru_cache(maxsize=1024)(functools.partial(_bytes_by_slot, layout))
 
     def nbytes(self, length: int, shared: int = 0) -> int:
-        """What it takes beside the segments of its first `shared` tokens, which another sequence holds already."""
+        """The bytes of a sequence, without the segments of its first `shared` tokens, which another holds already."""
         whole = self._by_slot(self._capacity(length))
         tail = self._by_slot(self._capacity(length - shared))
         return sum(own if shares else full for shares, own, full in zip(self._sharing, tail, whole, strict=True))
@@ -63,6 +63,7 @@ class SequenceSizes:
 
 
 def _bytes_by_slot(layout: Layout, capacity: int) -> list[int]:
+    """What each slot allocates for a sequence with room for so many tokens."""
     sizes = []
     for driver in layout.drivers:
         marks = driver.strategy.allocate(replace(driver.layer, device=torch.device("meta")), capacity)

@@ -146,11 +146,12 @@ class Memory:
         with self._executor.access():
             pool = self._executor.pool
             check_integer("block", block, 0, self._network.config.n_layer - 1, CacheError)
-            slots = [slot for slot, driver in enumerate(pool.layout.drivers) if driver.layer.index == block]
+            drivers = pool.layout.drivers
+            slots = [slot for slot, driver in enumerate(drivers) if driver.layer.index == block]
             if not slots:
-                raise CacheError(f"Block {block} has no cache.")
-            slot = min(slots, key=lambda slot: pool.layout.drivers[slot].layer.kind != "attention")
-            driver = pool.layout.drivers[slot]
+                raise CacheError(f"Block {block} has no cache of its own. Ask for one that has attention.")
+            slot = next((slot for slot in slots if drivers[slot].layer.kind == "attention"), slots[0])
+            driver = drivers[slot]
             if driver.layer.device != pool.layout.device:
                 raise CacheError(f"Block {block} is on another rank. Ask there.")
             sequence = pool.sequences.get(self._key(seq))

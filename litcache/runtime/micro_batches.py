@@ -12,7 +12,7 @@ from litcache.runtime.plan import MICRO_BATCH_TOKENS, Append
 
 Appends = Mapping[SequenceKey, Append]
 
-_WORTH_A_PASS = 64  # tokens
+_WORTH_A_PASS = 64  # the fewest tokens without logits that get a pass of their own
 
 
 def split_off_tokens_without_logits(appends: Appends) -> tuple[Appends, Appends]:

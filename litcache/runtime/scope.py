@@ -16,7 +16,10 @@ _STRIDE = 509  # a prime, so that the rows of a weight do not line up with it
 
 
 def scope_of(executor: Executor, adapter: str | None) -> str | None:
-    """It is None if the network runs code of the user's, since nothing says what that does in another process."""
+    """Text that is the same only for models that compute the same caches under this adapter.
+
+    It is None if the network runs code of the user's, since nothing says what that does in another process.
+    """
     if executor.runner.unrecordable:
         return None
     layout = executor.pool.layout
@@ -28,7 +31,7 @@ def scope_of(executor: Executor, adapter: str | None) -> str | None:
 
 
 def _checksum(tensor: Tensor) -> str:
-    """Hashes its 64-bit words, after adding them up in groups whose members lie far apart.
+    """Hashes a tensor's 64-bit words, after adding them up in groups whose members lie far apart.
 
     That notices values that have changed or moved, at the speed of memory. Hashing every byte would take seconds.
     """
@@ -43,6 +46,6 @@ def _checksum(tensor: Tensor) -> str:
 
 
 def _key_bases(layout: Layout) -> list[str]:
-    """Quantised keys mean nothing in another basis, and the basis depends on more than the weights."""
+    """A checksum of each basis: quantised keys mean nothing in another, and it depends on more than the weights."""
     bases = [driver.layer.key_basis for driver in layout.drivers]
     return [_checksum(basis.for_keys) for basis in bases if basis is not None]

@@ -68,7 +68,7 @@ class CacheSetup:
         self.check_network(network)
 
     def layout(self, network: Network) -> Layout:
-        """It is made again whenever the weights change, as they may have moved or been cast."""
+        """The drivers of all slots. Make it again whenever the weights change, as they may have moved or been cast."""
         slots = [(mixer, layer) for mixer in self._mixers for layer in mixer.caches]
         layers = []
         for (mixer, declared), strategy in zip(slots, self.strategies, strict=True):
@@ -87,7 +87,7 @@ class CacheSetup:
 
     def check_network(self, network: Network) -> None:
         """Refuses a way of attending that the caches would ignore."""
-        if replaces_attention(network.mha) and any(map(_attends_by_itself, self.strategies)):
+        if replaces_attention(network.mha) and any(map(_has_built_in_attention, self.strategies)):
             raise CacheError(
                 "model.mha overrides scaled_dot_product_attention, which the built-in caches do not call, so decoding "
                 "would ignore it. Write that attention as a KVCache too, and give it as kv_cache."
@@ -101,6 +101,7 @@ class CacheSetup:
             )
 
     def _choose_strategies(self, network: Network) -> None:
+        """Fills `strategies` and `by_mixer`. With no `kv_cache`, a block keeps its own, or gets the exact one."""
         exact = HybridKVCache()
         own = {mixer.caches[0].index: mixer.kv_cache or exact for mixer in self._mixers}
         choice = own.__getitem__ if self.options.kv_cache is None else self.options.kv_cache
@@ -125,7 +126,7 @@ class CacheSetup:
         """A slot as its mixer declared it, with what the options and the weights add."""
         dtype = _default_dtype(network)
         formats = self._formats
-        if formats and formats[0] == formats[1] and "float" in formats[0]:
+        if formats and formats[0] == formats[1] and "float" in formats[0]:  # one float type, which any cache can store
             dtype = getattr(torch, formats[0])
             formats = None
         has_fixed_angles = network.long_rope_after is None or self.max_length <= network.long_rope_after
@@ -147,6 +148,7 @@ class CacheSetup:
         )
 
     def _with_key_basis(self, network: Network, mixer: Mixer, layer: LayerSpec) -> LayerSpec:
+        """The slot with a basis for its quantised keys, if the weights suggest a better one than the plain."""
         projection = mixer.query_key_projection(layer)
         if projection is None:
             return layer
@@ -156,7 +158,10 @@ class CacheSetup:
         return replace(layer, key_basis=basis)
 
     def _within_context(self, network: Network, strategy: KVCache, layer: LayerSpec) -> KVCache:
-        """Past the trained context, no token may see another from further away than the model knows."""
+        """The strategy for sequences longer than the trained context, or a refusal.
+
+        No token may see another from further away than that context, so a window's budget may have to be lowered.
+        """
         context = network.config.block_size
         if not isinstance(strategy, WindowKVCache):
             if not layer.movable_keys or (layer.window or self.max_length) > context:
@@ -193,7 +198,7 @@ def _default_dtype(network: Network) -> torch.dtype:
 
 def _check_serves_all_options(strategy: KVCache, layer: LayerSpec) -> None:
     """Refuses a user's own `attend` where attention is more than it has been told to compute."""
-    if _attends_by_itself(strategy) and "attend" not in vars(strategy):
+    if _has_built_in_attention(strategy) and "attend" not in vars(strategy):
         return
     if layer.softcap is not None:
         ignored = f"block {layer.index}'s soft cap"
@@ -209,6 +214,6 @@ def _check_serves_all_options(strategy: KVCache, layer: LayerSpec) -> None:
     )
 
 
-def _attends_by_itself(strategy: KVCache) -> bool:
-    """Whether it is a built-in attention cache, rather than one whose `attend` the user wrote."""
+def _has_built_in_attention(strategy: KVCache) -> bool:
+    """Whether its `attend` is that of a built-in attention cache, rather than a user's or a recurrence."""
     return type(strategy).attend in (DenseKVCache.attend, EvictingKVCache.attend, ShardedKVCache.attend)

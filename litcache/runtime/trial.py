@@ -20,9 +20,9 @@ from litcache.caches.storage import Storage
 from litcache.caches.store import MIN_SEGMENT_TOKENS
 from litcache.caches.table import Logging, SequenceTable
 from litcache.collectives import PeerGroup
-from litcache.errors import first_line, is_out_of_memory
 from litcache.model.network import Network
 from litcache.model.step import Step
+from litcache.ops.checking import problem_with_kernel
 from litcache.ops.convolution import split_like
 from litcache.ops.gpu import STATELESS_KERNELS, GPUOperators
 from litcache.runtime.runner import Runner, evaluating
@@ -32,10 +32,10 @@ Problems = dict[str, str]  # by the name of a stateless operator, of a kind of s
 _GRAPHS = "graphs"
 _STEPS = ((40, 1), (1, 1))  # the tokens of two sequences: a prompt beside a reply, and then two replies
 _PASTS = (MIN_SEGMENT_TOKENS + 5, 70)  # what a slot holds of them before; the first becomes a segment
-_ROOM = 512
-_NOISE_IDS = 2000
+_ROOM = 512  # tokens, for each of those sequences
+_NOISE_IDS = 2000  # the candidates on which the sampler's noise is checked
 
-# Of one row. Attention that misses one of those entries is off by 6% or more, and 16-bit rounding by about 1%.
+# Relative, for each row. Attention that misses one entry is off by 6% or more, and 16-bit rounding by about 1%.
 _TOLERANCE = 0.025
 _FLOAT32_TOLERANCE = 0.005
 
@@ -64,15 +64,13 @@ def _on_any_rank(network: Network, problems: Problems) -> Problems:
 
 
 def _problem(compute: Callable[[], Any], expected: Any, tolerance: float) -> str | None:
-    """What is wrong with a computation that should give this tensor, or these."""
-    try:
+    """What is wrong, if anything, with a computation that should give this tensor or these tensors."""
+
+    def measure_error() -> float:
         pairs = zip(_as_list(compute()), _as_list(expected), strict=True)
-        error = float(torch.stack([_largest_error(*pair) for pair in pairs]).max())
-    except Exception as failure:  # a compiler or a driver can raise anything
-        if is_out_of_memory(failure):
-            raise
-        return first_line(failure)
-    return None if error <= tolerance else f"it is off by {error:.1%}"
+        return float(torch.stack([_largest_error(*pair) for pair in pairs]).max())
+
+    return problem_with_kernel(measure_error, tolerance)
 
 
 def _as_list(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -80,7 +78,7 @@ def _as_list(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _largest_error(actual: Tensor, expected: Tensor) -> Tensor:
-    """Of any row, relative to its size. A row that happens to be small counts as one of average size."""
+    """The largest error of any row, relative to its size. A row that happens to be small counts as average."""
     sizes = expected.float().norm(dim=-1)
     errors: Tensor = (actual.float() - expected.float()).norm(dim=-1)
     return (errors / torch.maximum(sizes, sizes.mean()).clamp(min=1e-30)).max()
@@ -133,6 +131,7 @@ def _without_ties(scores: Tensor) -> Tensor:
 
 
 def _shapes_in(value: object) -> Hashable:
+    """The same arguments, with each tensor replaced by its shape and type."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     return tuple(map(_shapes_in, value)) if isinstance(value, tuple) else value
@@ -150,7 +149,8 @@ def _check_stateless_kernels(
             table = SequenceTable(spans, layout, every_slot)
             network.run(Step.cached(table, (), runner.unrecordable))
     ids = torch.arange(_NOISE_IDS, device=layout.device).expand(2, -1)  # the sampler's one kernel
-    comparing.add_gumbel_noise(torch.zeros_like(ids, dtype=torch.float32), ids[:, -1:] * -(3**30), ids)
+    offsets = ids[:, -1:] * -(3**30)  # any that fill all 64 bits
+    comparing.add_gumbel_noise(torch.zeros_like(ids, dtype=torch.float32), offsets, ids)
     return comparing.problems, table.log
 
 

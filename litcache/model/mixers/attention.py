@@ -14,7 +14,7 @@ from litcache.model.config import Config
 from litcache.model.fusing import SharesInput, norm_and_rope
 from litcache.model.layers import Linear, Norm, WeightlessNorm
 from litcache.model.mixers.base import LoRARole
-from litcache.model.mixers.qkv import QKVMixer
+from litcache.model.mixers.qkv import QKVMixer, qkv_rows, with_heads
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards, channels
 from litcache.model.step import Step
@@ -58,8 +58,8 @@ class CausalSelfAttention(QKVMixer, SharesInput):
                 return nn.Identity()
             return Norm.of(config, width if self.norms_span_heads else layer.key_size)
 
-        self.parts = 2 if config.has_values_from_keys(block_idx) else 3  # how many of q, k and v are in `qkv`
-        self.qkv = Linear(config.n_embd, sum(self.widths[: self.parts]), config.attn_bias)
+        self.qkv_parts = 2 if config.has_values_from_keys(block_idx) else 3  # q and k, or q, k and v
+        self.qkv = Linear(config.n_embd, sum(self.widths[: self.qkv_parts]), config.attn_bias)
         self.norm_q = norm(query_width)
         self.norm_k = norm(key_width)
         self.norm_v = WeightlessNorm(layer.value_size, config.norm_eps) if config.norm_v else nn.Identity()
@@ -74,7 +74,8 @@ class CausalSelfAttention(QKVMixer, SharesInput):
         return self._split(self.qkv(x))
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = qkv.split(self.widths[: self.parts], dim=-1)
+        """Gives q, k and v. If the projection has no values, the keys stand in for them."""
+        parts = qkv.split(self.widths[: self.qkv_parts], dim=-1)
         return parts[0], parts[1], parts[-1]
 
     def input_layers(self) -> list[nn.Module]:
@@ -105,9 +106,9 @@ class CausalSelfAttention(QKVMixer, SharesInput):
         layer = self.layer
         query_heads = rank.heads(layer.query_heads)
         kv_heads = rank.heads(layer.key_heads, may_share=True)
-        rows = self.qkv_rows(query_heads, kv_heads, kv_heads)
+        rows = qkv_rows(layer, query_heads, kv_heads, kv_heads)
         queries = channels(query_heads, layer.key_size)
-        outputs: dict[str, Sequence[range]] = {"qkv": rows[: self.parts]}
+        outputs: dict[str, Sequence[range]] = {"qkv": rows[: self.qkv_parts]}
         if self.gate is not None:
             outputs["gate"] = [queries]
         if self.sinks is not None:
@@ -116,7 +117,7 @@ class CausalSelfAttention(QKVMixer, SharesInput):
             outputs["norm_q"] = [queries]
             outputs["norm_k"] = [channels(kv_heads, layer.key_size)]
         shard = HeadShard(query_heads, kv_heads, kv_heads, rows, ranks_per_head=max(1, rank.total // layer.key_heads))
-        return Shards(outputs, inputs={"proj": queries}, caches=[self.layer_of(shard)])
+        return Shards(outputs, inputs={"proj": queries}, caches=[with_heads(layer, shard)])
 
     def output_weight(self, layer: LayerSpec) -> Weight | None:
         return self.proj.matrix if isinstance(self.proj, Linear) else None

@@ -40,7 +40,7 @@ class Mixer(Shardable):
 
     @abstractmethod
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        """[rows, tokens, width] to the same. It calls `step.mix` once for each of its cache slots."""
+        """Takes and gives [rows, tokens, width]. It calls `step.mix` once for each of its cache slots."""
 
     def output_weight(self, layer: LayerSpec) -> Weight | None:
         """The matrix that projects this attention slot's output, for methods that weigh a value by its effect."""
@@ -51,11 +51,11 @@ class Mixer(Shardable):
         return None
 
     def value_weight(self, layer: LayerSpec) -> Tensor | None:
-        """If the slot holds a latent, what makes each head's value of it, before `output_weight`."""
+        """If the slot holds a latent, the matrices that turn it into each head's value, before `output_weight`."""
         return None
 
     def query_key_projection(self, layer: LayerSpec) -> Linear | None:
-        """The layer whose first rows give this slot's queries, and whose next its keys, if only RoPE follows it.
+        """The layer whose rows give this slot's queries and then its keys, if nothing but RoPE follows it.
 
         With it, quantised keys get a basis that suits the weights.
         """

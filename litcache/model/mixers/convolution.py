@@ -10,7 +10,7 @@ from litcache.caches.inputs import Inputs
 from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
 from litcache.model.layers import Linear
-from litcache.model.mixers.qkv import QKVMixer
+from litcache.model.mixers.qkv import QKVMixer, qkv_rows, with_heads
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards
 from litcache.model.step import Step
@@ -53,8 +53,8 @@ class GatedConvolution(QKVMixer):
 
     def shards(self, rank: Rank) -> Shards:
         own = rank.units(self.layer.value_heads)
-        outputs: dict[str, Sequence[range]] = {"qkv": self.qkv_rows(own, own, own), "conv_weight": [own]}
+        outputs: dict[str, Sequence[range]] = {"qkv": qkv_rows(self.layer, own, own, own), "conv_weight": [own]}
         if self.conv_bias is not None:
             outputs["conv_bias"] = [own]
         shard = HeadShard(own, own, own, channels=[own], ranks_per_head=1)
-        return Shards(outputs, inputs={"proj": own}, caches=[self.layer_of(shard)])
+        return Shards(outputs, inputs={"proj": own}, caches=[with_heads(self.layer, shard)])

@@ -1,6 +1,5 @@
 """The projections and gates around the delta rule."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -13,8 +12,8 @@ from litcache.caches.shard import HeadShard
 from litcache.model.config import Config
 from litcache.model.fusing import SharesInput, gated_norm
 from litcache.model.layers import Linear, Norm
-from litcache.model.mixers.float32 import KeepsDecayInFloat32
-from litcache.model.mixers.qkv import QKVMixer
+from litcache.model.mixers.decay import DecayingLayer
+from litcache.model.mixers.qkv import QKVMixer, qkv_rows, with_heads
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards, channels
 from litcache.model.step import Step
@@ -22,7 +21,7 @@ from litcache.ops.delta_rule import RawGates
 
 
 @recordable
-class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
+class GatedDeltaNet(QKVMixer, SharesInput, DecayingLayer):
     """GDN, KDA or GDN2: the same layer, with a decay and gates for each head or for each channel.
 
     GDN has one of each for a head. KDA decays each channel. GDN2 also erases and writes each channel, with two gates.
@@ -52,7 +51,7 @@ class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
         decays = self.gate_heads * (1 if variant == "gdn" else layer.key_size)
 
         def gate_projection(outputs: int, low_rank_bias: bool) -> nn.Module:
-            """GDN's has full rank, and the others' a low one."""
+            """A projection for the decay or the output gate. It has full rank in GDN, and a low rank in the others."""
             if variant == "gdn":
                 return Linear(width, outputs, bias=False)
             down = Linear(width, layer.value_size, bias=False)
@@ -68,14 +67,7 @@ class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
         self.gate = gate_projection(value_width, low_rank_bias=config.delta_gate_bias)
         self.norm = Norm(layer.value_size, config.norm_eps if config.delta_norm_eps is None else config.delta_norm_eps)
         self.proj = Linear(value_width, width, bias=False)
-        if not self.A_log.is_meta:
-            self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        self.conv_weight.uniform_(-1, 1).mul_(self.layer.conv_size**-0.5)
-        self.A_log.uniform_(1, 16).log_()
-        self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # the inverse of softplus
+        self.reset_parameters()
 
     def input_layers(self) -> list[nn.Module]:
         return [layer for layer in (self.qkv, self.gate, self.decay, self.erase, self.write) if layer is not None]
@@ -85,7 +77,8 @@ class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
         qkv, output_gate, *for_gates = self.project_input(x)
         q, k, v = self.split_heads(*qkv.split(self.widths, dim=-1))
         raw = self._raw_gates(*for_gates)
-        gates = raw if operators.fuses and step.table is not None else operators.activate_gates(raw)
+        kernel_activates = operators.fuses and step.table is not None
+        gates = raw if kernel_activates else operators.activate_gates(raw)
         y = step.mix(Inputs(q, k, v, gates), self.layer)
         y = gated_norm(y.flatten(-2), self.norm, output_gate, self.output_activation)
         output: Tensor = self.sum_over_ranks(self.proj(y.to(x.dtype)))
@@ -107,7 +100,7 @@ class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
         key_heads = rank.heads(layer.key_heads, may_share=True)
         value_heads = rank.heads(layer.value_heads)
         gate_heads = key_heads if self.variant == "gdn2" else value_heads
-        rows = self.qkv_rows(key_heads, key_heads, value_heads)
+        rows = qkv_rows(layer, key_heads, key_heads, value_heads)
         values = channels(value_heads, layer.value_size)
         decays = channels(gate_heads, len(self.dt_bias) // self.gate_heads)
         last = "" if self.variant == "gdn" else ".1"  # of a low-rank projection, only the second half is shared out
@@ -124,4 +117,5 @@ class GatedDeltaNet(QKVMixer, SharesInput, KeepsDecayInFloat32):
             outputs["erase"] = [channels(key_heads, layer.key_size)]
             outputs["write"] = [values]
         shard = HeadShard(key_heads, key_heads, value_heads, rows, ranks_per_head=1)
-        return Shards(outputs, {"proj": values}, {"gate_heads": len(gate_heads)}, [self.layer_of(shard)])
+        attributes = {"gate_heads": len(gate_heads)}
+        return Shards(outputs, inputs={"proj": values}, attributes=attributes, caches=[with_heads(layer, shard)])

@@ -1,6 +1,5 @@
 """The projections and gates around Mamba-2's recurrence, alone in a block or beside attention."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from litcache.model.fusing import SharesInput
 from litcache.model.layers import GroupedNorm, Linear, Norm, scaled
 from litcache.model.mixers.attention import CausalSelfAttention
 from litcache.model.mixers.base import LoRARole, Mixer
-from litcache.model.mixers.float32 import KeepsDecayInFloat32
+from litcache.model.mixers.decay import DecayingLayer
 from litcache.model.mixers.qkv import qkv_roles, qkv_rows, qkv_widths, with_heads
 from litcache.model.recordable import recordable
 from litcache.model.sharding import Rank, Shards, channels
@@ -27,7 +26,7 @@ _PARTS = ("c", "b", "x", "dt", "gate")  # of the checkpoint's one input projecti
 
 
 def _slot(config: Config, block_idx: int, part: int) -> LayerSpec:
-    """A group of B and C is a head of keys and queries."""
+    """The cache slot of a Mamba-2 layer. Each group of B and C counts as a head of keys and queries."""
     return LayerSpec(
         index=block_idx,
         part=part,
@@ -43,7 +42,7 @@ def _slot(config: Config, block_idx: int, part: int) -> LayerSpec:
 
 
 @recordable
-class Mamba2Layer(SharesInput, KeepsDecayInFloat32):
+class Mamba2Layer(SharesInput, DecayingLayer):
     """Mamba-2's weights and arithmetic. A mixer holds it as `mamba`, and owns its cache slot.
 
     `qkv` gives C, B and x, which act as queries, keys and values.
@@ -73,14 +72,7 @@ class Mamba2Layer(SharesInput, KeepsDecayInFloat32):
         elif config.mamba_norm:
             self.norm = GroupedNorm(inner, layer.key_heads, config.norm_eps)
         self.proj = Linear(inner, width, config.mamba_proj_bias)
-        if not self.A_log.is_meta:
-            self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        self.conv_weight.uniform_(-1, 1).mul_(self.conv_weight.size(1) ** -0.5)
-        self.A_log.uniform_(1, 16).log_()
-        self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # the inverse of softplus
+        self.reset_parameters()
 
     def input_layers(self) -> list[nn.Module]:
         return [self.qkv, self.gate, self.dt]
@@ -107,7 +99,10 @@ class Mamba2Layer(SharesInput, KeepsDecayInFloat32):
         return scaled(self.proj(y.to(x.dtype)), self.output_multiplier)
 
     def shards(self, rank: Rank, layer: LayerSpec) -> Shards:
-        """By the names in its mixer. Ranks may share the only group, but not one of several that has its own norm."""
+        """What a rank keeps, by the names that the parts have in the mixer.
+
+        Several ranks may have the same group of B and C, unless each group has a norm of its own.
+        """
         groups = rank.heads(layer.key_heads, may_share=not isinstance(self.norm, GroupedNorm))
         heads = rank.heads(layer.value_heads)
         rows = qkv_rows(layer, groups, groups, heads)
@@ -119,11 +114,12 @@ class Mamba2Layer(SharesInput, KeepsDecayInFloat32):
         if self.norm_place is not None:
             outputs["norm"] = [values]
         slot = with_heads(layer, HeadShard(groups, groups, heads, rows, ranks_per_head=1))
-        return Shards({f"mamba.{name}": kept for name, kept in outputs.items()}, {"mamba.proj": values}, caches=[slot])
+        outputs = {f"mamba.{name}": kept for name, kept in outputs.items()}
+        return Shards(outputs, inputs={"mamba.proj": values}, caches=[slot])
 
 
 def _with_mamba_roles(roles: dict[str, list[LoRARole]], layer: LayerSpec) -> dict[str, list[LoRARole]]:
-    """The output projection has no role, since PEFT refuses an adapter on it in most of these families."""
+    """Adds Mamba-2's roles. Its output projection has none, since PEFT refuses one there in most of these families."""
     return roles | {"mamba.qkv": qkv_roles(layer), "mamba.proj": []}
 
 

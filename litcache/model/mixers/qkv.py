@@ -34,12 +34,6 @@ class QKVMixer(Mixer):
     def lora_roles(self) -> dict[str, list[LoRARole]]:
         return super().lora_roles() | {"qkv": qkv_roles(self.layer)}
 
-    def qkv_rows(self, query_heads: range, key_heads: range, value_heads: range) -> list[range]:
-        return qkv_rows(self.layer, query_heads, key_heads, value_heads)
-
-    def layer_of(self, shard: HeadShard) -> LayerSpec:
-        return with_heads(self.layer, shard)
-
 
 def qkv_widths(layer: LayerSpec) -> list[int]:
     """The channels of q, of k and of v."""
@@ -57,7 +51,8 @@ def qkv_rows(layer: LayerSpec, query_heads: range, key_heads: range, value_heads
 
 
 def qkv_roles(layer: LayerSpec) -> list[LoRARole]:
-    queries, keys, values = qkv_rows(layer, *map(range, (layer.query_heads, layer.key_heads, layer.value_heads)))
+    """Which rows of `qkv` LoRA counts as queries, as keys and as values."""
+    queries, keys, values = qkv_rows(layer, range(layer.query_heads), range(layer.key_heads), range(layer.value_heads))
     return [LoRARole("query", queries), LoRARole("key", keys), LoRARole("value", values)]
 
 

@@ -17,7 +17,7 @@ from litcache.model.step import Step
 
 @recordable
 class SharedKVAttention(Mixer):
-    """Has queries of its own, but no keys, values or cache slot.
+    """Attention that has queries of its own, but no keys, values or cache slot.
 
     Attributes:
         source: The slot that it reads.
