@@ -1,6 +1,7 @@
 """The conformance check for cache strategies and compressors."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from litcache.caches.select import CacheChoice, DTypeChoice, resolve, select_formats
+from litcache.caches.base import KVCache
+from litcache.caches.hybrid import HybridKVCache
+from litcache.caches.select import CacheChoice, DTypeChoice, resolve, select_formats, strategy_by_block
 from litcache.compression.base import Compressor
 from litcache.compression.choice import choose_compressor
 from litcache.gpt import GPT
@@ -18,6 +21,7 @@ __all__ = ["check_kv_cache"]
 
 _VOCABULARY = 641
 _LONGEST_BUDGET = 512
+_PAST_BUDGET = 100  # tokens by which the text is longer than the budget
 # Of the mean error, relative to the mean logit. A stored value that is rounded the other way moves later logits.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "int8": 1e-2, "int4": 5e-2}
 _TENTATIVE = 16  # tokens in a step that is partly taken back
@@ -52,11 +56,10 @@ def check_kv_cache(
     compressor = _as_compressor(kv_cache)
     strategy = cast(CacheChoice, kv_cache) if compressor is None else None
     tolerance = max(_TOLERANCES[name] for name in select_formats(kv_dtype) or ["float32"])
-    budget = kv_budget or getattr(strategy, "budget", 0)
-    length = 100 + min(budget, _LONGEST_BUDGET)  # past the budget, so that entries are evicted
-    room = length if compressor is None else length + 2 * _COMPRESSED  # also for probes
     configs = _configs(strategy, exact) if config is None else [config]
     for model in map(_random_model, configs):
+        length = _text_length(strategy, kv_budget, model.config.n_layer)
+        room = length if compressor is None else length + 2 * _COMPRESSED  # also for probes
         for backend in ("torch", "auto"):
             model.backend = backend
             model.set_kv_caches(4, room, kv_cache=strategy, kv_budget=kv_budget, kv_dtype=kv_dtype)
@@ -71,6 +74,27 @@ def _as_compressor(choice: Any) -> Compressor | None:
     found = resolve(choice) if isinstance(choice, str) else choice
     is_compressor = isinstance(found, Compressor) or (isinstance(found, type) and issubclass(found, Compressor))
     return choose_compressor(choice) if is_compressor else None
+
+
+def _text_length(kv_cache: CacheChoice, kv_budget: int | None, blocks: int) -> int:
+    """A length past every block's budget, so that entries are evicted."""
+    if kv_cache is None:
+        return _PAST_BUDGET
+    strategies = map(strategy_by_block(kv_cache, kv_budget, has_attention=True), range(blocks))
+    budget = kv_budget or max(map(_budget_of, strategies))
+    if budget > _LONGEST_BUDGET:
+        warnings.warn(
+            f"The check reads only {_LONGEST_BUDGET + _PAST_BUDGET} tokens, so with a budget of {budget} it may never "
+            f"evict. Check with a budget of at most {_LONGEST_BUDGET}.",
+            stacklevel=3,
+        )
+    return min(budget, _LONGEST_BUDGET) + _PAST_BUDGET
+
+
+def _budget_of(strategy: KVCache) -> int:
+    if isinstance(strategy, HybridKVCache):
+        return _budget_of(strategy.attention)
+    return getattr(strategy, "budget", None) or 0
 
 
 class _Comparison(NamedTuple):

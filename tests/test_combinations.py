@@ -1,5 +1,6 @@
 """Every cache with every type and kind of model, and the conformance check itself."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 from plain_cache import PlainCache
 
 from litcache import CacheError
-from litcache.kvcache import AppendOnly, HybridKVCache, RecurrentKVCache
+from litcache.caches.saved import describe_cache
+from litcache.kvcache import AppendOnly, EvictingKVCache, HybridKVCache, RecurrentKVCache
 from litcache.testing import check_kv_cache
 
 CACHES = [
@@ -22,14 +24,31 @@ CACHES = [
     "plain_cache.PlainCache",
 ]
 DTYPES = ["float32", "float16", "int8", "int4", "int8,int4"]
-KINDS = ["dense", "windowed", "hybrid", "recurrent"]
+KINDS = {  # with as few layers as keep each kind, for the conformance check
+    "dense": {"n_layer": 1},
+    "windowed": {"n_layer": 2},
+    "hybrid": {"n_layer": 2, "layer_types": ["gdn", "attention"]},
+    "recurrent": {"n_layer": 2},
+}
 
 
 def documented(cache, kind, dtype):
     """What the table in the manual says of this combination."""
     text = (Path(__file__).parents[1] / "docs/caches.md").read_text().split("## What works together")[1]
     row = next(line for line in text.splitlines() if line.startswith("|") and f"`{cache.rpartition('.')[2]}`" in line)
-    return {"All": True, "Floats": "float" in dtype, "Refused": False}[row.split("|")[2 + KINDS.index(kind)].strip()]
+    column = list(KINDS).index(kind)
+    return {"All": True, "Floats": "float" in dtype, "Refused": False}[row.split("|")[2 + column].strip()]
+
+
+def same_slots_as(cache, kind, dtype):
+    """The first combination that gives this model the same slots. Only that one takes the slow conformance check."""
+    if kind == "recurrent":  # it has no keys or values to store
+        return {"kv_cache": "recurrent", "kv_dtype": "float32"}
+    return {"kv_cache": "dense" if cache == "hybrid" else cache, "kv_dtype": dtype}
+
+
+def slots_of(llm):
+    return describe_cache(llm.session.executor().pool.layout)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -37,13 +56,16 @@ def documented(cache, kind, dtype):
 @pytest.mark.parametrize("cache", CACHES)
 def test_it_batches_rewinds_forks_saves_and_reuses_or_is_refused(cache, dtype, kind):
     options = {"kv_cache": cache, "kv_dtype": dtype, "kv_budget": 64 if cache in CACHES[3:7] else None}
-    config = tiny.config(kind, n_layer=2, **({"layer_types": ["gdn", "attention"]} if kind == "hybrid" else {}))
     if not documented(cache, kind, dtype):
         with pytest.raises(CacheError):
             tiny.llm(kind, **options)
         return
-    check_kv_cache(config=config, **options)
     llm, document = tiny.llm(kind, **options), tiny.tokens(120)
+    checked = options | same_slots_as(cache, kind, dtype)
+    if checked == options:
+        check_kv_cache(config=tiny.config(kind, **KINDS[kind]), **options)
+    else:
+        assert slots_of(llm) == slots_of(tiny.llm(kind, **checked))
     llm.complete([*document, 1, 1], max_new_tokens=2)
     warm = llm.complete([*document, 2], max_new_tokens=1, logprobs=tiny.VOCAB)
     llm.memory.reset()
@@ -111,3 +133,30 @@ class ForgetsTheScale(PlainCache):
 def test_the_check_catches_a_broken_cache(cache, promise):
     with pytest.raises(AssertionError, match=promise):
         check_kv_cache(cache, exact=cache is ForgetsTheScale)
+
+
+class ScoresAtRandom(EvictingKVCache):
+    def score(self, entries):
+        return torch.rand(entries.positions.shape)
+
+
+@pytest.mark.parametrize(
+    "cache",
+    [f"{__name__}.ScoresAtRandom(budget=128)", HybridKVCache(ScoresAtRandom(128)), lambda block: ScoresAtRandom(128)],
+    ids=["brackets", "hybrid", "function"],
+)
+def test_the_check_reads_past_a_budget_however_that_is_given(cache):
+    with pytest.raises(AssertionError, match="steps of 1 must equal one step"):
+        check_kv_cache(cache)
+
+
+def test_the_check_says_when_a_budget_is_too_large_to_reach():
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="may never evict"):
+        warnings.simplefilter("error")  # which spares the check itself
+        check_kv_cache(ScoresAtRandom(1000))
+
+
+def test_a_budget_is_given_once():
+    assert "budget=16" in slots_of(tiny.llm("dense", kv_cache="h2o(budget=16)", kv_budget=16))
+    with pytest.raises(CacheError, match="kv_budget is 32, but kv_cache has budget=16"):
+        tiny.llm("dense", kv_cache="h2o(budget=16)", kv_budget=32)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from litcache.caches.evicting import MIN_BUDGET
-from litcache.caches.select import CacheChoice, is_built_in, resolve, takes_budget
+from litcache.caches.select import CacheChoice, is_built_in, lacks_budget
 from litcache.errors import LitCacheError, is_integer
 
 KEY = "litcache_kv_cache"
@@ -65,6 +65,6 @@ def with_remembered(
             )
             return None, kv_budget
         kv_cache = remembered.kv_cache
-    if kv_budget is None and takes_budget(resolve(kv_cache) if isinstance(kv_cache, str) else kv_cache):
+    if kv_budget is None and lacks_budget(kv_cache):
         kv_budget = remembered.kv_budget
     return kv_cache, kv_budget

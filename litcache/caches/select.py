@@ -96,6 +96,12 @@ def takes_budget(choice: object) -> bool:
     return isinstance(choice, type) and "budget" in inspect.signature(choice).parameters
 
 
+def lacks_budget(choice: CacheChoice) -> bool:
+    """Whether the strategy takes a budget, and has none in its brackets."""
+    found, arguments = look_up("kv_cache", choice, _BUILT_IN) if isinstance(choice, str) else (choice, {})
+    return takes_budget(found) and "budget" not in arguments
+
+
 def _instantiate(choice: Any, budget: int | None) -> Any:
     """Makes the strategy that a name or a class stands for. An instance or a function is returned as it is."""
     arguments: dict[str, Any] = {}
@@ -112,8 +118,10 @@ def _instantiate(choice: Any, budget: int | None) -> Any:
         if arguments:
             raise CacheError("Only a KVCache class takes arguments in brackets. Leave them out.")
         return choice
-    if budget is not None:
-        arguments = {"budget": budget} | arguments
+    if budget is not None and arguments.setdefault("budget", budget) != budget:
+        raise CacheError(
+            f"kv_budget is {budget}, but kv_cache has budget={arguments['budget']!r} in its brackets. Give only one."
+        )
     try:
         return choice(**arguments)
     except TypeError as error:
