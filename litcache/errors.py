@@ -27,7 +27,7 @@ class PromptTooLongError(LitCacheError):
 class OptionError(LitCacheError):
     """An error for which one option is to blame. The server names it to its client."""
 
-    def __init__(self, message: str, option: str = "") -> None:
+    def __init__(self, message: str, option: str = "") -> None:  # pickle needs the default
         super().__init__(message)
         self.option = option
 

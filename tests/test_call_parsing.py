@@ -8,8 +8,10 @@ import tiny
 from call_templates import DIALECTS, QUOTED, QWEN_TAGS, Dialect, each, template_of, tool, write_tokenizer
 from transformers.utils.chat_parsing import parse_response
 
+from litcache.text.calls.cursor import MalformedCallError
 from litcache.text.calls.detection import formats_of
 from litcache.text.calls.formats import CALL_FORMATS
+from litcache.text.calls.literals import parse_literal
 from litcache.text.calls.parser import ReplyRules, Stage, new_parser
 from litcache.text.calls.writing import write_calls
 from litcache.text.parts import CallArguments, CallEnd, CallStart, ToolCall, join_parts
@@ -213,6 +215,17 @@ ARGUMENTS = json.dumps(CALL.arguments)
 def test_other_formats(tmp_path, name, text, expected):
     content, reasoning, count = expected
     assert parse(tokenizer_of(tmp_path, name), text) == (content, reasoning, [CALL] * count)
+
+
+@pytest.mark.parametrize("text", ["1e999", "-1e999", '{"a": [2.5E400]}'])
+def test_a_number_that_would_become_infinity_is_malformed(text):
+    with pytest.raises(MalformedCallError):
+        parse_literal(text)
+
+
+@pytest.mark.parametrize(("text", "number"), [("1e308", 1e308), ("1" + "0" * 400, 10**400)], ids=["float", "integer"])
+def test_a_large_number_is_kept(text, number):
+    assert parse_literal(text) == number
 
 
 def test_python_strings_with_quotes_that_are_not_escaped(tmp_path):

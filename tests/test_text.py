@@ -8,8 +8,8 @@ import transformers
 
 from litcache import LitCacheError
 from litcache.text import template
+from litcache.text.detokenizer import Detokenizer
 from litcache.text.prompts import Question, encode_prompt
-from litcache.text.streaming import TextStream
 from litcache.text.tokenizer import Tokenizer
 
 
@@ -19,7 +19,7 @@ def tokenizer(request, tmp_path):
 
 
 def pieces(tokenizer, ids, stop=(), context=()):
-    stream, made = TextStream(tokenizer, stop, context), []
+    stream, made = Detokenizer(tokenizer, stop, context), []
     for count, token in enumerate(ids, start=1):
         made.append(stream.push(token, last=count == len(ids)))
         if stream.stopped:
@@ -125,7 +125,7 @@ def test_the_sandbox_holds(source, message, monkeypatch):
     ],
 )
 def test_stop_strings_and_parsers_see_special_tokens(tokenizer, stop, keep, expected):
-    stream = TextStream(tokenizer, stop, marks={tokenizer.core.token_to_id(tag): "#" for tag in keep})
+    stream = Detokenizer(tokenizer, stop, marks={tokenizer.core.token_to_id(tag): "#" for tag in keep})
     ids, text, marked = tokenizer.encode("a<|im_start|>b<s><|im_start|>c", False), "", ""
     while ids and not stream.stopped:
         text += stream.push(ids.pop(0), last=not ids)
@@ -138,13 +138,12 @@ def test_marks_stand_where_their_tokens_were(tokenizer):
     for _ in range(100):
         words = draw.choices(["<s>", "<|im_start|>", "é", "\n", "a b", "語"], k=draw.randint(1, 12))
         ids = [token for word in words for token in tokenizer.encode(word, False)]
-        stream, marked = TextStream(tokenizer, ["\n!"], marks={0: "#"}), ""
+        stream, marked = Detokenizer(tokenizer, ["\n!"], marks={0: "#"}), ""
         for count, token in enumerate(ids, start=1):
             stream.push(token, last=count == len(ids))
             marked += stream.marked
-        assert marked.replace(" ", "") == "".join(words).replace("<s>", "#").replace("<|im_start|>", "").replace(
-            " ", ""
-        )
+        expected = "".join(words).replace("<s>", "#").replace("<|im_start|>", "")
+        assert marked.replace(" ", "") == expected.replace(" ", "")
 
 
 @pytest.mark.parametrize("arguments", [{"x": "é<s>"}, '{"x":"é<s>"}'])

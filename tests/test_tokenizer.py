@@ -178,6 +178,12 @@ def test_tokens_are_found_wherever_they_are_declared(tmp_path, files):
         assert encode_prompt(tokenizer, HI, None, False, None).ids == prompt
 
 
+@pytest.mark.parametrize("ids", [None, 1.5, "text", [[1]]])
+def test_only_ids_can_be_decoded(tokenizer_dir, ids):
+    with pytest.raises(LitCacheError, match="flat list"):
+        Tokenizer(tokenizer_dir).decode(ids)
+
+
 def test_declarations_that_cannot_hold_are_named(tmp_path):
     with pytest.warns(UserWarning, match="declares ids .* '<x>'"):
         tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, added_tokens_decoder={"290": token("<x>")}))

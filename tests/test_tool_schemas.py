@@ -130,6 +130,14 @@ def test_another_word_for_an_object_is_shown_but_not_enforced(tmp_path, word):
         request_of(assets, tools=tools, tool_choice="required")
 
 
+@pytest.mark.parametrize("parameters", ["none", ["city"], 3])
+def test_parameters_that_are_no_schema_reach_a_template_that_needs_descriptions(tmp_path, parameters):
+    function = "{{ f.name + f.description }}{{ f.parameters }}"
+    assets = assets_of(tmp_path, "{% for f in tools | map(attribute='function') %}" + function + "{% endfor %}")
+    with pytest.warns(UserWarning, match="schema of an object"):
+        assert shown(assets, "Hi", tools=[{"name": "f", "parameters": parameters}]) == f"f{parameters}"
+
+
 def test_the_schema_of_a_result_is_not_misplaced():
     assert read_toolbox([{"name": "f", "outputSchema": CITY}], "required").functions == {"f": {}}
 

@@ -28,7 +28,7 @@ _ARRAY_KEYWORDS = ANNOTATIONS | {"type", "items"}
 
 
 def closed(parameters: JsonSchema) -> JsonSchema:
-    """The parameters, with no fields but those named unless the schema asks for them. A model invents others."""
+    """Forbids the fields that a schema does not name, unless it asks for them. A model would invent some."""
     if not parameters or _names_all_fields(parameters):
         parameters = {"additionalProperties": False, **parameters}
     parameters = {"type": "object", **parameters}
@@ -44,6 +44,7 @@ def closed(parameters: JsonSchema) -> JsonSchema:
 
 
 def _names_all_fields(schema: JsonSchema) -> bool:
+    """Whether it is the plain schema of an object, whose `properties` has every field that it requires."""
     properties = schema.get("properties")
     required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= _OBJECT_KEYWORDS):
@@ -56,7 +57,9 @@ def _is_composed(schema: JsonSchema) -> bool:
     sources = len(schema.keys() & {"$ref", "anyOf", "oneOf"})
     if isinstance(schema.get("allOf"), list):
         sources += len(schema["allOf"])
-    return sources + bool(schema.keys() & _FIELD_KEYWORDS) > 1
+    if schema.keys() & _FIELD_KEYWORDS:
+        sources += 1
+    return sources > 1
 
 
 class ArgumentGrammar:
@@ -71,9 +74,10 @@ class ArgumentGrammar:
         self._rules = rules
 
     def of_function(self, syntax: Bracketed | Tagged, name: str, parameters: JsonSchema) -> str:
+        """The rule for all the arguments of one function."""
         if syntax == JSON:
             return self._rules.rule(json_rule(parameters))
-        # These are written one by one, so a rule about several of them together has no place.
+        # Other syntaxes get a rule for each argument, so a keyword about several together cannot be enforced.
         first, *others = branches(parameters, parameters) or [{}]
         self.unenforced += [f"{name}: {keyword}" for keyword in sorted(first.keys() - _OBJECT_KEYWORDS)]
         if others:
@@ -81,6 +85,7 @@ class ArgumentGrammar:
         return self._object(syntax, first, parameters)
 
     def _object(self, syntax: Bracketed | Tagged, schema: JsonSchema, root: JsonSchema) -> str:
+        """The rule for an object's members: those that it names, in order, and then any others that it allows."""
         required = dict.fromkeys(schema.get("required") or ())
         properties = {key: argument_schema(key, [schema]) for key in [*(schema.get("properties") or {}), *required]}
         if len(properties) > MAX_ARGUMENTS:
@@ -88,11 +93,12 @@ class ArgumentGrammar:
         keys = [key for key, each in properties.items() if each is not False]
         if isinstance(syntax, Bracketed) and syntax.quote:  # Gemma's template sorts them
             keys.sort(key=str.lower)
-        members = []
-        for key in keys:
-            members.append((self._member(syntax, self._key(syntax, key), properties[key], root), key in required))
+        members = [
+            (self._member(syntax, self._key(syntax, key), properties[key], root), key in required) for key in keys
+        ]
         extra = None
-        if schema.get("additionalProperties", not keys) is not False:
+        allows_others = schema["additionalProperties"] is not False if "additionalProperties" in schema else not keys
+        if allows_others:
             other_key = " & ".join(["/[a-zA-Z_][a-zA-Z0-9_]{0,63}/", *(f"~{quoted(key)}" for key in properties)])
             others = argument_schema("", [{"additionalProperties": schema.get("additionalProperties")}])
             extra = self._member(syntax, self._rules.terminal(other_key), others, root)
@@ -102,7 +108,10 @@ class ArgumentGrammar:
         return self._rules.rule(f"{quoted(syntax.opening)} {inside} {quoted(syntax.closing)}")
 
     def _in_order(self, members: Sequence[tuple[str, bool]], extra: str | None, separator: str) -> str:
-        """Members, each with whether it is required, and then any number of `extra` ones."""
+        """The rule for the members in their order, and then any number of `extra` ones.
+
+        Each member comes with whether it is required. The rule is built from the last member backwards.
+        """
         later = f"({separator} {extra})*" if extra else ""  # what may follow a member
         first = f"({extra} {later})?" if extra else '""'  # what may stand if none has come yet
         for member, is_required in reversed(members):
@@ -117,6 +126,7 @@ class ArgumentGrammar:
         return quoted(json.dumps(key, ensure_ascii=False) if needs_quotes else key)
 
     def _member(self, syntax: Bracketed | Tagged, key: str, schema: Any, root: JsonSchema) -> str:
+        """The rule for one argument, given the expression for its key."""
         if isinstance(syntax, Bracketed):
             return self._rules.rule(f"{key} {quoted(syntax.assignment)} {self._value(syntax, schema, root)}")
         before, between, after = syntax.literals
@@ -135,7 +145,11 @@ class ArgumentGrammar:
         )
 
     def _value(self, syntax: Bracketed, schema: Any, root: JsonSchema) -> str:
-        """JSON, which the parser takes in any syntax. Where strings have tags for quotes, simple shapes get those."""
+        """The rule for a value between brackets.
+
+        That is JSON, which the parser takes in any syntax. If the syntax has a tag for its quotes, as Gemma's does, the
+        strings of simple schemas get that tag.
+        """
         if not syntax.quote or not isinstance(schema, dict):
             return self._rules.json(schema, root)
         if is_plain_text(schema, root):
@@ -149,7 +163,7 @@ class ArgumentGrammar:
         return self._rules.json(schema, root)
 
     def _plain_text(self, schema: Any, root: JsonSchema, closing: str) -> str:
-        """A string with no quotes of JSON's, and the tag that ends it."""
+        """The rule for a string with no quotes of JSON's, and for the tag that ends it."""
         options = []
         for branch in branches(schema, root):
             values = listed_values(branch)

@@ -65,7 +65,7 @@ def enforceable(schema: JsonSchema, owner: str) -> tuple[JsonSchema, list[str]]:
 
 
 def rewritten(schema: Any, change: Callable[[dict[str, Any], str], dict[str, Any]], field: str = "") -> Any:
-    """A copy in which `change` has seen each schema, outermost first, with the name of its field."""
+    """A copy with `change` applied to each part, outermost first. It is also given the name of the part's field."""
     if not isinstance(schema, dict):
         return schema
     result = change(dict(schema), field)
@@ -80,7 +80,10 @@ def rewritten(schema: Any, change: Callable[[dict[str, Any], str], dict[str, Any
 
 
 def _alone(part: JsonSchema, keyword: str) -> JsonSchema:
-    """A schema that fails only if this keyword does. A limit on properties depends on which are required."""
+    """A schema with this keyword alone, to ask llguidance about it.
+
+    Whether it can limit the number of properties depends on which are required, so those come along.
+    """
     if keyword not in ("minProperties", "maxProperties") or not isinstance(part.get("properties"), dict):
         return {keyword: part[keyword]}
     properties = dict.fromkeys(part["properties"], True)

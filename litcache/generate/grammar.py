@@ -94,7 +94,7 @@ class Grammar:
         self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
-        """A matcher raises no errors of its own, but keeps them until it is asked."""
+        """Raises the matcher's error, if it has one. llguidance keeps errors until it is asked for them."""
         if self._matcher.is_error():
             reason = _reason(self._matcher.get_error())
             raise OptionError(f"{self._option} cannot be followed: {reason}. Simplify or repair it.", self._option)

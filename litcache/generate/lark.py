@@ -32,6 +32,7 @@ class LarkRules:
         self._characters = 0
 
     def definition(self, start: str) -> str:
+        """The text of the whole grammar, which begins with this expression."""
         rules = [f"{name}{options}: {body}" for (options, body), name in self._rule_names.items()]
         terminals = [f"{name}: {body}" for body, name in self._terminal_names.items()]
         return "\n".join([f"start: {start}", *rules, *terminals])
@@ -66,13 +67,13 @@ class LarkRules:
         return self.terminal(" & ".join(parts))
 
     def literal(self, literal: str, text: str = "") -> str:
-        """Exactly this, in which each tag that is a token must be that token. `text` goes first, and has no tags."""
+        """Exactly this text, in which each tag that is a token must be that token. `text` goes before it, as text."""
         pieces = _MARK.split(self._marks.marked(literal))
         pieces[0] = text + pieces[0]
         return " ".join(self._piece(piece) for piece in pieces if piece)
 
     def layout(self, literal: str) -> str:
-        """The same with line breaks optional, since the templates of one format differ in those."""
+        """As `literal`, but line breaks are optional, since the templates of one format differ in those."""
         pieces = _MARK_OR_BREAK.split(self._marks.marked(literal))
         return " ".join('"\\n"?' if piece == "\n" else self._piece(piece) for piece in pieces if piece)
 
@@ -80,12 +81,14 @@ class LarkRules:
         return f"<[{self._marks.ids[piece]}]>" if piece in self._marks.ids else quoted(piece)
 
     def rule(self, body: str, options: str = "") -> str:
+        """Returns the name of a rule with this body. Rules that are alike share a name."""
         self._characters += len(body)
         if self._characters > _MAX_CHARACTERS:
             raise OptionError("The schemas are too large to be enforced. Shorten them, or offer fewer tools.", "tools")
         return self._rule_names.setdefault((options, body), f"rule_{len(self._rule_names)}")
 
     def terminal(self, body: str) -> str:
+        """Returns the name of a terminal, which llguidance matches as one regular expression."""
         return self._terminal_names.setdefault(body, f"TEXT_{len(self._terminal_names)}")
 
 

@@ -18,10 +18,11 @@ _SPACE = r"/[ \n]{1,2}/?"
 
 
 class ReplyGrammar:
-    """Writes the rules for one call's replies.
+    """Writes the rules for the replies to one request.
 
     Args:
-        toolbox: Its schemas must be enforceable, as must `schema`, which is that of the content.
+        toolbox: The tools, whose schemas have been through `enforceable`.
+        schema: The schema of the content, which has been through it too.
         is_special: Whether llguidance keeps a token out of all text.
 
     Attributes:
@@ -58,9 +59,11 @@ class ReplyGrammar:
 
     @property
     def _space(self) -> str:
+        """The white space that may stand around thinking. Harmony has none between its messages."""
         return "" if self._format.is_harmony else _SPACE
 
     def _calls_or_content(self) -> str:
+        """The rule for all that follows the thinking."""
         toolbox = self._toolbox
         if toolbox is None:
             return self._content()
@@ -89,9 +92,8 @@ class ReplyGrammar:
 
     def _rest_of_section(self, call_format: CallFormat, toolbox: Toolbox) -> str:
         """What follows the opening tag of a section of calls."""
-        calls = self._rules.rule(
-            " | ".join(self._call(call_format, *function) for function in toolbox.functions.items())
-        )
+        options = [self._call(call_format, name, parameters) for name, parameters in toolbox.functions.items()]
+        calls = self._rules.rule(" | ".join(options))
         if call_format.separator is not None and toolbox.several_calls:
             calls = f"{calls} ({self._rules.layout(call_format.separator)} {calls})*"
         lead = ""

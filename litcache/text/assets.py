@@ -38,7 +38,7 @@ class TextAssets:
         """Reads the assets of the model in `folder`, which may have no tokenizer.
 
         Args:
-            folder: The model's, if it has one.
+            folder: The model's folder, if it has one.
             tokenizer_folder: Where to take the tokenizer from instead.
             chat_template: Replaces the tokenizer's templates.
             overlay: An adapter's folder, whose generation_config.json has the last word.
@@ -114,7 +114,7 @@ class TextAssets:
             self.tokenizer.end_ids = self.stop_ids
 
     def _template_files(self) -> dict[str, bytes]:
-        """One template gets a file of its own. Several are listed in tokenizer_config.json instead."""
+        """The file with the chat templates. One gets a file of its own; several go in tokenizer_config.json."""
         tokenizer = self.tokenizer
         if tokenizer is None or tokenizer.chat_template is None:
             return {}
@@ -127,7 +127,7 @@ class TextAssets:
 
 
 def _files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """The files of a tokenizer that came from none."""
+    """Makes the files of a tokenizer that was not read from a folder, such as a GGUF file's."""
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.named_tokens}
     return {TOKENIZER_FILE: tokenizer.core.to_str().encode(), SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
 

@@ -13,7 +13,10 @@ _SETTINGS = re.compile(r"\b(reasoning_effort|enable_thinking)\b|\b(if|elif|not)\
 
 
 def with_effort(variables: Mapping[str, Any] | None, effort: str | None, template: str) -> Mapping[str, Any] | None:
-    """The variables, and those for this effort that they lack. A level that the template does not name is rounded."""
+    """Adds the variables for an effort to a template's, unless they are given already.
+
+    A level that the template does not name is rounded to the nearest of low, medium and high.
+    """
     if effort is None:
         return variables
     is_met_anyway = effort == "none" and "think" not in template.lower()

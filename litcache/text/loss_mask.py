@@ -1,4 +1,4 @@
-"""Which tokens of a rendered conversation are the assistant's, and what of the conversation they leave out."""
+"""The loss mask: which tokens of a rendered conversation are the assistant's, and what the template has left out."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -32,8 +32,8 @@ class _ReplyPlace(NamedTuple):
     """Where a reply is: first as offsets into the rendered text, and then as indices of tokens."""
 
     start: int
-    end: int  # of all that the message holds
-    end_of_turn: int  # with what closes its calls
+    end: int  # after all that the message holds
+    end_of_turn: int  # after the tags that close its calls, too
     limit: int  # where the next message's text starts
 
 
@@ -54,7 +54,7 @@ class ReplyEncoder:
         self._stop_ids = frozenset(stop_ids)
         special = tokenizer.special_tokens
         before, after = self._around_a_reply()
-        # What ends a turn is the stop tokens that follow a reply, or else the first special token that does.
+        # A turn is ended by the stop tokens that follow a reply, or else by the first special token that follows it.
         special_after = [token for token in after if token in special]
         self._turn_ends = self._stop_ids.intersection(after) or frozenset(special_after[:1])
         ends = self._stop_ids | self._turn_ends
@@ -66,7 +66,7 @@ class ReplyEncoder:
         }
 
     def encode(self, conversation: Sequence[Message], tools: Any, limit: int) -> EncodedReplies:
-        """Tokenises little more than the first `limit` tokens, however long the conversation is."""
+        """Encodes one conversation. However long that is, little more than its first `limit` tokens is tokenised."""
         messages, problems = self._prepared(conversation)
         traced = TracedConversation(self._tokenizer, messages, tools)
         if not traced.is_reliable:
@@ -124,7 +124,7 @@ class ReplyEncoder:
         return messages, problems
 
     def _without_end_token(self, escaped: str) -> str:
-        """The template ends the turn, so a reply that already ends in that token would have it twice."""
+        """Removes a token that ends the turn from the end of a reply, since the template will add one."""
         for ending in self._escaped_ends:
             if escaped.rstrip().endswith(ending):
                 return escaped.rstrip().removesuffix(ending)

@@ -23,6 +23,7 @@ from litcache.text.parts import ToolCall
 Message = Mapping[str, Any]
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")  # the second stays only for a template that names it
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 # The tags around reasoning that stands in a reply's own text.
@@ -99,7 +100,7 @@ def _incomplete(place: str) -> LitCacheError:
 
 
 def _read_fields(given: Any, place: str) -> dict[str, Any]:
-    """A copy without the blank fields, in which those that we know are in lower case."""
+    """A copy of a message without its blank fields, and with the names that we know in lower case."""
     if not isinstance(given, Mapping):
         raise _incomplete(place)
     fields = {}
@@ -115,7 +116,7 @@ def _read_fields(given: Any, place: str) -> dict[str, Any]:
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Removes all these names for one thing, and returns the first value that is not empty, if there is one."""
+    """Removes these fields, which are synonyms. Returns the first value that is not empty, or else the first."""
     values = [fields.pop(name) for name in names if name in fields]
     return next(filter(None, values), values[0] if values else None)
 
@@ -133,47 +134,49 @@ def _read_role(speaker: str, place: str, template: str | None) -> str:
 
 
 def _read_content(content: Any, role: str, place: str) -> tuple[str, str]:
-    """The text, and the reasoning that is among its parts."""
+    """Returns a message's text, and any reasoning that is among its parts."""
     if content is None or isinstance(content, str):
         return content or "", ""
-    if isinstance(content, list) and not (role == "tool" and _is_data(content)):
-        parts = [_read_part(part) for part in content]
-        if all(parts):
-            text = "".join(part.get("text", "") for part in parts)
-            return text, "".join(part.get("reasoning", "") for part in parts)
-    elif isinstance(content, int | float) or role == "tool":
+    if isinstance(content, int | float) or (role == "tool" and not _are_parts(content)):
         return json.dumps(content, ensure_ascii=False), ""
-    raise LitCacheError(f"{place} has a part that is not text. Only text is supported.")
+    if not isinstance(content, list):
+        raise _not_text(place)
+    parts = [_read_part(part, place) for part in content]
+    return "".join(text for text, _ in parts), "".join(reasoning for _, reasoning in parts)
 
 
-def _read_part(part: Any) -> dict[str, str]:
-    """A part's `text` or its `reasoning`; nothing if it is neither."""
-    if not isinstance(part, dict):
-        return {}
-    kind = part.get("type")
-    for name in ("text", *_REASONING_PARTS, "refusal"):
-        if isinstance(part.get(name), str) and name in ("text", kind):
-            return {"reasoning" if kind in _REASONING_PARTS else "text": part[name]}
-    return {}
+def _read_part(part: Any, place: str) -> tuple[str, str]:
+    """Returns a part's text and its reasoning, one of which is empty."""
+    if isinstance(part, dict):
+        kind = part.get("type")
+        for name in ("text", *_REASONING_PARTS, "refusal"):
+            if isinstance(part.get(name), str) and name in ("text", kind):
+                return ("", part[name]) if kind in _REASONING_PARTS else (part[name], "")
+    raise _not_text(place)
 
 
-def _is_data(result: list[Any]) -> bool:
-    """Whether a tool's result is a list of its own, rather than the parts of a message."""
-    return not result or not all(_is_part(item) for item in result)
+def _not_text(place: str) -> LitCacheError:
+    return LitCacheError(f"{place} has a part that is not text. Only text is supported.")
+
+
+def _are_parts(result: Any) -> bool:
+    """Whether a tool's result is the parts of a message, rather than data of its own."""
+    return isinstance(result, list) and bool(result) and all(map(_is_part, result))
 
 
 def _is_part(item: Any) -> bool:
     return isinstance(item, dict) and (item.get("type") in _PART_TYPES or item.keys() == {"text"})
 
 
-def _read_calls(calls: Any, place: str, strict: bool) -> list[dict[str, Any]]:
+def _read_calls(calls: Any, place: str, *, strict: bool) -> list[dict[str, Any]]:
     if isinstance(calls, str):
         calls = parse_json(calls, f"{place}, field 'tool_calls',")
     listed = calls if isinstance(calls, list) else [calls]
-    return [_read_call(call, f"{place}, tool call {number}", strict) for number, call in enumerate(listed, start=1)]
+    numbered = enumerate(listed, start=1)
+    return [_read_call(call, f"{place}, tool call {number}", strict=strict) for number, call in numbered]
 
 
-def _read_call(call: Any, place: str, strict: bool) -> dict[str, Any]:
+def _read_call(call: Any, place: str, *, strict: bool) -> dict[str, Any]:
     """One tool call in the common form. Unless it is `strict`, arguments that are not JSON stay as text."""
     if isinstance(call, dict) and not isinstance(call.get("function"), dict):  # the function alone
         outer = {name: call.pop(name) for name in ("id", "type") if name in call}

@@ -22,7 +22,7 @@ class ContentPart:
 
 @dataclass(frozen=True)
 class CallStart:
-    """A tool call begins. Only its own arguments come before its end."""
+    """A tool call begins. Until its `CallEnd`, the only parts that come are its arguments."""
 
     number: int  # among the reply's calls, from 0
     name: str
@@ -64,7 +64,7 @@ class JoinedParts(NamedTuple):
 
 
 def join_parts(parts: Iterable[ReplyPart]) -> JoinedParts:
-    """Calls that are not whole are left out."""
+    """Joins a reply's parts. Calls that are not whole are left out."""
     content = []
     reasoning = []
     calls = []

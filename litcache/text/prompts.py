@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from litcache.caches.history import common_length
 from litcache.errors import LitCacheError, OptionError, PromptTooLongError
 from litcache.files import plain_data
-from litcache.text.calls.history import ConversationFitter
-from litcache.text.dialects import fit_to_template
+from litcache.text.calls.fitting import ConversationFitter
+from litcache.text.calls.probes import probe
 from litcache.text.messages import USUAL_ROLES, Message, read_messages
 from litcache.text.template import render
 from litcache.text.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ from litcache.text.windows import TooManyTokensError
 _FULL_SEARCHES = 32
 _SHORT_SEARCH = 2**14
 
-# It follows a message that is to be continued, so that no template trims or closes that.
+# This is appended to a message that is to be continued, and the prompt is cut there. So no template can close it.
 END_OF_PROMPT = "END_OF_THE_PROMPT"
 
 _PLACEHOLDER = "A user's text"
@@ -62,19 +62,23 @@ def encode_prompt(
 ) -> Encoded:
     """Renders and tokenises a prompt. One far longer than `max_seq_length` is refused before all of it is read.
 
-    A `reply` is text that follows it, which is tokenised together with it. If it `continues`, the prompt ends
-    inside the last message.
+    Args:
+        reply: Text that follows the prompt, and is tokenised together with it.
+        tools: Their definitions, in OpenAI's form.
+        continues: Whether the prompt ends inside the last message, for the model to carry that on.
     """
     if prompt == "":
         raise LitCacheError("The prompt is empty. Give some text.")
-    needs_template = sys_prompt is not None or bool(template_kwargs)
-    _check_options(tokenizer, isinstance(prompt, str), raw, needs_template)
     try:
-        if isinstance(prompt, str) and (raw or not tokenizer.chat_template):
-            return _encode_text(tokenizer, prompt, max_seq_length, reply)
+        if raw or not tokenizer.chat_template:
+            text = _plain_text(prompt, sys_prompt, template_kwargs, raw=raw)
+            marks = [len(text.document)] if isinstance(text, Question) else []
+            ids, boundaries = tokenizer.encode_marked(text + reply, True, marks, max_seq_length)
+            return Encoded(ids, boundaries, continued=True)
         conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         text, marks = _render_conversation(tokenizer, conversation, sys_prompt, template_kwargs or {}, tools, continues)
-        return Encoded(*tokenizer.encode_escaped(text + tokenizer.escape(reply), marks, max_seq_length), continues)
+        ids, boundaries = tokenizer.encode_escaped(text + tokenizer.escape(reply), marks, max_seq_length)
+        return Encoded(ids, boundaries, continued=continues)
     except TooManyTokensError as error:
         raise PromptTooLongError(
             f"The prompt has about {error.estimate} tokens, which leaves no room for a reply in a context of "
@@ -136,6 +140,7 @@ def _render(
     extras: Mapping[str, Any],
     escaped_tools: list[dict[str, Any]] | None = None,
 ) -> str:
+    """Gives the template all its variables. `escaped_tools` take the place of any tools among the `extras`."""
     variables: dict[str, Any] = {
         "add_generation_prompt": True,
         "tools": None,
@@ -147,25 +152,22 @@ def _render(
         variables[name] = _escaped(variables[name], tokenizer)
     if escaped_tools is not None:
         variables["tools"] = escaped_tools
-    return render(template, variables | {"messages": fit_to_template(messages, template)})
+    variables["messages"] = [probe(template).reshaped(message) for message in messages]
+    return render(template, variables)
 
 
-def _check_options(tokenizer: Tokenizer, is_text: bool, raw: bool, needs_template: bool) -> None:
-    if tokenizer.chat_template and not raw:
-        return
-    if not is_text and raw:
-        raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
-    if not is_text:
+def _plain_text(
+    prompt: str | Sequence[Message], sys_prompt: str | None, template_kwargs: Mapping[str, Any] | None, *, raw: bool
+) -> str:
+    """Returns a prompt that goes through no chat template, and refuses whatever would need one."""
+    if not isinstance(prompt, str):
+        if raw:
+            raise LitCacheError("raw is for a string; a conversation needs the chat template. Leave raw out.")
         raise LitCacheError("This model has no chat template, so it cannot take a conversation. Give it a string.")
-    if needs_template:
+    if sys_prompt is not None or template_kwargs:
         cause = "raw skips the chat template" if raw else "this model has no chat template"
         raise LitCacheError(f"sys_prompt and template_kwargs cannot be used, because {cause}. Put it in the prompt.")
-
-
-def _encode_text(tokenizer: Tokenizer, text: str, limit: int | None, reply: str) -> Encoded:
-    marks = [len(text.document)] if isinstance(text, Question) else []
-    ids, boundaries = tokenizer.encode_marked(text + reply, True, marks, limit)
-    return Encoded(ids, boundaries, continued=True)
+    return prompt
 
 
 def _render_conversation(
@@ -176,7 +178,7 @@ def _render_conversation(
     tools: Sequence[dict[str, Any]],
     continues: bool,
 ) -> tuple[str, list[int]]:
-    """The escaped text, and where its whole messages end."""
+    """Returns the rendered text, still escaped, and the offsets in it at which whole messages end."""
     messages = escaped_messages(conversation, tokenizer)
     if sys_prompt is not None:
         if messages[0]["role"] == "system":
@@ -237,6 +239,7 @@ def _message_ends(
 
 
 def _escaped(value: Any, tokenizer: Tokenizer) -> Any:
+    """A copy of plain data, with the special tokens in every string escaped."""
     if isinstance(value, dict):
         return {tokenizer.escape(key): _escaped(item, tokenizer) for key, item in value.items()}
     if isinstance(value, list):

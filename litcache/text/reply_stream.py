@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from litcache.text.calls.parser import ReplyParser
+from litcache.text.detokenizer import Detokenizer, first_stop, possible_start
 from litcache.text.parts import ContentPart, ReplyPart
-from litcache.text.streaming import TextStream, first_stop, possible_start
 from litcache.text.tokenizer import Tokenizer
 
 
@@ -16,7 +16,7 @@ class ReplyStream:
         context: The ids that the reply carries on.
 
     Attributes:
-        stop_string: The one that has ended the reply, if any has.
+        stop_string: The stop string that has ended the reply, if any has.
         reasoning_tokens: How many tokens have gone to thinking, with its tags.
     """
 
@@ -33,9 +33,10 @@ class ReplyStream:
         self.reasoning_tokens = 0
         self._parser = parser
         special = tokenizer.special_tokens.values()
-        self._content_stops = [each for each in stop if content_only and not any(text in each for text in special)]
+        plain_stops = [each for each in stop if not any(text in each for text in special)]
+        self._content_stops = plain_stops if content_only else []
         anywhere = [each for each in stop if each not in self._content_stops]
-        self._text = TextStream(tokenizer, anywhere, context, parser.marks.by_id)
+        self._detokenizer = Detokenizer(tokenizer, anywhere, context, parser.marks.by_id)
         self._held_content = ""  # it may be the start of a stop string
 
     @property
@@ -44,23 +45,26 @@ class ReplyStream:
 
     @property
     def terms(self) -> tuple[object, ...]:
-        """All that decides where it stops."""
+        """All that decides where the reply stops. Ranks compare these, to see that they were given the same."""
         return self.stop, self._content_stops, self._parser.rules.several_calls
 
     def push(self, token: int | None, last: bool) -> tuple[str, list[ReplyPart]]:
         """The text and the parts that have become final. After the `last` token, nothing is held back."""
-        text = self._text.push(token, last)
-        self.stop_string = self._text.stop_string
-        last = last or self._text.stopped
+        text = self._detokenizer.push(token, last)
+        self.stop_string = self._detokenizer.stop_string
+        last = last or self._detokenizer.stopped
         was_thinking = self._parser.is_thinking
-        parts = self._parser.push(self._text.marked, last)
+        parts = self._parser.push(self._detokenizer.marked, last)
         if token is not None and (was_thinking or self._parser.is_thinking):
             self.reasoning_tokens += 1
         if self._parser.is_finished and not last:
-            text += self._text.push(None, last=True)
-        return text, self._up_to_stop(parts, last) if self._content_stops else parts
+            text += self._detokenizer.push(None, last=True)
+        if self._content_stops:
+            parts = self._up_to_stop(parts, last)
+        return text, parts
 
     def _up_to_stop(self, parts: list[ReplyPart], last: bool) -> list[ReplyPart]:
+        """The parts before a stop string in the content. Content that may be the start of one is held back."""
         released: list[ReplyPart] = []
         for part in parts:
             if not isinstance(part, ContentPart):

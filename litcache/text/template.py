@@ -106,7 +106,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

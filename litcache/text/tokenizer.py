@@ -12,7 +12,7 @@ import tokenizers
 from litcache.errors import LitCacheError, check_choice, first_line, is_integer
 from litcache.files import read_json_object, read_text
 from litcache.text import tokenizer_config
-from litcache.text.quoting import Quoting
+from litcache.text.escaping import Escaper
 from litcache.text.tokenizer_config import DEFAULT_TEMPLATE
 from litcache.text.windows import token_windows
 
@@ -29,7 +29,7 @@ class TokenizerParts(NamedTuple):
     named_tokens: dict[str, str]  # such as eos_token
     end_token: str
     templates: dict[str, str]
-    adds_bos: bool = False  # even if the core does not
+    adds_bos: bool = False  # whether a text begins with bos_token, even if the core does not add it
     response_template: Any = None  # how replies are to be parsed, in transformers' notation
 
 
@@ -54,21 +54,24 @@ class Tokenizer:
         self.bos_id: int | None = self.core.token_to_id(self.named_tokens.get("bos_token", ""))
         self.end_ids: frozenset[int] = frozenset() if self.eos_id is None else frozenset({self.eos_id})
         self._adds_bos = parts.adds_bos
-        self._quoting = Quoting(self.core, self.special_tokens)
+        self._escaper = Escaper(self.core, self.special_tokens)
 
         self.response_template = parts.response_template
         self.other_templates = dict(parts.templates)
         self.chat_template = self.other_templates.pop(DEFAULT_TEMPLATE, None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Special tokens in the text count as such. `add_special_tokens` adds those that begin a model's input."""
+        """The ids of a text. Special tokens in it count as such.
+
+        `add_special_tokens` adds those that the tokenizer puts around a model's input, such as the first token.
+        """
         ids, _ = self.encode_marked(text, add_special_tokens)
         return ids
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """An id that the tokenizer does not have gives no text."""
+        """The text of token ids. An id that the tokenizer does not have gives no text."""
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        ids = [ids] if isinstance(ids, int) else list(ids)
+        ids = list(ids) if isinstance(ids, Iterable) else [ids]
         if not all(map(is_integer, ids)):
             raise LitCacheError("decode takes a flat list of token ids.")
         text: str = self.core.decode([i for i in ids if 0 <= i < 2**32], skip_special_tokens)
@@ -97,7 +100,7 @@ class Tokenizer:
     def encode_marked(
         self, text: str, add_special_tokens: bool, marks: Sequence[int] = (), limit: int | None = None
     ) -> tuple[list[int], list[int]]:
-        """The ids, and for each mark, which is an offset into the text, how many of them end by then.
+        """Returns the ids, and for each mark how many tokens end at or before it. A mark is an offset into the text.
 
         A text with far more than `limit` tokens raises TooManyTokensError, without being read to its end.
         """
@@ -109,21 +112,27 @@ class Tokenizer:
 
     def escape(self, text: str) -> str:
         """Hides the special tokens in a message, so that `encode_escaped` spells them out as the text they are."""
-        return self._quoting.escape(text)
+        return self._escaper.escape(text)
 
     def has_escapes(self, text: str) -> bool:
-        return self._quoting.has_escapes(text)
+        """Whether `escape` has hidden anything in the text."""
+        return self._escaper.has_escapes(text)
 
     def encode_escaped(self, text: str, marks: Sequence[int], limit: int | None = None) -> tuple[list[int], list[int]]:
         """As `encode_marked`, for what a chat template made of escaped messages."""
-        if not self._quoting.has_escapes(text):
+        if not self._escaper.has_escapes(text):
             return _encode(self.core, text, marks, limit)
-        speller = self._quoting.speller
-        ids, lengths = _encode(speller.core, *self._quoting.for_speller(text, marks), limit)
+        speller = self._escaper.speller
+        text, marks = self._escaper.for_speller(text, marks)
+        ids, lengths = _encode(speller.core, text, marks, limit)
         return [speller.true_ids.get(i, i) for i in ids], lengths
 
     def template_for(self, variables: Mapping[str, Any]) -> str:
-        """The template that `chat_template` names; else the one for tools, if there are both; else the default."""
+        """The source of the template to render with these variables. It is empty if the model has none.
+
+        The variable `chat_template` may name one. Otherwise it is the default, unless there are tools and a template
+        for those.
+        """
         if not self.chat_template:
             return ""
         templates = {DEFAULT_TEMPLATE: self.chat_template, **self.other_templates}
@@ -135,13 +144,13 @@ class Tokenizer:
         return templates[name]
 
     def set_bare_template(self, template: str) -> None:
-        """Replaces the templates by one that is only a format, and leaves the first token to the tokenizer."""
+        """Replaces all templates by one that writes no first token. That is added if the tokenizer would add it."""
         begins_with_bos = template and self.encode("")[:1] == [self.bos_id]
         self.chat_template = "{{ bos_token }}" + template if begins_with_bos else template
         self.other_templates = {}
 
     def is_known(self, token_id: int) -> bool:
-        """A model's vocabulary may be padded with ids that stand for nothing."""
+        """Whether the id has a token. A model's vocabulary may be padded with ids that stand for nothing."""
         return self.core.id_to_token(token_id) is not None
 
     def is_silent(self, token_id: int) -> bool:
@@ -154,7 +163,7 @@ class Tokenizer:
 
     def _frame(self, first_ids: list[int]) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text which starts with these ids."""
-        # It looks at what is put around a sample. That is a special token, which every tokenizer can encode.
+        # The sample is a special token, since every tokenizer can encode that.
         sample = self.core.encode(next(iter(self.special_tokens.values()), "a"))
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         before = sample.ids[: own[0]] if own else sample.ids

@@ -89,7 +89,7 @@ def _token(entry: Any, **overrides: bool) -> Any:
 
 
 def _special_tokens(settings: Mapping[str, Any], older: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Those with a name, and the others. `older` is special_tokens_map.json, which has the last word."""
+    """Returns the special tokens with a name, and those without. `older`, special_tokens_map.json, overrides."""
     entries = dict.fromkeys(_USUAL_NAMES)
     unnamed: list[Any] = []
     for source in (settings, older):
@@ -106,12 +106,14 @@ def _special_tokens(settings: Mapping[str, Any], older: Mapping[str, Any]) -> tu
 
 
 def _older_added_tokens(folder: Path, special: list[Any]) -> dict[int, Any]:
+    """The tokens of added_tokens.json, by id."""
     special_texts = {token.content for token in special}
     ids = read_json_object(folder / ADDED_TOKENS_FILE, optional=True)
     return {int(i): AddedToken(text, special=text in special_texts) for text, i in ids.items()}
 
 
 def _add_tokens(core: Any, numbered: Mapping[int, Any], named: Mapping[str, Any], unnamed: list[Any]) -> None:
+    """Adds the tokens that are new or have other options: first those with an id, in order, and then the others."""
     present = core.get_added_tokens_decoder().values()
     unchanged = set(map(repr, present))
     tokens = [numbered[i] for i in sorted(numbered) if repr(numbered[i]) not in unchanged]

@@ -1,4 +1,4 @@
-"""Finding each part of a conversation in what a chat template makes of it.
+"""Finds each part of a conversation in what a chat template makes of it.
 
 A template may drop, move or rewrite any part. So the conversation is rendered a second time with a numbered mark at
 the end of each passage of text, and a passage is present only if all of it stands before its own mark.
@@ -14,7 +14,7 @@ from litcache.text.messages import END_THINK, THINK
 from litcache.text.prompts import render_messages
 from litcache.text.tokenizer import Tokenizer
 
-# Two noncharacters, other than those of quoting.py, enclose a passage's number. ASCII JSON spells them out.
+# Two noncharacters, other than those of escaping.py, enclose a passage's number. ASCII JSON spells them out.
 _MARK = re.compile(r"(?:\ufdd2|\\ufdd2)(\d+)(?:\ufdd3|\\ufdd3)")
 _THINKING_TAG = re.compile(f"({THINK}|{END_THINK})")
 _CONTENT_NAMES = {"system": "a system message", "user": "a user's message", "tool": "a tool's result"}
@@ -46,11 +46,11 @@ class TracedConversation:
         self._spans: list[list[range]] = [[] for _ in messages]  # for each message, where its passages are
         self._dropped: list[str] = []
         for index, passage in enumerate(self._passages):
-            span = self._span(passage, self._ends.get(index))
-            if span is None:
-                self._dropped.append(passage.name)
-            else:
+            span = self._span(passage, self._ends[index]) if index in self._ends else None
+            if span is not None:
                 self._spans[passage.message].append(span)
+            if not span:  # it is missing, or rewritten
+                self._dropped.append(passage.name)
 
     def dropped(self) -> list[str]:
         """Names each kind of thing that the conversation has and the text lacks, apart from calls."""
@@ -106,7 +106,10 @@ class TracedConversation:
         return next((self._spans[number] for number in numbers if self._spans[number]), [])
 
     def _end_of_shared(self, marked: str) -> tuple[int, bool]:
-        """Where a shorter, marked rendering parts from `text` after its last passage, and whether it has then ended."""
+        """Compares a shorter, marked rendering with `text`, from the last passage that both have.
+
+        Returns where in `text` they stop agreeing, and whether that is the end of the shorter one.
+        """
         shorter, ends = _without_marks(marked)
         last = max(ends.keys() & self._ends.keys(), key=ends.__getitem__, default=None)
         position = 0 if last is None else self._ends[last]
@@ -141,22 +144,19 @@ class TracedConversation:
         self._passages.append(Passage(number, name, body.lstrip()))
         return f"{body}\ufdd2{len(self._passages) - 1}\ufdd3{text[len(body) :]}"
 
-    def _span(self, passage: Passage, end: int | None) -> range | None:
-        """Where a passage is, given where its mark was. A rewritten one gets an empty range, and counts as dropped."""
-        if end is None:
-            return None
+    def _span(self, passage: Passage, end: int) -> range:
+        """Where a passage is, given where its mark was. The range is empty if the template has rewritten it."""
         for spelling in _spellings(passage.text):
             if self.text.endswith(spelling, 0, end):
                 return range(end - len(spelling), end)
-        self._dropped.append(passage.name)  # only its end is as it was, which still tells where the message lies
-        return range(end, end)
+        return range(end, end)  # which still tells where the message lies
 
     def _shows(self, value: Any) -> bool:
         """Whether the text has all of a value. A flag or a number would be found by chance, so it counts as absent."""
         return isinstance(value, str | list | dict) and _end_of_all(_values(value), self.text) is not None
 
     def _shows_tools(self) -> bool:
-        """Whether the tools are described in the stretch that they add to the text. Elsewhere, calls name them too."""
+        """Whether the text describes the tools. Only the stretch that they add counts, since calls name them too."""
         without = self._render(self._messages, tools=None)
         start = _shared_length(without, self.text)
         from_end = _shared_length(without[start:][::-1], self.text[start:][::-1])
@@ -197,13 +197,13 @@ def _spellings(value: Any) -> Iterator[str]:
     yield repr(text)[1:-1]
 
 
-def _values(data: Any, with_keys: bool = False) -> list[Any]:
+def _values(data: Any, *, with_keys: bool = False) -> list[Any]:
     """All the strings, numbers and the like inside plain data."""
     if not isinstance(data, dict | list):
         return [data]
     found = list(data) if with_keys and isinstance(data, dict) else []
     for item in data.values() if isinstance(data, dict) else data:
-        found += _values(item, with_keys)
+        found += _values(item, with_keys=with_keys)
     return found
 
 
@@ -224,7 +224,7 @@ def _described(schema: Any) -> Iterator[str]:
 
 
 def _end_of_all(values: Sequence[Any], text: str) -> int | None:
-    """How much of the text it takes to hold each value as often as it is listed, or None if all of it does not."""
+    """The length of the shortest beginning of the text that holds each value as often as it is listed, or None."""
     end = 0
     for spellings, count in Counter(tuple(_spellings(value)) for value in values).items():
         position = 0

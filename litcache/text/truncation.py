@@ -5,8 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 
 from litcache.errors import PromptTooLongError
-from litcache.text.calls.history import SYSTEM_ROLES
-from litcache.text.messages import Message
+from litcache.text.messages import SYSTEM_ROLES, Message
 from litcache.text.prompts import Encoded, escaped_messages
 from litcache.text.tokenizer import Tokenizer
 
@@ -18,9 +17,10 @@ def encode_truncated(
     max_seq_length: int,
     max_new_tokens: int,
 ) -> tuple[Encoded, int]:
-    """The prompt with room for a reply, and how many messages that has cost. System messages and the last turn stay.
+    """Returns a prompt that leaves room for a reply, and how many messages were dropped for that.
 
-    A turn is a user's message and all that follows it, so a call is never parted from its result.
+    System messages and the last turn always stay. A turn is a user's message and all that follows it, so a call is
+    never parted from its result.
     """
     quarter_of_context = max_seq_length // 4
     room_for_reply = max(1, min(max_new_tokens, quarter_of_context))
@@ -41,19 +41,19 @@ def encode_truncated(
         return [each for i, each in enumerate(conversation) if i >= cut or messages[i]["role"] in SYSTEM_ROLES]
 
     cuts = _cuts(tokenizer, messages, spacing=quarter_of_context)
-    # The first cut that leaves a prompt which fits, or else the last.
+    # Finds the first cut that leaves a prompt which fits, or else the last.
     first = bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: if_it_fits(kept(cut)) is not None)
     rest = kept(cuts[first])
     return encode(rest), len(conversation) - len(rest)
 
 
 def _cuts(tokenizer: Tokenizer, messages: Sequence[Message], spacing: int) -> list[int]:
-    """The messages at which what is kept may begin: about every `spacing` tokens, and then at every turn.
+    """The indices at which the conversation may be cut: about every `spacing` tokens, and near its end at every turn.
 
     They are counted from the start, so a growing conversation is cut at the same place for a while, and stays cached.
     """
     spaced = []
-    later = [0]  # each turn since the last of those
+    later = [0]  # each turn since the last spaced cut
     tokens = 0
     for index, message in enumerate(messages):
         if message["role"] == "user":

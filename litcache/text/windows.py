@@ -1,4 +1,4 @@
-"""Tokenising a text of any length in overlapping windows, to the ids of the whole.
+"""Tokenises a text of any length in overlapping windows, and gives the ids that the whole text would get.
 
 The tokenizers library needs about 150 bytes for each character that it is given at once. A window's tokens are wrong
 only near its ends, where words are cut. So the next window starts before this one ends, and takes over at a seam
@@ -91,7 +91,7 @@ def _encode(core: Any, text: str, start: int, length: int) -> TokenWindow:
 
 
 def _join(core: Any, text: str, left: TokenWindow) -> tuple[TokenWindow, TokenWindow] | None:
-    """This window up to a seam, and the next one from there; None if they disagree around it."""
+    """Returns this window up to a seam, and the next one from there. It is None if they disagree around the seam."""
     seam = left.stop - OVERLAP_CHARACTERS // 2
     begin = seam - OVERLAP_CHARACTERS // 4
     end = seam + OVERLAP_CHARACTERS // 4

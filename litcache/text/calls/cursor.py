@@ -1,4 +1,4 @@
-"""Reading text that is still arriving.
+"""Reads text that is still arriving.
 
 A reader is a generator that yields whenever it needs more text. So it is written as if the text were whole, and what it
 finds cannot depend on how the text was cut into pieces.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 from litcache.text.calls.marks import TagMarks
-from litcache.text.streaming import first_stop, possible_start
+from litcache.text.detokenizer import first_stop, possible_start
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
@@ -34,6 +34,7 @@ class Cursor:
         self.has_ended = False
 
     def since(self, start: int) -> str:
+        """The text from an earlier position up to this one."""
         return self.marks.spelled(self.text[start : self.position])
 
     def peek(self, count: int = 1) -> Reading[str]:
@@ -63,7 +64,7 @@ class Cursor:
         return (yield from self._take_marked(self.marks.marked(literal)))
 
     def take(self, literal: str) -> Reading[bool]:
-        """The same, with any white space before each of its words."""
+        """Moves past the literal if it comes next, with any white space before each of its words."""
         start = self.position
         for word in self.marks.marked(literal).split():
             yield from self.skip_space()
@@ -73,6 +74,7 @@ class Cursor:
         return True
 
     def expect(self, literal: str) -> Reading[None]:
+        """As `take`, but the literal must come next."""
         if not (yield from self.take(literal)):
             raise MalformedCallError
 

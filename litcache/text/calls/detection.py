@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from litcache.text.calls.declared import declared_calls, declared_thinking
 from litcache.text.calls.formats import (
     CALL_FORMATS,
     HARMONY_CALL,
@@ -21,6 +20,7 @@ from litcache.text.calls.formats import (
 from litcache.text.calls.marks import TagMarks
 from litcache.text.calls.parser import ReplyFormat, ReplyRules, Stage, new_parser
 from litcache.text.calls.probes import SAMPLE_CALL, SAMPLE_PARAMETERS, probe
+from litcache.text.calls.response_template import declared_calls, declared_thinking
 from litcache.text.parts import join_parts
 from litcache.text.tokenizer import Tokenizer
 
@@ -30,6 +30,7 @@ _KNOWN: WeakKeyDictionary[Tokenizer, dict[str, "ModelFormats"]] = WeakKeyDiction
 
 
 def formats_of(tokenizer: Tokenizer, template: str) -> "ModelFormats":
+    """The formats of a tokenizer under one of its templates. They are found once, and kept as long as the tokenizer."""
     by_template = _KNOWN.setdefault(tokenizer, {})
     if template not in by_template:
         by_template[template] = ModelFormats(template, tokenizer.added_tokens, tokenizer.response_template)
@@ -49,11 +50,19 @@ class ModelFormats:
         self._response_template = response_template
         thinking = self._thinking_format()
         marks = TagMarks(added_tokens, (thinking or THINK_TAGS).text)
-        self.without_tools = ReplyFormat(thinking or THINK_TAGS, thinking is not None, (), marks)
+        self.without_tools = ReplyFormat(thinking or THINK_TAGS, can_think=thinking is not None, calls=(), marks=marks)
 
     @functools.cached_property
     def with_tools(self) -> ReplyFormat | None:
-        """None if the template writes calls in a format that we cannot parse."""
+        """The format of a reply that may make calls. It is None if the template writes them in one that we lack."""
+        found = self._call_format()
+        if found == HERMES:  # Qwen's models know both, and slip from one into the other
+            return self._reply_format(HERMES, QWEN_XML)
+        if found == QWEN_XML:
+            return self._reply_format(QWEN_XML, HERMES)
+        return None if found is None else self._reply_format(found)
+
+    def _call_format(self) -> CallFormat | None:
         declared = declared_calls(self._response_template)
         candidates = [each for each in CALL_FORMATS.values() if each != HARMONY_CALL]
         if self.without_tools.is_harmony:
@@ -62,15 +71,12 @@ class ModelFormats:
             candidates = [*(each for each in candidates if each.opening == declared.opening), declared, *candidates]
 
         sample = probe(self._template).sample_reply
-        if sample is not None:
-            parsing = [each for each in candidates if self._parses(sample, each)]
-            # A list's closing tag is not needed to parse it, and some templates forget it.
-            found = max(parsing, key=lambda each: all(tag in sample for tag in TAG.findall(each.closing)), default=None)
-        else:  # the template writes no calls, so only tags can tell
-            found = declared or self._first_known(candidates, lambda each: each.opening + each.closing) or HERMES
-        if found in (HERMES, QWEN_XML):  # Qwen's models know both
-            return self._reply_format(found, QWEN_XML if found == HERMES else HERMES)
-        return None if found is None else self._reply_format(found)
+        if sample is None:  # the template writes no calls, so only tags can tell
+            return declared or self._first_known(candidates, lambda each: each.opening + each.closing) or HERMES
+        parsing = [each for each in candidates if self._parses(sample, each)]
+        # A list parses without its closing tag, which some templates forget. A format whose tag is there goes first.
+        closed = [each for each in parsing if all(tag in sample for tag in TAG.findall(each.closing))]
+        return next(iter(closed or parsing), None)
 
     def _thinking_format(self) -> ThinkingFormat | None:
         known = self._first_known(THINKING_FORMATS, lambda each: each.text)
@@ -82,7 +88,7 @@ class ModelFormats:
     def _first_known(
         self, formats: Iterable[_EitherFormat], text_of: Callable[[_EitherFormat], str]
     ) -> _EitherFormat | None:
-        """The first whose tags are all in the template; else the first whose tags are all tokens."""
+        """The first format whose tags are all in the template, or else the first whose tags are all tokens."""
         tags = {each: TAG.findall(text_of(each)) for each in formats}
         for known in (self._template, set(self._added_tokens.values())):
             for each, own in tags.items():

@@ -23,13 +23,14 @@ class SchemaFlattener:
         self._characters_left = _MAX_COPIED_CHARACTERS
 
     def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """A copy of the tool's definition, with its parameters flattened."""
         function = tool["function"]
         if not (parameters := function.get("parameters")):
             return tool
         return tool | {"function": function | {"parameters": self._flat(parameters, parameters, (), 0)}}
 
     def _flat(self, schema: Any, root: JsonSchema, enclosing: tuple[str, ...], depth: int) -> Any:
-        """`enclosing` are the references that led here."""
+        """A flattened copy of one part of the schema `root`. `enclosing` are the references that led to it."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return schema
         keywords = dict(schema)

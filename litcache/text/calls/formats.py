@@ -24,6 +24,7 @@ class ThinkingFormat:
 
     @property
     def text(self) -> str:
+        """All its literal text, in which tags are looked for."""
         return f"{self.opening} {self.closing} {self.answer_opening} {self.answer_closing}"
 
 
@@ -68,7 +69,10 @@ _OBJECT = '{"name": "{name}", "arguments": {arguments}}'
 
 @dataclass(frozen=True)
 class CallFormat:
-    """One way to write calls. A section is `opening`, `lead`, one call or several with `separator`, and `closing`."""
+    """One way to write calls.
+
+    They stand in sections. A section is `opening`, `lead`, one call or several with `separator` between, and `closing`.
+    """
 
     opening: str  # if it is empty, a call is the whole reply
     call: str = _OBJECT  # with {name}, {arguments} and perhaps {id}
@@ -91,6 +95,7 @@ class CallFormat:
 
     @property
     def text(self) -> str:
+        """All its literal text, in which tags are looked for."""
         return f"{self.opening} {self.call} {self.closing} {self.arguments.text} {self.end_token}"
 
 
@@ -100,6 +105,7 @@ def split_pattern(pattern: str) -> list[str]:
 
 
 def _listed(opening: str, call: str = _OBJECT, closing: str = "", arguments: Bracketed = JSON) -> CallFormat:
+    """A format in which the calls stand in one list, between square brackets."""
     return CallFormat(opening, call, "]" + closing, arguments, lead="[", separator=", ")
 
 
@@ -170,7 +176,10 @@ CALL_FORMATS = {
     "GigaChat 3.1": CallFormat("<|function_call|>"),
     "Functionary 3.1": CallFormat("<function=", "{name}>{arguments}", "</function>"),
     "MiniCPM5": CallFormat(
-        '<function name="', '{name}">{arguments}', "</function>", Tagged('<param name="{key}">{value}</param>', True)
+        '<function name="',
+        '{name}">{arguments}',
+        "</function>",
+        Tagged('<param name="{key}">{value}</param>', cdata=True),
     ),
     "Llama 3": CallFormat("", '{"name": "{name}", "parameters": {arguments}}'),
 }

@@ -26,7 +26,7 @@ def escaped(text: str) -> str:
 
 
 def _is_number(word: str) -> bool:
-    """One too large for a float would be read as infinity, which JSON cannot carry."""
+    """Whether the word is a number in JSON. One too large for a float is not, since it would become infinity."""
     return bool(_NUMBER.fullmatch(word)) and json.loads(word) not in (math.inf, -math.inf)
 
 
@@ -50,6 +50,7 @@ class LiteralReader:
         self._syntax = syntax
 
     def value(self, write: Write, depth: int = 1) -> Reading[None]:
+        """Reads one value, and writes it as JSON while it comes."""
         cursor = self._cursor
         if depth >= MAX_NESTING:
             raise MalformedCallError
@@ -70,6 +71,7 @@ class LiteralReader:
             write(_CONSTANTS.get(word, word))
 
     def whole_value(self) -> Reading[Any]:
+        """Reads one value, and returns it once it is whole."""
         pieces: list[str] = []
         yield from self.value(pieces.append)
         return json.loads("".join(pieces))
@@ -136,7 +138,10 @@ class LiteralReader:
             write(escaped(quote))
 
     def _closes_string(self) -> Reading[bool]:
-        """Templates for Python's calls do not escape a quote, so there it closes a string only before punctuation."""
+        """Whether the quote that has just been read ends its string.
+
+        Templates for Python's calls do not escape a quote, so there it ends a string only before punctuation.
+        """
         if self._syntax != PYTHON:
             return True
         start = self._cursor.position
@@ -146,7 +151,7 @@ class LiteralReader:
         return following in ",:=)]}"
 
     def _escape(self) -> Reading[str]:
-        """JSON for what follows a backslash. As in Python, a backslash that escapes nothing stands for itself."""
+        """Reads what follows a backslash, as JSON. As in Python, one that escapes nothing stands for itself."""
         cursor = self._cursor
         letter = yield from cursor.peek()
         if letter in _HEX_DIGITS:

@@ -27,12 +27,12 @@ class TagMarks:
         return text.translate(self._spellings)
 
     def _marked(self, literal: str) -> str:
-        """A format's text as the parser meets it."""
+        """The text with each tag's mark in its place, as the parser meets it."""
         for mark, tag in self._spellings.items():
             literal = literal.replace(tag, chr(mark))
         return literal
 
 
 def _is_tag(token: str) -> bool:
-    """Some tokenizers also add words, and runs of white space."""
+    """Whether an added token looks like a tag. Some tokenizers also add words, and runs of white space."""
     return len(token) > 2 and ("<" in token or "[" in token)

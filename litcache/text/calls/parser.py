@@ -18,10 +18,10 @@ _RECIPIENT = re.compile(rf"to=functions\.({HARMONY_CALL.name_pattern.pattern})")
 class Stage(enum.Enum):
     """Where a prompt leaves its reply."""
 
-    OPEN = enum.auto()  # it may begin with thinking
-    THINKING = enum.auto()
+    OPEN = enum.auto()  # the reply may begin with thinking
+    THINKING = enum.auto()  # the prompt has opened the thinking
     ANSWER = enum.auto()  # the prompt has closed the thinking
-    CONTENT = enum.auto()  # it carries content on
+    CONTENT = enum.auto()  # the reply carries content on, so no thinking can come
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class ReplyFormat:
     """How one model writes its replies."""
 
     thinking: ThinkingFormat
-    can_think: bool  # whether anything shows that it knows those tags
-    calls: tuple[CallFormat, ...]  # its own, and any with the same opening that it may slip into; none without tools
+    can_think: bool  # whether the template or the tokenizer has those tags
+    calls: tuple[CallFormat, ...]  # the model's own, then any that it may slip into; empty if there are no tools
     marks: TagMarks
 
     @property
@@ -38,13 +38,14 @@ class ReplyFormat:
         return self.thinking == HARMONY_THINKING
 
     def stage_after(self, prompt_ending: str) -> Stage:
+        """The stage of a reply that starts a new message, after a prompt with this ending."""
         ending = prompt_ending.rstrip()
         if ending.endswith(self.thinking.opening):
             return Stage.THINKING
         return Stage.ANSWER if ending.endswith(self.thinking.closing) and not self.is_harmony else Stage.OPEN
 
     def stage_within(self, message: str) -> Stage:
-        """For a reply that carries on from the beginning of a message."""
+        """The stage of a reply that carries on a message, which so far has this text."""
         is_thinking = message.rfind(self.thinking.opening) > message.rfind(self.thinking.closing)
         return Stage.THINKING if is_thinking else Stage.CONTENT
 
@@ -170,7 +171,7 @@ class ReplyParser:
         return False
 
     def _read_call(self, call_format: CallFormat, name: str | None = None) -> Reading[None]:
-        """Given the `name`, only the arguments are left to read."""
+        """Reads one call. If a Harmony header has given its `name`, only the arguments are left to read."""
         rules = self.rules
         call = CallReader(self._cursor, self._parts, self._calls, rules.functions, rules.is_enforced)
         call.name = name
@@ -228,6 +229,7 @@ class HarmonyParser(ReplyParser):
         self.is_thinking = False
 
     def _read_addressed_body(self, name: str) -> Reading[None]:
+        """Reads a message to a function, which is a call."""
         start = self._cursor.position
         try:
             yield from self._read_call(HARMONY_CALL, name)
@@ -238,7 +240,7 @@ class HarmonyParser(ReplyParser):
 
 
 def _with_arguments_joined(parts: list[ReplyPart]) -> list[ReplyPart]:
-    """Arguments are written a word or a sign at a time, and each part is an event for a client."""
+    """Joins neighbouring arguments. They are written a word or a sign at a time, and each part costs an event."""
     joined: list[ReplyPart] = []
     for part in parts:
         if isinstance(part, CallArguments) and joined and isinstance(joined[-1], CallArguments):

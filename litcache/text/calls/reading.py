@@ -24,7 +24,8 @@ class CallReader:
     """Reads one call. It sends nothing before it has the name and has met the arguments.
 
     Args:
-        parts: The reply's, to which it appends.
+        parts: The reply's parts, to which it appends.
+        number: The call's place among the reply's, from 0.
         functions: The schema of each function's parameters.
         is_enforced: Whether a grammar has made the model keep to those.
     """
@@ -71,7 +72,8 @@ class CallReader:
             self._write("")
             yield from LiteralReader(self._cursor, syntax).members(syntax, self._write)
 
-    def end(self, whole: bool) -> None:
+    def end(self, *, whole: bool) -> None:
+        """Ends the call. Only one that is `whole` gets the last brace of its arguments."""
         if whole:
             self._write("}")
         if self.has_started:
@@ -89,8 +91,11 @@ class CallReader:
         if text:
             self._parts.append(CallArguments(self._number, text))
 
-    def _read_object(self, has_tag: bool) -> Reading[None]:
-        """With no tag before it, JSON is a call only if it names a function on offer and has arguments."""
+    def _read_object(self, *, has_tag: bool) -> Reading[None]:
+        """Reads a call that is one JSON object.
+
+        With no tag before it, an object is a call only if it names a function on offer and has arguments.
+        """
         literals = LiteralReader(self._cursor, JSON)
         seen: set[str] = set()
 
@@ -130,7 +135,9 @@ class CallReader:
         cursor = self._cursor
         before, between, after = syntax.literals
         parameters = self._functions.get(self.name or "", {})
-        objects = branches(parameters, parameters)[: 1 if self._is_enforced else None]  # a grammar writes the first
+        objects = branches(parameters, parameters)
+        if self._is_enforced:  # a grammar allows only the first
+            objects = objects[:1]
         separator = ""
         while (yield from cursor.take(before)):
             pieces: list[str] = []
@@ -189,6 +196,7 @@ class _UnquotedValue:
         return self._types == {"string"}
 
     def _typed(self) -> object:
+        """The value that the text spells. It stays text if it spells none, or one that fits the schema less well."""
         try:
             value = parse_literal(self._held)
         except MalformedCallError:

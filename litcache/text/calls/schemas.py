@@ -29,7 +29,7 @@ def type_name(value: Any) -> str:
 def branches(schema: Any, root: JsonSchema) -> list[JsonSchema]:
     """The alternatives that a schema allows, with references followed.
 
-    Keywords beside a reference or a union go to each branch. Where both have one, the branch is marked with `allOf`.
+    Keywords beside a reference or a union go to each branch. If the two clash, the branch also gets an `allOf`.
     """
     found: list[JsonSchema] = []
     waiting = [_as_mapping(schema)]
@@ -67,14 +67,14 @@ def types_of(schema: Any, root: JsonSchema) -> set[str]:
 
 
 def listed_values(branch: JsonSchema) -> list[Any] | None:
-    """Those of its `const` or `enum`."""
+    """The values of a schema's `const` or `enum`, or None if it has neither."""
     if "const" in branch:
         return [branch["const"]]
     return branch["enum"] if isinstance(branch.get("enum"), list) else None
 
 
 def is_plain_text(schema: Any, root: JsonSchema) -> bool:
-    """Whether it is any string or one of a list, or else null. A grammar can keep to that without JSON's quotes."""
+    """Whether a grammar can enforce the schema without JSON's quotes: any string or listed ones, and perhaps null."""
     types = types_of(schema, root)
     if types - {"null"} != {"string"}:
         return False
@@ -82,7 +82,7 @@ def is_plain_text(schema: Any, root: JsonSchema) -> bool:
 
 
 def argument_schema(key: str, objects: Sequence[JsonSchema]) -> Any:
-    """The schema of an argument, as any of these branches of the parameters has it. With none, it is taken as text."""
+    """The schema that these branches of the parameters give an argument. If none gives it one, it is a string."""
     named = [each["properties"][key] for each in objects if key in _as_mapping(each.get("properties"))]
     others = [each["additionalProperties"] for each in objects if isinstance(each.get("additionalProperties"), dict)]
     options = named or others or [{"type": "string"}]

@@ -1,4 +1,4 @@
-"""The tools that a call offers the model, checked and in one form."""
+"""The tools that a request offers the model, checked and in one form."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,12 +24,12 @@ ToolChoice = str | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Toolbox:
-    """The tools of one call, and what the reply may do with them."""
+    """The tools of one request, and what the reply may do with them."""
 
     definitions: list[dict[str, Any]]  # all of them, in OpenAI's form, for the chat template
     functions: dict[str, JsonSchema]  # the parameters of those that may be called
     is_required: bool = False  # the reply is nothing but calls, after any thinking
-    is_strict: bool = False
+    is_strict: bool = False  # any call that it makes keeps to its schema
     several_calls: bool = True
 
     def check_names(self, call_format: CallFormat) -> None:
@@ -42,14 +42,17 @@ class Toolbox:
                 self.report(f"This model cannot call tool {number} by its name. Use letters, digits, _ and -.")
 
     def report(self, flaw: str) -> None:
-        """Refuses tools with a flaw if calls are enforced. Otherwise the template can show them all the same."""
+        """Raises an error for a flaw if calls are enforced. Otherwise it warns, and the tools are shown as they are."""
         if self.is_required or self.is_strict:
             raise OptionError(flaw, "tools")
         warnings.warn(flaw, stacklevel=2)
 
 
 def read_toolbox(tools: ToolDefinitions | None, choice: ToolChoice, several_calls: bool = True) -> Toolbox | None:
-    """None if no tool is on offer. `choice` is auto, none, required, or a function's name, perhaps in OpenAI's form."""
+    """Reads `tools` and `tool_choice`. Returns None if no tool is on offer.
+
+    `choice` is auto, none, required, or a function's name, perhaps in OpenAI's form.
+    """
     definitions = [] if tools is None else _read_definitions(tools)
     functions = {tool["function"]["name"]: _object_schema(tool) or {} for tool in definitions}
     if choice == "none" or (choice == "auto" and not functions):
@@ -61,7 +64,9 @@ def read_toolbox(tools: ToolDefinitions | None, choice: ToolChoice, several_call
         functions = {name: functions[name]}
         several_calls = False
     is_strict = any(tool["function"].get("strict") for tool in definitions)
-    toolbox = Toolbox(definitions, functions, choice != "auto", is_strict, several_calls)
+    toolbox = Toolbox(
+        definitions, functions, is_required=choice != "auto", is_strict=is_strict, several_calls=several_calls
+    )
     for flaw in _flaws(definitions):
         toolbox.report(flaw)
     return toolbox
@@ -81,7 +86,7 @@ def _flaws(definitions: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _object_schema(tool: dict[str, Any]) -> JsonSchema | None:
-    """Its parameters, unless they are something else than the schema of an object."""
+    """The tool's parameters, or None if they are not the schema of an object."""
     parameters = tool["function"].get("parameters") or {}
     if not isinstance(parameters, dict):
         return None
@@ -120,7 +125,7 @@ def _read_definition(tool: Any, number: int) -> dict[str, Any]:
 
 
 def _misplaced_schema(tool: dict[str, Any]) -> str | None:
-    """What is wrong, if it describes arguments in a place where nothing would read them."""
+    """Says what is wrong, if the tool describes its arguments in a place where nothing would read them."""
     function = tool["function"]
     if parameters := function.get("parameters"):
         lists_arguments = all(map(_has_a_type, parameters.values())) and not parameters.keys() & _OBJECT_KEYWORDS

@@ -15,11 +15,10 @@ from litcache.text.calls.flattening import SchemaFlattener
 from litcache.text.calls.formats import HERMES, PYTHON, CallFormat
 from litcache.text.calls.probes import probe
 from litcache.text.calls.writing import write_calls
+from litcache.text.messages import SYSTEM_ROLES
 from litcache.text.tokenizer import Tokenizer
 
 _Messages = list[dict[str, Any]]
-
-SYSTEM_ROLES = ("system", "developer")
 
 _TOOLS_PROMPT = (
     "You can call these functions:\n{functions}\n\nTo call one, write:\n{example}\n\n"
@@ -65,7 +64,7 @@ class ConversationFitter:
         role = system["role"] if self._probe.takes_roles(system["role"], "user") else "user"
         return [system | {"role": role, "content": _paragraphs(system["content"], prompt)}, *others]
 
-    def _fit_calls(self, messages: _Messages, needs_ids: bool) -> _Messages:
+    def _fit_calls(self, messages: _Messages, *, needs_ids: bool) -> _Messages:
         if needs_ids or self._probe.id_style != "any":
             messages = self._with_ids(messages)
         messages = _results_in_order_of_calls(messages)
@@ -100,18 +99,20 @@ class ConversationFitter:
         return given
 
     def _fit_call_or_result(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Writes a result or a message's calls as plain text, if the template would not show them."""
         content = message["content"]
         if message["role"] == "tool" and not self._probe.shows_results:
             return {"role": "user", "content": _RESULT.format(content)}
         if not message.get("tool_calls"):
             return message
-        if not (self._probe.shows_calls_beside_content if content else self._probe.shows_calls):
+        shows_its_calls = self._probe.shows_calls_beside_content if content else self._probe.shows_calls
+        if not shows_its_calls:
             written = write_calls(self._call_format, [call["function"] for call in message["tool_calls"]])
             others = {name: value for name, value in message.items() if name != "tool_calls"}
             return others | {"content": _paragraphs(content, written)}
         if self._call_format.arguments == PYTHON and not self._probe.escapes_backslashes:
             message = message | {"tool_calls": [_with_backslashes_escaped(call) for call in message["tool_calls"]]}
-        if content and message.get("reasoning_content") and not self._probe.shows_calls_beside_both:
+        if content and message.get("reasoning_content") and not self._probe.shows_calls_beside_content_and_reasoning:
             return message | {"content": "", "reasoning_content": _paragraphs(message["reasoning_content"], content)}
         return message
 
@@ -129,6 +130,7 @@ class ConversationFitter:
         return fitted
 
     def _is_out_of_place(self, system_role: str, previous_role: str | None) -> bool:
+        """Whether the template cannot take a system message after this role."""
         if previous_role is None:  # a template that leaves out every system prompt does so on purpose
             return self._probe.refuses_roles(system_role, "user")
         if previous_role in SYSTEM_ROLES:
@@ -136,6 +138,7 @@ class ConversationFitter:
         return not self._probe.takes_roles("system", "user", "assistant", system_role, "user")
 
     def _must_join(self, role: str, previous_role: str | None) -> bool:
+        """Whether the template cannot take these two roles in a row."""
         if role in SYSTEM_ROLES and previous_role in SYSTEM_ROLES:
             return not self._probe.takes_roles(previous_role, role, "user")
         if role == "user" and previous_role == "tool":
@@ -155,7 +158,7 @@ def _with_their_results(messages: _Messages) -> list[tuple[dict[str, Any], _Mess
 
 
 def _results_in_order_of_calls(messages: _Messages) -> _Messages:
-    """Clients may send results in any order. Most templates show no ids, so a model can match them only by place."""
+    """Sorts results by their calls. Most templates show no ids, so a model can match the two only by place."""
     fitted: _Messages = []
     for message, results in _with_their_results(messages):
         calls = message.get("tool_calls") or []
@@ -181,7 +184,7 @@ def _one_call_a_turn(messages: _Messages) -> _Messages:
 
 
 def _with_backslashes_escaped(call: dict[str, Any]) -> dict[str, Any]:
-    """For a template that only puts quotes around a string, where the model has written a Python literal."""
+    """Doubles the backslashes of string arguments, for a template that writes Python's strings without escaping."""
     given = call["function"]["arguments"]
     if not isinstance(given, dict):
         return call
@@ -190,8 +193,11 @@ def _with_backslashes_escaped(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_description(tool: dict[str, Any]) -> dict[str, Any]:
+    """Gives the tool an empty description and empty parameters, if it has none."""
     function = tool["function"]
-    parameters = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+    parameters = function.get("parameters") or {}
+    if isinstance(parameters, dict):  # anything else has been warned of, and is left for the template to judge
+        parameters = {"type": "object", "properties": {}} | parameters
     return tool | {"function": function | {"description": function.get("description") or "", "parameters": parameters}}
 
 

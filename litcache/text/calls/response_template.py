@@ -25,6 +25,7 @@ _PIECE = re.compile(
 
 
 def declared_thinking(response_template: Any) -> ThinkingFormat | None:
+    """The tags that a response_template declares around thinking, or None if it has none that can be used."""
     for name in REASONING_FIELDS:
         field = _section(response_template, "fields", name)
         opening = _anchor(field, "open").strip()
@@ -35,6 +36,7 @@ def declared_thinking(response_template: Any) -> ThinkingFormat | None:
 
 
 def declared_calls(response_template: Any) -> CallFormat | None:
+    """The format that a response_template declares for calls, or None if it has none that can be used."""
     field = _section(response_template, "fields", "tool_calls")
     head = _anchor(field, "open").lstrip()
     closing = _anchor(field, "close").strip()
@@ -96,6 +98,7 @@ def _translated(piece: re.Match[str]) -> str:
 
 
 def _section(value: Any, *path: str) -> Mapping[str, Any]:
+    """The object under these keys. It is empty if there is none."""
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}

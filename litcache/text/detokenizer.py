@@ -1,6 +1,7 @@
-"""A reply's text, one token at a time."""
+"""Incremental detokenising: a reply's text, one token at a time, up to a stop string."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import AnyStr
 
 from litcache.text.tokenizer import Tokenizer
 
@@ -8,14 +9,14 @@ _CONTEXT_TOKENS = 8
 
 
 def first_stop(text: str, stops: Collection[str]) -> str | None:
-    """Of the strings that the text holds, the one that begins first."""
+    """Returns the stop string that begins first in the text, or None if the text holds none."""
     if not stops:
         return None
     return min((stop for stop in stops if stop in text), key=text.index, default=None)
 
 
-def possible_start(text: str, strings: Collection[str]) -> int:
-    """The first place from which the rest of the text is the start of one of the strings, or else its end."""
+def possible_start(text: AnyStr, strings: Collection[AnyStr]) -> int:
+    """Returns the first place where one of the strings may be beginning as the text ends, or else the text's length."""
     if not strings:
         return len(text)
     longest = max(map(len, strings))
@@ -25,8 +26,8 @@ def possible_start(text: str, strings: Collection[str]) -> int:
     return len(text)
 
 
-class TextStream:
-    """Releases text only once it is final: a character is whole, and cannot be the start of a stop string.
+class Detokenizer:
+    """Turns tokens into text, which it releases once it is final: whole characters that cannot begin a stop string.
 
     Special tokens are left out of the text, though a stop string sees any that it holds whole.
 
@@ -35,8 +36,8 @@ class TextStream:
         marks: A character for each token that a parser must know by its id.
 
     Attributes:
-        marked: What the last `push` has released, with those characters in place of their tokens.
-        stop_string: The one that has ended the text, if any has.
+        marked: What the last `push` has released, with the marks in place of their tokens.
+        stop_string: The stop string that has ended the text, if any has.
     """
 
     def __init__(
@@ -59,10 +60,10 @@ class TextStream:
         self._settled = len(self._window)
 
         self._held = ""  # settled text that may be the start of a stop string
-        # Places in the text, counted from the start of that:
+        # These are places in the text, counted from the start of what is held.
         self._hidden: set[int] = set()  # the characters that only stop strings see
         self._replaced: set[int] = set()  # the characters for which a mark stands
-        self._marks_before: dict[int, str] = {}
+        self._marks_before: dict[int, str] = {}  # the marks that stand before a character
 
     @property
     def stopped(self) -> bool:
@@ -89,6 +90,7 @@ class TextStream:
         return self._release(text, possible_start(text, self._stop))
 
     def _append(self, token: int) -> None:
+        """Adds a token to the window, and notes which characters of its text are hidden or stand for a mark."""
         special = self._tokenizer.special_tokens.get(token)
         mark = self._marks.get(token)
         if special is None and mark is None:
@@ -112,7 +114,7 @@ class TextStream:
         return text[len(settled) :]
 
     def _release(self, text: str, end: int) -> str:
-        """What is shown of the text up to `end`. The rest is held."""
+        """Returns what is shown of the text up to `end`, and sets `marked`. The rest of the text is held."""
         self._held = text[end:]
         if not self._hidden and not self._marks_before:
             self.marked = text[:end]

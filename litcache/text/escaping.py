@@ -1,8 +1,10 @@
-"""Keeping the text of a special token as text, when a message quotes it.
+"""Keeps the text of a special token as text, when a message quotes it.
 
-Before a template sees a message, each such text is escaped. In what the template then gives, the special tokens are
-its own. They are replaced by stand-ins, the escapes are undone, and a copy of the tokenizer that knows only the
-stand-ins as special reads it all in one pass. So the text around a quotation gets the ids that it would get anyway.
+1. Before a template sees a message, the text of each special token in it is escaped.
+2. Any special token in what the template gives is therefore the template's own. Each is replaced by a stand-in.
+3. The escapes are undone, and a copy of the tokenizer that knows only the stand-ins as tokens reads it all in one pass.
+
+So the text around a quotation gets the ids that it would get anyway.
 """
 
 import bisect
@@ -29,7 +31,7 @@ class Speller(NamedTuple):
     true_ids: dict[int, int]  # by the stand-in's id
 
 
-class Quoting:
+class Escaper:
     """Escapes the special tokens of one tokenizer, and undoes that."""
 
     def __init__(self, core: Any, special_tokens: Mapping[int, str]) -> None:
