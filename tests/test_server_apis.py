@@ -24,6 +24,7 @@ FINITE = {
     "additionalProperties": False,
 }
 LEFT_OUT = "[An image or a file was left out here, since this model reads only text.]"
+NO_THINKING = "{{ 'Be quick.' if enable_thinking is false }}"
 THINKS = {"thinking": {"type": "adaptive"}}
 
 
@@ -58,7 +59,7 @@ def chat_call(call_id, name, **arguments):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder, core = save_model(tmp_path_factory.mktemp("served"), block_size=4000)
+    folder, core = save_model(tmp_path_factory.mktemp("served"), block_size=4000, template=TEMPLATE + NO_THINKING)
     with serving(folder) as running, anthropic.Anthropic(base_url=running.url, api_key="x", max_retries=0) as client:
         running.core, running.anthropic = core, client
         yield running
@@ -276,6 +277,18 @@ def test_a_last_message_of_the_assistant_is_continued(server):
     messages = [user("Count."), {"role": "assistant", "content": "1, 2,"}]
     fields = {"continue_final_message": True, "add_generation_prompt": False, "reasoning_effort": "none"}
     assert_same_prompt(server, MESSAGES, {"messages": messages}, messages, **fields)
+
+
+def test_a_prompt_is_counted_as_it_is_when_a_schema_turns_thinking_off(server):
+    body = {"text": {"format": {"type": "json_object"}}}
+    assert_same_prompt(server, RESPONSES, body, [user("Hi")], chat_template_kwargs={"enable_thinking": False})
+
+
+@pytest.mark.parametrize(("route", "choice"), [(CHAT, "none"), (RESPONSES, "none"), (MESSAGES, {"type": "none"})])
+def test_tools_that_are_not_offered_clash_with_nothing(server, route, choice):
+    answer(
+        server, route, asking(route, tokens=1, tools=[tool(route, strict=True)], tool_choice=choice, ignore_eos=True)
+    )
 
 
 def test_an_effort_reaches_the_template_and_hints_change_nothing(server):

@@ -1,7 +1,7 @@
 """A real server process under stalled and oversized calls, and with a model that writes special tokens."""
 
 import json
-import select
+import socket
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
@@ -16,11 +16,24 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says 
 
 SCRIPT = ["<think>", "a", "<s>", "</think>", "b", "<|im_start|>", *CALL, END]
 CALL_TEXT = "".join(CALL[1:-1])
-IMPATIENT_SERVER = """
+# Its time limits are short. When it tokenises a huge prompt, it connects to the test, and waits until that hangs up.
+SERVER = """
+import socket
 from litcache.cli import main
 from litcache.server import admission, worker
+from litcache.text.tokenizer import Tokenizer
+
 admission.TIMEOUT_LAG_SECONDS = 3
 worker._SILENCE_SECONDS = 0.05
+encode = Tokenizer.encode_escaped
+
+def encode_when_let(tokenizer, text, *others):
+    if len(text) > 10**6:
+        with socket.create_connection({gate}) as connection:
+            connection.recv(1)
+    return encode(tokenizer, text, *others)
+
+Tokenizer.encode_escaped = encode_when_let
 main()
 """
 
@@ -28,9 +41,12 @@ main()
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder, core = save_model(tmp_path_factory.mktemp("served"), template=TEMPLATE + "{{ '<think>' if open }}")
-    with serving(folder, "--batch_size", 2, "--max_queue", 2, program=["-c", IMPATIENT_SERVER]) as running:
-        running.core = core
-        yield running
+    with socket.create_server(("127.0.0.1", 0)) as gate:
+        gate.settimeout(60)
+        program = ["-c", SERVER.format(gate=gate.getsockname())]
+        with serving(folder, "--batch_size", 2, "--max_queue", 2, program=program) as running:
+            running.core, running.gate = core, gate
+            yield running
 
 
 def saying(server, script):
@@ -101,11 +117,6 @@ def upload(server, sent, length, path="/v1/completions"):
     return closing(connection)
 
 
-def is_answered(connection):
-    readable, _, _ = select.select([connection.sock], [], [], 0)
-    return bool(readable)
-
-
 def test_stalled_uploads_are_refused_or_time_out(server):
     wait_for(server, requests=0)
     with ExitStack() as stack:
@@ -119,13 +130,10 @@ def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
     wait_for(server, requests=0)
     body = json.dumps({"messages": [{"role": "user", "content": "some words " * 345_000}]}).encode()
     with upload(server, body, len(body), "/v1/chat/completions") as huge:
-        served = 0
-        while served < 5 and not is_answered(huge):
-            assert server.text(**saying(server, ["a", "<|im_end|>"]), prompt="Hi").choices[0].text == "a"
+        with server.gate.accept()[0]:
+            assert server.chat(**saying(server, ["a", END]), messages=HI).choices[0].message.content == "a"
             assert fetch(server, "/health")[0] == 200
-            served += 1
         assert json.load(huge.getresponse())["error"]["code"] == "context_length_exceeded"
-    assert served == 5
 
 
 def test_more_conversations_stay_warm_than_run_together(server):

@@ -15,9 +15,9 @@ from starlette.types import ASGIApp
 
 from litcache.errors import LitCacheError
 from litcache.server.admission import Admission
-from litcache.server.calls import OMITTED_HEADER, UNENFORCED_HEADER, Calls
 from litcache.server.chat_completions import ChatBody
 from litcache.server.completions import TextBody
+from litcache.server.handler import OMITTED_HEADER, UNENFORCED_HEADER, CallHandler
 from litcache.server.messages.body import MessagesBody
 from litcache.server.monitoring import Monitor, ServerMetrics
 from litcache.server.refusals import Refusal
@@ -54,7 +54,7 @@ class Service:
         self._admission = Admission(session.batch_size + max_queue, max_body_bytes)
         self._model_cards = {each: _model_card(each, self._served) for each in (name, *session.adapter_names)}
         self.worker = Worker(session)
-        self._calls = Calls(self._served, self._admission, self.worker)
+        self._handler = CallHandler(self._served, self._admission, self.worker)
 
         self._metrics = ServerMetrics()
         self._metrics.add_gauge("open_requests", "Requests that run or wait.", lambda: self._admission.open_calls)
@@ -71,7 +71,7 @@ class Service:
         add_guarded("/v1/models", self._models)
         add_guarded("/v1/models/{name:path}", self._model)
 
-        generate, look_up = self._calls.generate, self._calls.look_up
+        generate, look_up = self._handler.generate, self._handler.look_up
         add_post = partial(add_guarded, methods=["POST"])
         add_post("/v1/completions", _endpoint(generate, TextBody))
         add_post("/v1/chat/completions", _endpoint(generate, ChatBody))
@@ -129,7 +129,7 @@ class Service:
 
 
 def _endpoint(answer: Callable[..., Awaitable[Response]], *arguments: object) -> Callable[..., Awaitable[Response]]:
-    """A function of the call alone, as FastAPI wants it."""
+    """Binds all arguments but the call, since FastAPI would take any other for a field of the request."""
 
     async def endpoint(call: HTTPRequest) -> Response:
         return await answer(call, *arguments)
@@ -138,7 +138,7 @@ def _endpoint(answer: Callable[..., Awaitable[Response]], *arguments: object) ->
 
 
 def _model_card(name: str, served: ServedModel) -> JsonObject:
-    """It has the fields of both OpenAI's and Anthropic's, which are at the same path."""
+    """A model's entry in /v1/models. It has both OpenAI's and Anthropic's fields, since the two share that path."""
     now = datetime.now(timezone.utc).replace(microsecond=0)
     of_openai = {"id": name, "object": "model", "created": int(now.timestamp()), "owned_by": "litcache"}
     of_anthropic = {"type": "model", "display_name": name, "created_at": now.isoformat(), "lifecycle": "active"}

@@ -18,7 +18,7 @@ UNTIL_THE_CONTEXT_IS_FULL = 2**31  # as max_new_tokens
 
 _LONGEST_TOKEN_ID = 9  # in digits
 
-# The fields that do one job in the different APIs.
+# Each row has the names of one field in the different APIs, so that an error can name the right one.
 _SYNONYMS = (
     ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
     ("messages", "input", "prompt"),
@@ -48,7 +48,7 @@ class OpenObject(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _leave_out_nulls(cls, given: Any) -> Any:
-        """Null is the default. This call into Python also lets other threads run while a long list is checked."""
+        """Makes null mean the default. This call into Python also lets other threads run during a long list."""
         if isinstance(given, dict):
             return {name: value for name, value in given.items() if value is not None}
         return given
@@ -117,7 +117,7 @@ class Body(ClosedObject):
 
 
 class GeneratingBody(Body):
-    """The body of a call that the model replies to. Every route takes all of these, whether its API has them or not."""
+    """The body of a call that the model replies to. Every route takes these fields, even if its API lacks them."""
 
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -135,7 +135,11 @@ class GeneratingBody(Body):
     def writer(self, served: ServedModel) -> ReplyWriter:
         """Makes the call's requests, and returns what puts their replies into this route's shape."""
 
-    def sampling_options(self, served: ServedModel) -> GenerationOptions:
+    def options(self, served: ServedModel, **others: Any) -> GenerationOptions:
+        """The call's options: those for sampling, and the `others` that its route gives.
+
+        They are made at once, since they check themselves, and some may be right only beside others.
+        """
         biases = self._biases(served.session.config.vocab_size)
         return GenerationOptions(
             adapter=served.adapter(self.model),
@@ -147,6 +151,7 @@ class GeneratingBody(Body):
             seed=self.seed,
             ignore_eos=self.ignore_eos,
             penalties=Penalties(self.presence_penalty, self.frequency_penalty, biases),
+            **others,
         )
 
     def _biases(self, vocab_size: int) -> dict[int, float]:
@@ -171,5 +176,5 @@ def _json_object(data: bytes) -> dict[str, Any]:
 def _first_refusal(error: ValidationError) -> Refusal:
     first = error.errors(include_url=False, include_context=False, include_input=False)[0]
     path = [str(step) for step in first["loc"]]
-    problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]  # which names our class
+    problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]  # that would name a class
     return Refusal(f"{'.'.join(path)[:100]}: {problem[:300]}.", path[0] if path else None)

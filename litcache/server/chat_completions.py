@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -48,17 +47,18 @@ class ChatBody(ChoicesBody, ConversationBody):
         conversation = Conversation(self.messages, self.tools)
         for function in self._called_functions():
             function["arguments"] = conversation.readable_arguments(function["arguments"])
-        options = replace(
-            self.with_choices(self.chat_options(served, conversation)),
-            max_new_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning_effort,
-            continue_final_message=self.continue_final_message,
-        )
-        job = conversation.job(served, options)
+        job = self.job(served, conversation)
         return ChatWriter(served.name_of(self.model), job, self.wants_usage, conversation.omissions)
+
+    def own_options(self) -> dict[str, Any]:
+        return self.choice_options() | {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning_effort": self.reasoning_effort,
+            "continue_final_message": self.continue_final_message,
+        }
 
     def _called_functions(self) -> Iterator[JsonObject]:
         """The `function` of each call in the history. What has another shape is left for the reader of messages."""
@@ -81,8 +81,8 @@ class ChatWriter(ChoicesWriter):
 
     def __init__(self, model_name: str, job: Job, with_usage: bool, omissions: Collection[Omission]) -> None:
         super().__init__(model_name, job, list(job), with_usage, omissions)
-        self._begun: set[int] = set()
-        self._whole_calls: defaultdict[int, list[int]] = defaultdict(list)  # their numbers, for each choice
+        self._begun: set[int] = set()  # the choices whose first chunk has been sent
+        self._whole_calls: defaultdict[int, list[int]] = defaultdict(list)  # each choice's, by number
 
     def choices(self, progress: ChoiceProgress) -> Iterator[JsonObject]:
         index = progress.choice
@@ -94,7 +94,7 @@ class ChatWriter(ChoicesWriter):
         self._whole_calls[index] += [part.number for part in progress.parts if isinstance(part, CallEnd) and part.whole]
 
         logprobs = None if self.speller is None else {"content": self._logprob_entries(progress, self.speller)}
-        if not deltas and logprobs and logprobs["content"]:  # their text is a tag, or is held back
+        if not deltas and logprobs and logprobs["content"]:  # these tokens are a tag, or their text is held back
             deltas.append({})
         for delta in deltas[:-1]:
             yield _choice(index, delta)
@@ -136,6 +136,7 @@ class ChatWriter(ChoicesWriter):
 
 
 def _delta(part: ReplyPart) -> JsonObject | None:
+    """A part as a chunk's `delta`. The end of a call has none."""
     if isinstance(part, ThinkingPart):
         return {"reasoning_content": part.text}
     if isinstance(part, ContentPart):

@@ -4,13 +4,11 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from litcache.generate.job import Job
-from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Request
 from litcache.generate.sampling import TokenLogprob
 from litcache.server.bodies import MAX_CHOICES, ClosedObject, GeneratingBody, StopString, StopStrings
@@ -61,9 +59,10 @@ class ChoicesBody(GeneratingBody):
         """Whether a stream ends with a chunk that counts the tokens."""
         return self.stream_options is not None and bool(self.stream_options.include_usage)
 
-    def with_choices(self, options: GenerationOptions) -> GenerationOptions:
+    def choice_options(self) -> dict[str, Any]:
+        """The fields of `GenerationOptions` that these come to."""
         schema = None if self.response_format is None else self.response_format.wanted_schema()
-        return replace(options, stop=self.stop, num_samples=self.n, json_schema=schema)
+        return {"stop": self.stop, "num_samples": self.n, "json_schema": schema}
 
 
 class ChoicesWriter(ReplyWriter):
@@ -100,6 +99,7 @@ class ChoicesWriter(ReplyWriter):
         """The text or the message that one choice's chunks add up to."""
 
     def shown_logprobs(self, progress: ChoiceProgress) -> list[TokenLogprob]:
+        """The log-probabilities that go with this progress, without those of the tokens that end a reply."""
         stop_string = self.requests[progress.choice].stop_string
         return self._shown[progress.choice].push(progress.logprobs, progress.finish_reason is not None, stop_string)
 
@@ -146,7 +146,7 @@ class ChoicesWriter(ReplyWriter):
 
 
 def _joined_logprobs(chunks: Sequence[JsonObject]) -> JsonObject | None:
-    """On either route, a chunk's `logprobs` are lists by name, to which the next chunk's are appended."""
+    """Joins the `logprobs` of one choice's chunks. On either route, those are lists by name."""
     joined: JsonObject = defaultdict(list)
     for chunk in chunks:
         for name, values in (chunk["logprobs"] or {}).items():

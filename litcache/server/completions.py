@@ -1,7 +1,6 @@
 """OpenAI's /v1/completions, which continues a text, and with `echo` scores it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -36,14 +35,16 @@ class TextBody(ChoicesBody):
             raise Refusal(f"A request may ask for up to {MAX_CHOICES} replies in all. Split it.", "prompt")
 
         wants_reply = self.max_tokens > 0
-        options = replace(
-            self.with_choices(self.sampling_options(served)),
+        options = self.options(
+            served,
+            **self.choice_options(),
             raw=True,
             logprobs=self.logprobs if wants_reply or self.echo else None,
             max_new_tokens=max(1, self.max_tokens),
         )
         # A job keeps room for a reply, but a prompt that gets none may fill the context.
-        job = served.session.job(self.prompt, options, served.max_seq_length + (0 if wants_reply else 1))
+        max_seq_length = served.max_seq_length if wants_reply else served.max_seq_length + 1
+        job = served.session.job(self.prompt, options, max_seq_length)
         is_scored = self.echo and self.logprobs is not None
         requests = served.session.echo_requests(job, wants_reply) if is_scored or not wants_reply else list(job)
 
@@ -85,6 +86,7 @@ class TextWriter(ChoicesWriter):
         return {"text": "".join(chunk["text"] for chunk in chunks)}
 
     def _prompt_columns(self, index: int, echo: str, speller: TokenSpeller) -> JsonObject:
+        """The `logprobs` of an echoed prompt. Its first token has none."""
         request = self.requests[index]
         assert isinstance(request, ScoringRequest)
         first, *others = request.tokens[: request.prompt_length]
@@ -100,6 +102,7 @@ class TextWriter(ChoicesWriter):
         return self._columns(progress.choice, entries, speller)
 
     def _columns(self, index: int, entries: Sequence[TokenLogprob], speller: TokenSpeller) -> JsonObject:
+        """Log-probabilities as this route has them: four lists, with an item for each token."""
         columns: JsonObject = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in entries:
             top: dict[str, float] = {}

@@ -1,7 +1,8 @@
 """The one inner request of the three chat APIs: a `Conversation`, and `GenerationOptions`."""
 
 import re
-from dataclasses import dataclass, field, replace
+from abc import abstractmethod
+from dataclasses import dataclass, field
 from typing import Any
 
 from litcache.errors import LitCacheError
@@ -42,7 +43,7 @@ class Conversation:
 
     def add_text(self, role: str, text: str) -> None:
         parts = self._message_of(role)["content"]
-        if parts and role != "assistant":  # whose blocks are one text, as the model wrote it
+        if parts and role != "assistant":  # an assistant's blocks are one text, as the model wrote it
             text = f"\n\n{text}"
         parts.append({"type": "text", "text": text})
 
@@ -65,7 +66,7 @@ class Conversation:
         return _MEDIA_NOTE
 
     def readable_arguments(self, arguments: Any) -> Any:
-        """A call that broke off while it was streamed may come back in the history. It then has no arguments."""
+        """The arguments of an earlier tool call, or none if they are not JSON, as when it broke off in a stream."""
         if isinstance(arguments, str) and arguments.strip():
             try:
                 parse_json(arguments, "A call")
@@ -79,18 +80,8 @@ class Conversation:
             return self.tools
         return [tool for tool in self.tools if tool["function"]["name"] not in self.withdrawn_tools]
 
-    def job(self, served: ServedModel, options: GenerationOptions) -> Job:
-        """The requests for the replies to it."""
-        if options.json_schema is not None and options.reasoning_effort is None:  # a call for JSON wants it at once
-            options = replace(options, template_kwargs={"enable_thinking": False, **(options.template_kwargs or {})})
-        return served.job(self._prompt(), options)
-
-    def count_tokens(self, served: ServedModel, options: GenerationOptions) -> int:
-        """The length of its prompt, even if that is too long for the context."""
-        job = served.session.job(self._prompt(), replace(options, truncate=False), UNTIL_THE_CONTEXT_IS_FULL)
-        return next(iter(job)).prompt_length
-
-    def _prompt(self) -> list[JsonObject]:
+    def prompt(self) -> list[JsonObject]:
+        """Its messages, checked and in the common form."""
         try:
             messages = read_messages(self.messages)
         except LitCacheError as error:
@@ -100,6 +91,7 @@ class Conversation:
         return messages
 
     def _message_of(self, role: str) -> JsonObject:
+        """The last message, which is begun here unless it has this role already."""
         if not self.messages or self.messages[-1]["role"] != role:
             self.messages.append({"role": role, "content": []})
         return self.messages[-1]
@@ -110,15 +102,28 @@ class ConversationBody(GeneratingBody):
 
     chat_template_kwargs: JsonObject = {}
 
-    def chat_options(self, served: ServedModel, conversation: Conversation) -> GenerationOptions:
-        """The options that need no translating."""
-        return replace(
-            self.sampling_options(served),
-            tools=conversation.offered_tools() or None,
-            template_kwargs=self.chat_template_kwargs,
-            truncate=served.truncate,
-            content_only=True,
-        )
+    @abstractmethod
+    def own_options(self) -> dict[str, Any]:
+        """The fields of `GenerationOptions` for which each API has words of its own."""
+
+    def job(self, served: ServedModel, conversation: Conversation) -> Job:
+        """The requests for the replies to the call's conversation."""
+        options = self._chat_options(served, conversation)
+        return served.session.job(conversation.prompt(), options, served.max_seq_length)
+
+    def prompt_length(self, served: ServedModel, conversation: Conversation) -> int:
+        """How many tokens the prompt of that job has, even if they are too many for the context."""
+        options = self._chat_options(served, conversation)
+        (request,) = served.session.job(conversation.prompt(), options, UNTIL_THE_CONTEXT_IS_FULL)
+        return request.prompt_length
+
+    def _chat_options(self, served: ServedModel, conversation: Conversation) -> GenerationOptions:
+        own = {"truncate": served.truncate} | self.own_options()
+        variables = self.chat_template_kwargs
+        if own["json_schema"] is not None and own["reasoning_effort"] is None:  # a call for JSON wants it at once
+            variables = {"enable_thinking": False} | variables
+        tools = conversation.offered_tools() or None
+        return self.options(served, tools=tools, template_kwargs=variables, content_only=True, **own)
 
 
 def named_choice(name: str) -> JsonObject:

@@ -49,6 +49,7 @@ class BackgroundLog(logging.Handler):
 
 
 def log_to_stderr() -> None:
+    """Starts the server's log, for the rest of the process."""
     logger = logging.getLogger("litcache.server")
     logger.addHandler(BackgroundLog())
     logger.setLevel(logging.INFO)

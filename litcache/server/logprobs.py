@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from litcache.generate.grammar import vocabulary
 from litcache.generate.job import Job
 from litcache.generate.sampling import TokenLogprob
+from litcache.text.detokenizer import possible_start
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+_LOWEST_LOGPROB = -9999.0  # in place of minus infinity
 
 
 class TokenSpeller:
@@ -38,13 +39,13 @@ class ShownLogprobs:
 
     def __init__(self, speller: TokenSpeller, stops: Sequence[str], stop_ids: Collection[int]) -> None:
         self._speller = speller
-        self._stops = [stop.encode(errors="replace") for stop in stops]
+        self._stops = [bytearray(stop.encode(errors="replace")) for stop in stops]
         self._stop_ids = stop_ids
         self._written = bytearray()
         self._held: deque[tuple[int, TokenLogprob]] = deque()  # each with where its token begins
 
     def push(self, entries: Sequence[TokenLogprob], last: bool, stop_string: str | None) -> list[TokenLogprob]:
-        """Those that are now sure to be shown. `stop_string` is the one that ended the reply, if this is the `last`."""
+        """Returns the entries that are now sure to be shown. With the `last` comes any stop string that was met."""
         for entry in entries:
             if entry.token_id not in self._stop_ids:
                 self._held.append((len(self._written), entry))
@@ -56,12 +57,13 @@ class ShownLogprobs:
         return shown
 
     def _seen_by_stops(self, token: int) -> bytes:
+        """A token's bytes as stop strings see them. They see a special token only if one holds all of it."""
         spelled = self._speller.as_bytes(token)
         is_hidden = token in self._speller.special_tokens and not any(spelled in stop for stop in self._stops)
         return b"" if is_hidden else spelled
 
     def _end_of_text(self, stop_string: str | None) -> int | None:
-        """Where the stop string begins. It ends in a token that is held; an earlier one was in the thinking."""
+        """Where the stop string begins, if it ends in a token that is held. Any earlier match was in the thinking."""
         if stop_string is None or not self._held:
             return None
         stop = stop_string.encode(errors="replace")
@@ -69,18 +71,16 @@ class ShownLogprobs:
         return None if start < 0 else start
 
     def _possible_stop(self) -> int | None:
-        """The first place from which the rest of the text is the start of a stop string."""
-        longest = max(map(len, self._stops), default=0)
-        for start in range(max(0, len(self._written) - longest), len(self._written)):
-            if any(stop.startswith(self._written[start:]) for stop in self._stops):
-                return start
-        return None
+        """Where a stop string may be beginning as the text ends, if one may."""
+        start = possible_start(self._written, self._stops)
+        return start if start < len(self._written) else None
 
 
 def finite(logprob: float) -> float:
+    """The log-probability as JSON can carry it."""
     return max(logprob, _LOWEST_LOGPROB)
 
 
 def _continues_a_character(byte: int) -> bool:
-    """In UTF-8, such a byte begins with the bits 10."""
+    """Whether the byte is not the first of its character. In UTF-8, such a byte begins with the bits 10."""
     return byte >> 6 == 0b10

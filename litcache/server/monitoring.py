@@ -44,7 +44,7 @@ class CallRecord:
         return self.status if self.writer is None or self.writer.is_finished else CLIENT_HAS_LEFT
 
     def note_refusal(self, refusal: Refusal) -> None:
-        """The refusal itself is not kept, since its traceback holds the body."""
+        """Notes its status and code. The refusal itself is not kept, since its traceback holds the body."""
         self.error_status = refusal.status
         self.error_code = refusal.code
 
@@ -129,7 +129,7 @@ class Monitor:
 
 
 def _line(route: str, record: CallRecord) -> str:
-    """NAME=VALUE for all that there is to say."""
+    """The call's line of log: NAME=VALUE for each field that has a value."""
     fields: dict[str, object] = {"route": route, "status": record.outcome, "seconds": f"{record.seconds:.3f}"}
     fields["error"] = record.error_code
     if record.first_token_seconds is not None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from litcache.errors import DeviceMemoryError, LitCacheError, PromptTooLongError
+from litcache.errors import DeviceMemoryError, LitCacheError, OptionError, PromptTooLongError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
@@ -21,15 +21,17 @@ class Refusal(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
-        """Any error as a refusal. Of one that the client did not cause, it tells only the type."""
+        """Makes a refusal of any error. If the client did not cause it, only its type is told."""
         if isinstance(error, Refusal):
             return error
         if isinstance(error, PromptTooLongError):
             return cls(str(error), code=_TOO_LONG)
         if isinstance(error, DeviceMemoryError):
             return cls(str(error), status=503, code="out_of_memory")
+        if isinstance(error, OptionError):
+            return cls(str(error), error.option)
         if isinstance(error, LitCacheError):
-            return cls(str(error), getattr(error, "option", None))
+            return cls(str(error))
         return cls(f"The server failed ({type(error).__name__}).", status=500)
 
     @classmethod

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from litcache.generate.job import Job
-from litcache.generate.options import GenerationOptions
 from litcache.server.store import ResponseStore
 from litcache.session import Session
 from litcache.text.tokenizer import Tokenizer
@@ -34,6 +32,3 @@ class ServedModel:
 
     def tokenizer(self, model: Any) -> Tokenizer:
         return self.session.assets_of(self.adapter(model)).require_tokenizer()
-
-    def job(self, prompt: Any, options: GenerationOptions) -> Job:
-        return self.session.job(prompt, options, self.max_seq_length)

@@ -22,7 +22,7 @@ class ResponseStore:
     """Keeps in memory the responses that were used last. Any thread may call it.
 
     Args:
-        max_entry_bytes: A larger one is not kept, or a chain of responses could grow past the limit on a body.
+        max_entry_bytes: A larger entry is not kept, so that no chain of responses grows past the limit on a body.
     """
 
     def __init__(self, max_entry_bytes: int, max_bytes: int = MAX_STORE_BYTES) -> None:

@@ -42,7 +42,7 @@ class _Reported(NamedTuple):
     logprobs: int = 0
 
 
-class Order:
+class RequestGroup:
     """The requests of one HTTP call. The worker's thread reports their progress, and the event loop reads it."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
@@ -57,9 +57,9 @@ class Order:
         return not self._unfinished
 
     async def progress(self) -> AsyncIterator[ChoiceProgress | None]:
-        """Ends when every request has finished or been cancelled. If one fails, it raises a `Refusal`.
+        """Yields progress until every request has finished or been cancelled. If one fails, it raises a `Refusal`.
 
-        It gives None whenever there has been no progress for a while.
+        It yields None whenever there has been no progress for a while.
         """
         while True:
             with anyio.move_on_after(_SILENCE_SECONDS) as waiting:
@@ -111,22 +111,22 @@ class Order:
 
 
 class Worker:
-    """Runs steps for as long as there are orders, and otherwise waits for one."""
+    """Runs steps for as long as there are requests, and otherwise waits for some."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._arrivals: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None tells it to stop
-        self._orders: list[Order] = []
+        self._arrivals: queue.SimpleQueue[RequestGroup | None] = queue.SimpleQueue()  # None tells it to stop
+        self._groups: list[RequestGroup] = []
         self._thread = threading.Thread(target=self._run, name="litcache-decode", daemon=True)
         self._thread.start()
 
     @property
     def running(self) -> int:
         """How many requests have a sequence in the batch."""
-        return len([request for order in self._orders for request in order.requests if request.key is not None])
+        return len([request for group in self._groups for request in group.requests if request.key is not None])
 
-    def submit(self, order: Order) -> None:
-        self._arrivals.put(order)
+    def submit(self, group: RequestGroup) -> None:
+        self._arrivals.put(group)
 
     def stop(self) -> None:
         self._arrivals.put(None)
@@ -134,32 +134,32 @@ class Worker:
 
     def _run(self) -> None:
         while self._take_arrivals():
-            share = max(1, self._session.batch_size // len(self._orders))
-            requests = [request for order in self._orders for request in order.active(share)]
+            share = max(1, self._session.batch_size // len(self._groups))
+            requests = [request for group in self._groups for request in group.active(share)]
             try:
                 self._step(requests)
             except Exception:
                 self._retry_each_alone(requests)
-            for order in self._orders:
-                order.report()
-            self._orders = [order for order in self._orders if not order.is_finished]
+            for group in self._groups:
+                group.report()
+            self._groups = [group for group in self._groups if not group.is_finished]
 
     def _take_arrivals(self) -> bool:
-        """Takes in the new orders, waiting for one if there is nothing to do. Returns False when told to stop."""
-        while not self._orders or not self._arrivals.empty():
-            order = self._arrivals.get()
-            if order is None:
+        """Takes in the new groups, waiting for one if there is nothing to do. Returns False when told to stop."""
+        while not self._groups or not self._arrivals.empty():
+            group = self._arrivals.get()
+            if group is None:
                 return False
-            self._orders.append(order)
-            self._submit(order)
+            self._groups.append(group)
+            self._submit(group)
         return True
 
-    def _submit(self, order: Order) -> None:
+    def _submit(self, group: RequestGroup) -> None:
         try:
-            self._session.loop.submit(order.requests)
+            self._session.loop.submit(group.requests)
         except Exception as error:  # this thread must outlive it, or every later call would hang
             _log.exception("A request failed.")
-            for request in order.requests:
+            for request in group.requests:
                 request.error = error.with_traceback(None)
 
     def _step(self, requests: Sequence[Request]) -> None:
@@ -167,7 +167,7 @@ class Worker:
         self._session.loop.step(requests, _PROMPT_TOKENS_BESIDE_REPLIES if any_replying else _PROMPT_TOKENS)
 
     def _retry_each_alone(self, requests: Sequence[Request]) -> None:
-        """A shared step has failed, so each request in it takes the next alone. Those that fail again end there."""
+        """After a shared step has failed, gives each of its requests a step alone. Those that fail again end."""
         in_the_step = [request for request in requests if request.key is not None]
         for request in in_the_step or requests:
             try:

@@ -34,9 +34,9 @@ class Usage(NamedTuple):
     """The tokens of one call."""
 
     prompt: int
-    cached: int  # of the prompt's
+    cached: int  # among those of the prompt
     new: int
-    reasoning: int  # of the new ones
+    reasoning: int  # among the new ones
 
 
 class ReplyWriter(ABC):
@@ -80,7 +80,7 @@ class ReplyWriter(ABC):
 
     @abstractmethod
     def failure(self, refusal: Refusal) -> JsonObject:
-        """An error as an event, since a stream's status has been sent."""
+        """The event for an error that comes after a stream's status has been sent."""
 
     @abstractmethod
     def whole(self, updates: Sequence[ChoiceProgress]) -> JsonObject:
@@ -125,7 +125,7 @@ class BlockWriter(ReplyWriter):
     def __init__(self, model_name: str, job: Job, omissions: Collection[Omission]) -> None:
         super().__init__(model_name, job, list(job), omissions)
         (self.request,) = self.requests
-        self.key = new_key()  # of which all the response's ids are made
+        self.key = new_key()  # all the response's ids are made from it
         self._blocks: list[ReplyBlock] = []
         self._open: ReplyBlock | None = None
 
@@ -147,7 +147,7 @@ class BlockWriter(ReplyWriter):
 
     @property
     def blocks(self) -> list[ReplyBlock]:
-        """Those so far, without the broken calls."""
+        """The blocks so far, without the broken calls."""
         return [block for block in self._blocks if not block.is_broken]
 
     def events(self, progress: ChoiceProgress) -> Iterator[JsonObject]:

@@ -1,11 +1,13 @@
 """Incremental detokenising: a reply's text, one token at a time, up to a stop string."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import AnyStr
+from typing import TypeVar
 
 from litcache.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 8
+
+_Text = TypeVar("_Text", str, bytearray)
 
 
 def first_stop(text: str, stops: Collection[str]) -> str | None:
@@ -15,7 +17,7 @@ def first_stop(text: str, stops: Collection[str]) -> str | None:
     return min((stop for stop in stops if stop in text), key=text.index, default=None)
 
 
-def possible_start(text: AnyStr, strings: Collection[AnyStr]) -> int:
+def possible_start(text: _Text, strings: Collection[_Text]) -> int:
     """Returns the first place where one of the strings may be beginning as the text ends, or else the text's length."""
     if not strings:
         return len(text)

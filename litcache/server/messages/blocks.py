@@ -35,7 +35,7 @@ class AnthropicTool(OpenObject):
 
 
 class TextBlock(OpenObject):
-    """Text."""
+    """A block of text."""
 
     type: Literal["text"]
     text: str

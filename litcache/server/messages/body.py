@@ -1,11 +1,9 @@
 """The body of /v1/messages and of /v1/messages/count_tokens."""
 
-from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from litcache.generate.options import GenerationOptions
 from litcache.server.bodies import (
     UNTIL_THE_CONTEXT_IS_FULL,
     ClosedObject,
@@ -36,7 +34,7 @@ class _AnthropicChoice(ClosedObject):
 
 
 class _Thinking(OpenObject):
-    """The field `thinking`. It is shown whatever `display` says, or a client could not send it back."""
+    """The field `thinking`. Thinking is shown whatever `display` says, so that a client can send it back."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: int | None = None
@@ -81,12 +79,22 @@ class MessagesBody(ConversationBody):
 
     def writer(self, served: ServedModel) -> ReplyWriter:
         conversation = self._conversation()
-        job = conversation.job(served, self._options(served, conversation))
-        return MessageWriter(served.name_of(self.model), job, conversation.omissions)
+        return MessageWriter(served.name_of(self.model), self.job(served, conversation), conversation.omissions)
 
     def count_tokens(self, served: ServedModel) -> JsonObject:
-        conversation = self._conversation()
-        return {"input_tokens": conversation.count_tokens(served, self._options(served, conversation))}
+        return {"input_tokens": self.prompt_length(served, self._conversation())}
+
+    def own_options(self) -> dict[str, Any]:
+        output_format = self.output_config.format or self.output_format
+        return {
+            "max_new_tokens": self.max_tokens,
+            "stop": self.stop_sequences,
+            "tool_choice": self.tool_choice.translated(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "json_schema": None if output_format is None else output_format.json_schema,
+            "reasoning_effort": self._effort(),
+            "continue_final_message": self.messages[-1].role == "assistant",
+        }
 
     def _conversation(self) -> Conversation:
         conversation = Conversation()
@@ -106,21 +114,8 @@ class MessagesBody(ConversationBody):
             conversation.omissions.add("context_edits")
         return conversation
 
-    def _options(self, served: ServedModel, conversation: Conversation) -> GenerationOptions:
-        output_format = self.output_config.format or self.output_format
-        return replace(
-            self.chat_options(served, conversation),
-            max_new_tokens=self.max_tokens,
-            stop=self.stop_sequences,
-            tool_choice=self.tool_choice.translated(),
-            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            json_schema=None if output_format is None else output_format.json_schema,
-            reasoning_effort=self._effort(),
-            continue_final_message=self.messages[-1].role == "assistant",
-        )
-
     def _effort(self) -> Effort:
-        """In this API a model thinks only if it is asked to."""
+        """The effort that the call gave last. In this API, a model thinks only if it is asked to."""
         if self.thinking.type == "disabled":
             return "none"
         configs = [self.output_config, *(message.output_config for message in self.messages)]

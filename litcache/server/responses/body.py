@@ -1,11 +1,9 @@
 """The body of /v1/responses and of /v1/responses/input_tokens."""
 
-from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from litcache.generate.options import GenerationOptions
 from litcache.server.bodies import (
     UNTIL_THE_CONTEXT_IS_FULL,
     ClosedObject,
@@ -58,6 +56,9 @@ class _NamedTool(ClosedObject):
     name: str
     namespace: str | None = None
 
+    def translated(self) -> JsonObject:
+        return named_choice(ToolAddress(self.name, self.namespace).function_name)
+
 
 class ResponsesBody(ConversationBody):
     """The body of either route."""
@@ -80,12 +81,11 @@ class ResponsesBody(ConversationBody):
     metadata: dict[str, str] | None = None
 
     def writer(self, served: ServedModel) -> ReplyWriter:
-        if "message.output_text.logprobs" in self.include:  # all else that it can name, a response here has none of
+        if "message.output_text.logprobs" in self.include:  # its other values name things that no response has
             raise Refusal.unsupported("include", "For log-probabilities, use /v1/chat/completions.")
         items = whole_input(served.store, self.previous_response_id, self.input)
         conversation, addresses = self._conversation(items)
-        options = self._options(served, conversation)
-        job = conversation.job(served, options)
+        job = self.job(served, conversation)
 
         input_json = as_json(items) if self.store else None
 
@@ -93,15 +93,29 @@ class ResponsesBody(ConversationBody):
             if input_json is not None:
                 served.store.put(response_id, StoredResponse(input_json, response_json))
 
-        settings = self._settings() | {"truncation": "auto" if options.truncate else "disabled"}
+        settings = self._settings() | {"truncation": "auto" if job.options.truncate else "disabled"}
         return ResponseWriter(served.name_of(self.model), job, conversation.omissions, settings, addresses, keep)
 
     def count_tokens(self, served: ServedModel) -> JsonObject:
         conversation, _ = self._conversation(whole_input(served.store, self.previous_response_id, self.input))
-        count = conversation.count_tokens(served, self._options(served, conversation))
-        return {"object": "response.input_tokens", "input_tokens": count}
+        return {"object": "response.input_tokens", "input_tokens": self.prompt_length(served, conversation)}
+
+    def own_options(self) -> dict[str, Any]:
+        choice = self.tool_choice
+        text_format = self.text.format or _TextFormat()
+        options: dict[str, Any] = {
+            "max_new_tokens": self.max_output_tokens or UNTIL_THE_CONTEXT_IS_FULL,
+            "tool_choice": choice if isinstance(choice, str) else choice.translated(),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "json_schema": schema_of(text_format.type, text_format.json_schema, "text"),
+            "reasoning_effort": self.reasoning.effort,
+        }
+        if self.truncation is not None:
+            options["truncate"] = self.truncation == "auto"
+        return options
 
     def _conversation(self, items: list[InputItem]) -> tuple[Conversation, list[ToolAddress]]:
+        """The conversation that these items make, and the address of each tool that it offers."""
         conversation = Conversation()
         tools = list(self.tools)
         if self.instructions:
@@ -116,26 +130,9 @@ class ResponsesBody(ConversationBody):
             raise Refusal("input is empty. Give a text, or a list of messages.", "input")
         return conversation, [address for tool in tools for address in tool.add_to(conversation)]
 
-    def _options(self, served: ServedModel, conversation: Conversation) -> GenerationOptions:
-        choice = self.tool_choice
-        text_format = self.text.format or _TextFormat()
-        return replace(
-            self.chat_options(served, conversation),
-            max_new_tokens=self.max_output_tokens or UNTIL_THE_CONTEXT_IS_FULL,
-            tool_choice=choice if isinstance(choice, str) else _named(choice),
-            parallel_tool_calls=self.parallel_tool_calls,
-            json_schema=schema_of(text_format.type, text_format.json_schema, "text"),
-            reasoning_effort=self.reasoning.effort,
-            truncate=served.truncate if self.truncation is None else self.truncation == "auto",
-        )
-
     def _settings(self) -> JsonObject:
         """What a response repeats of its call. Its `tools` are those that the model was offered."""
         repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"}
         repeated |= {"reasoning", "store", "temperature", "text", "tool_choice", "top_p"}
         tools = [tool.model_dump(exclude_unset=True) for tool in self.tools if not tool.is_hosted]
         return self.model_dump(include=repeated, by_alias=True) | {"tools": tools}
-
-
-def _named(choice: _NamedTool) -> JsonObject:
-    return named_choice(ToolAddress(choice.name, choice.namespace).function_name)

@@ -13,6 +13,7 @@ _ITEMS = TypeAdapter(list[InputItem])
 
 
 def stored(store: ResponseStore, response_id: str, param: str | None = None) -> StoredResponse:
+    """A stored response. One that is not there is refused, in the name of the field `param`."""
     entry = store.get(response_id)
     if entry is None:
         cause = "It was not stored, was larger than max_body_bytes, or has made way for newer ones"
@@ -33,6 +34,7 @@ def whole_input(store: ResponseStore, previous_id: str | None, items: Sequence[I
 
 
 def as_json(items: list[InputItem]) -> str:
+    """The items as they are stored."""
     return json.dumps(_ITEMS.dump_python(items, exclude_defaults=True))
 
 

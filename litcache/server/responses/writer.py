@@ -19,7 +19,8 @@ class ResponseWriter(BlockWriter):
 
     Args:
         settings: The fields that it repeats from the call.
-        keep: Is given the id and the JSON of the finished response, before the client is.
+        addresses: How the client knows each tool.
+        keep: Stores the finished response, given its id and its JSON. It is called before the client gets that.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class ResponseWriter(BlockWriter):
             yield self._event_in(block, "reasoning_text.delta", delta=text)
         elif block.kind == "text":
             yield self._event_in(block, "output_text.delta", delta=text, logprobs=[])
-        elif not self._address(block).is_custom:  # whose text is inside JSON, and is sent once that is whole
+        elif not self._address(block).is_custom:  # a custom tool's text is inside JSON, so it is sent whole
             yield self._event_in(block, "function_call_arguments.delta", delta=text)
 
     def closed(self, block: ReplyBlock) -> Iterator[JsonObject]:

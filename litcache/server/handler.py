@@ -20,7 +20,7 @@ from litcache.server.bodies import Body, GeneratingBody
 from litcache.server.monitoring import CLIENT_HAS_LEFT, CallRecord
 from litcache.server.refusals import Refusal
 from litcache.server.served import ServedModel
-from litcache.server.worker import ChoiceProgress, Order, Worker
+from litcache.server.worker import ChoiceProgress, RequestGroup, Worker
 from litcache.server.writers import JsonObject, ReplyWriter, server_sent
 
 OMITTED_HEADER = "Litcache-Omitted"
@@ -33,7 +33,7 @@ _Returned = TypeVar("_Returned")
 _AnyBody = TypeVar("_AnyBody", bound=Body)
 
 
-class Calls:
+class CallHandler:
     """Answers the calls that have a body."""
 
     def __init__(self, served: ServedModel, admission: Admission, worker: Worker) -> None:
@@ -67,32 +67,31 @@ class Calls:
 
         record: CallRecord = call.state.record
         record.writer = writer
-        order = Order(writer.requests)
-        watcher = asyncio.create_task(self._close_on_disconnect(call, order))
+        group = RequestGroup(writer.requests)
+        watcher = asyncio.create_task(self._close_on_disconnect(call, group))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        self._worker.submit(order)
+        self._worker.submit(group)
 
         headers = _headers(writer)
         if is_stream:
             headers["Cache-Control"] = "no-cache"
-            return StreamingResponse(self._stream(writer, order, record), 200, headers, "text/event-stream")
-        updates = [progress async for progress in _noted(order, record) if progress is not None]
+            return StreamingResponse(self._stream(writer, group, record), 200, headers, "text/event-stream")
+        updates = [progress async for progress in _noted(group, record) if progress is not None]
         if not writer.is_finished:
             return Response(status_code=CLIENT_HAS_LEFT)
-        return Response(
-            await self._in_thread(lambda: _as_json(writer.whole(updates))), 200, headers, "application/json"
-        )
+        text = await self._in_thread(lambda: _as_json(writer.whole(updates)))
+        return Response(text, 200, headers, "application/json")
 
     def _prepare(self, body_type: type[GeneratingBody], data: bytes) -> tuple[bool, ReplyWriter]:
-        """Parses, checks, renders and tokenises."""
+        """Parses a body and tokenises its prompt. Returns whether it asks for a stream, and its writer."""
         body = body_type.parse(data)
         return body.stream, body.writer(self._served)
 
-    async def _stream(self, writer: ReplyWriter, order: Order, record: CallRecord) -> AsyncIterator[str]:
+    async def _stream(self, writer: ReplyWriter, group: RequestGroup, record: CallRecord) -> AsyncIterator[str]:
         yield _events(writer.opening())
         try:
-            async for progress in _noted(order, record):
+            async for progress in _noted(group, record):
                 if progress is None:
                     yield server_sent(writer.keep_alive())
                 elif writer.is_slow(progress):
@@ -110,25 +109,26 @@ class Calls:
         limiter = self._threads_for_large if body_bytes > _LARGE_BODY_BYTES else self._threads
         return await anyio.to_thread.run_sync(work, limiter=limiter)
 
-    async def _close_on_disconnect(self, call: HTTPRequest, order: Order) -> None:
+    async def _close_on_disconnect(self, call: HTTPRequest, group: RequestGroup) -> None:
         """Waits for the call to end, and frees its place. ASGI reports a complete response as a disconnection too."""
         try:
             while (await call.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            order.cancel()
+            group.cancel()
             self._admission.leave()
 
 
-async def _noted(order: Order, record: CallRecord) -> AsyncIterator[ChoiceProgress | None]:
-    async for progress in order.progress():
+async def _noted(group: RequestGroup, record: CallRecord) -> AsyncIterator[ChoiceProgress | None]:
+    """The group's progress, whose beginning is noted in the record."""
+    async for progress in group.progress():
         if progress is not None:
             record.note_progress()
         yield progress
 
 
 def _headers(writer: ReplyWriter) -> dict[str, str]:
-    """They name what the call asked for and does not get."""
+    """The headers that name what the call asked for and does not get."""
     headers = {}
     if writer.omissions:
         headers[OMITTED_HEADER] = ",".join(sorted(writer.omissions))
@@ -143,5 +143,5 @@ def _events(events: Iterable[JsonObject]) -> str:
 
 
 def _as_json(content: JsonObject) -> str:
-    """Encodes in Python, piece by piece. `json.dumps` would hold the GIL to the end, however much there is."""
+    """Encodes JSON in Python, piece by piece. `json.dumps` would hold the GIL to the end, however much there is."""
     return "".join(json.JSONEncoder().iterencode(content))
