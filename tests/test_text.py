@@ -1,6 +1,7 @@
 """Streaming text, and chat templates."""
 
 import random
+import time
 
 import pytest
 import tiny
@@ -109,6 +110,13 @@ def test_the_sandbox_holds(source, message, monkeypatch):
     monkeypatch.setattr(template, "MAX_SECONDS", 0.2 if message == "seconds" else 60)
     with pytest.raises(LitCacheError, match=message):
         template.render(source, {"messages": []})
+
+
+def test_a_pause_does_not_count_against_a_templates_time(monkeypatch):
+    source = "{% for m in messages %}{{ m }}{% endfor %}"
+    assert template.render(source, {"messages": "a"}) == "a"  # which compiles it
+    monkeypatch.setattr(template, "MAX_SECONDS", 0.3)
+    assert template.render(source, {"messages": map(time.sleep, [0.35])}) == "None"
 
 
 @pytest.mark.parametrize(

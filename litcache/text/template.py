@@ -17,7 +17,7 @@ from jinja2.visitor import NodeTransformer
 
 from litcache.errors import LitCacheError, first_line
 
-MAX_SECONDS = 5
+MAX_SECONDS = 5  # of the thread's own processor time, so that a busy or suspended machine fails no template
 MAX_CHARACTERS = 2**26
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -27,7 +27,7 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     """The text that a template makes of its variables, as in transformers."""
-    _deadline.set(time.monotonic() + MAX_SECONDS)
+    _deadline.set(time.thread_time() + MAX_SECONDS)
     pieces = []
     length = 0
     try:
@@ -48,7 +48,7 @@ def _check_size(size: float) -> None:
 
 
 def _check_time() -> None:
-    if time.monotonic() > _deadline.get():
+    if time.thread_time() > _deadline.get():
         raise SecurityError(f"it takes more than {MAX_SECONDS} seconds")
 
 
