@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +13,16 @@ import torch
 from litcache.adapters import folder as adapter_folder
 from litcache.adapters import lora, named
 from litcache.adapters.base import Adapter, BaseReference
+from litcache.adapters.finding import find_files
 from litcache.adapters.folder import BASE_FOLDER
 from litcache.checkpoint.digest import FilesDigest, weights_digest
 from litcache.checkpoint.family import Family
 from litcache.checkpoint.filling import LOSSLESS, WeightSpec, fill
 from litcache.checkpoint.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, is_on_disk, locate_tokenizer
-from litcache.checkpoint.load import OpenedModel, is_built_in, load_pretrained, load_random
+from litcache.checkpoint.load import OpenedModel
 from litcache.checkpoint.mtp import StoredMtp, find_mtp
 from litcache.checkpoint.quantizing import quantized_specs
-from litcache.checkpoint.save import check_vacant, choose_family, config_scale, config_to_save, save_model
+from litcache.checkpoint.save import check_vacant, choose_family, config_to_save, save_model
 from litcache.checkpoint.sources import open_safetensors_folder
 from litcache.checkpoint.weights import StoredWeights, base_parameters
 from litcache.errors import LitCacheError, check_number, suggestion
@@ -79,6 +80,7 @@ class LoadedModel:
     def open(
         cls,
         name: str | Path | Config,
+        *,
         random: bool = False,
         tokenizer_dir: str | Path | None = None,
         token: str | None = None,
@@ -88,14 +90,7 @@ class LoadedModel:
         adapters: Mapping[str, str | Path] | None = None,
     ) -> "LoadedModel":
         """Finds and checks all the files, and reads all but the base's matrices. The arguments are `LLM.load`'s."""
-        if revision is not None and (isinstance(name, Config) or is_on_disk(name) or is_built_in(name)):
-            raise LitCacheError(
-                "revision is for a Hugging Face id, and this model is a path or a config. Leave it out."
-            )
-        load = load_random if random else load_pretrained
-        found = _open_files(
-            name, adapter, token, revision, random, lambda base, revision: load(base, token, dtype, revision)
-        )
+        found = find_files(name, adapter, random=random, token=token, dtype=dtype, revision=revision)
         opened = found.opened
         model = opened.model
         assets = _read_assets(opened, found.adapter_folder, tokenizer_dir, token)
@@ -107,7 +102,9 @@ class LoadedModel:
         if opened.stored is not None:
             loaded.source = _lasting_name(str(found.base))
             digest = FilesDigest(model, opened.stored)
-            loaded._base_files = _BaseFiles(found.revision, digest, opened.multimodal_class, config_scale(model.config))
+            loaded._base_files = _BaseFiles(
+                found.revision, digest, opened.multimodal_class, model.config.attention_scale
+            )
             vectors = [name for name, weight in model.named_parameters() if weight.ndim < 2]
             fill(model, opened.stored, dict.fromkeys(vectors, WeightSpec()))
         if found.adapter_folder is not None:
@@ -264,7 +261,7 @@ class LoadedModel:
             files = self._base_files
         else:
             name = BASE_FOLDER
-            config = config_to_save(self.model, config_scale(self.model.config))
+            config = config_to_save(self.model, self.model.config.attention_scale)
             self._save_model(folder / BASE_FOLDER, config)
             files = self._describe_saved(config)
         scale = self.model.mha.scale
@@ -277,7 +274,7 @@ class LoadedModel:
     def _describe_saved(self, config: Config) -> _BaseFiles:
         """Describes the files that the model has just been saved as, with this config."""
         digest = weights_digest(self.model)
-        return _BaseFiles(revision=None, digest=digest, multimodal_class=None, attention_scale=config_scale(config))
+        return _BaseFiles(revision=None, digest=digest, multimodal_class=None, attention_scale=config.attention_scale)
 
     def _adapters_matrices(self) -> Collection[str]:
         """The names of the base's matrices that the adapter has replaced by its own."""
@@ -296,71 +293,6 @@ class LoadedModel:
         if self.skips_mtp:
             warnings.warn("The model is saved without its MTP head, since only Qwen's can be read.", stacklevel=2)
         save_model(self.model, config, folder, self.family, self.assets.token_ids(), self.assets.files(), self.mtp)
-
-
-class _FoundFiles(NamedTuple):
-    """The base model that a name has led to, and the adapter that goes on it."""
-
-    opened: OpenedModel
-    base: str | Path | Config
-    revision: str | None
-    adapter_folder: Path | None
-
-
-def _open_files(
-    name: str | Path | Config,
-    adapter: str | Path | None,
-    token: str | None,
-    revision: str | None,
-    random: bool,
-    load: Callable[[str | Path | Config, str | None], OpenedModel],
-) -> _FoundFiles:
-    """Works out which base and which adapter transformers would take for these names, and opens the base."""
-    own = None
-    if not isinstance(name, Config):
-        # With random weights the name may be a config's, and `load` has the better message for a wrong one.
-        with contextlib.suppress(LitCacheError) if random else contextlib.nullcontext():
-            own = adapter_folder.adapter_given_as_model(name, token, revision)
-    given = None if adapter is None else adapter_folder.find_adapter(adapter, token)
-    if own is None or isinstance(name, Config):
-        return _FoundFiles(load(name, revision), name, revision, given)
-
-    if is_on_disk(name) and adapter_folder.holds_model(own):
-        if given is None:
-            warnings.warn(
-                f"{own} holds both a model and an adapter, so the adapter is applied to it, as transformers does. "
-                f"If it is merged in already, delete {ADAPTER_CONFIG_FILE}.",
-                stacklevel=1,
-            )
-        return _FoundFiles(load(own, None), own, None, given or own)
-
-    try:
-        if given is not None:
-            raise LitCacheError(f"{name} is itself an adapter, and a model takes only one. Give its base model.")
-        return _open_named_base(name, own, load)
-    except LitCacheError as refusal:
-        if is_on_disk(name):
-            raise
-        # Many repositories have a merged model beside its adapter, whose own base is quantised or private.
-        try:
-            opened = load(name, revision)
-        except LitCacheError:
-            raise refusal from refusal.__cause__
-        warnings.warn(f"The model in {name} runs without the adapter that lies beside it. {refusal}", stacklevel=1)
-        return _FoundFiles(opened, name, revision, given)
-
-
-def _open_named_base(
-    name: str | Path, folder: Path, load: Callable[[str | Path | Config, str | None], OpenedModel]
-) -> _FoundFiles:
-    base, revision = adapter_folder.named_base(name, folder)
-    try:
-        return _FoundFiles(load(base, revision), base, revision, folder)
-    except LitCacheError as error:
-        raise LitCacheError(
-            f"{name} is an adapter for {base}, which cannot be loaded. {error} "
-            f"Give a base model with float weights as the model, and adapter={str(name)!r}."
-        ) from error
 
 
 def _lasting_name(name: str) -> str:

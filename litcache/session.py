@@ -63,16 +63,15 @@ class Session:
         if options.prefixes.cache_dir is not None:
             make_private(options.prefixes.cache_dir / FOLDER_NAME)  # now, so that a mistake shows before a download
         dtype = weight_dtype(options.precision)
-        is_random = options.init == "random"
         loaded = LoadedModel.open(
             name,
-            is_random,
-            options.tokenizer_dir,
-            options.access_token,
-            dtype,
-            options.adapter,
-            options.revision,
-            options.adapters,
+            random=options.init == "random",
+            tokenizer_dir=options.tokenizer_dir,
+            token=options.access_token,
+            dtype=dtype,
+            adapter=options.adapter,
+            revision=options.revision,
+            adapters=options.adapters,
         )
         self._loaded = loaded
         self._lock = loaded.model.lock

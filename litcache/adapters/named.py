@@ -15,7 +15,6 @@ from litcache.adapters.lora import Pair, low_ranks_by_layer
 from litcache.adapters.peft_reading import LoRAFile, with_magnitudes
 from litcache.checkpoint.digest import FilesDigest
 from litcache.checkpoint.load import OpenedModel
-from litcache.checkpoint.save import config_scale
 from litcache.checkpoint.weights import listed
 from litcache.errors import LitCacheError
 from litcache.gpt import GPT
@@ -37,7 +36,7 @@ def check_default_gives_way(model: GPT, default: Adapter | None) -> None:
         cause = f"replaces whole tensors of the base ({listed(default.replaced_matrices())})"
     elif any(_is_folded(layer) and layer.adapter is not None for layer in model.modules()):
         cause = _FOLDED
-    elif not math.isclose(model.mha.scale, config_scale(model.config)):
+    elif not math.isclose(model.mha.scale, model.config.attention_scale):
         cause = "changes the scale of the attention's scores"
     else:
         return

@@ -48,16 +48,11 @@ def check_vacant(folder: Path) -> None:
         raise LitCacheError(f"{folder} exists and is not an empty folder. Choose another, or delete it.")
 
 
-def config_scale(config: Config) -> float:
-    """The attention scale that a model of this config has until someone sets `mha.scale`."""
-    return float((config.attention_scores_scalar or config.head_size) ** -0.5)
-
-
 def config_to_save(model: GPT, scale: float) -> Config:
     """The model's config, brought up to date with whether its head is tied and with this attention scale."""
     config = replace(model.config, tie_embeddings=model.lm_head.weight is model.transformer.wte.weight)
     check_number("To be saved, mha.scale", scale, above=True)
-    if math.isclose(scale, config_scale(config)):
+    if math.isclose(scale, config.attention_scale):
         return config
     return replace(config, attention_scores_scalar=float(scale) ** -2)
 

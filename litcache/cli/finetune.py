@@ -104,9 +104,9 @@ def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
     with torch.device("meta"):
         loaded = LoadedModel.open(
             values["model"],
-            True,
-            values["tokenizer_dir"],
-            values["access_token"],
+            random=True,
+            tokenizer_dir=values["tokenizer_dir"],
+            token=values["access_token"],
             adapter=values["adapter"],
             revision=values["revision"],
         )

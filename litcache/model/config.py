@@ -220,6 +220,11 @@ class Config:
             return 0
         return self.latent_rotary_size or int(self.head_size * self.rotary_percentage)
 
+    @property
+    def attention_scale(self) -> float:
+        """What the scores are multiplied by, until someone sets `mha.scale`."""
+        return float((self.attention_scores_scalar or self.head_size) ** -0.5)
+
     def attention_sizes(self, block_idx: int) -> tuple[int, int]:
         """The KV heads of a block's attention, and the size of a head."""
         if self.layer_types[block_idx] != "attention":

@@ -64,8 +64,8 @@ class Network(nn.Module):
         self.backend: str = "auto"
         self.threads: int | None = None
         self.max_seq_length = config.block_size
-        scale = (config.attention_scores_scalar or config.head_size) ** -0.5
-        self.mha = MultiHeadSelfAttention(**{"scale": scale} | mha_kwargs)
+        mha_kwargs.setdefault("scale", config.attention_scale)
+        self.mha = MultiHeadSelfAttention(**mha_kwargs)
         with torch.inference_mode(False):
             self.transformer = Transformer(config, build_dtype)
             with torch.device("meta" if config.tie_embeddings else self.transformer.wte.weight.device):

@@ -363,7 +363,7 @@ class GraniteMultipliers(Setting):
             "embedding_scale": float(config.multiplier("embedding")),
             "residual_scale": float(config.multiplier("residual")),
             "logit_scale": 1 / config.multiplier("logits"),
-            "attention.scale": (config.attention_scores_scalar or config.head_size) ** -0.5,
+            "attention.scale": config.attention_scale,
         }
 
 
