@@ -4,18 +4,18 @@ import json
 
 import gguf_cases
 import pytest
-import test_hub_repositories
 import tiny
 import torch
 from gguf_writer import convert
+from hub_stand_in import Hub, serving
 from test_adapters import adapt
-from test_hub_repositories import hub, logits  # noqa: F401  (a fixture)
+from test_hub_repositories import IDS, logits
 
 from litcache import LLM, LitCacheError
 from litcache.checkpoint.gguf.choosing import models_among, with_tag
 
 
-class ListingHub(test_hub_repositories.Hub):
+class ListingHub(Hub):
     """Also lists a repository's files."""
 
     def answer(self, path):
@@ -28,9 +28,10 @@ class ListingHub(test_hub_repositories.Hub):
         return 200, {}, json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
 
 
-@pytest.fixture
-def served(hub):  # noqa: F811
-    hub.__class__ = ListingHub
+@pytest.fixture(params=["hub", "mirror"])
+def served(request, tmp_path, tokenizer_dir, monkeypatch):
+    hub = ListingHub(tmp_path / "served", plain_404=request.param == "mirror")
+    tiny.llm("dense", tokenizer_dir).save(hub.folder("test/base"))
     content = convert("llama", gguf_cases.make("llama"))
     for revision, name in (("main", "m-Q4_K_M.gguf"), ("main", "m-Q8_0.gguf"), ("v1", "m-Q4_K_M.gguf")):
         hub.folder("test/m-GGUF", revision).mkdir(parents=True, exist_ok=True)
@@ -39,10 +40,11 @@ def served(hub):  # noqa: F811
     (hub.folder("test/m-GGUF") / "BF16").mkdir()
     content.write(hub.folder("test/m-GGUF") / "BF16/m-BF16.gguf", split_max_tensors=40)
     (hub.folder("test/m-GGUF") / "mmproj-Q8_0.gguf").touch()
-    return hub
+    with serving(hub, tmp_path / "cache", monkeypatch):
+        yield hub
 
 
-def fetched(hub):  # noqa: F811
+def fetched(hub):
     return {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path}
 
 
@@ -67,7 +69,7 @@ def test_an_adapter_remembers_the_tag_and_the_revision(served, tmp_path):
     assert torch.equal(logits("test/m-GGUF:Q4_K_M", revision="v1"), expected)
     llm = adapt(LLM.load("test/m-GGUF:Q4_K_M", revision="v1"))
     llm.save(tmp_path / "lora")
-    tiny.assert_close(logits(tmp_path / "lora"), tiny.uncached(llm.model, test_hub_repositories.IDS))
+    tiny.assert_close(logits(tmp_path / "lora"), tiny.uncached(llm.model, IDS))
 
 
 def test_wrong_names_are_explained(served):

@@ -1,14 +1,12 @@
-"""Downloading, from a stand-in for the hub on the loopback interface."""
+"""Downloading on the command line, from a stand-in for the hub on the loopback interface."""
 
-import hashlib
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tiny
+from hub_stand_in import Hub, serving
 
 from litcache import LLM
 from litcache.checkpoint import save
@@ -17,44 +15,22 @@ from litcache.checkpoint import save
 @pytest.fixture(params=["hub", "mirror"])
 def hub(request, tmp_path, tokenizer_dir, monkeypatch):
     monkeypatch.setattr(save, "SHARD_BYTES", 100_000)
-    folder, asked = tmp_path / "served", []
+    hub = Hub(tmp_path / "served", plain_404=request.param == "mirror")
+    folder = hub.folder("test/model")
     tiny.llm("hybrid", tokenizer_dir).save(folder)
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            file, known = folder / self.path.rpartition("/")[2], self.path.startswith("/test/model/")
-            body = file.read_bytes() if known and file.is_file() else b""
-            self.send_response(200 if body else 404)
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-            missing = {"X-Error-Code": "EntryNotFound" if known else "RepoNotFound"}
-            if request.param == "mirror" and not body:
-                headers, missing = {"Content-Length": 0}, {}
-            for name, value in (headers | ({} if body else missing)).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
     def generate(model, **variables):
-        asked.clear()
+        hub.asked.clear()
         ours = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_ENDPOINT": hub.endpoint,
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": "0",
         }
         command = [sys.executable, "-m", "litcache", "generate", model, "--prompt", "Hi", "--max_new_tokens", "5"]
         return subprocess.run(command, env=os.environ | ours | variables, stdin=subprocess.DEVNULL, capture_output=True)
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield folder, asked, generate
-        server.shutdown()
+    with serving(hub, tmp_path / "cache", monkeypatch):
+        yield folder, hub.asked, generate
 
 
 def test_a_sharded_model_is_downloaded_once_and_then_needs_no_network(hub, tmp_path):

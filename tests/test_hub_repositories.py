@@ -1,16 +1,13 @@
 """Revisions, subfolders and adapters by id, from a stand-in for the hub on the loopback interface."""
 
-import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
 import tiny
 import torch
+from hub_stand_in import Hub, serving
 from huggingface_hub import constants
 from safetensors.torch import load_file
 from test_adapters import adapt, load
@@ -22,38 +19,6 @@ from litcache.cli import main
 IDS = tiny.tokens(9)
 
 
-class Hub:
-    """Serves the folder root/REPOSITORY/REVISION, and notes what is asked for."""
-
-    def __init__(self, root, plain_404):
-        self.root = root
-        self.plain_404 = plain_404  # as a mirror answers
-        self.asked = []
-
-    def folder(self, repository, revision="main"):
-        return self.root / repository / revision
-
-    def answer(self, path):
-        """The status, the headers and the body."""
-        self.asked.append(path)
-        repository, _, rest = path.lstrip("/").partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        for folder in (self.root / repository).glob("*"):
-            commit = hashlib.sha1(str(folder).encode()).hexdigest()
-            if unquote(revision) not in (folder.name, commit):
-                continue
-            if not (folder / name).is_file():
-                return self._missing({"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-            body = (folder / name).read_bytes()
-            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
-        return self._missing(
-            {"X-Error-Code": "RevisionNotFound" if (self.root / repository).exists() else "RepoNotFound"}
-        )
-
-    def _missing(self, headers):
-        return 404, {} if self.plain_404 else headers, b""
-
-
 @pytest.fixture(params=["hub", "mirror"])
 def hub(request, tmp_path, tokenizer_dir, monkeypatch):
     hub = Hub(tmp_path / "served", plain_404=request.param == "mirror")
@@ -61,35 +26,8 @@ def hub(request, tmp_path, tokenizer_dir, monkeypatch):
         llm = tiny.llm("dense", tokenizer_dir)
         tiny.randomize(llm.model, seed)
         llm.save(hub.folder("test/base", revision))
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            status, headers, body = hub.answer(self.path)
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": str(len(body))}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(hub, tmp_path / "cache", monkeypatch):
         yield hub
-        server.shutdown()
 
 
 def logits(model, **options):
