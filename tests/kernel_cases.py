@@ -25,7 +25,7 @@ from litcache.ops.packed import PANEL, Packed, Panels, interleave_in_torch
 from litcache.ops.recurrence import ConvolutionGates
 from litcache.ops.reference import ACTIVATIONS, Normalisation
 from litcache.ops.state_space import StateSpaceGates
-from litcache.runtime.trial import Mirror
+from litcache.runtime.self_check import Mirror
 
 CASES = {}
 

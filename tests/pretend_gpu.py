@@ -330,7 +330,7 @@ def installed(computes=True, interprets=False):
         else:
             _pretend_kernels(gpu)
         if interprets or not computes:
-            gpu.patch(executor, "tried_runner", lambda network, layout, runner: runner)
+            gpu.patch(executor, "run_self_check", lambda network, layout, runner: None)
         yield gpu
 
 

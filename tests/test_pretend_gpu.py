@@ -25,7 +25,7 @@ from litcache.kvcache import LayerSpec
 from litcache.model.rope import Rope
 from litcache.ops import chunked
 from litcache.ops.gpu import STATELESS_KERNELS, GPUOperators, launch
-from litcache.runtime import trial
+from litcache.runtime import self_check
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def keep_old_addresses_after_growing(patch):
     ],
 )
 def test_a_gpu_test_fails_on_each_planted_fault(plant, symptom, monkeypatch):
-    monkeypatch.setattr(trial, "_check_graphs", lambda *arguments: {})  # which would find most of them first
+    monkeypatch.setattr(self_check, "_check_graphs", lambda *arguments: {})  # which would find most of them first
     plant(monkeypatch)
     with pytest.raises((AssertionError, UserWarning), match=symptom):
         gpu_cases.check_case("dense", pretend_gpu.as_device, layers=1)
@@ -235,7 +235,7 @@ def test_a_hook_sees_its_module_although_kernels_could_pass_over_it(gpu):
     assert_close(decode(model), tiny.uncached(model, tiny.tokens(3)))
 
 
-class PeerThread(trial.Mirror):
+class PeerThread(self_check.Mirror):
     """One of several peers that are threads, and pass their tensors through a list."""
 
     def __init__(self, index, posted, barrier):

@@ -27,7 +27,7 @@ from litcache.ops.formats import FORMATS
 from litcache.ops.gpu import GPUOperators, launch
 from litcache.ops.packed import PANEL, Packed, Panels
 from litcache.ops.table import SPAN_WIDTH
-from litcache.runtime.trial import Mirror
+from litcache.runtime.self_check import Mirror
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w\s+)?([A-Z0-9_.]+)([^;]*);")

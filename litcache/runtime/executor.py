@@ -30,8 +30,8 @@ from litcache.runtime.micro_batches import (
 from litcache.runtime.outputs import Outputs
 from litcache.runtime.plan import MAX_TENTATIVE, Append, Plan, Reuse
 from litcache.runtime.runner import Runner
+from litcache.runtime.self_check import run_self_check
 from litcache.runtime.setup import CacheSetup
-from litcache.runtime.trial import tried_runner
 
 WeightCheck = Literal["quickly", "thoroughly"] | None  # see `ChangeDetector`
 
@@ -83,6 +83,11 @@ class Executor:
             self._is_closed = True
             self.pool.release()
             self.runner.free_recordings()
+
+    def forget_weights(self) -> None:
+        """Drops what steps have derived from the weights, for an edit that the `ChangeDetector` may have missed."""
+        self.generation += 1
+        self.runner.free_constants()
 
     def operators(self) -> AbstractContextManager[None]:
         """Makes the backend's operators the current ones, for work beside the steps."""
@@ -181,7 +186,7 @@ class Executor:
     def _start_runner(self) -> None:
         self.generation += 1
         self.runner = Runner(self.network)
-        self._needs_trial = self.runner.gpu is not None
+        self._needs_self_check = self.runner.gpu is not None
         self._mixers = self.network.mixers()
         self._detector = ChangeDetector(self.network)  # last, so that a change is noticed again if any of this fails
 
@@ -245,9 +250,9 @@ class Executor:
         for key, append in appends.items():
             self._check_room(key, append)
             self._check_adapter(key, append)
-        if self._needs_trial:
-            self.runner = tried_runner(self.network, self.pool.layout, self.runner)
-            self._needs_trial = False
+        if self._needs_self_check:
+            run_self_check(self.network, self.pool.layout, self.runner)
+            self._needs_self_check = False
         if self.long_rope_after is None:
             return
         for key, append in appends.items():

@@ -110,10 +110,10 @@ class Memory:
         self._free_all_but(self._key(seq))
 
     def reset(self) -> None:
-        """Drops every sequence, and the prefixes that `LLM` keeps."""
+        """Drops every sequence, and the prefixes that `LLM` keeps. Later steps see even a small edit of the weights."""
         with self._executor.access():
             self._free_all_but(None)
-            self._executor.generation += 1  # it is also the way to say that a few weights have been edited
+            self._executor.forget_weights()
 
     def shift(self, seq: int, start: int, stop: int) -> None:
         """Drops tokens [start, stop) and closes the gap. Approximate: later tokens were computed with them in view."""

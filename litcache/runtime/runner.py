@@ -167,6 +167,13 @@ class Runner:
                 program.run()
         table.spans = []  # or freed sequences would stay allocated
 
+    def free_constants(self) -> None:
+        """Frees what `ops.constant` has kept and, if there was any, the recordings that read it."""
+        constants = (self._cpu or self.gpu or self._reference).constants
+        if constants:
+            constants.clear()
+            self.free_recordings()
+
     def _run_directly(self, network: Network, step: Step, shape: StepShape, graph_key: Hashable) -> PassResult:
         """Runs the network's Python. With a key, it then captures the step, for the next of its shape."""
         table = step.table

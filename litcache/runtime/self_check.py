@@ -40,7 +40,7 @@ _TOLERANCE = 0.025
 _FLOAT32_TOLERANCE = 0.005
 
 
-def tried_runner(network: Network, layout: Layout, runner: Runner) -> Runner:
+def run_self_check(network: Network, layout: Layout, runner: Runner) -> None:
     """Switches off, with a warning, whatever fails its check on any rank. The runner then uses the reference for it."""
     operators = runner.gpu
     assert operators is not None
@@ -56,7 +56,6 @@ def tried_runner(network: Network, layout: Layout, runner: Runner) -> Runner:
         runner.graphs = operators.graph_repeater = None
         runner.recordings.clear()
         warnings.warn(f"A CUDA graph failed its check ({problem}), so all steps run directly.", stacklevel=2)
-    return runner
 
 
 def _on_any_rank(network: Network, problems: Problems) -> Problems:
