@@ -1,12 +1,16 @@
 """All that a row of training data holds is trained on, or is counted and named."""
 
+import csv
 import io
 import itertools
 import json
+import math
 import random
 import sys
 import tracemalloc
 import warnings
+from datetime import date
+from decimal import Decimal
 
 import pyarrow
 import pyarrow.parquet
@@ -255,6 +259,46 @@ def test_parquet_gives_the_rows_that_json_does(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(LitCacheError, match=r"litcache\[parquet\]"):
         read_rows(tmp_path / "train-00000.parquet", DataArgs())
+
+
+def write_parquet(path, records):
+    names = dict.fromkeys(name for record in records for name in record)
+    pyarrow.parquet.write_table(pyarrow.table({name: [record.get(name) for record in records] for name in names}), path)
+
+
+@pytest.mark.parametrize(
+    ("whole", "gap"),
+    [
+        ({"prompt": "a", "completion": "b"}, "prompt"),
+        ({"prompt": "a", "completion": "b"}, "completion"),
+        ({"text": "a", "id": "1"}, "text"),
+        ({"messages": json.dumps([QUESTION, reply("b")]), "id": "1"}, "messages"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*'id'")
+def test_a_null_is_left_out_as_a_blank_cell_is(whole, gap, tmp_path):
+    records = [whole, whole | {gap: None}]
+    write_parquet(tmp_path / "a.parquet", records)
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([whole, *(record.values() for record in records)])
+    for data in (tmp_path / "a.parquet", tmp_path / "a.jsonl", tmp_path / "a.csv", [whole, whole | {gap: math.nan}]):
+        with pytest.warns(UserWarning, match=f"1 of 2 rows are left out, as empty: .*field '{gap}'"):
+            assert len(read_rows(data, DataArgs()).train) == 1
+
+
+def test_rows_of_several_shapes_share_a_parquet_file(tmp_path):
+    records = [{"instruction": "a", "output": "b"}, {"prompt": "c", "answer": "d"}, {"text": "e"}]
+    records.append({"messages": [QUESTION, reply("f")]})
+    write_parquet(tmp_path / "a.parquet", records)
+    ours, expected = (read_rows(data, DataArgs()).train for data in (tmp_path / "a.parquet", records))
+    assert [row[1:] for row in ours] == [row[1:] for row in expected] and len(ours) == 4
+
+
+def test_a_date_or_a_decimal_is_not_put_in_quotes(tmp_path):
+    write_parquet(tmp_path / "a.parquet", [{"prompt": date(1984, 5, 6), "completion": Decimal("1.50")}])
+    (row,) = read_rows(tmp_path / "a.parquet", DataArgs()).train
+    assert [message["content"] for message in row.messages] == ["1984-05-06", "1.50"]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])

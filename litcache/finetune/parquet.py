@@ -11,7 +11,7 @@ _ROWS_AT_ONCE = 256
 
 
 def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yields each row after its place. The limit on a file's size applies to what it unpacks to."""
+    """Yields the place and the fields of each row. The limit on a file's size applies to what it unpacks to."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -34,7 +34,7 @@ def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """All the objects in a column share one set of keys, so each call has nulls for every other call's arguments."""
+    """Drops null keys. All objects in a column have the same keys, so a tool call has other calls' arguments too."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):

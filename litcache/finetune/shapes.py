@@ -95,11 +95,14 @@ class RecordReader:
     def _is_text(self, record: "_Record") -> bool:
         if self.named_columns:
             return self._only_text
-        is_pair = record.first_present(self._prompts) and record.first_present(self._replies)
-        return record.first_present(("text",)) is not None and not is_pair and not record.first_filled(_CONVERSATIONS)
+        if not record.first_present(["text"]) or record.first_filled(_CONVERSATIONS):
+            return False
+        has_both_sides = record.first_present(self._prompts) and record.first_present(self._replies)
+        is_pair = has_both_sides and record.first_filled([*self._prompts, *self._replies])
+        return not is_pair
 
     def _conversation_row(self, record: "_Record") -> TrainingRow:
-        field = None if self.named_columns else record.first_filled(_CONVERSATIONS)
+        field = self._conversation_field(record)
         if field is not None:
             messages = read_messages(record.data(field), record.place_of(field))
         else:
@@ -113,6 +116,17 @@ class RecordReader:
         if self._need_replies:
             _check_replies(messages, record.place_of(field))
         return TrainingRow(record.place, messages, tools=_tools(record))
+
+    def _conversation_field(self, record: "_Record") -> str | None:
+        """The field that holds the record's messages, or None if the record is a pair."""
+        if self.named_columns:
+            return None
+        if filled := record.first_filled(_CONVERSATIONS):
+            return filled
+        blank = record.first_present(_CONVERSATIONS)
+        if blank and not record.first_present(self._prompts):
+            raise NothingToLearnError("empty", record.place_of(blank))
+        return None
 
     def _pair(self, record: "_Record", reply_field: str) -> list[dict[str, Any]]:
         prompt_field = record.first_present(self._prompts) or self._prompts[0]
@@ -144,7 +158,10 @@ class _Record:
         return f"{self.place}, field {name!r}"
 
     def first_present(self, names: Sequence[str]) -> str | None:
-        return next((name for name in names if name in self._fields), None)
+        """The first of these fields that the record has. Nulls come last, since Parquet gives each row every field."""
+        present = [name for name in names if name in self._fields]
+        with_values = [name for name in present if not is_missing(self._fields[name])]
+        return next(iter(with_values or present), None)
 
     def first_filled(self, names: Sequence[str]) -> str | None:
         return next((name for name in names if _is_filled(self._fields.get(name))), None)
@@ -172,21 +189,23 @@ class _Record:
         return parse_json(value, self.place_of(name)) if isinstance(value, str) else value
 
     def text(self, name: str) -> str:
-        """A field that holds text. A number or an object is taken as its JSON."""
-        value = self.value(name)
-        if isinstance(value, str):
-            return value
-        if isinstance(value, bytes):
-            return decode_text(value, self.place_of(name))
-        if isinstance(value, list) and all(map(_is_text_part, value)):
-            return "".join(part["text"] for part in value)
-        if is_missing(value):
+        """A field that holds text. A null is empty, as a blank cell is. A number or an object is taken as its JSON."""
+        if name not in self._fields:
             others = [repr(other) for other, given in self._fields.items() if given is not None]
             raise LitCacheError(
                 f"{self.place_of(name)}: it is missing, and the row has {', '.join(others) or 'nothing'}. "
                 "Add it, or name the fields with prompt_column and response_column."
             )
-        return json.dumps(value, ensure_ascii=False, default=str)
+        value = self.value(name)
+        if is_missing(value):
+            return ""
+        if isinstance(value, bytes):
+            return decode_text(value, self.place_of(name))
+        if isinstance(value, list) and all(map(_is_text_part, value)):
+            return "".join(part["text"] for part in value)
+        if isinstance(value, bool | int | float | list | tuple | dict):
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return str(value)  # text, or a value such as a date or a decimal, which JSON would put in quotes
 
 
 def _names_to_try(column: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
@@ -194,7 +213,7 @@ def _names_to_try(column: str | None, usual: tuple[str, ...]) -> tuple[str, ...]
 
 
 def _unnamed_side(options: DataArgs, need_replies: bool) -> list[str]:
-    """What else a table needs if only one side of a pair was named, in words."""
+    """Describes the column that a table needs besides, if the options name only one side of a pair."""
     if options.text_column is not None:
         return []
     if options.prompt_column is None:
@@ -244,7 +263,7 @@ def _add_reasoning(record: _Record, message: dict[str, Any]) -> None:
 
 
 def _history(record: _Record) -> list[dict[str, Any]]:
-    """Alpaca's earlier turns."""
+    """The messages of the earlier turns, which Alpaca's format keeps in `history`."""
     if not record.first_filled(["history"]):
         return []
     pairs = record.data("history")
