@@ -91,6 +91,13 @@ def talk(tmp_path, tokenizer_dir, capsys, monkeypatch):
     return run
 
 
+def test_a_piped_line_that_is_not_utf_8_is_refused_and_the_chat_goes_on(folder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\nHi\n"), "utf-8"))
+    assert main(["chat", str(folder), "--max_new_tokens", "1"]) == 0
+    refusal, statistics = capsys.readouterr().err.splitlines()
+    assert "not valid Unicode" in refusal and "prompt tokens" in statistics
+
+
 def test_a_full_context_names_the_ways_on(talk):
     _, full, _, after_undo, too_long = talk(["x" * 100, "Hi", "/undo", "Hi", "x" * 200])
     assert "not sent" in full and "/undo" in full and "/clear" in full and "Shorten" not in full

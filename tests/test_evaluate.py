@@ -286,6 +286,26 @@ def test_bad_input_is_one_line(flags, words, dense, tasks, capsys):
     assert not out and words in err.splitlines()[-1]
 
 
+def test_git_is_silent_outside_a_checkout(dense, tasks, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    assert main(["evaluate", str(dense), "--tasks", tasks["choose"], "--limit", "1", "--output", "out.json"]) == 0
+    assert "fatal" not in capfd.readouterr().err
+    assert json.loads((tmp_path / "out.json").read_text())["git_hash"] is None
+
+
+def test_adapters_of_which_none_is_chosen_are_named(dense, capsys):
+    assert main(["evaluate", str(dense), "--tasks", "missing.yaml", "--adapters", "sql=out/sql"]) == 1
+    assert "None of --adapters is used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tasks", ["[{task: hellaswag}]", "[[a, b]]", "{task: hellaswag}"])
+def test_tasks_in_a_config_file_must_be_names(tasks, dense, tmp_path, capsys):
+    (tmp_path / "config.yaml").write_text(f"tasks: {tasks}")
+    assert main(["evaluate", str(dense), "--config", str(tmp_path / "config.yaml")]) == 1
+    assert "tasks must be text" in capsys.readouterr().err
+
+
 def test_two_tasks_with_one_name_are_refused(dense, tasks, tmp_path, capsys):
     copy = shutil.copy(tasks["choose"], tmp_path / "copy.yaml")
     assert main(["evaluate", str(dense), "--tasks", f"{tasks['choose']},{copy}"]) == 1

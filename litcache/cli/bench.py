@@ -21,6 +21,7 @@ _MIN_TOKENS = 16
 _DEFAULT_TOKENS = 2048
 _MAX_PASSKEYS = 10_000
 _MAX_CHARACTERS_PER_TOKEN = 64  # so that only the beginning of a large file is tokenised
+# The arguments of `LLM.load` that bench sets for each row, and those that mean nothing to it.
 _OWN_FLAGS = ("kv_cache", "kv_budget", "kv_dtype", "max_seq_length", "batch_size", "prefix_reuse", "checkpoint_bytes")
 _UNUSED_FLAGS = ("adapters", "cache_bytes", "cache_dir", "cache_dir_bytes")
 
@@ -113,12 +114,12 @@ def _text_tasks(session: Session, text: str, options: BenchOptions, needs_follow
         count = len(ids) - held_back
         shared.report(f"The text is short, so {count} tokens are read.")
     whole = BenchTask("text", ids[:count], following=ids[count : count + FOLLOWING_TOKENS])
-    without_special = [token for token in ids if token != session.tokenizer.bos_id]  # each passage gets its own
-    return [whole, *passkey_tasks(session.tokenizer, without_special, count, options.passkeys, block_size)]
+    without_bos = [token for token in ids if token != session.tokenizer.bos_id]  # each passage gets its own
+    return [whole, *passkey_tasks(session.tokenizer, without_bos, count, options.passkeys, block_size)]
 
 
 def _tokens_within_context(wanted: int | None, block_size: int) -> int:
-    """--tokens is taken as it is or refused. Only the default is lowered to fit."""
+    """The number of tokens to read. The default is lowered to fit the context, but --tokens is never changed."""
     room = block_size - FOLLOWING_TOKENS
     why = f"The model's context of {block_size} has room for {room} tokens and the {FOLLOWING_TOKENS} after them."
     if room < (wanted or _MIN_TOKENS):

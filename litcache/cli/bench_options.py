@@ -9,7 +9,7 @@ from litcache.bench.settings import EXACT_DTYPE, CacheSetting
 from litcache.caches.evicting import MIN_BUDGET
 from litcache.caches.naming import arguments_of, split_names
 from litcache.caches.select import resolve, select_formats, takes_budget
-from litcache.cli.prompt_cache import read_keep
+from litcache.cli.compressing import read_keep
 from litcache.compression.choice import choose_compressor
 from litcache.errors import LitCacheError, check_integer
 
@@ -24,7 +24,7 @@ class BenchOptions:
     Args:
         text: A file of your own text; - is standard input. With --questions, it defaults to their contexts.
         questions: A JSONL, JSON or CSV file of your own, whose records have a context, a question and an answer.
-        encoding: That of those files, such as gbk, if it is neither Unicode nor Windows-1252.
+        encoding: The encoding of those files, such as gbk, if it is neither Unicode nor Windows-1252.
         tokens: How many tokens of the text to read. Defaults to 2048, or as many as it and the context allow.
         kv_cache: A cache to measure: exact, window, h2o, snapkv, or an import path, perhaps with arguments in
             brackets. Defaults to the first four; with --compress or --keep and no --kv_budget, to exact.
@@ -45,11 +45,11 @@ class BenchOptions:
     questions: Path | None = None
     encoding: str | None = None
     tokens: int | None = None
-    kv_cache: str | Sequence[str] | None = None
-    kv_budget: str | Sequence[str] | None = None
-    compress: str | Sequence[str] | None = None
-    keep: str | Sequence[str] | None = None
-    kv_dtype: str | Sequence[str] | None = None
+    kv_cache: Sequence[str] | None = None
+    kv_budget: Sequence[str] | None = None
+    compress: Sequence[str] | None = None
+    keep: Sequence[str] | None = None
+    kv_dtype: Sequence[str] | None = None
     passkeys: int = 3
     max_new_tokens: int = 32
     out_dir: str | Path = "out/bench"
@@ -62,9 +62,9 @@ class Sweep:
     def __init__(self, options: BenchOptions) -> None:
         self._caches = _names(options.kv_cache)
         self._budgets = [_read_budget(text) for text in _names(options.kv_budget)]
-        self._dtypes = _listed(options.kv_dtype)
+        self._dtypes = options.kv_dtype or []
         self.compressors = _names(options.compress) or (["best"] if options.keep else [])
-        shares = [read_keep(text) for text in _listed(options.keep) or _DEFAULT_SHARES]
+        shares = [read_keep(text) for text in options.keep or _DEFAULT_SHARES]
         self._shares = [tuple(keep) if isinstance(keep, Sequence) else keep for keep in shares]
 
         for dtype in self._dtypes:
@@ -112,15 +112,9 @@ def _sweeps_budgets(name: str) -> bool:
     return takes_budget(resolve(name)) and "budget" not in arguments_of("kv_cache", name)
 
 
-def _listed(value: str | Sequence[str] | None) -> list[str]:
-    """The values of a flag that may be given several times. In a YAML file, one of them may itself be a list."""
-    values = [value] if isinstance(value, str) else value or []
-    return [",".join(map(str, each)) if isinstance(each, list) else str(each) for each in values]
-
-
-def _names(value: str | Sequence[str] | None) -> list[str]:
-    """The same, for a flag whose values may also have commas between them."""
-    return [name for text in _listed(value) for name in split_names(text)]
+def _names(values: Sequence[str] | None) -> list[str]:
+    """All the names given to a flag that may be repeated, and that may have several with commas between them."""
+    return [name for text in values or [] for name in split_names(text)]
 
 
 def _read_budget(text: str) -> int:

@@ -1,5 +1,6 @@
 """`litcache chat`."""
 
+import io
 import itertools
 import json
 import sys
@@ -144,11 +145,11 @@ class Chat:
 
     def _clear(self, _: str) -> None:
         self._messages = list(self._opening)
-        self._pin.cover(self._opening)  # a loaded conversation may have had another
+        self._pin.cover(self._opening)  # a loaded conversation may have had another system prompt
         shared.report("Started a new conversation.")
 
     def _adapter(self, name: str) -> None:
-        """The next reply reads the whole conversation again, since the cache is the other adapter's."""
+        """Changes the adapter. The next reply reads the whole conversation again, since the cache is the old one's."""
         earlier = self._options
         self._use_adapter(name or None)
         try:
@@ -159,7 +160,7 @@ class Chat:
         self._report_adapter()
 
     def _use_adapter(self, name: str | None) -> None:
-        require_template(self._session, name)
+        _require_template(self._session, name)
         self._options = self._pin.options = replace(self._options, adapter=name)
 
     def _report_adapter(self) -> None:
@@ -208,19 +209,21 @@ def _with_thinking_tags(stream: Stream) -> Iterator[str]:
                 yield part.text
 
 
-def require_template(session: Session, adapter: str | None) -> None:
+def _require_template(session: Session, adapter: str | None) -> None:
     if not session.assets_of(adapter).require_tokenizer().chat_template:
         raise LitCacheError("This model has no chat template. Choose an instruction model, or use `litcache generate`.")
 
 
 def _typed_path(name: str) -> Path:
-    """A terminal puts quotes around the name of a file that is dropped on it."""
+    """The path without the quotes that a terminal puts around the name of a file that is dropped on it."""
     return as_path(name.strip("'\""))
 
 
 def _lines(commands: list[str]) -> Iterator[str]:
     """What the user types, with line editing on a terminal."""
     if not sys.stdin.isatty():
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="surrogateescape")  # a line with a bad byte is then refused like any other
         yield from (line.rstrip("\r\n") for line in sys.stdin)
         return
     shared.report("/help lists the commands. Ctrl-C stops a reply; Ctrl-D leaves.")
@@ -242,7 +245,7 @@ def main(argv: Sequence[str]) -> None:
     shared.expect_devices(command)
     options = shared.generation_options(command)
     session = shared.load_session(command)
-    require_template(session, shared.chosen_adapter(command))
+    _require_template(session, shared.chosen_adapter(command))
     session.lead(lambda: _converse(Chat(session, options)))
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import subprocess
 import sys
 import time
 import warnings
@@ -11,17 +12,17 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from litcache.cli import shared
+from litcache.cli.compressing import CompressionFlags
 from litcache.cli.parser import Command
-from litcache.cli.prompt_cache import read_keep
-from litcache.compression.choice import DEFAULT_KEEP, choose_compressor
 from litcache.errors import LitCacheError, check_integer, first_line, is_out_of_memory, suggestion
 from litcache.files import as_path, check_writable, replacing
 from litcache.ranks import is_first_process, is_lost_rank
 
 if TYPE_CHECKING:
-    from litcache.evaluation import ContextCompression, EvaluationTally
+    from litcache.evaluation import EvaluationTally
 
 _SECRET_FLAGS = ("access_token",)
 
@@ -49,7 +50,7 @@ class TaskFlags:
         log_samples: Add each document's requests and responses to that file.
     """
 
-    tasks: str | Sequence[str] | None = None
+    tasks: Sequence[str] | None = None
     include_path: Path | None = None
     num_fewshot: int | None = None
     limit: float | None = None
@@ -84,8 +85,7 @@ class TaskFlags:
 
     @property
     def task_names(self) -> list[str]:
-        given = [self.tasks] if isinstance(self.tasks, str) else self.tasks or []
-        return [name.strip() for names in given for name in names.split(",") if name.strip()]
+        return [name.strip() for names in self.tasks or [] for name in names.split(",") if name.strip()]
 
 
 def main(argv: Sequence[str]) -> None:
@@ -93,6 +93,8 @@ def main(argv: Sequence[str]) -> None:
     command.add("Tasks", TaskFlags)
     shared.add_model_options(command, several_devices=True)
     command.parse(argv)
+    shared.expect_devices(command)
+    shared.warn_of_unused_adapters(command)
     flags = TaskFlags(**command.arguments(TaskFlags))
     if importlib.util.find_spec("lm_eval") is None:
         raise LitCacheError("Evaluating needs lm-eval: pip install 'litcache[evaluate]'")
@@ -100,15 +102,20 @@ def main(argv: Sequence[str]) -> None:
 
     import lm_eval
 
-    from litcache.evaluation import HarnessModel
+    from litcache.evaluation import ContextCompression, HarnessModel
 
-    compression = _compression(flags)
+    compression_flags = CompressionFlags(flags.compress, flags.keep)
+    compression = ContextCompression(*compression_flags.read()) if compression_flags.are_given else None
     manager = _task_manager(flags, command.values["tokenizer_dir"] or command.values["model"])
     tasks = _find_tasks(flags.task_names, manager)
     session = shared.load_session(command)
     model = HarnessModel(session, shared.chosen_adapter(command), compression, flags.template_kwargs)
     start = time.perf_counter()
-    with _blaming_the_tasks(), redirect_stdout(sys.stderr):  # lm-eval prints some of its progress
+    with (
+        _blaming_the_tasks(),
+        redirect_stdout(sys.stderr),  # lm-eval prints some of its progress
+        patch("lm_eval.evaluator.get_git_commit_hash", _git_commit),
+    ):
         results = lm_eval.simple_evaluate(
             model=model,
             tasks=tasks,
@@ -133,13 +140,10 @@ def main(argv: Sequence[str]) -> None:
         _write(as_path(flags.output), results | {"litcache": {"options": options, **asdict(model.tally)}})
 
 
-def _compression(flags: TaskFlags) -> "ContextCompression | None":
-    from litcache.evaluation import ContextCompression
-
-    if flags.compress is None and flags.keep is None:
-        return None
-    keep = DEFAULT_KEEP if flags.keep is None else read_keep(flags.keep)
-    return ContextCompression(choose_compressor(flags.compress or "best"), keep)
+def _git_commit() -> str | None:
+    """The current folder's commit, for the results. lm-eval's own function lets git complain if there is none."""
+    status, output = subprocess.getstatusoutput("git describe --always")
+    return output.splitlines()[-1] if status == 0 else None
 
 
 def _is_file(task: str) -> bool:
@@ -177,7 +181,7 @@ def _find_tasks(names: Sequence[str], manager: Any) -> list[str]:
 
 
 def _check_names_differ(tasks: Sequence[str]) -> None:
-    """Of two with one name, as when a task's file has been copied, lm-eval would run only the last."""
+    """Refuses two tasks with one name, as when a file has been copied, since lm-eval would run only the last."""
     from lm_eval.tasks.manager import TaskIndex
 
     sources: dict[str, str] = {}

@@ -47,7 +47,7 @@ class ExportOptions:
 
 def main(argv: Sequence[str]) -> None:
     description = "Write a model, with its LoRA merged, as a folder that transformers loads or as a GGUF file."
-    command = Command("export", description, None)
+    command = Command("export", description, model=None)
     command.add("Output", ExportOptions)
     command.add("Model", LLM.load, only=("tokenizer_dir", "access_token", "adapter", "revision"))
     command.parse(argv)

@@ -112,7 +112,8 @@ def _dry_run(values: dict[str, Any], keywords: dict[str, Any]) -> None:
         )
     cache = CacheArgs(*with_remembered(loaded.assets.generation_config, values["kv_cache"], values["kv_budget"]))
     budget = TrainingCache(loaded.model, cache).budget
-    dataset = encode_rows(rows, loaded.assets, loaded.model.config, options, values["init"] == "random", budget)
+    untrained = values["init"] == "random"
+    dataset = encode_rows(rows, loaded.assets, loaded.model.config, options, untrained, budget)
     writes_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
     for example in dataset.preview():
         shared.write(json.dumps(example, ensure_ascii=not writes_unicode) + "\n")

@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any
 from tqdm import tqdm
 
 from litcache.cli import inputs, shared
+from litcache.cli.compressing import CompressionFlags, DocumentCompression
 from litcache.cli.parser import Command
-from litcache.cli.prompt_cache import CompressionFlags, DocumentCompression, PromptCache
+from litcache.cli.prompt_cache import PromptCache
 from litcache.errors import LitCacheError
 from litcache.files import as_path
 from litcache.generate.job import Job
@@ -34,7 +34,7 @@ class InputAndOutput:
         prompts: A file of many prompts: one a line, a JSON list, or JSON lines; - is standard input.
         prompt_cache: A file that keeps what is computed for the prompt. It is read if it exists, and then written.
         json: Print each reply as a line of JSON, with its token ids and statistics.
-        encoding: That of the prompts' file or piped text, such as gbk, if it is neither Unicode nor Windows-1252.
+        encoding: The encoding of the file or piped text, such as gbk, if it is neither Unicode nor Windows-1252.
     """
 
     prompt: str | None = None
@@ -80,8 +80,7 @@ def main(argv: Sequence[str]) -> None:
     shared.expect_devices(command)
     io = InputAndOutput(**command.arguments(InputAndOutput))
     options = shared.generation_options(command)
-    if command.values["adapters"] and options.adapter is None:
-        warnings.warn("None of --adapters is used. Choose one with --adapter NAME.", stacklevel=1)
+    shared.warn_of_unused_adapters(command)
     if options.logprobs is not None and not io.json:
         raise LitCacheError("--logprobs are printed only as JSON. Add --json.")
     if io.prompt_cache is not None and not command.values["prefix_reuse"]:
@@ -102,31 +101,22 @@ def main(argv: Sequence[str]) -> None:
     job = session.job(prompt, options)
 
     cache = None if io.prompt_cache is None else PromptCache(session, job, as_path(io.prompt_cache))
-    if compression is None:
-        _reply_with_cache(session, job, cache, io.json)
-        return
-    document = prompt.document if isinstance(prompt, Question) else str(prompt)
-    is_new = compression.apply(session, job, document, cache.loaded if cache else None)
-    if cache is None and command.values["cache_dir"] is not None:
-        shared.report("litcache: --cache_dir keeps no compressed text. To compress only once, add --prompt_cache FILE.")
-    if cache is not None and is_new:
-        cache.save_compressed()  # before the question, which would only add to its size
-    _reply(session, job, io.json)
+    if compression is not None:
+        document = prompt.document if isinstance(prompt, Question) else str(prompt)
+        is_new = compression.apply(session, job, document, cache.loaded if cache else None)
+        if cache is None and command.values["cache_dir"] is not None:
+            shared.report(
+                "litcache: --cache_dir keeps no compressed text. To compress only once, add --prompt_cache FILE."
+            )
+        if cache is not None and is_new:
+            cache.save_compressed()  # before the question, which would only add to its size
+    elif cache is not None:
+        cache.protect_if_compressed()
 
-
-def _reply_with_cache(session: Session, job: Job, cache: PromptCache | None, as_json: bool) -> None:
-    if cache is not None:
-        cache.keep_if_compressed()
-    _reply(session, job, as_json)
-    if cache is not None:
+    print_replies = _print_one if job.gives_one else _print_many
+    print_replies(session, job, as_json=io.json)
+    if cache is not None and compression is None:
         cache.save()
-
-
-def _reply(session: Session, job: Job, as_json: bool) -> None:
-    if job.gives_one:
-        _print_one(session, job, as_json)
-    else:
-        _print_many(session, job, as_json)
 
 
 def _as_json(reply: Completion) -> str:

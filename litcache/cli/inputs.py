@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 2
 
 
 def read_file_or_stdin(name: str | Path, encoding: str | None = None) -> str:
-    """The name - is standard input."""
+    """The text of a file, or of standard input if the name is -."""
     return _read_stdin(encoding) if name == "-" else read_text(as_path(name), encoding)
 
 
@@ -41,7 +41,7 @@ def piped_text(required: bool, encoding: str | None = None) -> str:
 
 
 def read_prompts(name: str | Path, encoding: str | None = None) -> list[Any]:
-    """One prompt a line, a JSON list, or JSON lines: the content decides, and a JSON suffix rules out the first."""
+    """Reads one prompt a line, a JSON list, or JSON lines. The content decides, unless the suffix says JSON."""
     suffix = Path(name).suffix.lower()
     if suffix in _TABLE_SUFFIXES:
         raise LitCacheError(f"{name} is a table. Save the column of prompts as a text file, one a line.")
@@ -58,7 +58,7 @@ def read_prompts(name: str | Path, encoding: str | None = None) -> list[Any]:
 
 
 def _has_input_within(seconds: float) -> bool:
-    """Only POSIX can ask this of a pipe. Elsewhere, reading simply waits."""
+    """Whether standard input can be read by then. Only POSIX can ask this of a pipe; elsewhere, reading waits."""
     if os.name != "posix":
         return True
     readable, _, _ = select.select([sys.stdin], [], [], seconds)

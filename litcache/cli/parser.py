@@ -23,7 +23,9 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 _MAPPING = """JSON such as '{"name": false}'"""
 _BOOLEANS = ("true", "false", "yes", "no")
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,100}")
-_STRUCTURED = {"kv_dtype": list, "json_schema": dict, "adapters": dict}  # text that YAML may also give in this form
+# These options are text on the command line, but a YAML file may also give them in another form.
+_STRUCTURED = {"kv_dtype": list, "json_schema": dict, "adapters": dict}
+_WITH_COMMAS = ("keep", "kv_dtype")  # one value of these has parts, which a YAML file may give as an inner list
 
 
 class _Parser(ArgumentParser):
@@ -42,7 +44,7 @@ class _Flag:
 
     @property
     def is_text(self) -> bool:
-        return str in self.types or Path in self.types
+        return str in self.types or Path in self.types or self.is_repeatable
 
     @property
     def is_repeatable(self) -> bool:
@@ -57,7 +59,7 @@ class _Flag:
 
 
 class Command:
-    """The options of one command. After `parse`, `values` holds them all by name.
+    """The options of one command. After `parse`, `values` holds them all by name, with a list for a repeatable one.
 
     jsonargparse writes the help and checks types. But it reads values as YAML, so whatever may be text is kept from
     it, and stays exactly as typed.
@@ -174,15 +176,26 @@ class Command:
             if name not in self._flags:
                 remedy = advice_on_option(name, self._flags) or suggestion(name, self._flags)
                 raise LitCacheError(f"{path} has the unknown option {name!r}.{remedy}")
-            flag = self._flags[name]
-            if not flag.is_text or isinstance(value, _STRUCTURED.get(name, ())):
-                continue
-            if isinstance(value, dict) or (isinstance(value, list) and not flag.is_repeatable):
-                raise LitCacheError(f"In {path}, {name} must be text. Put it in quotes.")
-            # `null` leaves an option unset, but as a prompt it is the word.
-            unset = value is None and (name != "prompt" or not as_written[name])
-            values[name] = flag.default if unset else as_written[name]
+            if self._flags[name].is_text:
+                values[name] = self._configured_text(path, name, value, as_written[name])
         return values
+
+    def _configured_text(self, path: Path, name: str, parsed: Any, written: Any) -> Any:
+        """The value of a text option in a YAML file, which is given both as YAML parses it and as it is written."""
+        flag = self._flags[name]
+        if parsed is None and (name != "prompt" or not written):  # as a prompt, `null` is the word
+            return flag.default
+        if flag.is_repeatable and not isinstance(parsed, dict):
+            entries = written if isinstance(written, list) else [written]
+            if name in _WITH_COMMAS:
+                entries = [",".join(map(str, entry)) if isinstance(entry, list) else entry for entry in entries]
+            if all(isinstance(entry, str) for entry in entries):
+                return entries
+        elif isinstance(parsed, _STRUCTURED.get(name, ())):
+            return parsed
+        elif isinstance(written, str):
+            return written
+        raise LitCacheError(f"In {path}, {name} must be text. Put it in quotes.")
 
     def _flatten(self, values: dict[str, Any]) -> dict[str, Any]:
         """Turns a section such as `train:` into options such as train.epochs."""

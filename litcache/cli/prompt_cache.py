@@ -1,75 +1,13 @@
-"""What `litcache generate` does with the text before it replies: `--prompt_cache`, `--compress` and `--keep`."""
+"""The file of `litcache generate --prompt_cache`."""
 
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-from litcache.caches.history import common_length
 from litcache.caches.saved import LoadedCache
 from litcache.cli import shared
-from litcache.compression.choice import DEFAULT_KEEP, choose_compressor, describe
-from litcache.compression.selection import Keep, checked_keep
-from litcache.errors import LitCacheError
 from litcache.files import check_writable
 from litcache.generate.job import Job
 from litcache.ranks import is_first_process
 from litcache.session import Session
-
-
-@dataclass
-class CompressionFlags:
-    """These options keep only a share of the keys and values of the file or piped text. That is lossy.
-
-    Args:
-        compress: The method: kvzip, snapkv, expected_attention, keydiff, best, or the import path of a Compressor.
-            Its own arguments go in brackets, as in "keydiff(across=heads)". With only --keep, it is best.
-        keep: The share of entries that stay, 0.5 by default; or one for each layer of full attention, with commas.
-    """
-
-    compress: str | None = None
-    keep: str | None = None
-
-    @property
-    def are_given(self) -> bool:
-        return self.compress is not None or self.keep is not None
-
-
-class DocumentCompression:
-    """The method and the share that the flags ask for. Both are checked before a model is fetched."""
-
-    def __init__(self, flags: CompressionFlags) -> None:
-        self._compressor = choose_compressor(flags.compress or "best")
-        self._keep = DEFAULT_KEEP if flags.keep is None else read_keep(flags.keep)
-
-    def apply(self, session: Session, job: Job, document: str, loaded: LoadedCache | None) -> bool:
-        """Compresses the prompt's document, unless the `loaded` file holds just that. Returns whether it did."""
-        ids = session.prefix_ids(document, job.options)
-        request = next(iter(job))
-        ids = ids[: common_length(ids, request.tokens[:-1])]
-        if loaded is not None and loaded.adapter == request.adapter and self._is_in(loaded, ids):
-            return False
-        start = time.perf_counter()
-        prefix = session.pin(ids, self._compressor, self._keep, request.adapter)
-        seconds = time.perf_counter() - start
-        shared.report(
-            f"[{prefix.length} tokens read and compressed to {prefix.nbytes / 1e6:.1f} MB in {seconds:.2f} s]"
-        )
-        return True
-
-    def _is_in(self, loaded: LoadedCache, ids: list[int]) -> bool:
-        compression = loaded.compression
-        if compression is None or compression.method != describe(self._compressor, self._keep):
-            return False
-        return loaded.tokens[: compression.length] == ids
-
-
-def read_keep(text: str) -> Keep:
-    """A share such as "0.3", or several with commas between them."""
-    try:
-        shares = [float(share) for share in text.strip("[] ").split(",")]
-        return checked_keep(shares[0] if len(shares) == 1 else shares)
-    except ValueError:
-        raise LitCacheError(f"--keep must be the share of entries that stay, such as 0.3, not {text[:60]!r}.") from None
 
 
 class PromptCache:
@@ -87,17 +25,17 @@ class PromptCache:
         is_new = not path.exists() or path.stat().st_size == 0
         if not session.model.ranks.decide(is_new):
             self.loaded = session.load_cache(path)
-            self._keep_if_worth_more(self.loaded, job)
+            self._protect_if_worth_more(self.loaded, job)
         elif is_first_process():
             check_writable(path)
 
-    def keep_if_compressed(self) -> None:
-        """For a run that did not ask for compression."""
+    def protect_if_compressed(self) -> None:
+        """Keeps a run that did not ask for compression from overwriting a compressed file."""
         if self.loaded is not None and self.loaded.compression is not None:
             self._only_read("is compressed, so a reply that carries on from it is approximate. It is only read.")
 
     def save(self) -> None:
-        """Writes the conversation used last."""
+        """Writes the sequence that was used last."""
         if self._may_write:
             self._session.save_cache(self._path)
 
@@ -106,7 +44,8 @@ class PromptCache:
         if self._may_write and self.loaded is not None:
             shared.report(f"litcache: {self._path} now holds this compression, in place of what it had.")
 
-    def _keep_if_worth_more(self, loaded: LoadedCache, job: Job) -> None:
+    def _protect_if_worth_more(self, loaded: LoadedCache, job: Job) -> None:
+        """Keeps this run from overwriting a file that holds something which the run will not compute again."""
         length = len(loaded.tokens)
         if loaded.adapter != job.options.adapter:
             self._only_read("was saved under another adapter, so it is not used, and is left as it is.")

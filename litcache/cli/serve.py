@@ -42,7 +42,7 @@ class ServerOptions:
     max_body_bytes: int = 4 * 2**20
     max_queue: int = 64
     truncate: bool = False
-    cors_origins: str | Sequence[str] | None = None
+    cors_origins: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check_integer("port", self.port, 0, 65535)
@@ -52,14 +52,9 @@ class ServerOptions:
             self.api_key = os.environ.get("LITCACHE_API_KEY")
         if self.api_key is not None and not self.api_key.strip():
             raise LitCacheError("api_key is empty. Give a key, or leave it unset.")
-        for origin in self.origins:
-            if not isinstance(origin, str) or not _ORIGIN.fullmatch(origin):
+        for origin in self.cors_origins or []:
+            if not _ORIGIN.fullmatch(origin):
                 raise LitCacheError(f"cors_origins takes * or an origin such as http://localhost:3000, not {origin!r}.")
-
-    @property
-    def origins(self) -> Sequence[str]:
-        """`cors_origins` as a list."""
-        return [self.cors_origins] if isinstance(self.cors_origins, str) else self.cors_origins or []
 
 
 def main(argv: Sequence[str]) -> None:
@@ -91,7 +86,13 @@ def _serve(session: Session, name: str, options: ServerOptions, listener: socket
     from litcache.server.log import log_to_stderr
 
     service = Service(
-        session, name, options.api_key, options.max_body_bytes, options.max_queue, options.truncate, options.origins
+        session,
+        name,
+        options.api_key,
+        options.max_body_bytes,
+        options.max_queue,
+        options.truncate,
+        options.cors_origins or [],
     )
     config = uvicorn.Config(service.app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
     log_to_stderr()  # only now, since that has closed all earlier handlers

@@ -1,7 +1,8 @@
 """What the commands that decode have in common."""
 
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,42 +18,42 @@ from litcache.load_options import Placement
 from litcache.ranks import expect_processes, is_first_process
 from litcache.session import Session
 
+# Fewer tokens than this are computed again without a word, since some templates rewrite a few in every turn.
+_NOTABLE_MISS = 16
+
 
 @dataclass
 class AdapterFlags:
     """These options load several LoRAs on one model.
 
     Args:
-        adapters: NAME=PATH, where the path is a LoRA's folder or Hugging Face id. In generate and chat, --adapter NAME
-            chooses one; on the server, a request's model name does.
+        adapters: NAME=PATH, where the path is a LoRA's folder or Hugging Face id. On the server, a request's model
+            name chooses one; in other commands, --adapter NAME does.
     """
 
-    adapters: str | Sequence[str] | None = None
+    adapters: Sequence[str] | None = None
 
     def by_name(self) -> dict[str, str]:
-        """As `LLM.load` takes them. A YAML file may give that form too."""
+        """The adapters as `LLM.load` takes them. A YAML file may give that form too."""
         given: Any = self.adapters or []
         if isinstance(given, dict):
             return given
         places: dict[str, str] = {}
-        for entry in [given] if isinstance(given, str) else given:
-            name, _, place = str(entry).partition("=")
+        for entry in given:
+            name, _, place = entry.partition("=")
             if not name or not place:
-                raise LitCacheError(f"--adapters takes NAME=PATH, such as sql=out/sql, not {str(entry)[:100]!r}.")
+                raise LitCacheError(f"--adapters takes NAME=PATH, such as sql=out/sql, not {entry[:100]!r}.")
             if name in places:
                 raise LitCacheError(f"--adapters has the name {name!r} twice. Give each adapter its own.")
             places[name] = place
         return places
 
 
-_NOTABLE_MISS = 16  # tokens; a template that rewrites its last few costs fewer in every turn
-
-
-def add_decoding_options(command: Command, skip: Iterable[str] = ()) -> None:
+def add_decoding_options(command: Command, skip: Collection[str] = ()) -> None:
     command.add("Decoding", LLM.complete, skip={"logits_processor", "adapter", *skip})
 
 
-def add_model_options(command: Command, skip: Iterable[str] = (), several_devices: bool = False) -> None:
+def add_model_options(command: Command, skip: Collection[str] = (), *, several_devices: bool = False) -> None:
     command.add("Model and caches", LLM.load, skip={"distribute", "adapters", *skip})
     if "adapters" not in skip:
         command.add("Named adapters", AdapterFlags)
@@ -75,6 +76,12 @@ def chosen_adapter(command: Command) -> str | None:
     """The name that --adapter gives, if it is one of --adapters. Otherwise that flag is a path."""
     given: str | None = command.values["adapter"]
     return given if given in _named_adapters(command) else None
+
+
+def warn_of_unused_adapters(command: Command) -> None:
+    """Warns if --adapters has loaded some and --adapter chooses none, in a command that offers no later choice."""
+    if _named_adapters(command) and chosen_adapter(command) is None:
+        warnings.warn("None of --adapters is used. Choose one with --adapter NAME.", stacklevel=1)
 
 
 def expect_devices(command: Command) -> None:

@@ -42,7 +42,7 @@ class RunFolder:
     """This is `out_dir`, where a run keeps its log and its state."""
 
     def __init__(self, path: Path, resume: bool) -> None:
-        """Refuses a folder that holds anything but, with `resume`, an earlier part of a run. Writes nothing."""
+        """The folder must be empty or, with `resume`, hold an earlier part of a run. Nothing is written yet."""
         self.path = path
         self._columns: Sequence[str] = ()
         if path.exists() and not path.is_dir():
@@ -118,7 +118,7 @@ class RunFolder:
         # A run from before kv_cache could be chosen does not name one.
         for name, then in {"kv_cache": "exact", **saved}.items():
             now = json.loads(json.dumps(identity.get(name, then)))  # as it would have been saved: a tuple as a list
-            if now != then:
+            if now not in (then, [then]):  # lora_targets may be the same string, alone or in a list
                 is_digest = name.endswith(("data", "weights"))
                 change = f"other {name}" if is_digest else f"{name} {then}, not {now}"
                 raise LitCacheError(f"The run in {self.path} had {change}. Use the same, or a new out_dir.")
