@@ -42,7 +42,7 @@ class EvaluationTally:
     context_tokens: int = 0
     cached_tokens: int = 0
     compressed_tokens: int = 0
-    cut_contexts: int = 0  # that lost their beginning, in order to fit
+    cut_contexts: int = 0  # those that lost their beginning in order to fit
 
 
 class _Case(NamedTuple):
@@ -82,7 +82,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        """The context of a text that has none."""
+        """The token that stands in for an empty context."""
         token = self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
         if token is None:
             raise LitCacheError("The tokenizer has no bos_token and no eos_token to put before a text. Name one.")
@@ -99,7 +99,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return self._tokenizer.encode(string, add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """With no generation prompt, the last message is the beginning of the reply, and is left open."""
+        """Renders messages. With no generation prompt, the last one begins the reply, and is left open."""
         template = self._tokenizer.chat_template
         if not template:
             raise LitCacheError("This model has no chat template. Leave --apply_chat_template out.")
@@ -143,6 +143,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     # Scoring
 
     def _fitted(self, context: list[int], continuation: list[int]) -> _Case:
+        """The case with its context cut, if need be, so that all of the continuation fits."""
         if not continuation:
             raise LitCacheError("The task has a continuation with no token to score. Check its choices and targets.")
         room = self.max_length + 1 - len(continuation)  # the last token is scored, but not read

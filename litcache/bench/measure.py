@@ -36,7 +36,7 @@ class KeptMap(NamedTuple):
     """Which entries a cache held once it had read a context."""
 
     shares: Tensor  # [KV heads of all blocks, runs of positions]: how much of each run stayed
-    blocks: list[int]  # of each row
+    blocks: list[int]  # the block that each row belongs to
 
 
 @dataclass
@@ -84,8 +84,8 @@ class Bench:
         self.mapped = next((task for task in tasks if task.kind == "passkeys"), tasks[0])
         self._reader = Reader(session)
         self._block_size = session.config.block_size
-        self._compressors = {x.compress: choose_compressor(x.compress) for x in settings if x.compress is not None}
-        self._compressed_caches = {x.uncompressed for x in settings if x.compress is not None}
+        self._compressors = {row.compress: choose_compressor(row.compress) for row in settings if row.compress}
+        self._compressed_caches = {row.uncompressed for row in settings if row.compress}
         # The exact float32 cache's last hidden states. Logits would take gigabytes.
         self._exact_text = torch.empty(0)
         self._exact_following: dict[int, Tensor] = {}
@@ -119,19 +119,20 @@ class Bench:
 
     @torch.no_grad()
     def measure(self, group: Sequence[CacheSetting], advance: Callable[[], None]) -> list[Measurement]:
-        """Rows that differ only in `keep`. It calls `advance` after each task."""
+        """Measures rows that differ only in `keep`. It calls `advance` after each task."""
         cache = group[0].uncompressed
         self._reader.use(cache)
         rows = [Measurement(setting) for setting in group]
         again_later = cache in self._compressed_caches  # then other compressors start from the same reading
         for index, task in enumerate(self.tasks):
-            whole = self._reader.read(task.context, again_later, with_hidden=task.kind == "text")
+            whole = self._reader.read(task.context, again_later=again_later, with_hidden=task.kind == "text")
             for row, held in zip(rows, self._at_each_size(whole, group), strict=True):
                 self._add_task(row, index, held)
             advance()
         return rows
 
     def _at_each_size(self, whole: HeldContext, group: Sequence[CacheSetting]) -> Iterable[HeldContext]:
+        """The context as each row of the group holds it."""
         if group[0].compress is None:
             return [whole]
         shares = [setting.keep for setting in group if setting.keep is not None]

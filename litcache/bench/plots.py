@@ -35,15 +35,15 @@ class _Panel(NamedTuple):
 def curves(rows: Sequence[Measurement], title: str) -> Figure:
     """Quality against bytes, with a curve for each method and type."""
     panels = _panels(rows[0])
-    in_a_line = len(panels) + 1  # of the legend
-    legend_lines = math.ceil(len(_by_curve(rows)) / in_a_line)
+    legend_columns = len(panels) + 1
+    legend_lines = math.ceil(len(_by_curve(rows)) / legend_columns)
     figure = Figure(figsize=(1.5 + 4.5 * len(panels), 4.4 + 0.22 * legend_lines), layout="constrained")
     figure.suptitle(title)
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         _draw_curves(axes, panel, rows)
         _set_axes(axes, panel)
     lines, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(lines, labels, loc="outside lower center", ncols=in_a_line, frameon=False, handlelength=3)
+    figure.legend(lines, labels, loc="outside lower center", ncols=legend_columns, frameon=False, handlelength=3)
     return figure
 
 
@@ -100,7 +100,7 @@ def bars(rows: Sequence[Measurement], title: str) -> Figure:
 
 
 def _panels(row: Measurement) -> list[_Panel]:
-    """Those that the run has figures for."""
+    """The panels that the run has figures for."""
     panels = []
     if row.passkey_replies:
         title = f"Passkeys found, of {len(row.passkey_replies)}"
@@ -108,7 +108,11 @@ def _panels(row: Measurement) -> list[_Panel]:
     if row.replies:
         title = f"Right answers, of {len(row.replies)}"
         mean_bytes = "Cache MB, the mean for a context"
-        panels.append(_Panel(title, ANSWERS.value, True, lambda row: row.context_cache_bytes, mean_bytes))
+        panels.append(
+            _Panel(
+                title, ANSWERS.value, is_share=True, nbytes=lambda row: row.context_cache_bytes, bytes_title=mean_bytes
+            )
+        )
     if row.divergences_after:
         title = "KL divergence on the text that follows"
         return [*panels, _Panel(title, lambda row: row.kl_divergence_after, is_share=False)]
@@ -177,12 +181,12 @@ def _method(setting: CacheSetting) -> tuple[str | None, str | None]:
 
 
 def _name(setting: CacheSetting, label: str) -> str:
-    """A bounded cache and a compressor may have the same name."""
+    """Marks the label of a bounded cache, since a compressor may have the same name."""
     return label if setting.kv_budget is None else f"{label}, bounded"
 
 
 def _by_curve(rows: Sequence[Measurement]) -> list[list[Measurement]]:
-    """The exact cache's types make one curve, and it comes first. Any other method has a curve for each type."""
+    """Groups the rows: first one curve for all the exact cache's types, then one for each other method and type."""
     curves: dict[object, list[Measurement]] = {}
     for row in sorted(rows, key=lambda row: not row.setting.is_exact):
         key = None if row.setting.is_exact else (_method(row.setting), row.setting.kv_dtype)

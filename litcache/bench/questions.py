@@ -56,7 +56,7 @@ def read_questions(path: Path, encoding: str | None = None) -> list[QuestionReco
     return questions
 
 
-def _is_header(names: Collection[str], is_below_a_full_row: bool) -> bool:
+def _is_header(names: Collection[str], below_data: bool) -> bool:
     return all(any(name in names for name in field) for field in (_CONTEXT, _QUESTION, _ANSWER))
 
 

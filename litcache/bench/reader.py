@@ -24,7 +24,7 @@ _COMPRESSED_SEQ = _QUESTIONS_AT_ONCE
 _FIRST_CONTEXT_SEQ = _COMPRESSED_SEQ + 1
 
 _MAX_CONTEXTS = 64
-_MAX_CONTEXT_BYTES = 2**30  # of contexts that wait for the next compressor; any others are read again
+_MAX_CONTEXT_BYTES = 2**30  # contexts wait for the next compressor up to this size; any others are read again
 
 
 class HeldContext(NamedTuple):
@@ -32,7 +32,7 @@ class HeldContext(NamedTuple):
 
     seq: int
     nbytes: int
-    seconds: float  # to read it, and to compress it
+    seconds: float  # the time to read it, and to compress it
     hidden: Tensor | None = None  # the last block's output for each token, if it was asked for
 
 
@@ -62,8 +62,8 @@ class Reader:
         self._cache = cache if max_seq_length is None else None
         self._contexts = {}
 
-    def read(self, context: list[int], again_later: bool = False, with_hidden: bool = False) -> HeldContext:
-        """The context in a sequence, which lasts until the next is read, or for longer if it is wanted again."""
+    def read(self, context: list[int], *, again_later: bool = False, with_hidden: bool = False) -> HeldContext:
+        """Reads a context into a sequence. That lasts until the next is read, or longer if it is wanted again."""
         if tuple(context) in self._contexts:
             return self._contexts[tuple(context)]
         seq = _FIRST_CONTEXT_SEQ + len(self._contexts)
@@ -77,7 +77,7 @@ class Reader:
         return held
 
     def compressed(self, held: HeldContext, compressor: Compressor, shares: Sequence[Keep]) -> Iterator[HeldContext]:
-        """The context at each share in turn, from one scoring. Each is given the time that it would take alone."""
+        """Scores the context once, and yields it at each share in turn, with the time that it would take alone."""
         executor = self._session.executor()
         with executor.access():
             shares = [checked_keep(keep, len(compressible_slots(executor, compressor))) for keep in shares]
@@ -104,7 +104,7 @@ class Reader:
         return logits.float().log_softmax(-1)
 
     def decode_speed(self, held: HeldContext, token: int) -> float:
-        """Tokens a second, greedily. The first step is not timed, since it records the kernel calls."""
+        """The tokens a second of greedy decoding. The first step is not timed, since it records the kernel calls."""
         self._memory.fork(held.seq, 0)
         token = int(self._model.step({0: [token]})[0].argmax())
         start = self._clock()

@@ -34,7 +34,7 @@ class ResultFolder:
         return self.path / _JSON
 
     def write_plots(self, title: str, rows: Sequence[Measurement], mapped: BenchTask) -> list[Path]:
-        """Returns those that it wrote."""
+        """Returns the paths of the plots that it wrote."""
         if not self.can_plot:
             return []
         from litcache.bench import plots

@@ -37,7 +37,7 @@ class CacheSetting:
 
     @property
     def size(self) -> str:
-        """Its budget in tokens, or its share as a percentage; or nothing."""
+        """Its budget in tokens, or its share as a percentage. It is empty if the row has neither."""
         if self.keep is None:
             return "" if self.kv_budget is None else str(self.kv_budget)
         shares = self.keep if isinstance(self.keep, tuple) else (self.keep,)

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from litcache.bench.questions import QuestionRecord
 from litcache.caches.history import common_length
@@ -14,7 +14,7 @@ from litcache.errors import LitCacheError, PromptTooLongError
 from litcache.text.prompts import Question, encode_prompt, reply_opening, shared_beginning
 from litcache.text.tokenizer import Tokenizer
 
-FOLLOWING_TOKENS = 64  # of the text after what is read; also the steps of decoding that are timed
+FOLLOWING_TOKENS = 64  # so many tokens of the text are fed after a context, and so many decoding steps are timed
 KEYS_IN_A_TEXT = 4
 
 _ANIMALS = ("otter", "falcon", "badger", "camel", "heron", "lizard", "walrus", "beaver", "rabbit", "turtle", "donkey")
@@ -82,7 +82,7 @@ def question_tasks(
     tasks = []
     for text, asked in by_context.items():
         prompts = [_prompt(tokenizer, record, max_new_tokens, block_size) for record in asked]
-        beginning = shared_beginning(tokenizer, text, None, False, _no_thinking(tokenizer), block_size)
+        beginning = shared_beginning(tokenizer, text, **_prompt_options(tokenizer), max_seq_length=block_size)
         length = max(1, min(common_length(beginning, prompt) for prompt in prompts))
         queries = [
             Query(record.question, prompt[length:], record.answers, max_new_tokens)
@@ -134,8 +134,8 @@ def _sentence_end(tokenizer: Tokenizer, passage: list[int], near: int) -> int:
 
 
 def _user_opening(tokenizer: Tokenizer) -> list[int]:
-    """What comes before a user's text."""
-    one, other = (encode_prompt(tokenizer, text, None, False, _no_thinking(tokenizer)).ids for text in "AB")
+    """The tokens that the chat template puts before a user's text."""
+    one, other = (encode_prompt(tokenizer, text, **_prompt_options(tokenizer)).ids for text in "AB")
     return one[: common_length(one, other)]
 
 
@@ -147,7 +147,7 @@ def _prompt(tokenizer: Tokenizer, record: QuestionRecord, max_new_tokens: int, b
     )
     try:
         prompt = Question(record.context, question)
-        ids = encode_prompt(tokenizer, prompt, None, False, _no_thinking(tokenizer), block_size).ids
+        ids = encode_prompt(tokenizer, prompt, **_prompt_options(tokenizer), max_seq_length=block_size).ids
     except PromptTooLongError:
         raise too_long from None
     if len(ids) + max_new_tokens > block_size:
@@ -155,11 +155,13 @@ def _prompt(tokenizer: Tokenizer, record: QuestionRecord, max_new_tokens: int, b
     return ids
 
 
-def _no_thinking(tokenizer: Tokenizer) -> dict[str, bool] | None:
-    return {"enable_thinking": False} if tokenizer.chat_template else None
+def _prompt_options(tokenizer: Tokenizer) -> dict[str, Any]:
+    """A bench's prompts go through the chat template, if there is one, with no system prompt and no thinking."""
+    template_kwargs = {"enable_thinking": False} if tokenizer.chat_template else None
+    return {"sys_prompt": None, "raw": False, "template_kwargs": template_kwargs}
 
 
 def _plain(text: str) -> str:
-    """Without regard to case, spacing, or a final full stop."""
+    """Normalises a text, so that case, spacing and a final full stop make no difference."""
     words = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     return words.removesuffix(".") or words

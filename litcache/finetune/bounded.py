@@ -33,7 +33,7 @@ class TrainingCache:
     """The cache that a run trains through. Making one refuses what gradients cannot flow through.
 
     Attributes:
-        policies: Those of the slots that evict. If there are none, the cache is exact.
+        policies: The strategy of each slot that evicts. If there is none, the cache is exact.
     """
 
     def __init__(self, model: GPT, given: CacheArgs) -> None:
@@ -51,11 +51,11 @@ class TrainingCache:
 
     @property
     def budget(self) -> int | None:
-        """The smallest of any slot: up to this length, nothing is evicted."""
+        """The smallest budget of any slot, up to which nothing is evicted. It is None for an exact cache."""
         return min((policy.budget for policy in self.policies), default=None)
 
     def describe(self) -> str:
-        """Each different policy with its options, which a resumed run must agree on."""
+        """Names each different policy with its options. A resumed run must have the same description."""
         described = []
         for policy in self.policies:
             options = ", ".join(f"{name}={value}" for name, value in sorted(policy.options().items()))
@@ -63,7 +63,7 @@ class TrainingCache:
         return ", ".join(dict.fromkeys(described)) or "exact"
 
     def to_remember(self) -> RememberedCache | None:
-        """A cache that was given as an object is remembered by its name or import path, with its options."""
+        """The cache that the result runs with by default. An object is remembered by its name and its options."""
         if self.budget is None:
             return None
         choice = self._options.kv_cache
@@ -73,7 +73,7 @@ class TrainingCache:
         return RememberedCache(without_argument("kv_cache", choice, "budget"), self.budget)
 
     def layout(self, model: GPT) -> Layout:
-        """The slots of this model, on the device where it now is."""
+        """The cache slots of this model, on the device where it now is."""
         return CacheSetup(model, self._options).layout(model)
 
 

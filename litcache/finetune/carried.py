@@ -123,7 +123,7 @@ class _BoundedSlot(_ExactSlot):
         return torch.cat(outputs, dim=1), state
 
     def _as_stored(self, keys: Tensor, length: int) -> Tensor:
-        """The window cache moves its pinned keys up by the number of tokens that it has evicted."""
+        """The keys as the cache holds them. A window moves its pinned keys up by the number of evicted tokens."""
         evicted = length - keys.size(1)
         if not (isinstance(self._strategy, WindowKVCache) and self.layer.movable_keys and evicted):
             return keys
@@ -170,7 +170,7 @@ class _EvictionRecord:
                 self._feed(piece.map(lambda tensor: tensor[0].float()), tokens)
 
     def kept(self, positions: Tensor, length: int) -> Tensor | None:
-        """[heads, budget]: the indices of the `positions` that stayed at this length. None if nothing was evicted."""
+        """The indices of the `positions` that stayed at this length, [heads, budget], or None if none was evicted."""
         if length not in self._evicted_at:
             return None
         is_gone = self._held_at.gather(1, positions) < length

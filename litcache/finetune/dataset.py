@@ -78,7 +78,8 @@ class _RowEncoder:
         self._length = length or min(max(_CONVERSATION_LENGTH, least_default), config.block_size)
         self._text_length = length or min(max(_TEXT_LENGTH, least_default), config.block_size)
         self._limit = f"train.max_seq_length ({self._length} tokens)"
-        self._end = sorted(assets.stop_ids)[:1] if tokenizer.eos_id is None else [tokenizer.eos_id]  # or no token
+        # The token that is added at an example's end, in a list that is empty if the model has no such token.
+        self._end = sorted(assets.stop_ids)[:1] if tokenizer.eos_id is None else [tokenizer.eos_id]
         self._end_texts = tuple(text for token, text in tokenizer.special_tokens.items() if token in assets.stop_ids)
         self._replies = ReplyEncoder(tokenizer, assets.stop_ids)
 
@@ -100,7 +101,7 @@ class _RowEncoder:
                 progress.advance()
 
     def _text(self, row: TrainingRow) -> Iterator[Example]:
-        """Each piece starts with the last token of the one before, so that every token is trained on."""
+        """Cuts a text into examples. Each starts with the last token of the one before, so that all are trained on."""
         text = self._without_space_after_end(row.text)
         if len(text) < _LONG_TEXT:
             ids = self._tokenizer.encode_array(text)
@@ -133,6 +134,7 @@ class _RowEncoder:
             tally.add("are left out, as no reply is found in what the chat template makes of them", row.place)
 
     def _templated(self, row: TrainingRow) -> EncodedReplies:
+        """Renders a conversation with the chat template. The token that ends its last turn becomes a stop token."""
         encoded = self._replies.encode(row.messages, row.tools, self._length)
         if not encoded.replies or not encoded.is_whole:
             return encoded
@@ -161,11 +163,11 @@ class _RowEncoder:
         return EncodedReplies(ids, [range(start - repeats, len(ids))], problems, is_whole=reach == len(text))
 
     def _without_space_after_end(self, text: str) -> str:
-        """A text that ends in an end token of its own often has a line break after it."""
+        """Removes the line break that often follows an end token which the text has of its own."""
         return text.rstrip() if text[-_TAIL:].rstrip().endswith(self._end_texts) else text
 
     def _repeated_first_tokens(self, ids: Sequence[int] | np.ndarray) -> int:
-        """Counts the first tokens too many, as when a text has one of its own and the tokenizer adds another."""
+        """Counts the surplus BOS tokens, as when a text has one of its own and the tokenizer adds another."""
         count = 0
         while count + 1 < len(ids) and ids[count] == ids[count + 1] == self._tokenizer.bos_id:
             count += 1

@@ -42,7 +42,7 @@ def choose_prompts(loaded: LoadedModel, plan: TrainingPlan[DraftArgs]) -> tuple[
     return training, validation
 
 
-def answered(
+def with_replies(
     fabric: Fabric, loaded: LoadedModel, prompts: list[list[int]], plan: TrainingPlan[DraftArgs], replies: TargetReplies
 ) -> list[Example]:
     """Returns each prompt with the target's reply.
@@ -73,7 +73,7 @@ def answered(
 
 
 def _ask_target(fabric: Fabric, prompts: list[list[int]], length: int, replies: TargetReplies) -> list[list[int]]:
-    """The processes take the prompts in turn, and then share their replies."""
+    """Has the target reply to every prompt. Each process takes a share of them, and all get all the replies."""
     processes = fabric.world_size
     own_prompts = prompts[fabric.global_rank :: processes]
     if fabric.is_global_zero:

@@ -18,7 +18,7 @@ from litcache.drafters.mtp.head import MtpHead
 from litcache.errors import LitCacheError
 from litcache.files import staging
 from litcache.finetune.block_filling import BlockFilling
-from litcache.finetune.draft_data import TargetReplies, answered, choose_prompts
+from litcache.finetune.draft_data import TargetReplies, choose_prompts, with_replies
 from litcache.finetune.examples import Example
 from litcache.finetune.loop import Task, train
 from litcache.finetune.multi_token import MultiTokenPrediction
@@ -52,7 +52,7 @@ def train_draft(loaded: LoadedModel, plan: TrainingPlan[DraftArgs], replies: Tar
 
     fabric = launch(plan.options)
     loaded.model.to(fabric.device)
-    examples = answered(fabric, loaded, training + validation, plan, replies)
+    examples = with_replies(fabric, loaded, training + validation, plan, replies)
     train_set = _worth_drafting(examples[: len(training)])
     held_out = _worth_drafting(examples[len(training) :])
     counts = _token_counts(train_set)

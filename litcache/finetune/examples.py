@@ -28,7 +28,7 @@ class Example(NamedTuple):
 
     @property
     def prompt(self) -> list[int]:
-        """What comes before the first reply; of a text, its beginning."""
+        """The ids before the first reply, or the first few ids of a plain text."""
         length = int(self.trained.argmax())
         if length <= 1:
             length = min(_TEXT_PROMPT_LENGTH, len(self.ids) - 1)

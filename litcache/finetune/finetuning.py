@@ -183,8 +183,12 @@ class _Finetuning(Task):
         self.default_lr = rate * min(1, width / model.config.n_embd)
         # The weights in training change, so only the others can tell which model this is.
         frozen = {name for name, weight in self.objective.model.named_parameters() if not weight.requires_grad}
-        self.identity = asdict(plan.method) | {"method": method, "weights": fingerprint(model, frozen)}
-        self.identity |= {"kv_cache": cache.describe()}
+        self.identity = {
+            **asdict(plan.method),
+            "method": method,
+            "weights": fingerprint(model, frozen),
+            "kv_cache": cache.describe(),
+        }
         if method == "full" and loaded.source not in (None, str(plan.folder.path.resolve())):
             self.identity |= {"first weights": fingerprint(model)}
         self.has_applied = False

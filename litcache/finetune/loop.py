@@ -36,7 +36,7 @@ class Task(ABC):
     validation: Sequence[Example]
     default_lr: float
     identity: Mapping[str, Any]  # what a resumed run must agree on
-    columns: Sequence[str] = ()  # of the log, beside the usual ones
+    columns: Sequence[str] = ()  # the task's own columns in the log
 
     @abstractmethod
     def review(self, weights: Mapping[str, Tensor], history: Sequence[Metrics]) -> Metrics:
@@ -146,7 +146,7 @@ class _Run:
         }
 
     def record(self, row: Metrics) -> None:
-        """Validates after this step, and logs it, if either is due."""
+        """Validates if that is due, and logs the step if that is."""
         validating = self.done % self._options.eval.interval == 0 or self.done == self.schedule.steps
         if validating:
             row = self._validated(row)

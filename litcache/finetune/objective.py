@@ -41,7 +41,7 @@ def as_indices(array: np.ndarray, device: torch.device) -> Tensor:
 def summed_loss(
     head: Callable[[Tensor], Tensor], classes: int, x: Tensor, labels: Tensor, weights: Tensor | None = None
 ) -> Tensor:
-    """Cross-entropy of [rows, width], a few rows at a time, so that the logits of all never exist together."""
+    """The summed cross-entropy of `head(x)`, taken a few rows at a time so that not all logits exist together."""
 
     def part(rows: slice) -> Tensor:
         losses = F.cross_entropy(head(x[rows]).float(), labels[rows], reduction="none")
@@ -82,6 +82,6 @@ class NextToken(Objective):
 
 
 def up_to_last_trained(example: Example) -> Example:
-    """No later token has any effect on the loss."""
+    """Cuts an example after its last trained token, since no later one has any effect on the loss."""
     length = np.flatnonzero(example.trained)[-1] + 1
     return Example(example.ids[:length], example.trained[:length])

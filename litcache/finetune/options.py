@@ -17,7 +17,7 @@ _MAX_RANK = 4096
 
 
 def _check_integers(options: object, prefix: str, **minimums: int) -> None:
-    """Checks fields against their least values. One may be None only if that is its default."""
+    """Checks each field against its minimum. A field may be None only if that is its default."""
     for name, minimum in minimums.items():
         value = getattr(options, name)
         default = getattr(type(options), name)
@@ -31,14 +31,14 @@ class DataArgs:
 
     Args:
         prompt_column: The column or key that holds the prompt, if it has none of the usual names.
-        response_column: The one that holds the reply.
-        text_column: The one that holds plain text, all of which is trained on.
+        response_column: The column that holds the reply.
+        text_column: The column that holds plain text, all of which is trained on.
         val_data: A file of examples for validation. Without one, some of the data is held out.
         val_split_fraction: The share that is held out, up to 200 examples; 0 is none.
         raw: Skip the chat template, and join prompt and reply as they are. The result then continues text.
         template_kwargs: More variables for the chat template, such as enable_thinking. The result keeps them as its
             defaults.
-        encoding: That of the data files, such as gbk or cp1251, if it is not UTF or Windows-1252.
+        encoding: The encoding of the data files, such as gbk or cp1251, if it is not UTF or Windows-1252.
     """
 
     prompt_column: str | None = None
@@ -124,14 +124,14 @@ class LoopArgs:
 
     Args:
         lr: The peak learning rate of AdamW. The default suits the method and the model's width.
-        weight_decay: Of AdamW, on matrices.
-        seed: Of the first weights, the split, the order of examples and dropout.
+        weight_decay: AdamW's weight decay, which acts on matrices only.
+        seed: Fixes the first weights, the split, the order of examples and dropout.
         resume: Carry on from the state saved in out_dir, if there is one.
         activation_checkpointing: Compute each block again on the way back: far less memory, and a third more time.
         precision: 32-true, bf16-mixed or 16-mixed. Defaults to mixed where the hardware has instructions for it.
         accelerator: "auto" is CUDA if there is such a device, and otherwise the CPU.
-        devices: How many, on each node. Each runs the whole program again, as Lightning Fabric does.
-        num_nodes: How many machines.
+        devices: The devices on each node. Each runs the whole program again, as Lightning Fabric does.
+        num_nodes: The number of machines.
         strategy: For several devices: "ddp" gives each the whole model, and "fsdp" a share of it.
     """
 
@@ -163,18 +163,18 @@ class MethodArgs:
     Args:
         method: What is trained. Defaults to lora; to the method of the model's adapter, if it has one; and to full
             for random weights.
-        lora_r: The rank.
+        lora_r: The rank of each update.
         lora_alpha: Updates are multiplied by this over the rank. Defaults to twice the rank.
-        lora_dropout: Of the input to each update.
+        lora_dropout: The dropout on the input of each update.
         lora_query: Adapt the queries, of softmax attention and of the delta rule.
         lora_key: Adapt the keys.
         lora_value: Adapt the values.
         lora_projection: Adapt the output projections, and the delta rule's gates.
-        lora_mlp: Adapt the MLPs; of a mixture, the shared expert.
+        lora_mlp: Adapt the MLPs; in a mixture of experts, only the shared expert.
         lora_head: Adapt the head.
         lora_targets: In place of those six, the checkpoint's own names of layers, as in q_proj,v_proj.
         adapter_prompt_length: The length of the learned prefix.
-        adapter_start_layer: The first block that has one.
+        adapter_start_layer: The first block that has a prefix.
     """
 
     method: Literal["lora", "adapter", "adapter_v2", "full"] | None = None
@@ -219,7 +219,7 @@ class CacheArgs:
     Args:
         kv_cache: window, h2o, snapkv, or the import path of an EvictingKVCache; dense is the exact cache. Defaults to
             the one that the model was finetuned through, if any.
-        kv_budget: The tokens that it keeps.
+        kv_budget: The tokens that the cache keeps.
     """
 
     kv_cache: CacheChoice = None

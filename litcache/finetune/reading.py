@@ -27,7 +27,7 @@ _REFUSED_SUFFIXES = (".xlsx", ".xls", ".arrow", ".gz", ".zip", ".pdf", ".docx")
 _LONGEST_HEADER = 4096
 
 
-def read_rows(data: Data, options: DataArgs, need_replies: bool = True) -> TrainingRows:
+def read_rows(data: Data, options: DataArgs, *, need_replies: bool = True) -> TrainingRows:
     """Reads a file, a folder or a list of records. Without `need_replies`, a prompt alone is a row."""
     validation_files: list[Path] = []
     if isinstance(data, list | tuple):
@@ -85,7 +85,7 @@ def _read_files(paths: Sequence[Path], options: DataArgs, need_replies: bool) ->
 
 
 def _records(path: Path, encoding: str | None, reader: RecordReader) -> Iterable[tuple[str, Any]]:
-    """Each record of a file, after its place. A text file is one record."""
+    """The place and the value of each record of a file. A text file is one record."""
     suffix = path.suffix.lower()
     if suffix == _PARQUET_SUFFIX:
         return parquet_records(path)
@@ -107,7 +107,7 @@ def _records(path: Path, encoding: str | None, reader: RecordReader) -> Iterable
 
 
 def _begins_with_header(text: str, reader: RecordReader) -> bool:
-    """Excel saves a table with tabs as .txt."""
+    """Whether a text's first line names columns. Excel saves a table with tabs as .txt."""
     first_line = text[:_LONGEST_HEADER].partition("\n")[0]
     names = [field_name(cell.strip('"')) for cell in re.split("[\t,;]", first_line)]
     return len(names) > 1 and reader.is_header(names, below_data=True)

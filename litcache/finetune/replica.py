@@ -114,11 +114,11 @@ class Replica:
             yield name, _whole(weight)
 
     def weights(self) -> dict[str, Tensor]:
-        """The trained weights in the first process, and none in the others."""
+        """Returns the trained weights in the first process, and an empty dict in the others."""
         return self._gathered(self._weights)
 
     def state(self, step: int, history: list[Metrics]) -> TrainingState:
-        """Only the first process's has tensors."""
+        """The state to resume from. Only in the first process does it hold the tensors."""
         shards = {WEIGHTS_PREFIX + name: weight for name, weight in self._weights.items()}
         for name, weight in self._weights.items():
             for kind, value in self._optimizer.state[weight].items():
@@ -146,7 +146,7 @@ class Replica:
             self._scaler.load_state_dict(state.scaler)
 
     def _gathered(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole and on the CPU, in the first process alone: a copy in each would take 12 bytes a weight for each."""
+        """Gathers whole tensors on the CPU of the first process. A copy in every process would take too much memory."""
         kept = {}
         for name, tensor in tensors.items():
             whole = _whole(tensor)
