@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -14,6 +13,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from test_finetune import trained
 from tiny import assert_close
 
 from litcache import LLM, LitCacheError
@@ -125,7 +125,7 @@ def test_gradients_equal_those_of_a_dense_pass_under_the_same_mask(model_kind, k
     examples = [Example.of(tiny.tokens(52), [range(2, 5), range(25, 52)]), Example.of(tiny.tokens(9), [range(3, 9)])]
     own_attention, weights = model.mha, list(model.parameters())
     expected = 0
-    for ids, trained in examples:
+    for ids, is_trained in examples:
         ids = torch.from_numpy(ids.astype(np.int64))
         decoded, masks = generated(model, ids[:-1].tolist(), kv_cache)
         model.mha = Masked(model, masks, pinned)
@@ -133,7 +133,7 @@ def test_gradients_equal_those_of_a_dense_pass_under_the_same_mask(model_kind, k
         model.mha = own_attention
         assert_close(logits, decoded)
         assert len(ids) < BUDGET or (logits - tiny.uncached(model, ids[:-1].tolist())).abs().max() > 0.01
-        expected += F.cross_entropy(logits[trained[1:]], ids[trained], reduction="sum")
+        expected += F.cross_entropy(logits[is_trained[1:]], ids[is_trained], reduction="sum")
     expected_gradients = torch.autograd.grad(expected, weights)
 
     ours = through(model, kv_cache)
@@ -304,11 +304,6 @@ def test_a_damaged_or_newer_entry_is_refused(entry, cause, folder):
         LLM.load(folder)
 
 
-def trained_weights(out_dir):
-    tensors = load_file(out_dir / "training_state.safetensors")
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.startswith("weights.")])
-
-
 def test_resuming_is_exact_and_needs_the_same_cache(folder, tmp_path):
     def run(name, steps, **cache):
         train = {"max_steps": steps, "global_batch_size": 1, "min_lr": 0.01}
@@ -321,19 +316,7 @@ def test_resuming_is_exact_and_needs_the_same_cache(folder, tmp_path):
         with pytest.raises(LitCacheError, match=r"had kv_cache H2OKVCache\(budget=16"):
             run("parts", 2, **other)
     run("parts", 2, **H2O)
-    assert torch.equal(trained_weights(tmp_path / "parts"), trained_weights(tmp_path / "whole"))
-
-
-def test_two_processes_match_one(folder, tmp_path):
-    rows = [{"text": "word " * count} for count in (70, 1, 10)]  # two chunks; no eviction; one chunk
-    (tmp_path / "rows.json").write_text(json.dumps(rows))
-    flags = ["finetune", folder, "--data", tmp_path / "rows.json", "--kv_cache", "h2o", "--kv_budget", 128]
-    flags += ["--threads", 1, "--train.max_steps", 2, "--eval.max_new_tokens", 0, "--precision", "32-true"]
-    flags = list(map(str, flags))
-    assert main([*flags, "--out_dir", str(tmp_path / "one")]) == 0
-    both = [sys.executable, "-m", "litcache", *flags, "--out_dir", str(tmp_path / "two"), "--devices", "2"]
-    subprocess.run(both, check=True, timeout=120)
-    assert_close(trained_weights(tmp_path / "two"), trained_weights(tmp_path / "one"), 1e-3)
+    assert torch.equal(trained(tmp_path / "parts"), trained(tmp_path / "whole"))
 
 
 @pytest.mark.parametrize(

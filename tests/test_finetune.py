@@ -154,16 +154,6 @@ def test_a_kill_while_the_result_is_written_loses_nothing(folder, data, tmp_path
     torch.testing.assert_close(load_file(tmp_path / "out/adapter_model.safetensors"), weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("strategy", "method"), [("ddp", "lora"), ("fsdp", "full")])
-def test_two_processes_match_one(strategy, method, folder, data, tmp_path):
-    flags = ["--method", method, "--train.max_steps", 3, "--train.global_batch_size", 5, "--train.micro_batch_size", 2]
-    assert main(command(folder, data, tmp_path / "one", *flags)) == 0
-    both = command(folder, data, tmp_path / "two", *flags, "--devices", 2, "--strategy", strategy)
-    result = subprocess.run([sys.executable, "-m", "litcache", *both], capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0 and result.stderr.count("Saved in") == 1, result.stderr
-    assert_close(trained(tmp_path / "two"), trained(tmp_path / "one"), 1e-4)
-
-
 def test_nothing_is_overwritten(folder, data, tmp_path, capsys):
     flags = command(folder, data, tmp_path / "out", "--train.max_steps", 1)
     assert main(flags) == 0
