@@ -98,3 +98,16 @@ def test_without_kernels_the_reference_runs_and_says_so_once(monkeypatch):
     with pytest.warns(UserWarning, match="Install GCC or Clang") as caught:
         backends = [tiny.llm("hybrid").complete(IDS, max_new_tokens=2).backend for _ in range(2)]
     assert (backends, len(caught)) == (["torch", "torch"], 1)
+
+
+def test_long_steps_reuse_each_others_memory_but_not_what_a_caller_still_holds():
+    model = tiny.model("hybrid")
+    ids = tiny.tokens(100)
+    expected = tiny.uncached(model, ids)
+    memory = model.set_kv_caches(kv_dtype="float32")
+    results = []
+    for length in (100, 90, 3, 70, 100):
+        memory.reset()
+        results.append(model.step({0: ids[:length]}, logits="all")[0])
+    for logits in results:
+        assert_close(logits, expected[: len(logits)])

@@ -17,6 +17,7 @@ from litcache.ops.library import Library
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3, torch.uint8: 4}
 
 Argument = Tensor | int | float | None
+Blocks = defaultdict[int, list[np.ndarray]]  # pieces of memory, by their size
 
 _MATRIX = struct.Struct("5q")  # address, rows, columns, row stride and type
 _INTEGER = struct.Struct("q")
@@ -80,9 +81,16 @@ class Program(Immediate):
     """Records calls on fixed buffers, to be replayed by `run`. Nothing is computed before that.
 
     Consecutive kernel calls are joined into a segment, which the library runs without returning to Python.
+
+    Args:
+        spare: The `unused` memory of a program that will not run again. It takes what it needs from there, because
+            the system takes a tenth as long to clear new pages as a prefill takes to compute.
+
+    Attributes:
+        unused: Its blocks that no tensor holds.
     """
 
-    def __init__(self, parent: Immediate) -> None:
+    def __init__(self, parent: Immediate, spare: Blocks | None = None) -> None:
         super().__init__(parent.library, parent.threads)
         self.constants = parent.constants
         self.calls_python = False
@@ -90,7 +98,8 @@ class Program(Immediate):
         self._open_segment: list[bytes] = []
         self._open_work = 0
         self._blocks: dict[int, np.ndarray] = {}  # all the memory that it owns, by address
-        self._unused: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # blocks that are free, by size
+        self.unused: Blocks = defaultdict(list)
+        self._spare: Blocks = spare or defaultdict(list)
         self._borrowed: list[torch.UntypedStorage] = []  # others' memory, kept alive since calls hold its address
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -100,15 +109,10 @@ class Program(Immediate):
         stay in the processor's cache.
         """
         size = math.prod(shape) * dtype.itemsize
-        unused = self._unused[size]
-        if unused:
-            block = unused.pop()
-        else:
-            raw = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -raw.ctypes.data % _ALIGNMENT
-            block = raw[start : start + size]
-            self._blocks[block.ctypes.data] = block
-        lease = block.view()
+        block_size = 1 << (size - 1).bit_length()  # a power of two, so that steps of other lengths can use it
+        unused = self.unused[block_size]
+        block = unused.pop() if unused else self._add_block(block_size)
+        lease = block[:size]
         give_back = weakref.finalize(lease, unused.append, block)
         give_back.atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape)
@@ -143,11 +147,22 @@ class Program(Immediate):
     def run(self) -> None:
         """Replays all that was recorded, on whatever the buffers now hold."""
         self._close_segment()
+        self._spare.clear()
         for step in self._steps:
             if isinstance(step, bytes):
                 self.library.run(step, self.threads)
             else:
                 step()
+
+    def _add_block(self, size: int) -> np.ndarray:
+        if self._spare[size]:
+            block = self._spare[size].pop()
+        else:
+            raw = np.empty(size + _ALIGNMENT, np.uint8)
+            start = -raw.ctypes.data % _ALIGNMENT
+            block = raw[start : start + size]
+        self._blocks[block.ctypes.data] = block
+        return block
 
     def _alias(self, x: Tensor) -> Tensor:
         """A tensor on the same memory as x that does not keep its block leased."""

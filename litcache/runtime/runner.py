@@ -24,7 +24,7 @@ from litcache.ops.library import best_library
 from litcache.ops.lossless import is_lossless
 from litcache.ops.low_rank import AdapterChoices
 from litcache.ops.native import FLOAT_TYPES, NativeOperators
-from litcache.ops.program import Immediate, Program
+from litcache.ops.program import Blocks, Immediate, Program
 from litcache.runtime.graphs import Graph, GraphMaker, graph_shape
 from litcache.runtime.plan import MICRO_BATCH_TOKENS
 from litcache.threads import MAX_THREADS, thread_count
@@ -88,6 +88,7 @@ class Runner:
         self.screens_head = self._cpu is not None and is_lossless(network.lm_head)
         self._reference = ops.Operators(constants={})
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._spare: Blocks | None = None  # the memory of the latest program that was too large to keep
         self._adapter_names = tuple(network.adapter_digests)
         self._adapter_numbers = {name: number for number, name in enumerate((None, *self._adapter_names))}
 
@@ -143,7 +144,7 @@ class Runner:
             step = Step.cached(table, hidden_layers, self.unrecordable, only_best)
             if self._cpu is None:
                 return self._run_directly(network, step, shape, key if padded else None)
-            program = Program(self._cpu)
+            program = Program(self._cpu, self._spare if table.size > _KEPT_UP_TO_TOKENS else None)
             with ops.using(NativeOperators(program).with_adapters(choices)):
                 recording = Recording(program, table, network.run(step), choices)
             program.run()
@@ -153,6 +154,7 @@ class Runner:
     def free_recordings(self) -> None:
         """Frees every program and graph, with those that take back a draft."""
         self.recordings.clear()
+        self._spare = None
         if self.graphs is not None:
             self.graphs.free_repeated()
 
@@ -209,7 +211,8 @@ class Runner:
     def _keep(self, key: Hashable, recording: Recording) -> bool:
         """Keeps a graph, or a program that is small, in place of the least recently used. Returns whether it did."""
         recording.table.spans = []  # or freed sequences would stay allocated
-        if self._cpu is not None and recording.table.size > _KEPT_UP_TO_TOKENS:
+        if isinstance(recording.program, Program) and recording.table.size > _KEPT_UP_TO_TOKENS:
+            self._spare = recording.program.unused
             return False
         self.recordings[key] = recording
         while self._has_too_many():

@@ -54,39 +54,41 @@ __attribute__((noinline)) void score_bands(const float* queries, Int query_strid
   }
 }
 
-// The same for values, as one stream: `Vectors` vectors of their dimensions, whose sums stay in registers.
+// The same for values, as one stream. The sums of a strip of `Vectors` vectors of dimensions stay in registers.
 template <int Rows, int Vectors, class T>
-LITCACHE_INLINE void gather_stream(float* sums, Int sum_stride, const float* weights, const T* values, Int width, Int count) {
-  Vec totals[Rows][Vectors];
-  LITCACHE_UNROLL
-  for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = load(sums + i / Vectors * sum_stride + i % Vectors * kLanes);
-  for (Int p = 0; p < count; ++p, values += width) {
-    prefetch<Vectors * kLanes * sizeof(T)>(uintptr_t(values) + kStreamLead);
-    Vec weight[Rows];
-    LITCACHE_UNROLL
-    for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * kLongestRun + p]);
-    LITCACHE_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const Vec value = load(values + v * kLanes);
-      LITCACHE_UNROLL
-      for (int r = 0; r < Rows; ++r) totals[r][v] += weight[r] * value;
+LITCACHE_INLINE void gather_stream(float* sums, Int sum_stride, const float* weights, const T* values, Int width,
+                                   Int size, Int count) {
+  constexpr Int kAtOnce = 32;  // entries, which stay in the L1 cache for all strips
+  static_assert(kRunStep % kAtOnce == 0);
+  for (Int first = 0; first < count; first += kAtOnce) {
+    for (Int d = 0; d < size; d += Vectors * kLanes) {
+      updating<Rows, Vectors>(sums + d, sum_stride, [&](auto& totals) __attribute__((always_inline)) {
+        for (Int p = first; p < first + kAtOnce; ++p) {
+          const T* strip = values + p * width + d;
+          prefetch<Vectors * kLanes * sizeof(T)>(uintptr_t(strip) + kStreamLead);
+          Vec weight[Rows];
+          LITCACHE_UNROLL
+          for (int r = 0; r < Rows; ++r) weight[r] = splat(weights[r * kLongestRun + p]);
+          LITCACHE_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            const Vec value = load(strip + v * kLanes);
+            LITCACHE_UNROLL
+            for (int r = 0; r < Rows; ++r) totals[r][v] += weight[r] * value;
+          }
+        }
+      });
     }
   }
-  LITCACHE_UNROLL
-  for (int i = 0; i < Rows * Vectors; ++i) store(sums + i / Vectors * sum_stride + i % Vectors * kLanes, totals[i / Vectors][i % Vectors]);
 }
 
 // Adds one group of dimensions of `count` weighted values to `sums`. A row of `weights` is kLongestRun wide.
 template <int Rows, class T>
 __attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const float* weights, const T* values, Int width,
                                             Int size, Int count) {
-  constexpr Int kStrip = 4 * kLanes, kAtOnce = 32;  // dimensions, and entries that stay in the L1 cache for all strips
-  static_assert(kRunStep % kAtOnce == 0);
-  if (kRegisters == 32 && prefers_one_stream() && size % kStrip == 0) {
-    for (Int p = 0; p < count; p += kAtOnce) {
-      for (Int d = 0; d < size; d += kStrip) gather_stream<Rows, 4>(sums + d, sum_stride, weights + p, values + p * width + d, width, kAtOnce);
-    }
-    return;
+  constexpr bool kHasNibbles = std::is_same_v<T, Code<0, 15>> || std::is_same_v<T, Code<4, 15>>;
+  constexpr int kVectors = kHasNibbles ? 2 : 4;  // of a strip; 4-bit codes come in smaller groups
+  if (kRegisters == 32 && prefers_one_stream() && size % (kVectors * kLanes) == 0) {
+    return gather_stream<Rows, kVectors>(sums, sum_stride, weights, values, width, size, count);
   }
   constexpr int kBands = Rows <= 3 || kRegisters == 32 ? 4 : 2;  // as many as have their weights in registers
   const Walk<kBands, 1> walk(count);

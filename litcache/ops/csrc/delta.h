@@ -65,17 +65,20 @@ struct DeltaRule {
       return advance_in_place(state, token_at(prepared, 0), out.row(span.start) + head * value_size);
     }
     for (Int i = 0; i < key_size * value_size; i += 16) __builtin_prefetch(state + i, 1, 2);
-    for (Int row = span.start; row < span.start + span.count; row += kTokens) {
-      const Int tokens = std::min(kTokens, span.start + span.count - row);
+    const Int end = span.start + span.count;
+    for (Int row = span.start; row < end; row += kTokens) {
+      const Int tokens = std::min(kTokens, end - row);
       for (Int t = 0; t < tokens; ++t) prepare(row + t, head, token_at(prepared, t));
       for (Int column = 0; column < value_size; column += kStrip) {
         const Int width = std::min(kStrip, value_size - column);
         if (width < kStrip) std::fill_n(strip, key_size * kStrip, 0.f);
         for (Int i = 0; i < key_size; ++i) scale(state + i * value_size + column, 1.f, width, strip + i * kStrip);
+        Strip update = first_update(strip, token_at(prepared, 0), column);
         for (Int t = 0; t < tokens; ++t) {
-          float result[kStrip];
-          advance(strip, token_at(prepared, t), column, result);
-          scale(result, 1.f, width, out.row(row + t) + head * value_size + column);
+          if (column == 0) prefetch_token(std::min(row + kTokens + t, end - 1), head);
+          const Token next = token_at(prepared, std::min(t + 1, tokens - 1));
+          const Strip output = advance(strip, token_at(prepared, t), next, column, update);
+          std::memcpy(out.row(row + t) + head * value_size + column, &output, width * sizeof(float));
         }
         for (Int i = 0; i < key_size; ++i) scale(strip + i * kStrip, 1.f, width, state + i * value_size + column);
       }
@@ -92,8 +95,28 @@ struct DeltaRule {
     return {p, p + key_size, p + 2 * key_size, p + 3 * key_size, p + 4 * key_size};
   }
 
+  // One row's columns of a strip.
+  struct Strip {
+    Vec vectors[kVectors];
+  };
+
+  // Several value heads may share a key head.
+  Int key_offset(Int head) const { return head / (heads() / (k.cols / key_size)) * key_size; }
+
+  // Rows are too far apart for the processor to prefetch them.
+  void prefetch_token(Int row, Int head) const {
+    for (Int i = 0; i < key_size; i += 16) {
+      __builtin_prefetch(q.row(row) + key_offset(head) + i, 0, 2);
+      __builtin_prefetch(k.row(row) + key_offset(head) + i, 0, 2);
+    }
+    for (Int i = 0; i < value_size; i += 16) {
+      __builtin_prefetch(v.row(row) + head * value_size + i, 0, 2);
+      __builtin_prefetch(out.row(row) + head * value_size + i, 0, 2);
+    }
+  }
+
   void prepare(Int row, Int head, const Token& token) const {
-    const Int offset = head / (heads() / (k.cols / key_size)) * key_size;
+    const Int offset = key_offset(head);
     const float *query = q.row(row) + offset, *key = k.row(row) + offset, *value = v.row(row) + head * value_size;
     scale(query, 1 / std::sqrt((dot(query, query, key_size) + 1e-6f) * key_size), key_size, token.query);
     scale(key, 1 / std::sqrt(dot(key, key, key_size) + 1e-6f), key_size, token.key);
@@ -105,7 +128,7 @@ struct DeltaRule {
       store(token.probe + i, decay * load(token.probe + i, n) * load(token.key + i, n), n);
     });
     write.expand(row, head, heads(), value_size, token.value);
-    for (Int i = 0; i < value_size; ++i) token.value[i] *= value[i];
+    for_vectors(value_size, [&](Int i, auto n) { store(token.value + i, load(token.value + i, n) * load(value + i, n), n); });
     std::fill(token.value + value_size, token.value + round_up(value_size, kStrip), 0.f);
   }
 
@@ -131,26 +154,33 @@ struct DeltaRule {
     }
   }
 
-  void advance(float* __restrict strip, const Token token, Int column, float* result) const {
-    const Int rows = key_size;
-    Vec update[kVectors], output[kVectors] = {};
-    LITCACHE_UNROLL
-    for (int c = 0; c < kVectors; ++c) update[c] = load(token.value + column + c * kLanes);
-    for (Int i = 0; i < rows; ++i) {
+  // The u of a block's first token.
+  LITCACHE_INLINE Strip first_update(const float* strip, const Token token, Int column) const {
+    Strip update = read_as<Strip>(token.value + column);
+    for (Int i = 0; i < key_size; ++i) {
       LITCACHE_UNROLL
-      for (int c = 0; c < kVectors; ++c) update[c] -= token.probe[i] * load(strip + i * kStrip + c * kLanes);
+      for (int c = 0; c < kVectors; ++c) update.vectors[c] -= token.probe[i] * load(strip + i * kStrip + c * kLanes);
     }
+    return update;
+  }
+
+  // Writes a token's `update` into the strip, and returns its output. The same pass makes `update` the next token's.
+  LITCACHE_INLINE Strip advance(float* __restrict strip, const Token token, const Token next, Int column,
+                                Strip& update) const {
+    const Int rows = key_size;
+    Strip output{}, next_update = read_as<Strip>(next.value + column);
     for (Int i = 0; i < rows; ++i) {
-      const float decay = token.decay[i], key = token.key[i], query = token.query[i];
+      const float decay = token.decay[i], key = token.key[i], query = token.query[i], probe = next.probe[i];
       LITCACHE_UNROLL
       for (int c = 0; c < kVectors; ++c) {
-        const Vec cell = decay * load(strip + i * kStrip + c * kLanes) + key * update[c];
+        const Vec cell = decay * load(strip + i * kStrip + c * kLanes) + key * update.vectors[c];
         store(strip + i * kStrip + c * kLanes, cell);
-        output[c] += query * cell;
+        output.vectors[c] += query * cell;
+        next_update.vectors[c] -= probe * cell;
       }
     }
-    LITCACHE_UNROLL
-    for (int c = 0; c < kVectors; ++c) store(result + c * kLanes, output[c]);
+    update = next_update;
+    return output;
   }
 };
 

@@ -57,7 +57,7 @@ struct Route {
 
     float sum = 0;
     for (Int i = 0; i < places.cols; ++i) {
-      const Int expert = std::max_element(merits, merits + experts) - merits;
+      const Int expert = index_of_largest(merits, experts);
       merits[expert] = -INFINITY;
       sum += odds[expert];
       weights[i] = odds[expert] * scales[expert];
@@ -70,7 +70,7 @@ struct Route {
   void find_odds(const float* in, float* odds) const {
     const Int experts = scores.cols;
     if (use_sigmoid) return for_vectors(experts, [&](Int i, auto n) { store(odds + i, sigmoid(load(in + i, n)), n); });
-    const float peak = *std::max_element(in, in + experts);
+    const float peak = in[index_of_largest(in, experts)];
     for_vectors(experts, [&](Int i, auto n) { store(odds + i, exp(load(in + i, n) - peak), n); });
     scale(odds, 1 / std::accumulate(odds, odds + experts, 0.f), experts, odds);
   }

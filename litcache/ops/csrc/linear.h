@@ -1,6 +1,7 @@
 // out = x @ weight.T + bias. Weights stay as the checkpoint has them: row-major, at their own width.
 #pragma once
 
+#include "streams.h"
 #include "tile.h"
 
 namespace litcache {
@@ -91,7 +92,7 @@ struct Linear {
     const Int step = ceil_div(kWeights * kLanes * sizeof(T), passes);
     for (Int n = first; n < first + count;) {
       const bool whole = n + kWeights <= first + count;
-      Prefetcher ahead(weight.row<T>(n), kWeights * row_bytes + kPrefetchBytes, step);
+      Prefetcher ahead(weight.row<T>(n), kWeights * row_bytes + (prefers_one_stream() ? kStreamLead : kPrefetchBytes), step);
       for (Int m = 0; m < x.rows; m += kInputs) {
         with_count<kInputs>(x.rows - m, [&](auto inputs) {
           constexpr int kCount = decltype(inputs)::value;

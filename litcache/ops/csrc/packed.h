@@ -20,7 +20,8 @@ struct PackedLinear {
   static constexpr Int kPanels = kRegisters == 32 ? 4 : 3;
   static constexpr Int kColumns = kPanels * kPanelRows;  // of `out`, in a task
   static constexpr int kPassVectors = kLanes >= 8 ? kPanelVectors : 1;
-  static constexpr Int kLead = 20000;  // bytes of prefetch; on Zen 5, K-quants are a tenth slower at 12,288
+  static constexpr Int kLead = 20000;       // bytes of prefetch; on Zen 5, K-quants are a tenth slower at 12,288
+  static constexpr Int kPairedLead = 4800;  // the same for each of two bands
   static constexpr int kTileVectors = 2, kTileRows = kRegisters == 32 ? 6 : 4;
   static constexpr Int kRowBlock = 512;  // rows whose sums are in the scratch space at once
   static constexpr Int kUnpackedFloats = kChunk * (kGroup + 4) * kColumns;  // at most, with scales and minimums
@@ -31,7 +32,7 @@ struct PackedLinear {
   Int tasks() const { return ceil_div(out.cols, kColumns); }
 
   Plan plan() const {
-    const Int first_band = reads_bands() ? tasks() : weight.rows;
+    const Int first_band = std::min(tasks() * kPanels / bands(), weight.rows);
     return {tasks(), kScratch, weight.data, first_band * weight.stride};
   }
 
@@ -42,7 +43,11 @@ struct PackedLinear {
       const Int passes = ceil_div(x.rows, kPassRows);
       if (passes > most_passes<F>()) return many_rows(kUnpacker<F>, task, scratch);
       with_count<kPassRows>(ceil_div(x.rows, passes), [&](auto rows) {
-        few_rows(stream<StoredBlock<F>, rows>, rows, passes, task, scratch);
+        if constexpr (kPanelVectors == 1) {
+          one_pass<StoredBlock<F>, rows>(task);
+        } else {
+          few_rows(stream<StoredBlock<F>, rows>, rows, passes, task, scratch);
+        }
       });
     });
   }
@@ -65,6 +70,47 @@ struct PackedLinear {
     return kLanes == 8 && kIsCheapToDecode<F> ? 2 : 1;
   }
 
+  // As in `Linear`, very few rows read the weights as several bands at once, which memory serves faster than one.
+  static constexpr int bands_in_registers(Int rows) { return rows <= 2 ? 2 : 1; }
+  Int bands() const {
+    if (kPanelVectors == 1) return bands_in_registers(x.rows);
+    return x.rows <= 2 && !prefers_one_stream() ? kPanels : 1;
+  }
+
+  // Where a vector is a whole panel, the sums of all rows and bands stay in registers from the first block to the last.
+  // It does as little as it can between two panels, since nothing is being prefetched meanwhile.
+  template <class Block, int Rows>
+  __attribute__((noinline)) void one_pass(Int task) const {
+    constexpr int kBands = bands_in_registers(Rows), kEach = kPanels / kBands;
+    constexpr Int kAhead = kBands == 1 ? kLead : kPairedLead, kShare = Block::kBytes / Block::kGroups;
+    const Int spacing = tasks() * kEach, stride = x.stride;
+    for (Int panel = task * kEach; panel < std::min((task + 1) * kEach, weight.rows); ++panel) {
+      const Int next = panel + spacing < weight.rows ? spacing : 0;  // if the second band has ended, it repeats the first
+      const Int band = next * weight.stride;
+      const uint8_t *bytes = weight.row<uint8_t>(panel), *end = bytes + weight.cols, *inputs = x.row<uint8_t>(0);
+      Vec totals[Rows][kBands] = {};
+      for (; bytes < end; bytes += Block::kBytes, inputs += Block::kGroups * kGroupBytes<Block>) {
+        Block blocks[kBands];
+        LITCACHE_UNROLL
+        for (int b = 0; b < kBands; ++b) blocks[b] = {opaque(bytes + b * band), 0};
+        LITCACHE_UNROLL_IF_WIDE
+        for (int group = 0; group < Block::kGroups; ++group) {
+          LITCACHE_UNROLL
+          for (int b = 0; b < kBands; ++b) prefetch<kShare>(uintptr_t(blocks[b].bytes) + kAhead + group * kShare);
+          add_group(blocks, group, inputs + group * kGroupBytes<Block>, stride, totals);
+          if constexpr (Block::kGroups > 1) finish(totals);
+        }
+      }
+      LITCACHE_UNROLL
+      for (int b = 0; b < kBands; ++b) {
+        const Int column = (panel + b * next) * kPanelRows, count = std::min(kPanelRows, out.cols - column);
+        LITCACHE_UNROLL
+        for (int r = 0; r < Rows; ++r) store(out.row(r) + column, totals[r][b], count);
+        if (bias) add_bias(out, bias, column, count);
+      }
+    }
+  }
+
   // One pass of some rows of x over a panel, or over a few that lie `band` bytes apart.
   struct Pass {
     const uint8_t *weights, *inputs;
@@ -73,11 +119,8 @@ struct PackedLinear {
   };
   using Stream = void (*)(const PackedLinear&, const Pass&, float* sums);
 
-  // As in `Linear`, a task for very few rows takes a panel from each of a few bands, unless one stream is faster.
-  bool reads_bands() const { return x.rows <= 2 && !prefers_one_stream(); }
-
   __attribute__((noinline)) void few_rows(Stream stream, Int rows, Int passes, Int task, float* sums) const {
-    if (reads_bands()) {
+    if (bands() > 1) {
       const Int panels = ceil_div(weight.rows - task, tasks());
       std::fill_n(sums, panels * rows * kPanelRows, 0.f);
       stream(*this, {weight.row<uint8_t>(task), x.row<uint8_t>(0), panels, tasks() * weight.stride, 0, 1}, sums);
@@ -187,18 +230,6 @@ struct PackedLinear {
       }
     });
     prefetcher = ahead;
-  }
-
-  // Calls body with some of the sums in registers.
-  template <int Rows, int Vectors, class Body>
-  static LITCACHE_INLINE void updating(float* sums, Int width, Body body) {
-    const auto place = [=](int i) { return sums + i / Vectors * width + i % Vectors * kLanes; };
-    Vec totals[Rows][Vectors];
-    LITCACHE_UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = load(place(i));
-    body(totals);
-    LITCACHE_UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i) store(place(i), totals[i / Vectors][i % Vectors]);
   }
 
   // From sums [rows, width] to their place in `out`, with the bias.

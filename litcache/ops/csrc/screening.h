@@ -49,20 +49,6 @@ struct SetBar : Screened {
     }
     terms_of(r) = {bar, std::sqrt(dot(x, x, columns)), std::sqrt(squares)};
   }
-
- private:
-  static Int index_of_largest(const float* values, Int count) {
-    Vec peaks = splat(values[0]);
-    Ints places{};
-    for (int i = 0; i + kLanes <= count; i += kLanes) {  // missing the last few only lowers the bar
-      const Vec next = load(values + i);
-      places = next > peaks ? i - Ints{} : places;
-      peaks = max(next, peaks);
-    }
-    int best = 0;
-    for (int lane = 1; lane < kLanes; ++lane) best = peaks[lane] > peaks[best] ? lane : best;
-    return places[best] + best;
-  }
 };
 
 // Computes each panel with an output that could reach the bar. The outputs of the others are minus infinity.

@@ -44,6 +44,18 @@ struct NoPrefetcher {
   void advance() {}
 };
 
+// Calls body with some sums in registers, and then stores them again. Their rows are `width` apart.
+template <int Rows, int Vectors, class Body>
+LITCACHE_INLINE void updating(float* sums, Int width, Body body) {
+  const auto place = [=](int i) { return sums + i / Vectors * width + i % Vectors * kLanes; };
+  Vec totals[Rows][Vectors];
+  LITCACHE_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = load(place(i));
+  body(totals);
+  LITCACHE_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) store(place(i), totals[i / Vectors][i % Vectors]);
+}
+
 // out[r][c] (+)= sum over k of a[r][k] * b[k][c], where b is read in vectors of adjacent columns.
 struct Product {
   float* out;

@@ -84,6 +84,13 @@ LITCACHE_INLINE void finish([[maybe_unused]] Vec (&values)[Rows][Columns]) {
 #endif
 }
 
+// Hides where a pointer came from, or GCC keeps each offset from it in a variable of its own.
+template <class T>
+LITCACHE_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 LITCACHE_INLINE Vec splat(float value) { return value - Vec{}; }
 LITCACHE_INLINE Vec load(const float* p) { return read_as<Vec>(p); }
 LITCACHE_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
@@ -177,7 +184,10 @@ LITCACHE_INLINE Vec load(const T* p, Int count) {
   std::memcpy(padded, p, count * sizeof(T));
   return load(padded);
 }
-LITCACHE_INLINE void store(float* p, Vec v, Int count) { std::memcpy(p, &v, count * sizeof(float)); }
+LITCACHE_INLINE void store(float* p, Vec v, Int count) {
+  if (count == kLanes) return store(p, v);
+  std::memcpy(p, &v, count * sizeof(float));
+}
 
 // Calls body(offset, lanes) over `count` elements; `lanes` is a constant in all but the last call.
 template <class Body>
@@ -301,6 +311,25 @@ inline float dot(const float* a, const float* b, Int count) {
   return sum_lanes(sum);
 }
 
+// The first of them, if several are equal.
+inline Int index_of_largest(const float* values, Int count) {
+  Vec peaks = splat(values[0]);
+  Ints places{};  // in each lane, where the vector with its peak begins
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vec next = load(values + i);
+    places = next > peaks ? i - Ints{} : places;
+    peaks = max(next, peaks);
+  }
+  const float peak = max_lanes(peaks);
+  Int best = peak > values[0] ? count - 1 : 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (peaks[lane] == peak) best = std::min<Int>(best, places[lane] + lane);
+  }
+  for (; i < count; ++i) best = values[i] > values[best] ? i : best;
+  return best;
+}
+
 inline void scale(const float* in, float factor, Int count, float* out) {
   for_vectors(count, [&](Int i, auto n) { store(out + i, load(in + i, n) * factor, n); });
 }
@@ -310,7 +339,7 @@ inline void add_scaled(const float* in, float factor, Int count, float* out) {
 }
 
 // To columns [first, first + count) of every row.
-inline void add_bias(const Matrix& out, const Matrix& bias, Int first, Int count) {
+__attribute__((noinline)) inline void add_bias(const Matrix& out, const Matrix& bias, Int first, Int count) {
   with_type(bias.dtype, [&](auto type) {
     for (Int r = 0; r < out.rows; ++r) {
       float* y = out.row(r) + first;
