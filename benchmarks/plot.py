@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 NAMES = {
     "decode": "decode",
     "deep": "decode after 4,096 tokens",
+    "deep_int8": "the same with an int8 cache",
     "batch": "8 sequences",
-    "prefill": "prefill",
+    "prefill": "prefill of 512",
     "long_prefill": "prefill of 4,096",
 }
 
@@ -37,13 +38,13 @@ def print_table(rows: Rows, widths: list[str]) -> None:
         cells = [speed_cell(row[width]) if width in row else "" for width in widths]
         print(f"| {name} | {' | '.join(cells)} |")
     for name, row in rows.items():
-        if all("read" in line for line in row.values()):
-            cells = [bandwidth_cell(row[width]) if width in row else "" for width in widths]
+        cells = [bandwidth_cell(row[width]) if "read" in row.get(width, {}) else "" for width in widths]
+        if any(cells):
             print(f"| {name}: share of bandwidth | {' | '.join(cells)} |")
 
 
 def draw(rows: Rows, widths: list[str], picture: Path) -> None:
-    figure = Figure(figsize=(8, 1.2 + 0.6 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.14 * len(widths) * len(rows)), layout="constrained")
     axes = figure.subplots()
     height = 0.8 / len(widths)
     for index, width in enumerate(widths):

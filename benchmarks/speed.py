@@ -1,4 +1,4 @@
-"""Tokens a second beside llama.cpp, or beside another checkout of litcache. docs/performance.md has the method."""
+"""Tokens a second beside llama.cpp, or beside another checkout of litcache. docs/speed.md has the method."""
 
 import json
 import os
@@ -24,27 +24,31 @@ class Work(NamedTuple):
     prompt: int
     steps: int
     sequences: int = 1
-    variant: str = "dense"  # or "sliding", "shared", "python", or the name of a bounded cache
+    variant: str = "dense"  # or "sliding", "shared", "python", a `kv_dtype` of codes, or the name of a bounded cache
 
     @property
     def is_beside_dense(self) -> bool:
         return self.variant not in ("dense", "shared")
 
 
-DENSE_WORK = {
+# The rows that llama.cpp can do too.
+PEER_WORK = {
     "decode": Work(1, 32),
     "deep": Work(4096, 32),
+    "deep_int8": Work(4096, 32, variant="int8"),
     "batch": Work(1, 16, sequences=8),
     "prefill": Work(512, 0),
     "long_prefill": Work(4096, 0),
 }
-WORK = DENSE_WORK | {
+WORK = PEER_WORK | {
     **{name: Work(512, 0, variant=name) for name in ("sliding", "window", "h2o", "snapkv", "python")},
+    "deep_int4": Work(4096, 32, variant="int4"),
     "python_decode": Work(512, 32, variant="python"),
     "shared": Work(4096, 16, sequences=8, variant="shared"),
 }
 GGUF_SUFFIXES = {"16-bit": "", "lossless": "", "int8": "-Q8_0", "int4": "-Q4_0", "Q4_K_M": "-Q4_K_M"}
 ROUNDED_AT_LOAD = ("16-bit", "lossless", "int8", "int4")  # at any other width, both sides read the same file
+WARM_UP_TOKENS = 512  # the longest prompt that either side warms up with
 PAUSE_SECONDS = 0.1  # for the threads of the side that ran last to stop spinning
 
 
@@ -73,7 +77,7 @@ class Worker:
         return self.run(work)["speed"]
 
     def warm_up(self, work: Work) -> None:
-        self.run(work._replace(prompt=min(work.prompt, 512)))
+        self.run(work._replace(prompt=min(work.prompt, WARM_UP_TOKENS)))
 
 
 @contextmanager
@@ -85,18 +89,29 @@ def start_worker(checkout: Path, model: str, width: str) -> Iterator[Worker]:
         yield Worker(checkout, process)
 
 
-def llama_cpp_speed(binaries: Path, gguf: Path, work: Work, flash_attention: int) -> float:
+def llama_cpp_settings(work: Work) -> list[str]:
+    """The flags among which llama.cpp gets its best. Beside our int8 cache it may use its own, or 16 bits."""
+    settings = ["-fa 0", "-fa 1"]
+    if work.variant == "int8":
+        settings += ["-fa 0 -ctk q8_0", "-fa 1 -ctk q8_0 -ctv q8_0"]
+    return settings
+
+
+def llama_cpp_speed(binaries: Path, gguf: Path, work: Work, setting: str) -> float:
+    program, field = "llama-bench", "avg_ts"
     if work.sequences > 1:
         program, field = "llama-batched-bench", "speed_tg"
         flags = f"-c 2048 -npp {work.prompt} -ntg {work.steps} -npl {work.sequences} --output-format jsonl"
-    else:
-        program, field = "llama-bench", "avg_ts"
+    elif work.steps:
         depth = 0 if work.prompt == 1 else work.prompt
-        flags = f"-p 0 -d {depth}" if work.steps else f"-p {work.prompt}"
-        flags += f" -n {work.steps} -r 1 -o jsonl"
-    command = [binaries / program, "-m", gguf, "-t", torch.get_num_threads(), "-fa", flash_attention, *flags.split()]
+        flags = f"-p 0 -d {depth} -n {work.steps} -r 1 -o jsonl"
+    elif work.prompt > WARM_UP_TOKENS:  # its own warm-up would read the whole prompt once more
+        flags = f"--no-warmup -p {WARM_UP_TOKENS},{work.prompt} -n 0 -r 1 -o jsonl"
+    else:
+        flags = f"-p {work.prompt} -n 0 -r 1 -o jsonl"
+    command = [binaries / program, "-m", gguf, "-t", torch.get_num_threads(), *setting.split(), *flags.split()]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    line = next(line for line in (result.stdout + result.stderr).splitlines() if field in line)
+    *_, line = (line for line in (result.stdout + result.stderr).splitlines() if field in line)
     return json.loads(line[line.index("{") :])[field]
 
 
@@ -112,11 +127,11 @@ def bandwidth() -> float:
 
 
 def beside_llama_cpp(worker: Worker, binaries: Path, gguf: Path, row: str, runs: int) -> dict[str, float]:
-    """llama.cpp gets the better of its two settings of flash attention, and we run between them."""
+    """Times both engines in turns. Each turn tries llama.cpp's settings, and ours runs after the first of them."""
     work = WORK[row]
     ours = []
     limits = []
-    theirs = {0: [], 1: []}
+    theirs = {setting: [] for setting in llama_cpp_settings(work)}
     worker.warm_up(work)
     for _ in range(runs):
         first, *others = theirs
@@ -140,12 +155,12 @@ def beside_llama_cpp(worker: Worker, binaries: Path, gguf: Path, row: str, runs:
 
 
 def ratios(numerators: list[float], denominators: list[float]) -> list[float]:
-    """Of the two speeds in each run, which were measured moments apart."""
+    """The ratio of the two speeds in each run, which were measured moments apart."""
     return [a / b for a, b in zip(numerators, denominators, strict=True)]
 
 
 def beside_checkouts(workers: dict[str, Worker], row: str, runs: int) -> dict[str, float]:
-    """The sides take turns to go first. A variant's prefill is also compared with the same side's dense prefill."""
+    """The sides take turns to go first. A variant is also compared with the same side's dense cache."""
     work = WORK[row]
     speeds = {side: [] for side in workers}
     dense_speeds = {side: [] for side in workers}
@@ -188,11 +203,11 @@ def main(
         gguf: The same model as F16, as in smol.gguf, with smol-Q8_0.gguf and smol-Q4_0.gguf beside it.
         llama_cpp: The folder of llama-bench and llama-batched-bench.
         baseline: Another checkout of litcache, with its kernels built, to compare with instead of llama.cpp.
-        rows: Of decode, deep, batch, prefill and long_prefill. Without llama.cpp, also sliding, window, h2o, snapkv,
-            python, python_decode and shared.
+        rows: Of decode, deep, deep_int8, batch, prefill and long_prefill. Without llama.cpp, also deep_int4, sliding,
+            window, h2o, snapkv, python, python_decode and shared.
         widths: Of 16-bit, lossless, int8 and int4. With llama.cpp also Q4_K_M: both read smol-Q4_K_M.gguf.
     """
-    known_rows = DENSE_WORK if llama_cpp else WORK
+    known_rows = PEER_WORK if llama_cpp else WORK
     if not set(rows) <= set(known_rows):
         sys.exit(f"The rows are {', '.join(known_rows)}.")
     if bool(gguf) != bool(llama_cpp) or (llama_cpp and baseline):

@@ -21,7 +21,7 @@ BUDGET = 64
 
 
 class Models:
-    """A model, and its variants with a sliding window or a bounded cache. Each is loaded when it is first asked for."""
+    """A model, and its variants with other caches. Each is loaded when it is first asked for."""
 
     def __init__(self, model: str, quantize: str | None, scratch: Path) -> None:
         self._model = model
@@ -39,6 +39,8 @@ class Models:
             return self._load(self._model)
         if variant == "shared":
             return self._load(self._model, prefix_reuse=True)
+        if variant in ("int8", "int4"):
+            return self._load(self._model, kv_dtype=variant)
         if variant == "python":
             return self._load(self._model, kv_cache="plain_cache.PlainCache")
         if variant != "sliding":
@@ -54,16 +56,19 @@ class Models:
         return self._load(self._scratch / "sliding")
 
 
-def measure(llm: LLM, prompt: int, steps: int, sequences: int, shared: bool) -> dict:
+def measure(llm: LLM, prompt: int, steps: int, sequences: int, shared: bool, is_screened: bool) -> dict:
     """With no steps, the speed is that of the prefill. Prompts that are `shared` differ only in their last token."""
     prompts = [random.choices(range(llm.config.vocab_size), k=prompt) for _ in range(sequences)]
     if shared:
         prompts = [[*range(prompt - 1), each[-1]] for each in prompts]
         llm.complete(prompts, max_new_tokens=1)  # so that all replies then begin in the same step
     reply = llm.complete(prompts, max_new_tokens=steps + 1, ignore_eos=True)[0]
+    if llm.config.n_expert and len(set(reply.token_ids)) < 0.9 * steps:
+        sys.exit("The reply repeats itself, so the same experts would stay in the processor's cache.")
     speed = sequences * reply.steps / reply.decode_seconds if steps else prompt / reply.prefill_seconds
     result = {"speed": speed, "backend": reply.backend, "package": litcache.__file__}
-    if not llm.config.n_expert:  # of experts, a step reads only some
+    # Of experts, and of a screened head, a step reads only a part.
+    if not llm.config.n_expert and not is_screened:
         result["bytes"] = sum(weight.nbytes for weight in llm.model.parameters()) + llm.memory.nbytes
         if not llm.config.tie_embeddings:  # then a step reads only one row of it
             result["bytes"] -= llm.model.transformer.wte.weight.nbytes
@@ -78,7 +83,8 @@ def main(model: str, width: str, threads: str) -> None:
         for line in sys.stdin:
             work = json.loads(line)
             variant = work.pop("variant")
-            print(json.dumps(measure(models.get(variant), **work, shared=variant == "shared")), flush=True)
+            result = measure(models.get(variant), **work, shared=variant == "shared", is_screened=width == "lossless")
+            print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
