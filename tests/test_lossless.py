@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*changed nothing")
 
 @pytest.fixture
 def kernels(native, monkeypatch):
-    monkeypatch.setattr(lossless, "cpu_kernels", lambda: native._target)
+    monkeypatch.setattr(lossless, "cpu_kernels", lambda: native.target)
     return native
 
 

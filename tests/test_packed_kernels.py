@@ -23,7 +23,7 @@ each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 @pytest.fixture(autouse=True)
 def packing_with_the_same_build(native, monkeypatch):
     for module in (packed, rounding):
-        monkeypatch.setattr(module, "cpu_kernels", lambda: native._target)
+        monkeypatch.setattr(module, "cpu_kernels", lambda: native.target)
 
 
 def panels_of(format, row_bytes, stack=1, order=None):

@@ -20,7 +20,7 @@ IDS = tiny.tokens(12)
 def screened(kernels, monkeypatch):
     """Screens a product, checks it against the whole one, and returns the share of outputs that it computed."""
     for module in (packed, rounding):
-        monkeypatch.setattr(module, "cpu_kernels", lambda: kernels._target)
+        monkeypatch.setattr(module, "cpu_kernels", lambda: kernels.target)
 
     def check(x, head):
         some, every = kernels.screened_linear(x, head, key=id(head)), kernels.linear(x, head)

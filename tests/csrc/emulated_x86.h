@@ -4,14 +4,13 @@
 #pragma once
 
 #include <immintrin.h>
-
-#include <cstdint>
-
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/shuffle.h>
+
+#include <cstdint>
 
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32

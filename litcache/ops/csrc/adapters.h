@@ -23,7 +23,9 @@ struct AddProduct {
       const Product product{out.row(m), out.stride, x.row(m), x.stride, weight.stride, x.cols, true};
       multiply(product, rows, whole / kLanes, [=](Int i) { return columns + i * kLanes; }, idle);
       for (Int r = m; whole < out.cols && r < m + rows; ++r) {
-        for (Int k = 0; k < x.cols; ++k) add_scaled(weight.row(k) + whole, x.row(r)[k], out.cols - whole, out.row(r) + whole);
+        for (Int k = 0; k < x.cols; ++k) {
+          add_scaled(weight.row(k) + whole, x.row(r)[k], out.cols - whole, out.row(r) + whole);
+        }
       }
     }
   }
@@ -154,7 +156,9 @@ struct PrefixAttention {
   void run(Int r, float* weights) const {
     for (Int first = 0; first < out.cols; first += head_size) {
       const Int shared = first / head_size / (q.cols / keys.cols) * head_size;
-      for (Int p = 0; p < keys.rows; ++p) weights[p] = dot(q.row(r) + first, keys.row(p) + shared, head_size) * score_scale;
+      for (Int p = 0; p < keys.rows; ++p) {
+        weights[p] = dot(q.row(r) + first, keys.row(p) + shared, head_size) * score_scale;
+      }
       float* y = out.row(r) + first;
       std::fill_n(y, head_size, 0.f);
       Softmax softmax;

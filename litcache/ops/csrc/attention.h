@@ -56,7 +56,8 @@ struct Attention {
   AttentionOptions options;
   Int values_are_keys;  // then each run of keys is decoded into scratch space, which `value_codec` describes
 
-  static constexpr Int kPositions = 128, kScores = 2 * std::max(kTileRows * kPositions, kBandRows * kLongestRun);
+  static constexpr Int kPositions = 128, kTileScores = kTileRows * kPositions, kBandScores = kBandRows * kLongestRun;
+  static constexpr Int kScores = 2 * std::max(kTileScores, kBandScores);  // codes need a second copy
 
   Int group() const { return q.cols / head_size / kv_heads; }
   Int block_tokens() const { return kTileRows * ceil_div(16, group()); }
@@ -99,8 +100,8 @@ struct Attention {
   }
 
   template <class T>
-  __attribute__((noinline)) void multiply_values(float* sums, const float* weights, Int rows, const T* values,
-                                                 Int size, Int count, Prefetcher& ahead) const {
+  __attribute__((noinline)) void multiply_values(float* sums, const float* weights, Int rows, const T* values, Int size,
+                                                 Int count, Prefetcher& ahead) const {
     const Int stride = value_codec.width(), rest = size % kLanes, done = size - rest;
     const auto locate = [=](Int i) { return values + i * kLanes; };
     multiply({sums, head_size, weights, kPositions, stride, count, true}, rows, size / kLanes, locate, ahead);
@@ -115,7 +116,7 @@ struct Attention {
   void score(float* scores, const float* queries, Int rows, const Entries& keys, Int width, Prefetcher ahead) const {
     keys.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
       constexpr bool kCoded = sizeof(type) == 1;
-      float* products = scores + kCoded * kTileRows * kPositions;
+      float* products = scores + (kCoded ? kTileScores : 0);
       const auto* data = reinterpret_cast<decltype(type)*>(keys.data) + element * kKeyTile;
       multiply_keys(products, queries + first, rows, data, size, width, ahead);
       for (Int r = 0; kCoded && r < rows; ++r) {
@@ -130,10 +131,11 @@ struct Attention {
   }
 
   // Adds the weighted values of entries [begin, end). The other weights are zero, and their places may hold anything.
-  void gather(float* sums, float* weights, Int rows, const Entries& values, Int begin, Int end, Prefetcher ahead) const {
+  void gather(float* sums, float* weights, Int rows, const Entries& values, Int begin, Int end,
+              Prefetcher ahead) const {
     values.for_groups([&](auto type, Int group, Int first, Int element, Int size) {
       constexpr bool kCoded = sizeof(type) == 1;
-      float* scaled = weights + kCoded * kTileRows * kPositions;
+      float* scaled = weights + (kCoded ? kTileScores : 0);
       for (Int r = 0; kCoded && r < rows; ++r) {
         Vec offsets{};
         for (Int p = 0, at = r * kPositions; p < end; p += kLanes, at += kLanes) {
@@ -165,9 +167,10 @@ struct Attention {
       for (Int r = 0; r < block.rows; ++r) {
         prefetch<kStreamLead / kBandRows>(uintptr_t(values.data) + r * kStreamLead / kBandRows);
         cap_and_bias(block.scores + r * kLongestRun, biases, count);
-        block.softmax[r].reweigh(block.scores + r * kLongestRun, count, 0, count, block.sums + r * head_size, head_size);
+        block.softmax[r].reweigh(block.scores + r * kLongestRun, count, 0, count, block.sums + r * head_size,
+                                 head_size);
       }
-      gather_run<kRows>(block.sums, block.scores, block.scores + kBandRows * kLongestRun, values, count);
+      gather_run<kRows>(block.sums, block.scores, block.scores + kBandScores, values, count);
     });
   }
 
@@ -213,8 +216,11 @@ struct Attention {
     const Int heads = group(), tokens = std::min(block_tokens(), span.count - first_token), rows = tokens * heads;
     const Int first_row = span.start + first_token, width = heads * head_size;
     float *untiled = scratch + kScores, *queries = untiled + untiled_size(), *sums = queries + rows * head_size;
-    const Block block{tokens, rows, scratch, untiled, queries, sums, reinterpret_cast<Softmax*>(sums + rows * head_size)};
-    for (Int t = 0; t < tokens; ++t) scale(q.row(first_row + t) + head * width, options.scale, width, queries + t * width);
+    Softmax* softmax = reinterpret_cast<Softmax*>(sums + rows * head_size);
+    const Block block{tokens, rows, scratch, untiled, queries, sums, softmax};
+    for (Int t = 0; t < tokens; ++t) {
+      scale(q.row(first_row + t) + head * width, options.scale, width, queries + t * width);
+    }
     std::fill_n(sums, rows * head_size, 0.f);
     std::fill_n(block.softmax, rows, Softmax{});
     // A sink is a score with no value. Only one share may count it.
@@ -227,7 +233,8 @@ struct Attention {
     for (Int s = 0; s < state.segment_count; ++s) {
       const Segment& segment = state.segments(head)[s];
       const F16* biases = static_cast<const F16*>(segment.biases);
-      attend_to_run(block, {segment.keys, segment.values, biases, 0, segment.count, segment.count, segment.count}, split);
+      attend_to_run(block, {segment.keys, segment.values, biases, 0, segment.count, segment.count, segment.count},
+                    split);
     }
     const Int own = span.past - state.tail_offset + first_token;
     const Run tail{state.first, state.second, nullptr, head * state.capacity, state.capacity, own + tokens, own};

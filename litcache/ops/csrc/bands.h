@@ -1,6 +1,7 @@
 // The two products of attention for one token with a few query heads, over a long run of keys or values.
 //
-// They are bound by memory, so they read the run as `Linear` reads its weights: as a few bands at once, or as one stream.
+// They are bound by memory, so they read the run as `Linear` reads its weights: as a few bands at once, or as one
+// stream.
 #pragma once
 
 #include "formats.h"
@@ -23,13 +24,14 @@ struct Walk {
   }
 };
 
-// One group of dimensions of `count` keys, whose entries have `width` elements. It calls take(row, first entry, scores).
+// One group of dimensions of `count` keys, whose entries have `width` elements. It calls take(row, first entry,
+// scores).
 template <int Rows, class T, class Take>
 __attribute__((noinline)) void score_bands(const float* queries, Int query_stride, const T* keys, Int width, Int size,
                                            Int count, Take take) {
   constexpr int kVectors = kKeyTile / kLanes;
   constexpr int kBands = std::clamp((kRegisters - 4) / (Rows * kVectors), 1, 3);  // as many as fit in registers
-  constexpr Int kPerLine = 64 / (kKeyTile * sizeof(T));  // dimensions of a tile
+  constexpr Int kPerLine = 64 / (kKeyTile * sizeof(T));                           // dimensions of a tile
   const Walk<kBands, kKeyTile> walk(count);
   for (Int turn = 0, p = 0; turn < walk.turns; ++turn, p += walk.step) {
     Vec sums[Rows][kBands * kVectors] = {};
@@ -83,8 +85,8 @@ LITCACHE_INLINE void gather_stream(float* sums, Int sum_stride, const float* wei
 
 // Adds one group of dimensions of `count` weighted values to `sums`. A row of `weights` is kLongestRun wide.
 template <int Rows, class T>
-__attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const float* weights, const T* values, Int width,
-                                            Int size, Int count) {
+__attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const float* weights, const T* values,
+                                            Int width, Int size, Int count) {
   constexpr bool kHasNibbles = std::is_same_v<T, Code<0, 15>> || std::is_same_v<T, Code<4, 15>>;
   constexpr int kVectors = kHasNibbles ? 2 : 4;  // of a strip; 4-bit codes come in smaller groups
   if (kRegisters == 32 && prefers_one_stream() && size % (kVectors * kLanes) == 0) {
@@ -96,7 +98,9 @@ __attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const f
     Vec weight[Rows][kBands];
     LITCACHE_UNROLL
     for (int b = 0; b < kBands; ++b) {
-      for (Int d = 0; d < size; d += 64 / sizeof(T)) prefetch<1>(uintptr_t(values + (b * walk.spacing + p) * width + d) + walk.lead);
+      for (Int d = 0; d < size; d += 64 / sizeof(T)) {
+        prefetch<1>(uintptr_t(values + (b * walk.spacing + p) * width + d) + walk.lead);
+      }
       LITCACHE_UNROLL
       for (int r = 0; r < Rows; ++r) weight[r][b] = splat(weights[r * kLongestRun + b * walk.spacing + p]);
     }
@@ -121,7 +125,8 @@ inline void prefetch_scales(const Entries& entries, Int count) {
   for (Int i = 0; i < count * 2 * entries.codec.groups; i += kPerLine) __builtin_prefetch(entries.scales + i, 0, 2);
 }
 
-// The scores of `Rows` queries, in rows of kLongestRun. A code's scale and offset apply to the products, which are fewer.
+// The scores of `Rows` queries, in rows of kLongestRun. A code's scale and offset apply to the products, which are
+// fewer.
 template <int Rows>
 void score_run(float* scores, const float* queries, const Entries& keys, Int count) {
   const Int head_size = keys.codec.size, groups = keys.codec.groups;

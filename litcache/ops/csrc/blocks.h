@@ -13,7 +13,8 @@ template <class F>
 struct StoredBlock {
   static constexpr bool kHasFloats = !std::is_void_v<typename F::FloatCode>;
   static constexpr int kTop = F::kHasLevels ? F::kTopLevel : (1 << F::kCodes.bits()) - 1;
-  using Sum = std::conditional_t<kHasFloats, FloatSum, std::conditional_t<F::kCodes.is_signed, ShortSum, ByteSum<room_for(kTop)>>>;
+  using Sum = std::conditional_t<kHasFloats, FloatSum,
+                                 std::conditional_t<F::kCodes.is_signed, ShortSum, ByteSum<room_for(kTop)>>>;
   static constexpr int kGroups = F::kColumns / kGroup, kParts = kGroup / F::kScaledTogether;
   static constexpr bool kHasMinimum = F::kMinimumAt >= 0 || F::kOffsetAt >= 0 || bool(F::kZeroPoint);
   static constexpr Int kBytes = F::kBytes * kPanelRows;
@@ -51,7 +52,9 @@ struct StoredBlock {
   }
 
  private:
-  LITCACHE_INLINE const uint8_t* address(int offset, int unit) const { return bytes + offset * kPanelRows + row * unit; }
+  LITCACHE_INLINE const uint8_t* address(int offset, int unit) const {
+    return bytes + offset * kPanelRows + row * unit;
+  }
 
   template <class T>
   LITCACHE_INLINE Vec load_float(int offset) const {
@@ -78,7 +81,8 @@ struct StoredBlock {
       const int byte = run.byte_of(index - run.first);
       const int shift = byte % run.unit * 8 + run.shift_of(index - run.first);
       const Bits word = load_units(address(run.offset + byte - byte % run.unit, run.unit), run.unit);
-      value |= numbers.is_signed ? Ints(word << (24 - shift)) >> 24 : Ints((word >> shift & ((1 << run.width) - 1)) << run.place);
+      value |= numbers.is_signed ? Ints(word << (24 - shift)) >> 24
+                                 : Ints((word >> shift & ((1 << run.width) - 1)) << run.place);
     }
     return __builtin_convertvector(value - numbers.bias, Vec);
   }
@@ -126,7 +130,9 @@ void unpack(const uint8_t* bytes, Int row, Int groups, UnpackedOf<F>* out, Int s
       LITCACHE_UNROLL
       for (int part = 0; part < Block::kParts; ++part) {
         out->scales[part] = block.scale(group * Block::kParts + part);
-        if constexpr (Block::kHasMinimum) out->scales[Block::kParts + part] = block.minimum(group * Block::kParts + part);
+        if constexpr (Block::kHasMinimum) {
+          out->scales[Block::kParts + part] = block.minimum(group * Block::kParts + part);
+        }
       }
     }
   }

@@ -42,7 +42,9 @@ struct Convolution {
         __builtin_prefetch(later_input + i);
         __builtin_prefetch(later_output + i, 1);
         Vec sum = biases ? load(biases + i, n) : Vec{};
-        for (Int tap = 0; tap < taps; ++tap) sum += load(inputs[tap] + i, n) * load(weights + tap * weight_stride + i, n);
+        for (Int tap = 0; tap < taps; ++tap) {
+          sum += load(inputs[tap] + i, n) * load(weights + tap * weight_stride + i, n);
+        }
         store(y + i, activated ? sum * sigmoid(sum) : sum, n);
       });
     }

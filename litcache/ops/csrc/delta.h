@@ -128,7 +128,8 @@ struct DeltaRule {
       store(token.probe + i, decay * load(token.probe + i, n) * load(token.key + i, n), n);
     });
     write.expand(row, head, heads(), value_size, token.value);
-    for_vectors(value_size, [&](Int i, auto n) { store(token.value + i, load(token.value + i, n) * load(value + i, n), n); });
+    float* gated = token.value;
+    for_vectors(value_size, [&](Int i, auto n) { store(gated + i, load(gated + i, n) * load(value + i, n), n); });
     std::fill(token.value + value_size, token.value + round_up(value_size, kStrip), 0.f);
   }
 
@@ -139,7 +140,9 @@ struct DeltaRule {
       for_vectors(width, [&](Int c, auto n) {
         Vec update = load(token.value + c, n);
         LITCACHE_UNROLL
-        for (int b = 0; b < kBands; ++b) update -= token.probe[b * band + i] * load(state + (b * band + i) * width + c, n);
+        for (int b = 0; b < kBands; ++b) {
+          update -= token.probe[b * band + i] * load(state + (b * band + i) * width + c, n);
+        }
         store(token.value + c, update, n);
       });
     }

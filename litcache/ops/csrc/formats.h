@@ -71,7 +71,8 @@ struct Entries {
         const float poison = dot(in + first, in + first, size) * 0;  // keeps NaN, which comparisons lose
         narrow((*high - *low) / T::kTop + poison, scale_at(group, place));
         narrow(*low, scale_at(codec.groups + group, place));
-        const float step = load(scale_at(group, place), 1)[0], offset = load(scale_at(codec.groups + group, place), 1)[0];
+        const float step = load(scale_at(group, place), 1)[0];
+        const float offset = load(scale_at(codec.groups + group, place), 1)[0];
         for (Int d = 0; d < size; ++d) {
           const float steps = (in[first + d] - offset) / step;
           out[d * stride].set(step > 0 && steps > 0 ? std::min<float>(steps, T::kTop) + 0x1p23f - 0x1p23f : 0);

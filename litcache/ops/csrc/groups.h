@@ -12,9 +12,9 @@ namespace litcache {
 template <class Input>
 struct Group {
   float scale;
-  union {                // for each part:
-    float sums[2];       // of the codes, if the weights have a minimum
-    int32_t starts[2];   // otherwise what cancels the weights' bias
+  union {               // for each part:
+    float sums[2];      // of the codes, if the weights have a minimum
+    int32_t starts[2];  // otherwise what cancels the weights' bias
   };
   Input codes[kGroup];
 };

@@ -22,8 +22,8 @@ LITCACHE_INLINE Bits load_units(const uint8_t* p, int unit) {
   return read_as<Bits>(p);
 }
 
-// The primitives of each instruction set. `add_byte_products` and `byte_products` take unsigned codes and signed inputs,
-// and the latter only codes up to 127.
+// The primitives of each instruction set. `add_byte_products` and `byte_products` take unsigned codes and signed
+// inputs, and the latter only codes up to 127.
 #if defined(LITCACHE_AVX512)
 
 LITCACHE_INLINE Ints load_as_shorts(const uint8_t* p) { return Ints(_mm512_cvtepi8_epi16(read_as<__m256i>(p))); }

@@ -1,7 +1,7 @@
 // What a kernel is: a plain struct of arguments with `plan` and `run`.
 //
-// Python packs the arguments field by field (see native.py), so every field is 8 bytes wide. It also checks
-// every shape: kernels trust what they are given.
+// Python packs the arguments field by field (see program.py and native/), so every field is 8 bytes wide. It also
+// checks every shape: kernels trust what they are given.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,9 @@ struct Matrix {
   T* row(Int index) const {
     return static_cast<T*>(data) + index * stride;
   }
-  Int row_bytes() const { return stride * (dtype == DType::f32 ? 4 : dtype == DType::i64 ? 8 : dtype == DType::u8 ? 1 : 2); }
+  Int row_bytes() const {
+    return stride * (dtype == DType::f32 ? 4 : dtype == DType::i64 ? 8 : dtype == DType::u8 ? 1 : 2);
+  }
   Matrix row_range(Int first, Int count) const {
     return {static_cast<char*>(data) + first * row_bytes(), count, cols, stride, dtype};
   }

@@ -30,7 +30,8 @@ struct LinearPerHead {
   }
 };
 
-// out = [rotary | rest]. If `interleaved`, adjacent pairs of `rotary` become half-split ones, which is what `Rope` turns.
+// out = [rotary | rest]. If `interleaved`, adjacent pairs of `rotary` become half-split ones, which is what `Rope`
+// turns.
 struct JoinRotary {
   Matrix out, rotary, rest;
   Int interleaved;
@@ -53,8 +54,8 @@ struct JoinRotary {
 
 // Decodes `count` tiled keys, a whole number of tiles, into float rows as values are laid out.
 //
-// A latent cache stores each entry once, as a key. Keys lie in tiles of [dimension][place], which suits scoring, but the
-// weighted sum of values reads [place][dimension]. So this transposes them, kLanes by kLanes at a time.
+// A latent cache stores each entry once, as a key. Keys lie in tiles of [dimension][place], which suits scoring, but
+// the weighted sum of values reads [place][dimension]. So this transposes them, kLanes by kLanes at a time.
 __attribute__((noinline)) inline void untile_keys(const Entries& keys, Int count, float* out) {
   const Codec& codec = keys.codec;
   for (Int place = 0; place < count; place += kLanes) {

@@ -115,4 +115,6 @@ LITCACHE_EXPORT bool litcache_run(const char* program, Int size, int threads) tr
 }
 
 // Whether this processor can run the library of that name. Only the portable library is asked.
-LITCACHE_EXPORT bool litcache_supports(const char* instruction_set) { return litcache::processor_supports(instruction_set); }
+LITCACHE_EXPORT bool litcache_supports(const char* instruction_set) {
+  return litcache::processor_supports(instruction_set);
+}

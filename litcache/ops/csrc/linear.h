@@ -90,9 +90,10 @@ struct Linear {
     constexpr int kWeights = kRegisters == 32 ? 4 : 3, kInputs = 4;
     const Int passes = ceil_div(x.rows, kInputs), row_bytes = weight.stride * sizeof(T);
     const Int step = ceil_div(kWeights * kLanes * sizeof(T), passes);
+    const Int lead = prefers_one_stream() ? kStreamLead : kPrefetchBytes;
     for (Int n = first; n < first + count;) {
       const bool whole = n + kWeights <= first + count;
-      Prefetcher ahead(weight.row<T>(n), kWeights * row_bytes + (prefers_one_stream() ? kStreamLead : kPrefetchBytes), step);
+      Prefetcher ahead(weight.row<T>(n), kWeights * row_bytes + lead, step);
       for (Int m = 0; m < x.rows; m += kInputs) {
         with_count<kInputs>(x.rows - m, [&](auto inputs) {
           constexpr int kCount = decltype(inputs)::value;
@@ -111,8 +112,9 @@ struct Linear {
       for_vectors(depth, [&](Int k, auto lanes) {
         Vec block[kLanes];
         LITCACHE_UNROLL
-        for (int i = 0; i < kLanes; ++i)
+        for (int i = 0; i < kLanes; ++i) {
           block[i] = n + i < count ? load(weight.row<T>(first + n + i) + start + k, lanes) : Vec{};
+        }
         transpose(block);
         LITCACHE_UNROLL
         for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kPanel, block[i]);
@@ -143,8 +145,9 @@ struct Linear {
     float* buffer = packed + kColumns * kDepth;
     for (Int m = 0; m < x.rows; m += kTileRows) {
       const Int rows = std::min<Int>(kTileRows, x.rows - m);
-      const Product product{ragged ? buffer : out.row(m) + first, ragged ? kColumns : out.stride, x.row(m) + k,
-                            x.stride, kPanel, depth, k > 0 && !ragged};
+      float* sums = ragged ? buffer : out.row(m) + first;
+      const Int width = ragged ? kColumns : out.stride;
+      const Product product{sums, width, x.row(m) + k, x.stride, kPanel, depth, k > 0 && !ragged};
       multiply(product, rows, ceil_div(count, kLanes), locate, ahead);
       for (Int r = 0; ragged && r < rows; ++r) {
         (k > 0 ? add_scaled : scale)(buffer + r * kColumns, 1.f, count, out.row(m + r) + first);

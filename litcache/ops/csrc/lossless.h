@@ -36,7 +36,8 @@ struct LosslessBlock {
   void set(const Vec* codes, Int row) {
     const auto joined = [=](int index) { return (Bits(codes[2 * index]) >> 16 | Bits(codes[2 * index + 1])) & kKept; };
     const Bits last = joined(3);
-    const Bits spread[] = {(last & 0x000f000f) << 11, (last & 0x00f000f0) << 7, (last & 0x07000700) << 3 | (last & 0x80008000) >> 1};
+    const Bits spread[] = {(last & 0x000f000f) << 11, (last & 0x00f000f0) << 7,
+                           (last & 0x07000700) << 3 | (last & 0x80008000) >> 1};
     for (int index = 0; index < 3; ++index) {
       const Bits word = joined(index) | spread[index];
       std::memcpy(words[index] + row, &word, sizeof word);
@@ -102,7 +103,9 @@ struct LosslessRow {
 
   LosslessRow(const Matrix& weight, Int row) : weights(weight.row<BF16>(row)), columns(weight.cols) {
     Vec sizes{};  // as whole numbers, since subnormal floats may be flushed to zero
-    for (Int i = 0; i < columns; i += kLanes) sizes = max(sizes, __builtin_convertvector(Ints(Bits(load(weights + i)) << 1 >> 17), Vec));
+    for (Int i = 0; i < columns; i += kLanes) {
+      sizes = max(sizes, __builtin_convertvector(Ints(Bits(load(weights + i)) << 1 >> 17), Vec));
+    }
     const auto largest = uint32_t(max_lanes(sizes));
     if (largest) top = std::max(largest >> 7, 1 + kRange);
   }
@@ -110,7 +113,8 @@ struct LosslessRow {
   Vec codes(Int column) const {
     const Bits bits = Bits(load(weights + column));
     if (top == 0) return Vec(bits);  // only the signs matter
-    return is_exception(bits) ? splat(LosslessBlock::kLeastCode) : Vec(bits + ((LosslessBlock::kTopExponent - top) << 23));
+    return is_exception(bits) ? splat(LosslessBlock::kLeastCode)
+                              : Vec(bits + ((LosslessBlock::kTopExponent - top) << 23));
   }
 
   // Calls body with the column of each.
@@ -207,7 +211,9 @@ struct WidenLossless {
 
   void run(Int index, float*) const {
     const LosslessPanel panel(panels, index, out.rows);
-    for (Int row = 0; row < kPanelRows; row += kLanes) panel.widen(row, 0, out.rows, out.row(0) + index * kPanelRows + row, out.stride);
+    for (Int row = 0; row < kPanelRows; row += kLanes) {
+      panel.widen(row, 0, out.rows, out.row(0) + index * kPanelRows + row, out.stride);
+    }
   }
 };
 
@@ -239,7 +245,8 @@ struct LosslessLinear : Linear {
   }
 
  private:
-  // Each row of x has four sums, which hides the latency of an addition. Their order is the same for any number of rows.
+  // Each row of x has four sums, which hides the latency of an addition. Their order is the same for any number of
+  // rows.
   static constexpr int kVectors = kPanelRows / kLanes, kChains = 4 / kVectors, kPassRows = kRegisters / 8;
 
   template <int Rows>
@@ -281,7 +288,9 @@ struct LosslessLinear : Linear {
       for (int r = 0; r < Rows; ++r) totals[r][each.row] += missing * x.row(top + r)[each.column];
     });
     const Int first = index * kPanelRows;
-    for (int r = 0; r < Rows; ++r) std::copy_n(totals[r], std::min(kPanelRows, out.cols - first), out.row(top + r) + first);
+    for (int r = 0; r < Rows; ++r) {
+      std::copy_n(totals[r], std::min(kPanelRows, out.cols - first), out.row(top + r) + first);
+    }
   }
 
   // As `Linear::blocked`. Lanes are rows already, so nothing is transposed.

@@ -85,7 +85,8 @@ struct PackedLinear {
     constexpr Int kAhead = kBands == 1 ? kLead : kPairedLead, kShare = Block::kBytes / Block::kGroups;
     const Int spacing = tasks() * kEach, stride = x.stride;
     for (Int panel = task * kEach; panel < std::min((task + 1) * kEach, weight.rows); ++panel) {
-      const Int next = panel + spacing < weight.rows ? spacing : 0;  // if the second band has ended, it repeats the first
+      // If the second band has ended, the first is read twice.
+      const Int next = panel + spacing < weight.rows ? spacing : 0;
       const Int band = next * weight.stride;
       const uint8_t *bytes = weight.row<uint8_t>(panel), *end = bytes + weight.cols, *inputs = x.row<uint8_t>(0);
       Vec totals[Rows][kBands] = {};

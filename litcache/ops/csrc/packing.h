@@ -79,7 +79,8 @@ struct QuantizeWeights {
           Vec columns[kGroup / kLanes][kLanes];
           for (Int c = 0; c < kGroup / kLanes; ++c) {
             for (Int i = 0; i < kLanes; ++i) {
-              columns[c][i] = load(weight.row<decltype(type)>(panel * kPanelRows + row + i) + group * kGroup + c * kLanes);
+              columns[c][i] =
+                  load(weight.row<decltype(type)>(panel * kPanelRows + row + i) + group * kGroup + c * kLanes);
             }
             transpose(columns[c]);
           }
@@ -187,7 +188,9 @@ struct PackedLookup {
     const uint8_t* panel = table.row<uint8_t>(index / kPanelRows);
     const Int lane = index % kLanes;
     for_groups(unpacker, panel, index % kPanelRows - lane, out.cols, [&](Int first, const Unpacked& block) {
-      for (Int i = 0; i < std::min(kGroup, out.cols - first); ++i) values[first + i] = block.weights(i, unpacker.bias)[lane];
+      for (Int i = 0; i < std::min(kGroup, out.cols - first); ++i) {
+        values[first + i] = block.weights(i, unpacker.bias)[lane];
+      }
     });
   }
 };

@@ -42,7 +42,8 @@ struct Add {
 // x * Phi(x), with erfc from formula 7.1.26 of Abramowitz and Stegun (error below 1.5e-7).
 LITCACHE_INLINE Vec gelu(Vec x) {
   const Vec z = max(x, -x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * z);
-  const Vec series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const Vec series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const Vec tail = 0.5f * series * exp(-z * z);
   return x * (x < 0.f ? tail : 1.f - tail);
 }
@@ -114,7 +115,8 @@ struct Norm {
         in = y;
       }
       const float inverse = 1 / std::sqrt(dot(in, in, size) / size + float(eps));
-      for_vectors(size, [&](Int i, auto n) { store(y + i, load(in + i, n) * inverse * (load(gains + i, n) + shift), n); });
+      for_vectors(size,
+                  [&](Int i, auto n) { store(y + i, load(in + i, n) * inverse * (load(gains + i, n) + shift), n); });
       if (bias) add_scaled(biases, 1.f, size, y);
     }
   }

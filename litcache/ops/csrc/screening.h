@@ -79,7 +79,8 @@ struct ComputeContenders : Screened {
     Vec open{};
     for_vectors(outputs_in(panel), [&](Int i, auto n) {
       const Int at = panel * kPanelRows + i;
-      const Vec most = load(estimates.row(r) + at, n) + load(errors.row(0) + at, n) * terms.size + load(norms.row(0) + at, n) * terms.rounded;
+      const Vec most = load(estimates.row(r) + at, n) + load(errors.row(0) + at, n) * terms.size +
+                       load(norms.row(0) + at, n) * terms.rounded;
       open = most < terms.bar ? open : splat(1);
     });
     return max_lanes(open) > 0;

@@ -30,8 +30,12 @@ struct ShortSum {
     const auto padded = [](const uint8_t* p) { return vcombine_u16(read_as<uint16x4_t>(p), uint16x4_t{}); };
     return Ints(vzip1q_u16(padded(pairs), padded(pairs + step)));
   }
-  static LITCACHE_INLINE Ints inputs(const Input* part, int turn) { return read_as<Ints>(part + turn / 2 * 2 * kPerWord); }
-  static LITCACHE_INLINE Vec code(Ints word, int i) { return __builtin_convertvector(Ints(Bits(word) << (24 - 8 * i)) >> 24, Vec); }
+  static LITCACHE_INLINE Ints inputs(const Input* part, int turn) {
+    return read_as<Ints>(part + turn / 2 * 2 * kPerWord);
+  }
+  static LITCACHE_INLINE Vec code(Ints word, int i) {
+    return __builtin_convertvector(Ints(Bits(word) << (24 - 8 * i)) >> 24, Vec);
+  }
 
   LITCACHE_INLINE void add(int turn, Ints codes, Ints inputs) {
     low = add_word_products(low, codes, inputs, turn % 2 * 2);
@@ -50,7 +54,9 @@ struct ByteSum {
   static constexpr bool kIsLowered = Top > 127;
   Ints total{}, input_sum{};
 
-  static LITCACHE_INLINE Ints inputs(const Input* part, int turn) { return read_as<Ints>(part + turn / 4 * 4 * kPerWord); }
+  static LITCACHE_INLINE Ints inputs(const Input* part, int turn) {
+    return read_as<Ints>(part + turn / 4 * 4 * kPerWord);
+  }
   static LITCACHE_INLINE Vec code(Ints word, int i) { return __builtin_convertvector(word >> 8 * i & 255, Vec); }
 
   LITCACHE_INLINE void add(int turn, Ints codes, Ints inputs) {

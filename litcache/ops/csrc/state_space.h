@@ -17,7 +17,8 @@ struct StateSpace {
   // A strip is the columns of the state that are in registers together, counted in vectors.
   static constexpr int kNarrowStrip = 2;  // for several tokens at once
   static constexpr int kWideStrip = 4;    // for a single token, which leaves more registers free
-  // In a narrow strip a token holds 5 registers: 2 of dt v, 2 of output and its decay. Allowing 8 leaves some to work in.
+  // In a narrow strip a token holds 5 registers: 2 of dt v, 2 of output and its decay. Allowing 8 leaves some to work
+  // in.
   static constexpr int kTokens = kRegisters / 8;
   static constexpr float kSoftplusThreshold = 20;  // above it softplus(x) is taken as x, as in PyTorch
 
@@ -46,8 +47,9 @@ struct StateSpace {
     const float biased_dt = raw_dt.row(row)[head] + dt_bias.row(0)[head];
     const float dt = biased_dt > kSoftplusThreshold ? biased_dt : std::log1p(std::exp(biased_dt));
     const float decay = std::exp(-std::exp(A_log.row(0)[head]) * dt);
-    return {q.row(row) + key_start, k.row(row) + key_start, v.row(row) + value_start, out.row(row) + value_start,
-            dt, decay, D.row(0)[head]};
+    return {
+        q.row(row) + key_start, k.row(row) + key_start, v.row(row) + value_start, out.row(row) + value_start, dt, decay,
+        D.row(0)[head]};
   }
 
   // Takes one head through some tokens, in strips of columns that are as wide as will fit.
@@ -63,9 +65,8 @@ struct StateSpace {
     for (; column + kNarrowStrip * kLanes <= value_size; column += kNarrowStrip * kLanes) {
       advance_strip<Tokens, kNarrowStrip>(state, tokens, column, all_lanes);
     }
-    for_vectors(value_size - column, [&](Int offset, auto lanes) {
-      advance_strip<Tokens, 1>(state, tokens, column + offset, lanes);
-    });
+    for_vectors(value_size - column,
+                [&](Int offset, auto lanes) { advance_strip<Tokens, 1>(state, tokens, column + offset, lanes); });
   }
 
   template <int Tokens, int Vectors, class Lanes>

@@ -9,7 +9,8 @@
 
 namespace litcache {
 
-// Zen 3 is fastest with a few long streams at once. Zen 5 reads one stream twice as fast as three.
+// Zen 3 is fastest when a loop takes turns at a few long streams. On Zen 5 that halves the speed, and one stream that
+// is prefetched far ahead does better.
 inline bool prefers_one_stream() {
 #if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
   static const bool is_zen5_or_later = [] {

@@ -30,9 +30,13 @@ struct ShortSum {
   static constexpr int kPerWord = 2;
   Ints total{};
 
-  static LITCACHE_INLINE Ints load_codes(const uint8_t* pairs, Int /* bytes to the next pairs */) { return load_as_shorts(pairs); }
+  static LITCACHE_INLINE Ints load_codes(const uint8_t* pairs, Int /* bytes to the next pairs */) {
+    return load_as_shorts(pairs);
+  }
   static LITCACHE_INLINE Ints inputs(const Input* part, int turn) { return repeated(part + turn * kPerWord); }
-  static LITCACHE_INLINE Vec code(Ints word, int i) { return __builtin_convertvector(Ints(Bits(word) << (16 - 16 * i)) >> 16, Vec); }
+  static LITCACHE_INLINE Vec code(Ints word, int i) {
+    return __builtin_convertvector(Ints(Bits(word) << (16 - 16 * i)) >> 16, Vec);
+  }
   LITCACHE_INLINE void add(int, Ints codes, Ints inputs) { total = add_short_products(total, codes, inputs); }
   LITCACHE_INLINE void start_at(Ints) {}
   LITCACHE_INLINE Vec value() const { return __builtin_convertvector(total, Vec); }

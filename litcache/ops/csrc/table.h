@@ -29,7 +29,8 @@ struct SlotState {
   float* queries;
 
   const Segment* segments(Int head) const {
-    return reinterpret_cast<const Segment*>(reinterpret_cast<const Int*>(this) + segments_offset) + head * segment_count;
+    return reinterpret_cast<const Segment*>(reinterpret_cast<const Int*>(this) + segments_offset) +
+           head * segment_count;
   }
 };
 

@@ -1,4 +1,5 @@
-// The threads that share a run. `in_parallel` calls work(0), and work(1 ... threads - 1) as far as threads come to help.
+// The threads that share a run. `in_parallel` calls work(0), and work(1 ... threads - 1) as far as threads come to
+// help.
 //
 // With OpenMP they are PyTorch's own team. Without it, each calling thread keeps a team of its own for as long as it
 // lives, so two models never wait for each other.
@@ -107,7 +108,9 @@ inline const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
 
 inline void in_parallel(int threads, const Helper::Work& work) {
   try {
-    for (int number = helpers.size() + 1; number < threads; ++number) helpers.push_back(std::make_unique<Helper>(number));
+    for (int number = helpers.size() + 1; number < threads; ++number) {
+      helpers.push_back(std::make_unique<Helper>(number));
+    }
   } catch (const std::system_error&) {  // the system grants no more threads
   }
   const int invited = std::min<int>(threads - 1, helpers.size());

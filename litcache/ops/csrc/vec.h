@@ -1,4 +1,5 @@
-// The vector layer: with integers.h and the sums, all that knows an instruction set. Arithmetic is the compiler's vector extension.
+// The vector layer. With integers.h and the sums, it is all that knows an instruction set.
+// Arithmetic uses the compiler's vector extension.
 #pragma once
 
 #include <cmath>
@@ -211,10 +212,10 @@ inline void narrow(float value, F16* out) {
 #else
   const float size = std::fabs(value);
   const auto bits = read_as<uint32_t>(&size);
-  const uint32_t magnitude = size != size       ? 0x7e00
-                             : size >= 65520.f  ? 0x7c00
+  const uint32_t magnitude = size != size      ? 0x7e00
+                             : size >= 65520.f ? 0x7c00
                              : size < 0x1p-14f ? uint32_t(std::nearbyint(size * 0x1p24f))
-                                                : (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+                                               : (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   out->bits = magnitude | (std::signbit(value) ? 0x8000 : 0);
 #endif
 }

@@ -1,0 +1,62 @@
+"""What all the CPU operators share: where their calls go, and the checks of shapes, since the kernels check none."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from litcache.ops.packed import Weight
+from litcache.ops.program import Immediate
+from litcache.ops.reference import Operators
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Value = TypeVar("Value")
+
+
+def require(condition: bool, operator: str, *operands: Weight | None) -> None:
+    """Raises an error that lists the operands, unless the condition holds."""
+    if not condition:
+        found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in operands if x is not None)
+        raise ValueError(f"The operands of {operator} do not fit together: {found}.")
+
+
+def is_weight(weight: Tensor | None, *shape: int) -> bool:
+    """Whether an optional weight is absent, or else holds contiguous floats of this shape."""
+    return weight is None or (weight.shape == shape and weight.dtype in FLOAT_TYPES and weight.is_contiguous())
+
+
+def row_count(x: Tensor) -> int:
+    return math.prod(x.shape[:-1])
+
+
+class KernelCaller(Operators):
+    """Turns operators into calls to the C++ kernels, which `target` either runs at once or records.
+
+    A recorded tensor has no values yet, so no method may read an activation or compute on it with PyTorch. Views are
+    fine.
+    """
+
+    def __init__(self, target: Immediate) -> None:
+        super().__init__(target.constants)
+        self.target = target
+        self.new = target.new
+        self.activation = target.activation
+        self.emit = target.emit
+
+    def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        return self.target.call(function, inputs, shape)
+
+    def constant(self, key: object, make: Callable[[], Value]) -> Value:
+        """What `make` derives from some weights. It is kept until the weights change."""
+        constants = self.target.constants
+        if key not in constants:
+            constants[key] = make()
+        value: Value = constants[key]
+        return value
+
+    def heads_side_by_side(self, x: Tensor) -> Tensor:
+        """Views [tokens, heads, size] as the matrix that the kernels take, [tokens, heads * size]."""
+        return self.activation(x).view(x.size(0), -1)
