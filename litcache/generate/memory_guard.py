@@ -25,7 +25,7 @@ _REMEDY = "Shorten the prompt or the reply, or take less memory with kv_dtype, k
 
 
 class _OutOfMemoryError(DeviceMemoryError, torch.OutOfMemoryError):
-    """It is PyTorch's error too, for the programs that catch that."""
+    """A request that does not fit in memory. It is PyTorch's error too, for the programs that catch that."""
 
 
 class MemoryGuard:
@@ -104,7 +104,7 @@ class MemoryGuard:
             room = self._room_after_evicting(room, promised)
         for count, request in enumerate(waiting):
             promised += self._needed_to_start(request)
-            if room < promised <= room + self._prefixes.evictable_bytes:
+            if room < promised <= room + self._prefixes.budget.evictable_bytes:
                 room = self._room_after_evicting(room, promised)
             if promised <= room:
                 continue
@@ -115,11 +115,11 @@ class MemoryGuard:
             room = self._room_after_evicting(room, promised)
         return len(waiting)
 
-    def _room(self, if_emptied: bool = False) -> float:
+    def _room(self, *, if_emptied: bool = False) -> float:
         return on_every_rank(self._executor, room_for_caches, if_emptied, has_collectives=True)
 
     def _room_after_evicting(self, room: float, wanted: float) -> float:
-        """It is measured again, since a running sequence may share what has been evicted."""
+        """Evicts for the `wanted` room, and measures again, since a running sequence may share what has gone."""
         return self._room() if self._prefixes.free_up(wanted - room) else room
 
     def _still_to_allocate(self, request: Request) -> int:
@@ -148,7 +148,7 @@ class MemoryGuard:
 
 
 def _release_cached_memory(_: Executor) -> None:
-    """What is freed stays with PyTorch's allocator. Triton, cuBLAS and NCCL ask the driver, so would fail again."""
+    """Hands PyTorch's spare memory back to the driver, which is where Triton, cuBLAS and NCCL ask for theirs."""
     torch.cuda.empty_cache()
 
 

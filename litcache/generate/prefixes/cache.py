@@ -87,11 +87,12 @@ class PrefixCache:
         return next(reversed(self.sequences.values()), None)
 
     def path(self, sequence: CachedSequence) -> list[Node]:
+        """The nodes of the sequence's text in its tree."""
         return self._trees[sequence.lineage].path(sequence.key)
 
     # Finding a prefix
 
-    def match(self, tokens: list[int], view: PoolView, exact: bool = False, adapter: str | None = None) -> Match:
+    def match(self, tokens: list[int], view: PoolView, *, exact: bool = False, adapter: str | None = None) -> Match:
         """The sequence to carry on from, among those that this `adapter` computed.
 
         Unless it must be `exact`, a compression that fits comes first: the longest, and of equals the latest. So a
@@ -107,7 +108,7 @@ class PrefixCache:
         return self._match_within(Lineage(adapter), tokens, view)
 
     def _compressions(self, adapter: str | None) -> list[Compression]:
-        """Those that new prompts may use, in order of preference."""
+        """The compressions that new prompts may use, in order of preference."""
         held = {lineage.compression for lineage in self._trees if lineage.adapter == adapter}
         usable = {compression for compression in held - self._unpinned if compression is not None}
         if usable:
@@ -115,7 +116,7 @@ class PrefixCache:
         return sorted(usable, key=attrgetter("length", "number"), reverse=True)
 
     def compressions_within(self, tokens: list[int], adapter: str | None) -> frozenset[Compression]:
-        """Those whose whole text these tokens begin with."""
+        """The compressions whose whole text these tokens begin with."""
         found = set()
         for lineage, tree in self._trees.items():
             compression = lineage.compression
@@ -157,6 +158,7 @@ class PrefixCache:
     # Giving out sequences
 
     def has_room(self, capacity: int) -> bool:
+        """Whether another request can be given a sequence, perhaps that of one which nobody is reading."""
         return len(self._in_use) < capacity or any(not request.has_reader for request in self._in_use)
 
     def assign(self, request: ScheduledRequest, view: PoolView, capacity: int) -> None:
@@ -186,7 +188,7 @@ class PrefixCache:
         self._count_branch_points(sequence, request)
 
     def _make_room(self, view: PoolView, capacity: int) -> None:
-        """An open stream that nobody is reading gives up its place, and gets another if they come back."""
+        """Takes the place of an open stream that nobody is reading, if need be. That gets another when it is read."""
         unread = [request for request in self._in_use if not request.has_reader]
         if unread and len(self._in_use) >= capacity:
             self.release(unread[0], view)
@@ -203,8 +205,8 @@ class PrefixCache:
         self._evicted.add(view[sequence.key].tokens, sequence.lineage.adapter)
         return sequence
 
-    def new_sequence(self, is_pinned: bool = False) -> CachedSequence:
-        """One with a key of its own. It does not count until it is kept."""
+    def new_sequence(self, *, is_pinned: bool = False) -> CachedSequence:
+        """A sequence with a new key. The cache knows of it only once it is given to `keep`."""
         return CachedSequence(f"prefix {next(self._numbers)}", is_pinned=is_pinned)
 
     def keep(self, sequence: CachedSequence, history: History) -> None:
@@ -317,6 +319,7 @@ class PrefixCache:
         return sequence.is_idle and common_length(held, request.tokens) >= own_part
 
     def _explain(self, request: ScheduledRequest, match: Match) -> Miss:
+        """Why the match ends where it does."""
         if not self.reuse:
             return Miss("reuse_off")
         tokens: Sequence[int] = request.tokens_to_match[:-1]
