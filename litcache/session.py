@@ -226,8 +226,11 @@ class Session:
         return completion
 
     def scoring_job(self, prompt: Any, continuation: Any, options: GenerationOptions) -> ScoringJob:
-        limits = (self.config.vocab_size, self.max_seq_length(), self._loaded.model.long_rope_after)
-        return ScoringJob(prompt, continuation, options, self.assets_of, *limits)
+        vocab_size = self.config.vocab_size
+        long_rope_after = self._loaded.model.long_rope_after
+        return ScoringJob(
+            prompt, continuation, options, self.assets_of, vocab_size, self.max_seq_length(), long_rope_after
+        )
 
     def scores(self, job: ScoringJob) -> Iterator[Score]:
         return scores_of(self.loop.completions(job))
@@ -286,7 +289,7 @@ class Session:
                 yield engine
 
     def _read_weights(self, device: torch.device | None = None) -> None:
-        """They go to the device a piece at a time, so that the host never holds them all."""
+        """Reads the weights, if that is still to do. They go to the device in pieces, so the host never holds all."""
         with self._lock:
             if self._loaded.stored is not None or self._unapplied_quantize:
                 self.loop.clear_caches()
@@ -294,7 +297,7 @@ class Session:
                 self._unapplied_quantize = None
 
     def _first_cache_options(self, options: LoadOptions) -> CacheOptions:
-        """Where the options name no cache, the model gets the one that it was finetuned through."""
+        """The caches to start with. Where the options name none, it is the one that the model was finetuned through."""
         kv_cache, kv_budget = with_remembered(self.assets.generation_config, options.kv_cache, options.kv_budget)
         _warn_of_other_caches(self._loaded, options, shared=(kv_cache, kv_budget))
         cache_options = CacheOptions(
@@ -310,7 +313,7 @@ class Session:
         return cache_options
 
     def _check_cache_options(self, options: CacheOptions) -> None:
-        """Refuses impossible ones before the weights are read, rather than at the first prompt."""
+        """Refuses impossible options before the weights are read, rather than at the first prompt."""
         on_every_rank(self._loaded.model, _try_layout, options, has_collectives=True)
 
 

@@ -12,8 +12,9 @@ from litcache.caches.layout import Layout
 from litcache.caches.segment import Segment
 from litcache.caches.span import Span
 from litcache.caches.storage import Storage
+from litcache.caches.stored_basis import change_basis
 from litcache.caches.table import SequenceTable
-from litcache.caches.tail import Side, Tail, allocate_tail, change_basis
+from litcache.caches.tail import Side, Tail, allocate_tail
 from litcache.kvcache import DenseKVCache, LayerSpec, Mutable, State
 from litcache.ops.tiles import whole_tiles
 

@@ -1,13 +1,12 @@
 """The exact cache of softmax attention."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import AppendOnly, KVCache, LayerSpec, Marks, Ring, State
 from litcache.caches.store import Store
-from litcache.caches.tail import Side, allocate_tail, change_basis, stored_keys, stored_queries
+from litcache.caches.stored_basis import in_stored_basis, queries_in_stored_basis
+from litcache.caches.tail import allocate_tail
 from litcache.ops.tiles import whole_tiles
 
 # A ring's slack beyond its window is the most tokens that it can take at once, or take back.
@@ -34,25 +33,3 @@ class DenseKVCache(KVCache):
     def attend_again(self, q: Tensor, state: State, positions: Tensor) -> Tensor:
         """Attends with a later block's queries, for the tokens that `attend` has just stored."""
         return queries_in_stored_basis(ops.REFERENCE, state.layer, q, Store(state).attend_again)
-
-
-def in_stored_basis(
-    operators: ops.Operators,
-    layer: LayerSpec,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-) -> Tensor:
-    """Calls `attend` in the basis that keys and values are stored in, and brings its output back."""
-    q = stored_queries(operators, layer, q)
-    k = stored_keys(operators, layer, k)
-    v = change_basis(operators, layer, Side.VALUES, v)
-    return change_basis(operators, layer, Side.VALUES, attend(q, k, v))
-
-
-def queries_in_stored_basis(
-    operators: ops.Operators, layer: LayerSpec, q: Tensor, attend: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """The same for an `attend` that stores nothing."""
-    return change_basis(operators, layer, Side.VALUES, attend(stored_queries(operators, layer, q)))

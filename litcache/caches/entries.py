@@ -11,7 +11,11 @@ from torch import Tensor
 from litcache import ops
 from litcache.caches.base import State
 from litcache.caches.store import Store
-from litcache.caches.tail import Side, change_basis, given_keys
+from litcache.caches.stored_basis import (
+    change_basis,
+    given_keys,
+)
+from litcache.caches.tail import Side
 from litcache.errors import CacheError
 from litcache.ops.attention import attention_scores, share_beside_sinks
 
@@ -161,7 +165,7 @@ class Entries:
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def _attention(self, tokens: slice) -> Tensor:
-        """A bounded cache calls this every few tokens in every layer, so it does no more than it must."""
+        """`attention` for these tokens. It does no more than it must: a bounded cache calls it very often."""
         queries = self.queries[:, :, tokens]
         keys = self.keys
         positions = self.positions
@@ -188,7 +192,7 @@ class Entries:
             weights.nan_to_num_()
         return (weights[..., entries] if is_probe else weights).mean(1)
 
-    def _rotated(self, x: Tensor, positions: Tensor, backwards: bool) -> Tensor:
+    def _rotated(self, x: Tensor, positions: Tensor, *, backwards: bool) -> Tensor:
         rope = self.layer.rope
         if rope is None:
             return x

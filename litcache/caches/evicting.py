@@ -10,7 +10,10 @@ from litcache import ops
 from litcache.caches.base import LayerSpec, Marks, Mutable, State
 from litcache.caches.dense import DenseKVCache
 from litcache.caches.entries import Entries
-from litcache.caches.tail import allocate_tail, stored_queries
+from litcache.caches.stored_basis import (
+    stored_queries,
+)
+from litcache.caches.tail import allocate_tail
 from litcache.errors import CacheError, check_integer
 from litcache.ops.tiles import whole_tiles
 

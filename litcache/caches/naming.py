@@ -61,7 +61,7 @@ def _import(option: str, path: str, built_in: Mapping[str, Any]) -> Any:
 
 
 def _read_arguments(option: str, text: str, brackets: str) -> dict[str, Any]:
-    """Nothing is executed: a value is a Python literal, or a bare word."""
+    """Parses the brackets, and executes nothing: a value is a Python literal, or a bare word."""
     problem = CacheError(f"Cannot read the arguments of {option} {text[:100]!r}. Write them as in name(a=1, b=word).")
     if len(brackets) > _MAX_ARGUMENTS_LENGTH:
         raise problem

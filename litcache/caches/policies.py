@@ -11,7 +11,7 @@ from litcache.caches.entries import Entries
 from litcache.caches.evicting import EvictingKVCache, interval_for
 from litcache.errors import CacheError, check_integer
 
-SINKS = 4
+SINKS = 4  # the first tokens, which soak up attention that has nowhere else to go
 
 
 def most_pinned(budget: int) -> int:
@@ -20,7 +20,7 @@ def most_pinned(budget: int) -> int:
 
 
 class WindowKVCache(EvictingKVCache):
-    """The first tokens, which soak up attention that has nowhere else to go, and the latest (StreamingLLM).
+    """Keeps the first tokens, which soak up attention, and the latest (StreamingLLM).
 
     Args:
         budget: The tokens that it keeps, the pinned ones included.

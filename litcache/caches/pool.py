@@ -58,13 +58,12 @@ class Pool:
     def reachable(self, key: SequenceKey, length: int) -> int:
         return self.sequences[key].reachable(length) if key in self.sequences else 0
 
-    def footprint(self, key: SequenceKey, with_storage: bool) -> Footprint:
-        """Fixed storage is never part of it, since freeing the sequence would not free that."""
+    def footprint(self, key: SequenceKey, *, with_storage: bool) -> Footprint:
+        """The memory that a sequence refers to. Fixed storage is left out: freeing the sequence would not free it."""
         sequence = self.sequences[key]
         storage = sequence.storage.allocations() if with_storage and not self.fixed else frozenset()
-        return Footprint(
-            storage, {at: Allocation(id(saved), saved.nbytes) for at, saved in sequence.checkpoints.items()}
-        )
+        checkpoints = {length: Allocation(id(saved), saved.nbytes) for length, saved in sequence.checkpoints.items()}
+        return Footprint(storage, checkpoints)
 
     def nbytes(self) -> int:
         storages = [*self._spare, *(sequence.storage for sequence in self.sequences.values())]
@@ -76,7 +75,7 @@ class Pool:
         return sum(checkpoint.nbytes for checkpoint in checkpoints)
 
     def room_beside_users(self) -> int:
-        """How many sequences the decode loop may run. Others take from that only if storage is fixed."""
+        """How many sequences the decode loop may run. With fixed storage, users' and pinned ones take from that."""
         if not self.fixed:
             return self.batch_size
         return max(1, self.batch_size - sum(map(self._is_protected, self.sequences)))
@@ -244,7 +243,7 @@ class Pool:
         return True
 
     def _most_expendable_checkpoint(self, keys: Iterable[SequenceKey]) -> Checkpoint:
-        """The least recently used of the sequence that has the most.
+        """The least recently used checkpoint of the sequence that has the most.
 
         While there are others, it spares users', branch points, and the only way back to a compressed beginning.
         """

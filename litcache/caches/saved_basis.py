@@ -37,7 +37,7 @@ class BasisChange:
 
     @classmethod
     def needed(cls, driver: Driver, saved: Mapping[str, Tensor]) -> "BasisChange | None":
-        """From the basis whose `basis_parts` were saved, or the plain one if none were. None if it is the model's."""
+        """The change from the `saved` basis, or from the plain one if none was saved. None if that is the model's."""
         layer = driver.layer
         if not isinstance(driver, DenseDriver) or layer.device.type == "meta" or not (saved or layer.key_basis):
             return None
@@ -65,7 +65,7 @@ class BasisChange:
         return Segment.from_entries({name: x[held] for name, x in tensors.items()}, segment.counts, segment.length)
 
     def _encoded_again(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """All are [heads, entries, width]."""
+        """The same keys as codes and scales in the new basis. All are [heads, entries, width]."""
         codec = self._layer.codecs[Side.KEYS]
         device = self._layer.device
         given = self._old.given_keys(codec.decode(codes.to(device), scales.to(device)).transpose(0, 1))
@@ -75,7 +75,7 @@ class BasisChange:
 
 
 def _read_basis(saved: Mapping[str, Tensor], layer: LayerSpec) -> KeyBasis:
-    """Anything amiss raises a `ValueError` or a `LookupError`."""
+    """The inverse of `basis_parts`. Anything amiss raises a `ValueError` or a `LookupError`."""
     centres, matrices = (part_of(saved[name], _place(layer)) for name in ("centres", "matrices"))
     shape = (layer.key_heads, layer.key_size)
     fits = centres.shape == shape and matrices.shape == (*shape, layer.key_size) and layer.codecs[Side.KEYS].bits

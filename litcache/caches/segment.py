@@ -66,7 +66,7 @@ class Segment:
 
     @property
     def is_compressed(self) -> bool:
-        """If so, it is the first of its store. If not, every head has an entry for each token."""
+        """Whether a head may lack an entry for some of its tokens. Only the first segment of a store can be so."""
         return "positions" in self.tensors
 
     def first(self, length: int) -> "Segment":

@@ -163,7 +163,7 @@ def strategy_for_slot(strategy: KVCache, layer: LayerSpec, max_length: int, rank
 
 
 def _bounded_or_exact(strategy: EvictingKVCache, layer: LayerSpec, max_length: int) -> KVCache:
-    """A layer that could never exceed the budget gets the exact cache, which rewinds more freely."""
+    """The strategy; or if the layer could never exceed the budget, the exact cache, which rewinds more freely."""
     name = type(strategy).__name__
     fits = min(layer.window or max_length, max_length) <= strategy.budget
     if fits and driver_for(strategy, layer).has_kernels:

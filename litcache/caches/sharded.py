@@ -7,7 +7,11 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import LayerSpec, Marks, State
-from litcache.caches.dense import DenseKVCache, in_stored_basis, queries_in_stored_basis
+from litcache.caches.dense import DenseKVCache
+from litcache.caches.stored_basis import (
+    in_stored_basis,
+    queries_in_stored_basis,
+)
 from litcache.caches.tail import Side, Tail
 from litcache.collectives import PeerGroup
 from litcache.ops.attention import attention_weights

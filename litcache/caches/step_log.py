@@ -42,7 +42,7 @@ class StepLog:
 
 
 class _JoinedStepLog(StepLog):
-    """For a GPU: the same as one matrix for each type, so that it is copied in one launch and replayed by a graph.
+    """A GPU's log, which joins the inputs into one matrix for each type: one launch copies it, a graph replays it.
 
     Its inputs by slot are then on the meta device, and only say what the matrices' columns are.
     """

@@ -6,7 +6,10 @@ from torch import Tensor
 from litcache import ops
 from litcache.caches.base import State
 from litcache.caches.segment import STORED_NAMES, Segment, position_dtype, total_length
-from litcache.caches.tail import Side, Tail, change_basis, stored_side
+from litcache.caches.stored_basis import (
+    change_basis,
+)
+from litcache.caches.tail import Side, Tail, stored_side
 from litcache.errors import CacheError
 from litcache.ops.attention import causal_attention
 from litcache.ops.table import SlotRows, StateRow
@@ -180,5 +183,5 @@ class Store:
 
 
 def _fills_half(entries: int, capacity: int) -> bool:
-    """A sequence keeps all of a segment's memory alive, so it shares one only if it uses a fair part."""
+    """Whether a sequence uses enough of a segment to share it, since it would keep all of that memory alive."""
     return 2 * entries >= capacity

@@ -53,42 +53,6 @@ def bytes_per_token(layer: LayerSpec) -> int:
     return sum(tensor.nbytes for tensor in one_tile.values()) // KEY_TILE
 
 
-def change_basis(operators: ops.Operators, layer: LayerSpec, side: Side, x: Tensor) -> Tensor:
-    """Into the plain basis of a side, or back. Codes lose far less once outliers are spread out.
-
-    Values are always in it. Keys may have a `KeyBasis`, so they and queries go through the four functions below.
-    """
-    return operators.hadamard(x) if layer.codecs[side].bits else x
-
-
-def stored_keys(operators: ops.Operators, layer: LayerSpec, k: Tensor) -> Tensor:
-    """Keys, [tokens, heads, size], in the basis that they are stored in."""
-    if layer.key_basis is None:
-        return change_basis(operators, layer, Side.KEYS, k)
-    return layer.key_basis.stored_keys(operators, k)
-
-
-def stored_queries(operators: ops.Operators, layer: LayerSpec, q: Tensor) -> Tensor:
-    """Queries, [tokens, heads, size], as they must be to meet stored keys."""
-    if layer.key_basis is None:
-        return change_basis(operators, layer, Side.KEYS, q)
-    return layer.key_basis.stored_queries(operators, q)
-
-
-def given_keys(layer: LayerSpec, stored: Tensor) -> Tensor:
-    """The inverse of `stored_keys`."""
-    if layer.key_basis is None:
-        return change_basis(ops.REFERENCE, layer, Side.KEYS, stored)
-    return layer.key_basis.given_keys(stored)
-
-
-def given_queries(layer: LayerSpec, stored: Tensor) -> Tensor:
-    """The inverse of `stored_queries`."""
-    if layer.key_basis is None:
-        return change_basis(ops.REFERENCE, layer, Side.KEYS, stored)
-    return layer.key_basis.given_queries(stored)
-
-
 def moved_keys(layer: LayerSpec, keys: Tensor, distance: int) -> Tensor:
     """Keys, [..., entries, size], as they would have been rotated that many positions later."""
     if layer.rope is None:

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litcache.caches.entries import Entries
+from litcache.caches.policies import SINKS
 from litcache.compression.base import Compressor
 from litcache.compression.probes import CHUNK_TOKENS, Probe, ProbeContext, in_span, repetitions
 from litcache.errors import CacheError, check_integer
 from litcache.ops.attention import attention_scores, share_beside_sinks
-
-SINKS = 4  # the first tokens, which soak up attention that has nowhere else to go
 
 _QUERIES_AT_ONCE = 128
 _SMOOTHING_WIDTH = 5
@@ -126,9 +125,8 @@ class KVzip(Compressor):
             scores = attention_scores(queries, keys[seen], options, visible, biases[seen])
             weights = scores.softmax(-1)
             if options.sinks is not None:
-                weights *= share_beside_sinks(
-                    scores.logsumexp(-1, keepdim=True), options.sinks.detach().view(-1, len(queries), 1, 1)[head]
-                )
+                sinks = options.sinks.detach().view(-1, len(queries), 1, 1)[head]
+                weights *= share_beside_sinks(scores.logsumexp(-1, keepdim=True), sinks)
             largest = torch.maximum(largest, (weights[..., :count] / input_norms[start:stop]).amax(1))
         return largest
 

@@ -68,7 +68,7 @@ def sample_on_device(logits: Tensor, draws: Sequence[Draw]) -> dict[int, Drawn]:
 
 
 def _token_logprob(token: int, values: list[float], count: int) -> TokenLogprob:
-    """From the token's own log-probability, those of the likeliest tokens, and then their ids."""
+    """Unpacks `values`: the token's own log-probability, those of the likeliest tokens, and then their ids."""
     logprob, *top = values
     middle = len(top) // 2
     pairs = zip(map(int, top[middle:]), top[:middle][:count], strict=False)
@@ -76,7 +76,7 @@ def _token_logprob(token: int, values: list[float], count: int) -> TokenLogprob:
 
 
 def _upload(array: np.ndarray, beside: Tensor) -> Tensor:
-    """A blocking copy would wait for the step, while the launches that follow could be queued behind it."""
+    """Copies an array to the device without waiting for the step, so that later launches queue up behind it."""
     return torch.from_numpy(array).to(beside.device, non_blocking=True)
 
 
@@ -167,7 +167,7 @@ class _Limits(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _limits(sampling: Sampling, vocab_size: int) -> _Limits:
-    """A top_k of 1 stands for every way of being greedy."""
+    """The limits for these options. A top_k of 1 stands for every way of being greedy."""
     if sampling.is_greedy:
         return _Limits(top_k=1, temperature=1, top_p=math.inf, lowest_score=0)
     coldest, hottest = _TEMPERATURES

@@ -64,13 +64,14 @@ class Engine:
         return ranks.count > 1 and not ranks.is_leading
 
     def _step_for_all_ranks(self, budget: int) -> dict[int, RequestUpdate]:
-        """Returns what the step has changed in the requests, by their numbers."""
+        """Takes a step, and returns what it has changed in the requests, by their numbers."""
         lengths = {request: len(request.tokens) for request in self.scheduler.requests if not request.done}
         self._step_within_memory(budget)
         changed = [request for request, length in lengths.items() if len(request.tokens) > length or request.done]
         return {request.number: RequestUpdate.of(request, lengths[request]) for request in changed}
 
     def _step_within_memory(self, budget: int) -> None:
+        """Takes a step. If memory runs out, it makes room instead, and the next call takes the step again."""
         try:
             self._step(budget)
             return
@@ -113,7 +114,7 @@ class Engine:
             choose_on_host(logits, turns)
 
     def _on_this_device(self, budget: int) -> int:
-        """A GPU's passes are longer, and so is its budget, as far as that leaves room for the replies."""
+        """The budget for this device. A GPU's passes are longer, and so is its budget, less room for the replies."""
         pass_tokens = self.executor.runner.pass_tokens
         if pass_tokens == MICRO_BATCH_TOKENS:
             return budget

@@ -151,7 +151,7 @@ class Job:
                 yield self._request(prepared, sample, self._setups[index])
 
     def _adapter_names(self) -> Sequence[str | None]:
-        """One for each prompt."""
+        """The adapter of each prompt."""
         given = self.options.adapter
         if given is None or isinstance(given, str):
             return [given] * len(self._prompts)
@@ -191,7 +191,7 @@ class Job:
         )
 
     def _seed(self, sampling: Sampling) -> int:
-        """Without a seed, a sampled reply draws one from PyTorch's generator."""
+        """A reply's seed. If the options have none, a sampled reply draws one from PyTorch's generator."""
         if self.options.seed is None and sampling.temperature > 0:
             return int(torch.randint(2**62, (), device="cpu"))
         return int(self.options.seed or 0)

@@ -62,7 +62,9 @@ class ReplyPlan:
             toolbox = replace(toolbox, functions=functions)
         self._rules = ReplyRules(is_json=schema is not None)
         if toolbox is not None:
-            self._rules = ReplyRules(toolbox.functions, toolbox.several_calls, is_enforced, schema is not None)
+            self._rules = replace(
+                self._rules, functions=toolbox.functions, several_calls=toolbox.several_calls, is_enforced=is_enforced
+            )
         self._grammar = self._reply_grammar(toolbox, schema) if is_enforced else None
         if self.unenforced:
             message = f"These are not enforced, so check them yourself: {'; '.join(self.unenforced)}."
@@ -70,7 +72,7 @@ class ReplyPlan:
 
     @property
     def hides_thinking_tags(self) -> bool:
-        """Whether they are special tokens, so that thinking and content run together in a reply's text."""
+        """Whether the tags are special tokens, so that thinking and content run together in a reply's text."""
         return any(token in self._tokenizer.special_tokens for token in self._format.marks.by_id)
 
     def stage_after(self, prompt: Encoded) -> Stage:
@@ -85,7 +87,7 @@ class ReplyPlan:
         return self._format.stage_after(ending)
 
     def grammar(self, stage: Stage) -> Grammar | None:
-        """A new one, at the start of a reply; None if nothing is enforced."""
+        """A new grammar, at the start of a reply; None if nothing is enforced."""
         if self._grammar is None:
             return None
         if stage not in self._grammars:
@@ -110,8 +112,10 @@ class ReplyPlan:
         return reply_format
 
     def _ids_that_end_calls(self) -> frozenset[int]:
-        tags = [each.end_token for each in self._format.calls]
-        return frozenset(i for i, text in self._tokenizer.added_tokens.items() if text in tags) if tags else frozenset()
+        tags = {call.end_token for call in self._format.calls}
+        if not tags:
+            return frozenset()
+        return frozenset(token for token, text in self._tokenizer.added_tokens.items() if text in tags)
 
     def _enforceable(self, schema: JsonSchema, owner: str, option: str) -> JsonSchema:
         schema, dropped = enforceable(schema, owner)
@@ -132,7 +136,7 @@ class ReplyPlan:
 
 
 def _warn_of_unparsed_calls(toolbox: Toolbox, schema: str | None) -> None:
-    """Refuses if they would have to be enforced."""
+    """Warns that calls stay in the content, or refuses if they would have to be enforced."""
     cause = "This model's chat template writes tool calls in a format that litcache cannot parse"
     if toolbox.is_required or toolbox.is_strict or schema is not None:
         raise OptionError(f"{cause}, or enforce. Use tool_choice auto, with no strict tool and no schema.", "tools")

@@ -94,7 +94,7 @@ class Sampler:
             self.grammar.advance(token)
 
     def penalizer(self, tokens: list[int], vocab_size: int) -> Penalizer:
-        """The account of its penalties. At the first call, the `tokens` must be just the prompt."""
+        """What applies this reply's penalties. At the first call, the `tokens` must be just the prompt."""
         if self._penalizer is None:
             self._penalizer = Penalizer(self.sampling.repetition_penalty, self._penalties, tokens, vocab_size)
         return self._penalizer

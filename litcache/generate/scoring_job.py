@@ -134,7 +134,7 @@ class ScoringJob:
                 long_rope_after=self._long_rope_after,
                 wants_reply=False,
                 stop_ids=(),
-                sampler=Sampler(Sampling(), 0, 0, None),
+                sampler=Sampler(Sampling(), seed=0, sample=0, processor=None),
                 text=None,
                 alternatives=None,
             )
@@ -158,17 +158,20 @@ class ScoringJob:
         return _ScoredPair(ids[:start], ids[start:], whole.boundaries, adapter)
 
     def _encode_alone(self, prompt: Any, assets: TextAssets) -> Encoded:
-        """A text that is scored itself. A string is no message then, and no reply is opened after a conversation."""
+        """Encodes a text that is scored itself. A string gets no template, and a conversation no opening of a reply."""
         if not is_text(prompt):
             return self._encode(prompt, assets)
         if not isinstance(prompt, str):
             return self._encode(prompt, assets, template_kwargs={"add_generation_prompt": False})
         if self._options.sys_prompt is not None:
             raise LitCacheError("With no continuation, a string is scored as it is. Leave sys_prompt out.")
-        return encode_prompt(assets.require_tokenizer(), prompt, None, True, None, self._max_seq_length)
+        tokenizer = assets.require_tokenizer()
+        return encode_prompt(
+            tokenizer, prompt, sys_prompt=None, raw=True, template_kwargs=None, max_seq_length=self._max_seq_length
+        )
 
     def _encode_with(self, prompt: Any, continuation: Any, assets: TextAssets) -> tuple[Encoded, int]:
-        """Both together, and where the continuation starts. A token that spans the two is part of it."""
+        """The ids of both together, and where the continuation starts. A token that spans the two is part of it."""
         context = self._encode(prompt, assets)
         if isinstance(continuation, str) and is_text(prompt):
             whole = self._encode(prompt, assets, reply=continuation)

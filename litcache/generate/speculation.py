@@ -104,7 +104,7 @@ class Speculation:
 
 
 def _room_for_draft(request: Request, long_rope_after: int | None) -> int:
-    """A draft must not pass the reply's end, nor carry it into LongRoPE's other angles before its own tokens do."""
+    """The longest draft that neither passes the reply's end, nor takes it into LongRoPE's other angles too soon."""
     length = len(request.tokens)
     room = request.max_length - length - 1
     if long_rope_after is not None and length <= long_rope_after:

@@ -8,13 +8,18 @@ from torch import Tensor
 
 from litcache import ops
 from litcache.caches.base import State
-from litcache.caches.dense import DenseKVCache, in_stored_basis, queries_in_stored_basis
+from litcache.caches.dense import DenseKVCache
 from litcache.caches.drivers.base import Driver, Methods
 from litcache.caches.inputs import Inputs
 from litcache.caches.segment import STORED_NAMES
 from litcache.caches.shard import Place
 from litcache.caches.sharded import ShardedKVCache
 from litcache.caches.store import Store, oldest_visible
+from litcache.caches.stored_basis import (
+    in_stored_basis,
+    queries_in_stored_basis,
+)
+from litcache.caches.tail import Tail
 from litcache.ops.reference import SlotKind
 from litcache.ops.table import SlotRows
 
@@ -41,7 +46,7 @@ class DenseDriver(Driver):
         )
 
     def attend_to_stored(self, operators: ops.Operators, q: Tensor, table: Tensor, slot: int) -> Tensor:
-        """The queries and the output are in the stored basis."""
+        """Attends to what has been stored. The queries and the output are in the stored basis."""
         layer = self.layer
         return operators.stored_attention(q, layer.key_heads, table, slot, layer.attention_options, layer.codecs)
 
@@ -145,7 +150,7 @@ class ShardedDriver(DenseDriver):
         return range(len(self.strategy.own_positions(length)))
 
     def write_entries(self, state: State, name: str, entries: Tensor, length: int) -> None:
-        Store(state).tail.write(name, 0, entries)
+        Tail(state).write(name, 0, entries)
 
     def place(self, name: str, length: int) -> Place:
         return {**super().place(name, length), 1: self.strategy.own_positions(length)}

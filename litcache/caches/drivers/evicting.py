@@ -13,7 +13,11 @@ from litcache.caches.evicting import EvictingKVCache
 from litcache.caches.inputs import Inputs
 from litcache.caches.policies import WindowKVCache
 from litcache.caches.shard import Place
-from litcache.caches.tail import Side, Tail, given_queries, moved_keys, stored_keys
+from litcache.caches.stored_basis import (
+    given_queries,
+    stored_keys,
+)
+from litcache.caches.tail import Side, Tail, moved_keys
 from litcache.errors import CacheError
 from litcache.ops.table import SlotRows
 
@@ -37,7 +41,7 @@ class EvictingDriver(DenseDriver):
         return self.strategy.uses_inputs
 
     def uses_kernels(self, operators: ops.Operators) -> bool:
-        """The kernels do not keep the mixer's input."""
+        """As for the dense cache, unless the policy reads the mixer's input, which the kernels do not keep."""
         return super().uses_kernels(operators) and not self.reads_mixer_input
 
     def attend(self, inputs: Inputs, state: State, positions: Tensor) -> Tensor:
@@ -74,7 +78,7 @@ class EvictingDriver(DenseDriver):
         state.tail_offset = entries.length - kept.size(1)
 
     def _observation(self, state: State, past: int) -> Observation:
-        """The latest interval. At its end, the rings of its queries and inputs are in order."""
+        """What the latest interval gave the layer. At its end, the rings of its queries and inputs are in order."""
         queries = given_queries(self.layer, state["queries"]) if "queries" in state else None
         inputs = state["inputs"] if self.reads_mixer_input else None
         return Observation(past - self.strategy.interval, queries, inputs)
@@ -85,7 +89,7 @@ class EvictingDriver(DenseDriver):
         return (max(past, first) // self.strategy.interval + 1) * self.strategy.interval
 
     def entries_in_file(self, length: int, min_rewind_length: int) -> range:
-        """An eviction comes just before the next token, so a copy at a multiple of the interval is from before it."""
+        """The entries held at this length. An eviction waits for the next token, so one due now has not happened."""
         last_eviction = (length - 1) // self.strategy.interval * self.strategy.interval
         return range(length - max(0, last_eviction - self.strategy.budget))
 

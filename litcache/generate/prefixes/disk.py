@@ -88,7 +88,7 @@ class DiskCache:
         return Found(hashes, length, kind, branch_point=length if kind == _BRANCH else 0)
 
     def _last_resume_point(self, hashes: PrefixHashes, candidates: range, in_blocks: int) -> tuple[int, str]:
-        """Its length and kind of file. A model whose caches are all append-only can also resume after any block."""
+        """The longest candidate on disk, and its kind of file. Append-only caches can also resume after any block."""
         needs_state = bool(self._executor.pool.layout.overwritten)
         for length in reversed(candidates):
             name = hashes.at(length)
@@ -140,7 +140,7 @@ class DiskCache:
     # Writing
 
     def note_change(self, sequence: CachedSequence) -> None:
-        """It will be written once it has been idle for a while. Never a compressed one, which nobody would expect."""
+        """Has a sequence written once it has been idle for a while, unless it is compressed and so only approximate."""
         self._unsaved.pop(sequence.key, None)
         scope = self._scope(sequence.lineage.adapter)
         if scope is not None and sequence.lineage.compression is None:
@@ -148,7 +148,7 @@ class DiskCache:
             self._set_timer()
 
     def save_idle(self, seconds: float | None = None) -> None:
-        """Writes those that have not changed for so long; by default, for `IDLE_SECONDS`."""
+        """Writes the sequences that have not changed for so long; by default, for `IDLE_SECONDS`."""
         latest = time.monotonic() - (IDLE_SECONDS if seconds is None else seconds)
         while self._unsaved:
             key, unsaved = next(iter(self._unsaved.items()))
@@ -233,7 +233,7 @@ class DiskCache:
         return points
 
     def _set_timer(self) -> None:
-        """Steps write idle sequences too, but there may be no further step."""
+        """Has idle sequences written later. Steps write them too, but there may be no further step."""
         if self._unsaved and (self._timer is None or not self._timer.is_alive()):
             self._timer = threading.Timer(IDLE_SECONDS, self._on_timer)
             self._timer.daemon = True
@@ -251,6 +251,7 @@ class DiskCache:
             self._set_timer()
 
     def _scope(self, adapter: str | None) -> str | None:
+        """All but the tokens that decides what is cached under this adapter; None if that cannot be told."""
         if self._generation != self._executor.generation:
             self._generation = self._executor.generation
             self._scopes.clear()
@@ -278,5 +279,5 @@ def _block_ends(start: int, length: int) -> range:
 
 
 def _used_at(now: int, length: int) -> int:
-    """A file counts as a little older than those before it in the text, without which it is of no use."""
+    """A file's time of use: a little older than those before it in the text, without which it is of no use."""
     return now - 1000 * length

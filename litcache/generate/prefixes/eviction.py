@@ -4,6 +4,7 @@ Each sequence and each checkpoint has a worth: the tokens that it is expected to
 the square root of the number of prompts since it was used. The least worthy goes first.
 """
 
+import bisect
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,6 +37,13 @@ class DropCheckpoint(NamedTuple):
 Eviction = Shorten | DropCheckpoint
 
 
+class _CheckpointEntry(NamedTuple):
+    """A checkpoint, which several sequences may share."""
+
+    allocation: Allocation
+    length: int
+
+
 def turn_checkpoint(sequence: CachedSequence, history: History) -> int:
     """Where its next turn goes back to if the template rewrites the reply, as those that drop thinking do."""
     return history.reachable(max(0, sequence.prompt_length - REWRITTEN_TAIL))
@@ -50,7 +58,7 @@ class EvictionPolicy:
         self._view = view
 
     def evictions(self, budget: int) -> Iterator[Eviction]:
-        """Each must be carried out, and entered in the ledger, before the next is asked for."""
+        """Yields evictions until all fits. Carry out each, and enter it in the ledger, before asking for the next."""
         if self._ledger.total <= budget:
             return
         target = budget * (1 - _SLACK)
@@ -63,7 +71,7 @@ class EvictionPolicy:
                 elif holders := self._ledger.holders.get(entry.allocation):
                     yield DropCheckpoint(tuple(sorted(holders)), entry.length)
 
-    def _ranked(self, budget: int) -> list["CachedSequence | _CheckpointEntry"]:
+    def _ranked(self, budget: int) -> list[CachedSequence | _CheckpointEntry]:
         """All that can be evicted, the least worthy first."""
         worths: dict[CachedSequence | _CheckpointEntry, float] = {}
         staying: set[Allocation] = set()
@@ -77,11 +85,11 @@ class EvictionPolicy:
             else:
                 staying |= footprint.storage
         # Where the budget cannot be met anyway, a long chat should at least not be computed again in each turn.
-        if sum(allocation.nbytes for allocation in staying) > budget:
-            worths.pop(self._latest_turn_checkpoint(), None)  # type: ignore[arg-type]
+        if sum(allocation.nbytes for allocation in staying) > budget and (spared := self._latest_turn_checkpoint()):
+            worths.pop(spared, None)
         return sorted(worths, key=worths.__getitem__)
 
-    def _latest_turn_checkpoint(self) -> "_CheckpointEntry | None":
+    def _latest_turn_checkpoint(self) -> _CheckpointEntry | None:
         latest = self._cache.latest
         if latest is None or latest.key not in self._ledger.footprints:
             return None
@@ -90,7 +98,7 @@ class EvictionPolicy:
         return None if allocation is None else _CheckpointEntry(allocation, length)
 
     def _sequence_worth(self, sequence: CachedSequence) -> float:
-        """For its tokens after the last branch point. One that ends at a branch point has that point's uses."""
+        """The worth of its tokens after the last branch point. One that ends at a branch point has that one's uses."""
         path = self._cache.path(sequence)
         if not path:
             return 0
@@ -101,7 +109,7 @@ class EvictionPolicy:
         return max(worth, self._at_branch_point(own_tokens, end))
 
     def _length_to_keep(self, sequence: CachedSequence) -> int:
-        """Its last branch point stays, unless another sequence can take a prompt as far."""
+        """The tokens that stay: up to its last branch point, unless another sequence can take a prompt as far."""
         branch = _last_branch_point(self._cache.path(sequence))
         if branch is None:
             return 0
@@ -111,7 +119,7 @@ class EvictionPolicy:
         return 0 if any(self._view[key].reachable(branch.length) >= length for key in others) else length
 
     def _checkpoint_worths(self, sequence: CachedSequence) -> dict[int, float]:
-        """By length. Most are guesses, of which the one for the next turn is the likeliest to be needed."""
+        """Each checkpoint's worth, by length. Most are guesses, and that for the next turn is the likeliest."""
         history = self._view[sequence.key]
         lengths = sorted(history.checkpoints)
         if not lengths:
@@ -120,7 +128,7 @@ class EvictionPolicy:
             history.reachable(node.length): node for node in self._cache.path(sequence) if node.is_branch_point
         }
         turn = turn_checkpoint(sequence, history)
-        up_to_turn = len([length for length in lengths if length <= turn])
+        up_to_turn = bisect.bisect_right(lengths, turn)
 
         worths = {}
         fallback = 0  # where a prompt would start from without the checkpoint
@@ -140,19 +148,12 @@ class EvictionPolicy:
         return self._discounted(tokens * min(node.uses, _MOST_USES), node.last_used)
 
     def _discounted(self, tokens: float, last_used: int) -> float:
-        """Gently, since conversations that take turns are each oldest just before they come back."""
+        """Lowers a worth with age. Only gently: conversations that take turns are each oldest just before theirs."""
         return tokens / math.sqrt(1 + self._cache.clock - last_used)
 
 
-class _CheckpointEntry(NamedTuple):
-    """A checkpoint, which several sequences may share."""
-
-    allocation: Allocation
-    length: int
-
-
 def _last_branch_point(path: list[Node]) -> Node | None:
-    """The last one before a sequence's end; or that end, if another sequence has all of it."""
+    """The last branch point before a sequence's end; or that end, if another sequence has all of it."""
     if path and len(path[-1].holders) > 1:
         return path[-1]
     return next((node for node in reversed(path[:-1]) if node.is_branch_point or len(node.holders) > 1), None)

@@ -10,7 +10,7 @@ class Ledger:
     """The memory that each sequence refers to.
 
     Attributes:
-        total: Their bytes. It may be too high, since the pool does not say when it drops something by itself.
+        total: The bytes of all. It may be too high, since the pool does not say when it drops something by itself.
         holders: The keys of the sequences that refer to each allocation.
     """
 

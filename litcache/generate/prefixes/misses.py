@@ -20,7 +20,7 @@ class Miss(NamedTuple):
 
 
 def explain(reused: int, seen_before: Mapping[MissReason, int]) -> Miss:
-    """The reason that cost the most, given how much of the prompt each stood in the way of. Of equals, the first."""
+    """The reason that cost the most, or the first of equals. Each has the length that was in reach but for it."""
     reason = max(seen_before, key=seen_before.__getitem__)
     return Miss(reason, seen_before[reason] - reused) if seen_before[reason] > reused else Miss()
 

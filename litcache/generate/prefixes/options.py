@@ -12,7 +12,7 @@ _MIN_DIR_BYTES = 100_000  # a smaller number was surely meant in another unit
 
 @dataclass(frozen=True, kw_only=True)
 class PrefixOptions:
-    """These are arguments of `LLM.load`, which describes them."""
+    """The arguments of `LLM.load` that concern the prefix cache. That method describes them."""
 
     prefix_reuse: bool = True
     cache_bytes: int | None = None
@@ -31,7 +31,7 @@ class PrefixOptions:
 
 
 def read_cache_dir(given: str | Path | None) -> Path | None:
-    """Made absolute, since files are written long after the working directory may have changed."""
+    """The folder as an absolute path, since the working directory may change before a file is written."""
     if given == "":
         raise LitCacheError("cache_dir is empty. Give a folder, or leave it out.")
     return None if given is None else as_path(given).absolute()
