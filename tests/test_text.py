@@ -81,6 +81,7 @@ RICH = """{{ bos_token }}{% set ns = namespace(count=0) %}
 """
 
 
+@pytest.mark.filterwarnings("ignore:The chat template leaves out the system prompt")
 @pytest.mark.parametrize("style", ["bytes", "metaspace"])
 @pytest.mark.parametrize("source", [tiny.CHATML, RICH, [{"name": "default", "template": RICH}]])
 def test_templates_render_as_in_transformers(tmp_path, style, source):
@@ -181,6 +182,13 @@ def test_a_role_that_the_template_skips_is_named(tmp_path):
     messages = [{"role": "user", "content": "a"}, {"role": "usr", "content": "b"}]
     with pytest.warns(UserWarning, match="leaves out messages with the role 'usr'"):
         encode_prompt(Tokenizer(tiny.write_tokenizer(tmp_path, template=source)), messages, None, False, None)
+
+
+def test_a_system_prompt_that_the_template_skips_is_named(tmp_path):
+    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, template=source))
+    with pytest.warns(UserWarning, match="leaves out the system prompt"):
+        assert tokenizer.decode(encode_prompt(tokenizer, "Hi", "Be brief.", False, None).ids) == "Hi"
 
 
 def test_a_template_variable_that_looks_like_an_escape_stays_text(tmp_path):

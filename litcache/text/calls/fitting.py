@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import re
+import warnings
 from typing import Any
 
 from litcache.text.calls.detection import formats_of
@@ -46,7 +47,10 @@ class ConversationFitter:
             messages = self._with_tools_in_system_message(messages, [tool["function"] for tool in tools])
         if any(message.get("tool_calls") for message in messages):
             messages = self._fit_calls(messages, needs_ids=bool(tools))
-        return self._fit_roles(messages), shown_tools
+        messages = self._fit_roles(messages)
+        if messages[0]["role"] == "system" and messages[0]["content"] and self._probe.drops_system_prompt:
+            warnings.warn("The chat template leaves out the system prompt. Put it in a user's message.", stacklevel=2)
+        return messages, shown_tools
 
     @property
     def _call_format(self) -> CallFormat:

@@ -81,6 +81,12 @@ class TemplateProbe:
         return not self._render_roles(*roles) and self._shows_a_question
 
     @functools.cached_property
+    def drops_system_prompt(self) -> bool:
+        """Whether it shows a conversation without the system message at its start."""
+        text = self._render_roles("system", "user")
+        return "text 1" in text and "text 0" not in text
+
+    @functools.cached_property
     def shows_tools(self) -> bool:
         return "offered_function" in self._render_as_given([_QUESTION], _FUNCTION)
 
