@@ -55,7 +55,7 @@ def saying(server, script):
 def send(server, route, body=None, headers=None, method=None):
     connection = HTTPConnection(server.url.removeprefix("http://"), timeout=60)
     try:
-        data = None if body is None else json.dumps(body)
+        data = json.dumps(body) if isinstance(body, dict | list) else body
         connection.request(method or ("POST" if data else "GET"), route, data, headers or {})
         response = connection.getresponse()
         return SimpleNamespace(status=response.status, headers=response.headers, text=response.read().decode())

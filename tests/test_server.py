@@ -12,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
 
 import jsonschema
 import openai
 import pytest
 import tiny
+from scripted import send
 from test_docs import examples_of
 
 from litcache import LLM, LitCacheError
@@ -62,18 +61,9 @@ def serving(folder, *flags, program=("-m", "litcache")):
             process.kill()
 
 
-def fetch(server, path, data=None, key="secret"):
-    try:
-        request = Request(server.url + path, data, {"Authorization": f"Bearer {key}"})
-        with build_opener(ProxyHandler({})).open(request) as response:
-            return response.status, json.load(response)
-    except HTTPError as error:
-        return error.code, json.load(error)
-
-
 def wait_for(server, **expected):
     deadline = time.monotonic() + 20
-    while not expected.items() <= (health := fetch(server, "/health")[1]).items():
+    while not expected.items() <= (health := json.loads(send(server, "/health").text)).items():
         assert time.monotonic() < deadline, health
         time.sleep(0.01)
 
@@ -188,9 +178,9 @@ def test_guards(server):
         *((400, "/v1/completions", x, "secret") for x in (b"{", b"[]", b"\xff", b"[" * 5000, b'{"prompt": [null]}')),
         (400, "/v1/completions", b'{"prompt": "\\ud800"}', "secret"),
     ]
-    for status, *request in cases:
-        actual, body = fetch(server, *request)
-        assert (actual, set(body["error"])) == (status, {"message", "type", "param", "code"})
+    for status, route, data, key in cases:
+        reply = send(server, route, data, {"Authorization": f"Bearer {key}"})
+        assert (reply.status, set(json.loads(reply.text)["error"])) == (status, {"message", "type", "param", "code"})
 
 
 def test_a_full_queue_refuses_and_a_leaving_client_frees_its_slot(server):

@@ -9,8 +9,8 @@ import pytest
 import scripted
 import tiny
 from client_types import checked
-from scripted import CALL, END, TEMPLATE, save_model
-from test_server import HI, TOOLS, endless, fetch, serving, wait_for
+from scripted import CALL, END, TEMPLATE, save_model, send
+from test_server import HI, TOOLS, endless, serving, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -132,7 +132,7 @@ def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
     with upload(server, body, len(body), "/v1/chat/completions") as huge:
         with server.gate.accept()[0]:
             assert server.chat(**saying(server, ["a", END]), messages=HI).choices[0].message.content == "a"
-            assert fetch(server, "/health")[0] == 200
+            assert send(server, "/health").status == 200
         assert json.load(huge.getresponse())["error"]["code"] == "context_length_exceeded"
 
 
