@@ -15,7 +15,7 @@ IDS = tiny.tokens(6)
 
 
 def one_by_one(model, memory):
-    memory.reset()
+    memory.free(0)
     return torch.cat([model.step({0: [token]})[0] for token in IDS])
 
 
