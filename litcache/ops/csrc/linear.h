@@ -43,7 +43,8 @@ struct Linear {
     const T* w = weight.row<T>(n);
     const float* in = x.row(m);
     const Int w_stride = weight.stride * spacing, in_stride = x.stride;
-    Vec sums[Weights][Inputs] = {};
+    constexpr int kCount = Inputs * Weights, kInVectors = kCount / kLanes * kLanes;
+    Vec sums[kCount] = {};
     auto ahead = prefetcher;
     for_vectors(x.cols, [&](Int k, auto lanes) __attribute__((always_inline)) {
       ahead.template advance<Weights * kLanes * sizeof(T)>();
@@ -57,14 +58,20 @@ struct Linear {
         asm("" : "+x"(input));  // or GCC loads it again for each product
 #endif
         LITCACHE_UNROLL
-        for (int i = 0; i < Weights; ++i) sums[i][j] += wide[i] * input;
+        for (int i = 0; i < Weights; ++i) sums[j * Weights + i] += wide[i] * input;
       }
     });
     prefetcher = ahead;
+    float totals[kCount];
+    LITCACHE_UNROLL
+    for (int i = 0; i < kInVectors; i += kLanes) store(totals + i, sum_lanes_of_each(sums + i));
+    LITCACHE_UNROLL
+    for (int i = kInVectors; i < kCount; ++i) totals[i] = sum_lanes(sums[i]);
     LITCACHE_UNROLL
     for (int j = 0; j < Inputs; ++j) {
+      float* y = out.row(m + j) + n;
       LITCACHE_UNROLL
-      for (int i = 0; i < Weights; ++i) out.row(m + j)[n + i * spacing] = sum_lanes(sums[i][j]);
+      for (int i = 0; i < Weights; ++i) y[i * spacing] = totals[j * Weights + i];
     }
   }
 

@@ -280,6 +280,18 @@ LITCACHE_INLINE float sum_lanes(Vec v) {
   return v[0];
 }
 
+// Lane i of the result is `sum_lanes` of vector i, added in the same order with far fewer shuffles. It overwrites them.
+template <int Step = kLanes / 2>
+LITCACHE_INLINE Vec sum_lanes_of_each(Vec* vectors) {
+  LITCACHE_UNROLL
+  for (int i = 0; i < Step; ++i) {
+    const Vec a = vectors[i], b = vectors[i + Step];
+    vectors[i] = interleave<Step, false>(a, b) + interleave<Step, true>(a, b);
+  }
+  if constexpr (Step > 1) return sum_lanes_of_each<Step / 2>(vectors);
+  return vectors[0];
+}
+
 template <int Step = kLanes / 2>
 LITCACHE_INLINE float max_lanes(Vec v) {
   v = max(v, interleave<Step, true>(v, v));
