@@ -39,6 +39,10 @@ class GPT(Network):
     """
 
     def __init__(self, config: Config, **mha_kwargs: Any) -> None:
+        if not isinstance(config, Config):
+            raise LitCacheError(
+                f"GPT takes litcache's own Config, not {str(config)[:60]!r}. For a name, use GPT.from_name or LLM.load."
+            )
         super().__init__(config, **mha_kwargs)
         self.lock = ModelLock()  # the only one: the caches, and an `LLM` around the model, use it too
         self.executor: Executor | None = None  # while it has caches

@@ -316,9 +316,7 @@ class Config:
         self._check_multiple("mamba_heads", of="mamba_groups")
         self._check_multiple("n_head", of="global_query_groups")
         self._check_latent()
-        for name, rotated in (("head_size", self.rope_n_elem), ("global_head_size", self.global_rope_n_elem)):
-            if rotated % 2:
-                raise LitCacheError(f"RoPE turns pairs, but {name} * rotary_percentage is {rotated}. Make it even.")
+        self._check_rope()
         if self.kv_shared_layers:
             self._check_sharing()
         if "sliding_attention" in self.layer_types:
@@ -329,9 +327,18 @@ class Config:
             )
         if self.n_expert:
             self._check_experts()
-        for scaling in (self.rope_scaling, self.rope_local_scaling):
-            check_scaling(scaling, self.rope_n_elem)
+
+    def _check_rope(self) -> None:
+        for name, rotated in (("head_size", self.rope_n_elem), ("global_head_size", self.global_rope_n_elem)):
+            if rotated % 2:
+                raise LitCacheError(f"RoPE turns pairs, but {name} * rotary_percentage is {rotated}. Make it even.")
+        if self.global_head_size and "attention_and_mamba2" in self.layer_types:  # they take the global layers' angles
+            raise LitCacheError("global_head_size is not supported with 'attention_and_mamba2' layers. Leave it unset.")
         check_scaling(self.rope_scaling, self.global_rope_n_elem)
+        for base, scaling in ((self.rope_base, self.rope_scaling), (self.rope_local_base, self.rope_local_scaling)):
+            check_scaling(scaling, self.rope_n_elem)
+            if base == 1 and scaling and scaling["rope_type"] == "yarn":
+                raise LitCacheError("YaRN needs pairs that turn at different rates, but RoPE's base is 1. Raise it.")
         if self.rope_local_scaling and self.rope_local_scaling["rope_type"] == "longrope":
             raise LitCacheError("rope_local_scaling cannot be longrope. Set it in rope_scaling, for all layers.")
 

@@ -173,5 +173,8 @@ class AttentionAndMamba2(CausalSelfAttention):
             caches=[*attention.caches, *mamba.caches],
         )
 
+    def attention_sinks(self, layer: LayerSpec) -> Tensor | None:
+        return self.sinks if layer.kind == "attention" else None
+
     def lora_roles(self) -> dict[str, list[LoRARole]]:
         return _with_mamba_roles(super().lora_roles(), self.caches[1])
