@@ -6,6 +6,7 @@ import torch
 from tiny import assert_close
 
 from litcache import CacheError
+from litcache.caches.tail import moved_keys
 from litcache.kvcache import EvictingKVCache, KVCache, Mutable
 
 POLICIES = ["window", "h2o", "snapkv"]
@@ -169,3 +170,36 @@ def test_no_distance_in_an_endless_window_passes_the_context(budget, recwarn):
         held.append(length - model.executor.pool.sequences[0].storage.states[0].tail_offset)
     assert 56 <= max(held) <= 64  # the entries are at adjacent positions, so this bounds their distances
     assert any("kv_budget is lowered" in str(warning.message) for warning in recwarn) == (budget > 56)
+
+
+def test_keys_before_rope_are_the_projections_own(backend):
+    seen = []
+
+    class Watching(EvictingKVCache):
+        def score(self, entries):
+            seen.append(entries.keys_before_rope)
+            return entries.positions
+
+    model = tiny.model("dense", backend, n_layer=1)
+    projected = []
+    hook = model.transformer.h[0].attn.qkv.register_forward_hook(lambda *call: projected.append(call[-1]))
+    ids = tiny.tokens(25)
+    tiny.uncached(model, ids)
+    hook.remove()
+    keys = projected[0].view(25, -1, 12)[:, 4:6].transpose(0, 1)  # after the 4 query heads
+
+    model.set_kv_caches(kv_cache=Watching(16))
+    model.step({0: ids})
+    tiny.assert_close(seen[0], keys[:, :20])
+    tiny.assert_close(seen[1], keys[:, 4:24])
+
+
+def test_keys_can_be_moved_with_gradients_after_inference():
+    model = tiny.model("dense", n_layer=1)
+    model.set_kv_caches(kv_cache="window", kv_budget=16)
+    layer = model.executor.pool.layout.drivers[0].layer
+    keys = torch.randn(2, 3, 12, requires_grad=True)
+    with torch.inference_mode():
+        moved_keys(layer, keys, 5)
+    moved_keys(layer, keys, 5).square().sum().backward()
+    tiny.assert_close(keys.grad, 2 * keys.detach())  # a rotation keeps lengths
