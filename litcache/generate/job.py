@@ -44,7 +44,12 @@ def is_single(prompt: Any) -> bool:
 
 def is_text(prompt: Any) -> bool:
     """Whether one prompt is a string or a conversation, rather than token ids."""
-    return isinstance(prompt, str) or isinstance(prompt[0], Mapping)
+    return isinstance(prompt, str) or is_conversation(prompt)
+
+
+def is_conversation(prompt: Any) -> bool:
+    """Whether one prompt is a list of messages."""
+    return not isinstance(prompt, str) and isinstance(prompt[0], Mapping)
 
 
 def as_list(value: Any) -> Any:
@@ -117,7 +122,8 @@ class Job:
         names = self._adapter_names()
         setups = {name: self._set_up(name, assets_of(name)) for name in dict.fromkeys(names)}
         self._setups = [setups[name] for name in names]
-        _, self.assets, _, plan = self._setups[0]
+        self.assets = self._setups[0].assets
+        plan = self._setups[0].plan
         self.template_kwargs = None if plan is None else plan.template_kwargs
         self.hides_thinking_tags = plan is not None and plan.hides_thinking_tags
         self.leaves_calls_unparsed = plan is not None and plan.leaves_calls_unparsed
@@ -197,20 +203,20 @@ class Job:
         return int(self.options.seed or 0)
 
     def _prepare(self, index: int) -> _Prepared:
+        """Encodes and checks one prompt. In a batch, an error says which it was."""
         try:
             return self._prepare_one(as_list(self._prompts[index]), self._setups[index])
         except LitCacheError as error:
-            if not self._batched:
-                raise
-            error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else LitCacheError
-            raise error_type(f"Prompt {index + 1}: {error}") from error
+            if self._batched:
+                error.args = (f"Prompt {index + 1}: {error}",)
+            raise
 
     def _prepare_one(self, prompt: Any, setup: _AdapterSetup) -> _Prepared:
         options = self.options
         if not is_single(prompt):
             raise LitCacheError("A prompt's items must be all messages or all token ids; batches do not nest.")
         encode = partial(self._encode, setup=setup)
-        if options.truncate and not isinstance(prompt, str) and isinstance(prompt[0], Mapping):
+        if options.truncate and is_conversation(prompt):
             tokenizer = setup.assets.require_tokenizer()
             encoded, dropped = encode_truncated(tokenizer, prompt, encode, self.max_seq_length, options.max_new_tokens)
         else:

@@ -104,7 +104,8 @@ class MemoryGuard:
             room = self._room_after_evicting(room, promised)
         for count, request in enumerate(waiting):
             promised += self._needed_to_start(request)
-            if room < promised <= room + self._prefixes.budget.evictable_bytes:
+            fits_after_evicting = room < promised <= room + self._prefixes.budget.evictable_bytes
+            if fits_after_evicting:
                 room = self._room_after_evicting(room, promised)
             if promised <= room:
                 continue
@@ -112,6 +113,7 @@ class MemoryGuard:
             would_run_alone = not running and count == 0
             if is_refused or not would_run_alone:
                 return count
+            # Waiting could free nothing for it, so it starts with all that can be freed. Its reply may well be short.
             room = self._room_after_evicting(room, promised)
         return len(waiting)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from litcache.errors import LitCacheError
@@ -61,7 +60,7 @@ def _device_draws(turns: Sequence[Turn]) -> list[Draw]:
 
 def _on_host(logits: Tensor) -> np.ndarray:
     """The logits as float32. On a CPU this copies nothing."""
-    return logits.to("cpu", torch.float32).numpy()
+    return logits.cpu().float().numpy()
 
 
 def _take_turn(turn: Turn, drawn: dict[int, Drawn], logits: np.ndarray | dict[int, np.ndarray]) -> None:

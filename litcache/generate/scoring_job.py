@@ -10,7 +10,7 @@ from torch import Tensor
 
 from litcache.caches.history import common_length
 from litcache.errors import LitCacheError, PromptTooLongError, is_integer, token_list
-from litcache.generate.job import AssetsOf, as_list, is_single, is_text
+from litcache.generate.job import AssetsOf, as_list, is_conversation, is_single, is_text
 from litcache.generate.options import GenerationOptions
 from litcache.generate.request import Completion
 from litcache.generate.sampling import Sampler, Sampling
@@ -117,8 +117,9 @@ class ScoringJob:
             try:
                 self._pairs.append(self._pair(as_list(prompts[index]), as_list(continuations[index]), adapter, assets))
             except LitCacheError as error:
-                error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else LitCacheError
-                raise error_type(str(error) if self.gives_one else f"Text {index + 1}: {error}") from error
+                if not self.gives_one:
+                    error.args = (f"Text {index + 1}: {error}",)
+                raise
 
     def __iter__(self) -> Iterator[ScoringRequest]:
         for _, (pair, *others) in groupby(self._pairs, lambda pair: (pair.context, pair.targets[:-1], pair.adapter)):
@@ -161,7 +162,7 @@ class ScoringJob:
         """Encodes a text that is scored itself. A string gets no template, and a conversation no opening of a reply."""
         if not is_text(prompt):
             return self._encode(prompt, assets)
-        if not isinstance(prompt, str):
+        if is_conversation(prompt):
             return self._encode(prompt, assets, template_kwargs={"add_generation_prompt": False})
         if self._options.sys_prompt is not None:
             raise LitCacheError("With no continuation, a string is scored as it is. Leave sys_prompt out.")
