@@ -17,6 +17,7 @@ from litcache import LLM, LitCacheError
 from litcache.cli import main
 from litcache.drafters.base import Ask
 from litcache.drafters.dflash.window import ContextRing, ContextWindow
+from litcache.drafters.pending import PendingStates
 
 # No extra can name it, since its pinned dependencies cannot be installed beside transformers.
 DFlashDraftModel = pytest.importorskip("dflash.model", reason="pip install --no-deps dflash==0.1.0").DFlashDraftModel
@@ -151,6 +152,21 @@ def test_the_ring_equals_a_rebuild(size, moves):
             }
             assert sum(projected) == (len(truth) if unread is None else min(unread, size))
             unread = 0
+
+
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from([0, 0, 0, -1, -3, -12, 2]), st.integers(1, 5), st.integers(0, 4))))
+def test_pending_states_are_the_latest_of_each_position_without_a_gap(moves):
+    pending, truth = PendingStates(), {}
+    for turn, (jump, count, taken) in enumerate(moves):
+        start = max(0, pending.end + jump)
+        truth = {p: x for p, x in truth.items() if p < start} if start - 1 in truth else {}
+        truth |= dict.fromkeys(range(start, start + count), turn)
+        pending.continue_at(start)
+        pending.append(torch.full((count,), turn))
+        assert list(range(pending.start, pending.end)) == list(truth)
+        oldest = list(truth)[:taken]
+        assert pending.take(len(oldest)).tolist() == [truth.pop(p) for p in oldest]
 
 
 def test_a_trained_drafter_speeds_decoding_and_loads_in_dflash(tokenizer_dir, tmp_path, capsys):

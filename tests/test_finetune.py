@@ -154,6 +154,13 @@ def test_a_kill_while_the_result_is_written_loses_nothing(folder, data, tmp_path
     torch.testing.assert_close(load_file(tmp_path / "out/adapter_model.safetensors"), weights, rtol=0, atol=0)
 
 
+def test_the_command_resumes_a_run_whose_lora_targets_were_one_string(folder, data, tmp_path):
+    LLM.load(folder).finetune(data, tmp_path / "out", lora_targets="q_proj", train={"max_steps": 1}, **QUIET)
+    flags = command(folder, data, tmp_path / "out", "--train.max_steps", 2, "--resume", "--lora_targets")
+    assert main([*flags, "v_proj"]) == 1
+    assert main([*flags, "q_proj"]) == 0
+
+
 def test_nothing_is_overwritten(folder, data, tmp_path, capsys):
     flags = command(folder, data, tmp_path / "out", "--train.max_steps", 1)
     assert main(flags) == 0

@@ -106,13 +106,14 @@ def _panels(row: Measurement) -> list[_Panel]:
         title = f"Passkeys found, of {len(row.passkey_replies)}"
         panels.append(_Panel(title, lambda row: row.passkey_accuracy, is_share=True))
     if row.replies:
-        title = f"Right answers, of {len(row.replies)}"
-        mean_bytes = "Cache MB, the mean for a context"
-        panels.append(
-            _Panel(
-                title, ANSWERS.value, is_share=True, nbytes=lambda row: row.context_cache_bytes, bytes_title=mean_bytes
-            )
+        answers = _Panel(
+            f"Right answers, of {len(row.replies)}",
+            ANSWERS.value,
+            is_share=True,
+            nbytes=lambda row: row.context_cache_bytes,
+            bytes_title="Cache MB, the mean for a context",
         )
+        panels.append(answers)
     if row.divergences_after:
         title = "KL divergence on the text that follows"
         return [*panels, _Panel(title, lambda row: row.kl_divergence_after, is_share=False)]

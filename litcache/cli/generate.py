@@ -101,22 +101,31 @@ def main(argv: Sequence[str]) -> None:
     job = session.job(prompt, options)
 
     cache = None if io.prompt_cache is None else PromptCache(session, job, as_path(io.prompt_cache))
-    if compression is not None:
-        document = prompt.document if isinstance(prompt, Question) else str(prompt)
-        is_new = compression.apply(session, job, document, cache.loaded if cache else None)
-        if cache is None and command.values["cache_dir"] is not None:
-            shared.report(
-                "litcache: --cache_dir keeps no compressed text. To compress only once, add --prompt_cache FILE."
-            )
-        if cache is not None and is_new:
-            cache.save_compressed()  # before the question, which would only add to its size
-    elif cache is not None:
-        cache.protect_if_compressed()
+    if compression is None:
+        _reply_with_cache(session, job, cache, as_json=io.json)
+        return
+    document = prompt.document if isinstance(prompt, Question) else str(prompt)
+    is_new = compression.apply(session, job, document, cache.loaded if cache else None)
+    if cache is None and command.values["cache_dir"] is not None:
+        shared.report("litcache: --cache_dir keeps no compressed text. To compress only once, add --prompt_cache FILE.")
+    if cache is not None and is_new:
+        cache.save_compressed()  # before the question, which would only add to its size
+    _reply(session, job, as_json=io.json)
 
-    print_replies = _print_one if job.gives_one else _print_many
-    print_replies(session, job, as_json=io.json)
-    if cache is not None and compression is None:
+
+def _reply_with_cache(session: Session, job: Job, cache: PromptCache | None, as_json: bool) -> None:
+    if cache is not None:
+        cache.protect_if_compressed()
+    _reply(session, job, as_json)
+    if cache is not None:
         cache.save()
+
+
+def _reply(session: Session, job: Job, as_json: bool) -> None:
+    if job.gives_one:
+        _print_one(session, job, as_json)
+    else:
+        _print_many(session, job, as_json)
 
 
 def _as_json(reply: Completion) -> str:
