@@ -84,7 +84,7 @@ class Program(Immediate):
 
     Args:
         spare: The `unused` memory of a program that will not run again. It takes what it needs from there, because
-            the system takes a tenth as long to clear new pages as a prefill takes to compute.
+            clearing new pages takes the system up to a tenth of a prefill's time.
 
     Attributes:
         unused: Its blocks that no tensor holds.

@@ -17,7 +17,7 @@ def _codec_fields(codecs: Sequence[Codec]) -> list[int]:
     return [field for codec in codecs for field in (FORMATS.index(codec.format), codec.size, codec.groups)]
 
 
-class AttentionOperators(KernelCaller):
+class NativeAttentionOperators(KernelCaller):
     """The operators that store keys and values, and attend to them."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:

@@ -38,7 +38,7 @@ class _PackedRows(NamedTuple):
     packed: Tensor
 
 
-class ProductOperators(KernelCaller):
+class NativeProductOperators(KernelCaller):
     """The operators that read large weights."""
 
     _latest_packed: _PackedRows | None = None

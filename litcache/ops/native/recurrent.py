@@ -11,7 +11,7 @@ from litcache.ops.native.base import KernelCaller, is_weight, require
 from litcache.ops.state_space import StateSpaceGates
 
 
-class RecurrentOperators(KernelCaller):
+class NativeRecurrentOperators(KernelCaller):
     """The operators that update a sequence's state in place, and their decay gate."""
 
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:

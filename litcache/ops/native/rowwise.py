@@ -10,7 +10,7 @@ from litcache.ops.reference import ACTIVATIONS
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
 
-class RowOperators(KernelCaller):
+class NativeRowOperators(KernelCaller):
     """The operators that have no state, and at most a small weight."""
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
