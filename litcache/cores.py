@@ -15,7 +15,7 @@ def online_cpus() -> list[int]:
 
 
 def physical_cores(cpus: Iterable[int]) -> int:
-    """How many cores these logical CPUs lie on. One whose siblings are not known counts as a core."""
+    """How many cores these logical CPUs lie on. A CPU whose siblings are not known counts as a core."""
     return len({_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
@@ -37,7 +37,7 @@ def quota_cores() -> int | None:
 
 
 def _read(path: Path) -> str:
-    """The text of one of the kernel's files, or none if this system does not show it."""
+    """The text of one of the kernel's files, which is empty if this system does not show it."""
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:

@@ -13,7 +13,8 @@ from litcache.errors import LitCacheError
 
 MAX_THREADS = 1024
 
-# With any of these the user has chosen the threads: their number, or their places, which also narrows our own affinity.
+# With any of these the user has chosen how many threads there are, or pinned them. Pinning narrows this thread's
+# affinity, which then says nothing of the cores that the process may use.
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",

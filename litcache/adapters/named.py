@@ -85,7 +85,7 @@ def _is_folded(layer: nn.Module) -> bool:
 
 
 def _digest(pairs: Mapping[str, Pair], folder: Path) -> str:
-    """Hashes all the LoRA's values, and refuses any that is not finite. Saved caches hold the hash, so it is fixed."""
+    """Hashes all the LoRA's values, and refuses any that is not finite. The hash must not change: caches store it."""
     digest = hashlib.sha256()
     for name, pair in sorted(pairs.items()):
         tensors = [pair.down.detach().cpu(), pair.read_up()]

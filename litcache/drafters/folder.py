@@ -1,4 +1,4 @@
-"""What the folders of DFlash drafters and of MTP heads have in common. docs/speculation.md describes them."""
+"""What the folders of DFlash drafters and of MTP heads have in common. docs/formats.md describes them."""
 
 import json
 from collections.abc import Mapping, Sequence

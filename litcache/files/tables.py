@@ -11,7 +11,7 @@ from litcache.errors import LitCacheError
 from litcache.files.reading import MAX_TEXT_BYTES
 from litcache.files.records import field_name, lines_of
 
-IsHeader = Callable[[Collection[str], bool], bool]  # given a row, and whether a full one stands above it
+IsHeader = Callable[[Collection[str], bool], bool]  # given a row, and whether a full row stands above it
 
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20

@@ -14,7 +14,7 @@ _NARROW = 24  # a layer with fewer outputs, such as one for each head, is too sm
 
 
 def init_normal(weight: Tensor) -> None:
-    """Gives a matrix its random values, unless it is on the meta device, where that would import PyTorch's compiler."""
+    """Gives a matrix its random values. On the meta device that would only import PyTorch's compiler, slowly."""
     if not weight.is_meta:
         nn.init.normal_(weight, std=0.02)
 

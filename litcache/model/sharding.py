@@ -30,7 +30,7 @@ class Rank(NamedTuple):
         return range(first, first + max(1, count // self.total))
 
     def units(self, count: int) -> range:
-        """Its share of an MLP's units: whole quantisation groups where it can, so that its codes are one device's."""
+        """Its share of an MLP's units: whole quantisation groups where it can, so that they round as on one device."""
         if count < self.total:
             raise IndivisibleError(f"{count} units cannot be shared out over {self.total} devices.")
         has_whole_groups = count % GROUP == 0 and count // GROUP >= self.total

@@ -23,11 +23,11 @@ _SCALE_BYTES = PANEL * torch.bfloat16.itemsize
 _EXCEPTION_BYTES = 8
 
 _CACHE_LINE = 64  # bytes
-_MOST_BITS = 14  # for a weight, with the exceptions; above it, decoding is not worth what it saves
+_MOST_BITS = 14  # a matrix that would need more for each weight, exceptions included, is not worth decoding
 
 
 class LosslessPanels(Panels):
-    """Panels whose values are those of their `format`, bfloat16, but whose bytes are this file's."""
+    """Panels in the layout of csrc/lossless.h. Their `format`, bfloat16, describes the values and not the bytes."""
 
     def has_shape(self, stack: int, columns: int) -> bool:
         has_panels = self.codes.shape[:2] == (stack, math.ceil(self.rows / PANEL)) and self.codes.is_contiguous()
@@ -92,7 +92,7 @@ def plan_lossless(pieces: Iterable[Tensor], rows: int, columns: int, stack: int)
 
 
 def encode(piece: Tensor, out: Tensor) -> None:
-    """Writes one of the pieces that were planned into [panels, bytes of a panel]."""
+    """Encodes one of the pieces that `plan_lossless` has seen into `out`, which is [panels, bytes of a panel]."""
     _kernels().emit("encode_lossless", out, _whole_panels(piece))
 
 
@@ -102,13 +102,14 @@ def _panel_bytes(columns: int, exceptions: int) -> int:
 
 
 def _is_finite_bfloat16(weight: Tensor) -> bool:
-    """Whether its values are, whatever its type."""
+    """Whether every value is finite and exactly a bfloat16, whatever type the tensor has."""
     narrow = weight.bfloat16()
     is_finite = all(map(math.isfinite, narrow.aminmax()))
     return is_finite and (narrow is weight or torch.equal(narrow.to(weight.dtype), weight))
 
 
 def _whole_panels(piece: Tensor) -> Tensor:
+    """The piece as bfloat16, with rows of zeros to fill its last panel."""
     weight = piece.bfloat16()
     if len(weight) % PANEL:
         weight = F.pad(weight, (0, 0, 0, -len(weight) % PANEL))

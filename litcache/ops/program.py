@@ -31,7 +31,7 @@ def _pack(argument: Argument) -> bytes:
     """An argument as the bytes of its field in a kernel's struct. A tensor is a matrix, and None an empty one."""
     if argument is None:
         return _MATRIX.pack(0, 0, 0, 0, 0)
-    if isinstance(argument, int):  # most are, and asking whether one is a Tensor takes longer
+    if isinstance(argument, int):  # this comes first since most are, and asking for a Tensor takes longer
         return _INTEGER.pack(argument)
     if isinstance(argument, Tensor):
         if not argument.is_cpu or argument.dtype not in DTYPE_CODES or not argument.numel():
@@ -80,13 +80,16 @@ class Immediate:
 class Program(Immediate):
     """Records calls on fixed buffers, to be replayed by `run`. Nothing is computed before that.
 
-    Consecutive kernel calls are joined into a segment, which the library runs without returning to Python.
+    Consecutive kernel calls are joined into a segment, which the library runs without returning to Python. That has
+    nothing to do with a cache's `Segment`.
 
     Args:
-        spare: The `unused` memory of a program that will not run again. It takes what it needs from there, because
-            clearing new pages takes the system up to a tenth of a prefill's time.
+        parent: Gives the library, the threads and the constants.
+        spare: The `unused` memory of a program that will not run again. This one takes its blocks from there first,
+            because clearing new pages takes the system up to a tenth of a prefill's time.
 
     Attributes:
+        calls_python: Whether any of its steps is a callback into Python.
         unused: Its blocks that no tensor holds.
     """
 

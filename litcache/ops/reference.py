@@ -144,7 +144,7 @@ class Operators:
         return attention(q, k, v, scale, mask, causal)
 
     def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        """Attention for queries that belong to the last of the keys, which go back no further than their window."""
+        """Attention for the last tokens among the keys. The keys go back no further than the first query's window."""
         return causal_attention(q, k, v, options)
 
     def delta_rule(

@@ -1,11 +1,12 @@
 """Finding the largest logit exactly, while reading less than half of a lossless head.
 
-The screen is a copy of the head in 5.5 bits, with the mean row taken out. It estimates every logit. With w a row less
-the mean, q its copy, x the input and r that as the kernel rounds it, Cauchy-Schwarz gives
+The screen is a copy of the head in 5.5 bits, with the mean row taken out. It estimates every logit. Let w be a row
+less the mean, q its rounded copy, x the input, and r the input as the kernel rounds it. Cauchy-Schwarz then gives
 
     |w.x - q.r| <= |w - q| |x| + |q| |x - r|
 
-So only the rows whose estimate is within that of one exact logit can be the largest, and only their panels are read.
+The panel with the best estimate is computed exactly, and its largest logit is the bar. A row can beat the bar only if
+its estimate plus this bound reaches it, so only the panels of such rows are read.
 """
 
 import math
@@ -17,11 +18,13 @@ from torch import Tensor
 from litcache.ops.packed import PANEL, Packed, Packing, PartShape
 from litcache.ops.rounding import FORMAT_OF_BITS, quantize
 
-MOST_ROWS = 16  # of x; as `Linear::kFewRows`, beyond which the whole product sums in another order
+# The most rows of x that are screened. Beyond `Linear::kFewRows`, the whole product would sum in another order.
+MOST_ROWS = 16
 
-_BITS = 5  # on SmolLM2, 4 leave a fifth of the panels to read, and 5 a thirtieth
+_BITS = 5  # on SmolLM2, 4 bits leave a fifth of the panels to read, and 5 bits a thirtieth
 _WEIGHTS_AT_ONCE = 2**18
-_ROUNDING = 4 * 2**-24  # for each column, relative to the norms: more than all the float32 sums together can be off
+# The bound grows by this share of the norms for each column, which covers the rounding of all the float32 sums.
+_ROUNDING = 4 * 2**-24
 
 
 class Screen(NamedTuple):

@@ -115,7 +115,7 @@ class GraphMaker:
 
 
 def _captured(function: Callable[[], Captured], sibling: Graph[Any] | None) -> Graph[Captured]:
-    """Captures a graph, twice if memory runs out: in a capture, PyTorch can neither use nor release its cache."""
+    """Captures a graph, and retries if memory runs out: in a capture, PyTorch cannot use or release its cache."""
     with _capture_lock, _without_garbage_collection():
         try:
             return Graph(function, sibling)

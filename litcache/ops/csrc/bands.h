@@ -1,7 +1,7 @@
 // The two products of attention for one token with a few query heads, over a long run of keys or values.
 //
-// They are bound by memory, so they read the run as `Linear` reads its weights: as a few bands at once, or as one
-// stream.
+// They are bound by memory, so they read the run as a few bands at once, or as one stream: see streams.h. To "score"
+// is to multiply queries by keys, and to "gather" is to add up the weighted values. A row is one query head.
 #pragma once
 
 #include "formats.h"
@@ -9,13 +9,16 @@
 
 namespace litcache {
 
-constexpr Int kBandRows = 4, kLongestRun = 1536, kRunStep = 96;  // a run splits into bands of whole tiles
+// They take up to kBandRows rows and kLongestRun entries. A run is a multiple of kRunStep, so that its keys split
+// into one, two or three bands of whole tiles.
+constexpr Int kBandRows = 4, kLongestRun = 1536, kRunStep = 96;
 
-// How a run of entries is read, `Bands` pieces of `Piece` entries in each turn.
+// How a run of entries is read. Each turn takes `Bands` pieces of `Piece` entries: one from each band or, where the
+// processor prefers one stream, pieces that follow each other.
 template <int Bands, int Piece>
 struct Walk {
-  Int turns, step, spacing;  // the last two in entries: from turn to turn, and from piece to piece
-  Int lead;                  // in bytes, of the prefetches
+  Int turns, step, spacing;  // a turn begins `step` entries after the last, and its pieces are `spacing` apart
+  Int lead;                  // how many bytes ahead it prefetches
 
   explicit Walk(Int count) : turns(count / (Bands * Piece)) {
     step = prefers_one_stream() ? Bands * Piece : Piece;
@@ -24,14 +27,14 @@ struct Walk {
   }
 };
 
-// One group of dimensions of `count` keys, whose entries have `width` elements. It calls take(row, first entry,
-// scores).
+// Multiplies the queries by one group of `size` dimensions of `count` keys. A whole key has `width` elements.
+// It hands each vector of products to take(row, first entry, products).
 template <int Rows, class T, class Take>
 __attribute__((noinline)) void score_bands(const float* queries, Int query_stride, const T* keys, Int width, Int size,
                                            Int count, Take take) {
   constexpr int kVectors = kKeyTile / kLanes;
   constexpr int kBands = std::clamp((kRegisters - 4) / (Rows * kVectors), 1, 3);  // as many as fit in registers
-  constexpr Int kPerLine = 64 / (kKeyTile * sizeof(T));                           // dimensions of a tile
+  constexpr Int kPerLine = 64 / (kKeyTile * sizeof(T));                           // a tile's dimensions in a cache line
   const Walk<kBands, kKeyTile> walk(count);
   for (Int turn = 0, p = 0; turn < walk.turns; ++turn, p += walk.step) {
     Vec sums[Rows][kBands * kVectors] = {};
@@ -56,7 +59,7 @@ __attribute__((noinline)) void score_bands(const float* queries, Int query_strid
   }
 }
 
-// The same for values, as one stream. The sums of a strip of `Vectors` vectors of dimensions stay in registers.
+// As `gather_bands`, but in one stream. The sums of a strip of dimensions, `Vectors` vectors wide, stay in registers.
 template <int Rows, int Vectors, class T>
 LITCACHE_INLINE void gather_stream(float* sums, Int sum_stride, const float* weights, const T* values, Int width,
                                    Int size, Int count) {
@@ -120,13 +123,14 @@ __attribute__((noinline)) void gather_bands(float* sums, Int sum_stride, const f
   }
 }
 
+// Prefetches the scales and the offsets of `count` entries. Floats have none.
 inline void prefetch_scales(const Entries& entries, Int count) {
   constexpr Int kPerLine = 64 / sizeof(F16);
   for (Int i = 0; i < count * 2 * entries.codec.groups; i += kPerLine) __builtin_prefetch(entries.scales + i, 0, 2);
 }
 
-// The scores of `Rows` queries, in rows of kLongestRun. A code's scale and offset apply to the products, which are
-// fewer.
+// Writes the scores of `Rows` queries, in rows that are kLongestRun wide.
+// Quantised keys are not decoded: their scales and offsets are applied to the products, of which there are fewer.
 template <int Rows>
 void score_run(float* scores, const float* queries, const Entries& keys, Int count) {
   const Int head_size = keys.codec.size, groups = keys.codec.groups;

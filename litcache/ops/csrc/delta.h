@@ -27,11 +27,12 @@ struct LogDecay {
   }
 };
 
-// A gate with one value, or one for each channel, for each of `heads` heads.
+// A gate of the delta rule. Each of its `heads` heads has either one value, or one for each channel.
 struct Gate {
   Matrix values;
   Int heads;
 
+  // Writes one token's gate for a value head as `count` values. Adjacent value heads may share a head of the gate.
   void expand(Int row, Int head, Int value_heads, Int count, float* out) const {
     const Int width = values.cols / heads;
     const float* in = values.row(row) + head / (value_heads / heads) * width;
@@ -40,6 +41,8 @@ struct Gate {
 };
 
 // S <- diag(e^g) S;  u = w * v - S'(b * k);  S <- S + k u';  o = S'q.  The state is [head][key dim][value dim].
+//
+// g is `log_decay`, b is `erase`, w is `write`, and ' transposes. The code calls u the update.
 //
 // The columns of S are independent, so a strip of them stays in the L1 cache for a whole block of tokens.
 struct DeltaRule {
@@ -86,6 +89,7 @@ struct DeltaRule {
   }
 
  private:
+  // One token's inputs for one head, in the scratch space, as `prepare` leaves them.
   struct Token {
     float *query, *key, *decay, *probe, *value;  // probe is decay * erase * key; value is already gated
   };
@@ -103,7 +107,7 @@ struct DeltaRule {
   // Several value heads may share a key head.
   Int key_offset(Int head) const { return head / (heads() / (k.cols / key_size)) * key_size; }
 
-  // Rows are too far apart for the processor to prefetch them.
+  // Prefetches a token's inputs and output, since rows are too far apart for the processor to do so by itself.
   void prefetch_token(Int row, Int head) const {
     for (Int i = 0; i < key_size; i += 16) {
       __builtin_prefetch(q.row(row) + key_offset(head) + i, 0, 2);
@@ -115,6 +119,7 @@ struct DeltaRule {
     }
   }
 
+  // Fills `token`: it normalises the query and the key, and applies the gates.
   void prepare(Int row, Int head, const Token& token) const {
     const Int offset = key_offset(head);
     const float *query = q.row(row) + offset, *key = k.row(row) + offset, *value = v.row(row) + head * value_size;
@@ -133,7 +138,8 @@ struct DeltaRule {
     std::fill(token.value + value_size, token.value + round_up(value_size, kStrip), 0.f);
   }
 
-  // One token is bound by memory, so it takes whole rows, from a few bands at once as `Linear` does.
+  // Advances the state by a single token. That is bound by memory, so it copies no strips, and reads whole rows from a
+  // few bands at once (see streams.h). The first loop turns `token.value` into the update, and the second applies it.
   void advance_in_place(float* state, const Token token, float* output) const {
     const Int band = key_size / kBands, width = value_size;
     for (Int i = 0; i < band; ++i) {
@@ -157,7 +163,7 @@ struct DeltaRule {
     }
   }
 
-  // The u of a block's first token.
+  // The update of a block's first token. `advance` works out those of the others.
   LITCACHE_INLINE Strip first_update(const float* strip, const Token token, Int column) const {
     Strip update = read_as<Strip>(token.value + column);
     for (Int i = 0; i < key_size; ++i) {
@@ -167,7 +173,8 @@ struct DeltaRule {
     return update;
   }
 
-  // Writes a token's `update` into the strip, and returns its output. The same pass makes `update` the next token's.
+  // Writes a token's `update` into the strip, and returns the token's output.
+  // In the same pass it works out the next token's update, which it leaves in `update`.
   LITCACHE_INLINE Strip advance(float* __restrict strip, const Token token, const Token next, Int column,
                                 Strip& update) const {
     const Int rows = key_size;

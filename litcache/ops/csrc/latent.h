@@ -30,8 +30,8 @@ struct LinearPerHead {
   }
 };
 
-// out = [rotary | rest]. If `interleaved`, adjacent pairs of `rotary` become half-split ones, which is what `Rope`
-// turns.
+// out = [rotary | rest].
+// If `interleaved`, adjacent pairs of `rotary` become half-split ones, which is what `Rope` turns.
 struct JoinRotary {
   Matrix out, rotary, rest;
   Int interleaved;

@@ -6,15 +6,19 @@
 
 namespace litcache {
 
+// The number of rows in x chooses the method: `one_pass` up to kOnePass, `several_passes` up to kFewRows, and
+// `blocked` beyond. A column of `out` is a row of `weight`, and a task takes some of them.
 struct Linear {
   Matrix out, x, weight, bias;
 
   static constexpr Int kFewRows = 16;  // up to here, repacking the weights costs more than it saves
+  // The columns that a tile multiplies at once. This is not the panel of 16 rows that quantised weights lie in.
   static constexpr Int kPanel = tile_vectors(kTileRows) * kLanes;
   static constexpr Int kColumns = 64, kDepth = 768;  // a packed block fits in half of a 512 KiB L2 cache
   static constexpr Int kPrefetchBytes = 2048;
   static constexpr Int kScratch = kColumns * kDepth + kTileRows * kColumns;
 
+  // A task of `one_pass` has kLeastColumns columns, and no task has fewer.
   static constexpr Int kOnePass = 3, kLeastColumns = 24;
 
   static constexpr int bands_for(Int inputs) { return kRegisters == 32 || inputs <= 2 ? 4 : 3; }
@@ -75,8 +79,8 @@ struct Linear {
     }
   }
 
-  // Bound by memory, which is fastest as a few long streams that the processor prefetches by itself. So a task takes
-  // some rows from each of a few bands, and the next task carries on in each.
+  // This is bound by memory, which is fastest as a few long streams that the processor prefetches by itself. So the
+  // weight's rows are split into a few bands. A task takes some rows from each, and the next task carries on there.
   template <class T, int Inputs>
   void one_pass(Int task) const {
     constexpr int kBands = bands_for(Inputs), kEach = kLeastColumns / kBands;
@@ -91,7 +95,8 @@ struct Linear {
     for (Int n = first; bias && n < out.cols; n += spacing) add_bias(out, bias, n, std::min<Int>(kEach, out.cols - n));
   }
 
-  // The weights are still read once, but in bursts, so their prefetch is spread over every pass.
+  // Multiplies a few rows of weights by a few rows of x in each pass. Only the first pass over those weights reads
+  // them from memory, so the prefetch of the next ones is spread over all the passes.
   template <class T>
   void several_passes(Int first, Int count) const {
     constexpr int kWeights = kRegisters == 32 ? 4 : 3, kInputs = 4;
@@ -129,7 +134,7 @@ struct Linear {
     }
   }
 
-  // Many rows: bound by arithmetic, so each block of weights is packed once and used for all of them.
+  // Many rows of x are bound by arithmetic, so each block of weights is packed once and used for all of them.
   template <class T>
   void blocked(Int first, Int count, float* packed) const {
     const Int block_depth = round_up(ceil_div(x.cols, ceil_div(x.cols, kDepth)), kLanes);
@@ -142,6 +147,7 @@ struct Linear {
     }
   }
 
+  // Multiplies all rows of x, from column k on, by a packed block. Every block after the first adds to `out`.
   __attribute__((noinline)) void multiply_packed(Int first, Int count, Int k, Int depth, float* packed,
                                                  Prefetcher& ahead) const {
     const auto locate = [=](Int i) -> const float* {

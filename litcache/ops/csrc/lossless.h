@@ -10,8 +10,10 @@
 
 namespace litcache {
 
-// Each lane is a row, and each half of a word a code: a bfloat16 whose exponent has 0111 as its high bits. So those
-// four bits are free, and the free bits of three words hold two more codes.
+// The codes of eight columns of a panel. Each row has three words, and is one lane of a vector.
+//
+// A code is a weight divided by its row's scale: a bfloat16 whose exponent has 0111 as its high bits. Those four bits
+// need not be stored. So the three words hold six codes, and in the 24 bits that are left free, two more.
 struct LosslessBlock {
   static constexpr int kColumns = 8;
   static constexpr uint32_t kKept = 0x87ff87ff, kImplied = 0x38003800;
@@ -48,9 +50,9 @@ struct LosslessBlock {
   LITCACHE_INLINE Bits word(int index, Int row) const { return read_as<Bits>(words[index] + row); }
 };
 
-// A weight that is too small for its row's codes. It has the least positive code in its block.
+// A weight that is too small for its row's codes, or zero. In its block, kLeastCode stands in its place.
 struct Exception {
-  static constexpr uint16_t kNone = 0xffff;  // as the row, where the list has room to spare
+  static constexpr uint16_t kNone = 0xffff;  // the `row` of each unused place at the end of a list
 
   uint32_t column;
   uint16_t row;
@@ -80,7 +82,8 @@ struct LosslessPanel {
     for (const Exception* each = exceptions; each < end && each->row != Exception::kNone; ++each) body(*each);
   }
 
-  // Writes the weights of a vector of rows in `count` columns, which are whole blocks, `stride` floats apart.
+  // Decodes `count` columns from `first` on, which must be whole blocks, for the kLanes rows from `row` on.
+  // Each column is one vector in `out`, and those are `stride` floats apart.
   void widen(Int row, Int first, Int count, float* out, Int stride) const {
     const Vec scale = load(scales + row);
     for (Int done = 0; done < count; done += LosslessBlock::kColumns) {
@@ -95,7 +98,7 @@ struct LosslessPanel {
   }
 };
 
-// One row of finite bfloat16 weights, seen from its largest.
+// Encodes one row of finite bfloat16 weights. The exponent of its largest decides its scale.
 struct LosslessRow {
   const BF16* weights;
   Int columns;
@@ -117,7 +120,7 @@ struct LosslessRow {
                               : Vec(bits + ((LosslessBlock::kTopExponent - top) << 23));
   }
 
-  // Calls body with the column of each.
+  // Calls body with the column of each exception.
   template <class Body>
   void for_exceptions(Body body) const {
     for (Int i = 0; top && i < columns; i += kLanes) {
@@ -150,7 +153,7 @@ struct CountExceptions {
   }
 };
 
-// Makes panels, which should have room for all their exceptions.
+// Encodes `weight` as panels. Size them by `CountExceptions`: an exception that finds no room is lost.
 struct EncodeLossless {
   Matrix out, weight;
 
@@ -188,7 +191,7 @@ struct EncodeLossless {
   }
 };
 
-// Rows of the matrix as floats.
+// Decodes the rows that `indices` names. An index out of range gives NaN.
 struct LosslessLookup {
   Matrix out, table, indices;
   Int rows;
@@ -219,7 +222,8 @@ struct WidenLossless {
 
 // As `Linear`, but a row of `weight` is a panel.
 struct LosslessLinear : Linear {
-  static constexpr Int kLeastColumns = kColumns, kPanels = kColumns / kPanelRows;  // of a task
+  // Unlike in `Linear`, every task has the same number of columns, and so of panels.
+  static constexpr Int kLeastColumns = kColumns, kPanels = kColumns / kPanelRows;
 
   static Int weight_rows(Int outputs) { return ceil_div(outputs, kPanelRows); }
   Int tasks() const { return ceil_div(out.cols, kColumns); }
@@ -245,10 +249,11 @@ struct LosslessLinear : Linear {
   }
 
  private:
-  // Each row of x has four sums, which hides the latency of an addition. Their order is the same for any number of
-  // rows.
+  // Each row of x has four running sums, which hides the latency of an addition. They are added up in the same order
+  // for any number of rows, which screening.h relies on.
   static constexpr int kVectors = kPanelRows / kLanes, kChains = 4 / kVectors, kPassRows = kRegisters / 8;
 
+  // Multiplies one panel by the rows of x from `top` on. Exceptions count as kLeastCode, and are put right at the end.
   template <int Rows>
   __attribute__((noinline)) void pass(Int index, Int top, Prefetcher& prefetcher) const {
     const LosslessPanel panel(weight, index, x.cols);

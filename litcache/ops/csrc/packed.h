@@ -9,10 +9,12 @@ namespace litcache {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 
-// A row of x is its groups, and a row of `weight` is a panel's blocks. A task takes a few panels.
+// A row of x holds the `Group`s that `PackRows` has made, and a row of `weight` holds the blocks of one panel. A task
+// takes a few panels.
 //
-// For few rows of x, blocks are decoded in registers as they stream by, once for each pass over the panel. For more, a
-// chunk of the panels is unpacked once, and multiplied in tiles.
+// For few rows of x, blocks are decoded in registers as they stream by, once for each pass over the panel. That is
+// `one_pass` where a vector is as wide as a panel, as in AVX-512, and `few_rows` elsewhere. For more rows, `many_rows`
+// unpacks a chunk of the panels once, and multiplies it in tiles.
 struct PackedLinear {
   Matrix out, x, weight, bias;
   Int format;
@@ -20,7 +22,7 @@ struct PackedLinear {
   static constexpr Int kPanels = kRegisters == 32 ? 4 : 3;
   static constexpr Int kColumns = kPanels * kPanelRows;  // of `out`, in a task
   static constexpr int kPassVectors = kLanes >= 8 ? kPanelVectors : 1;
-  static constexpr Int kLead = 20000;       // bytes of prefetch; on Zen 5, K-quants are a tenth slower at 12,288
+  static constexpr Int kLead = 20000;       // bytes prefetched ahead; on Zen 5, 12,288 slows K-quants by a tenth
   static constexpr Int kPairedLead = 4800;  // the same for each of two bands
   static constexpr int kTileVectors = 2, kTileRows = kRegisters == 32 ? 6 : 4;
   static constexpr Int kRowBlock = 512;  // rows whose sums are in the scratch space at once
@@ -56,7 +58,7 @@ struct PackedLinear {
   template <class F>
   static constexpr bool kIsCheapToDecode = std::is_same_v<F, Q4_0> || std::is_same_v<F, Q8_0>;
 
-  // As many rows as have their sums in registers beside what decoding needs.
+  // The most rows of x in one pass: their sums must fit in the registers that decoding leaves free.
   template <class F>
   static constexpr int pass_rows() {
     if (kLanes == 16) return 8;
@@ -64,13 +66,14 @@ struct PackedLinear {
     return 1;
   }
 
-  // With more, decoding again costs more than unpacking does.
+  // With more passes than this, decoding the blocks in each costs more than unpacking them once.
   template <class F>
   static constexpr int most_passes() {
     return kLanes == 8 && kIsCheapToDecode<F> ? 2 : 1;
   }
 
-  // As in `Linear`, very few rows read the weights as several bands at once, which memory serves faster than one.
+  // For one or two rows of x, the weights are read as several bands at once: see streams.h. `bands_in_registers` is
+  // their number in `one_pass`, and `bands` their number in whichever method runs.
   static constexpr int bands_in_registers(Int rows) { return rows <= 2 ? 2 : 1; }
   Int bands() const {
     if (kPanelVectors == 1) return bands_in_registers(x.rows);
@@ -85,7 +88,7 @@ struct PackedLinear {
     constexpr Int kAhead = kBands == 1 ? kLead : kPairedLead, kShare = Block::kBytes / Block::kGroups;
     const Int spacing = tasks() * kEach, stride = x.stride;
     for (Int panel = task * kEach; panel < std::min((task + 1) * kEach, weight.rows); ++panel) {
-      // If the second band has ended, the first is read twice.
+      // The second band is `next` panels and `band` bytes further on. Once it has ended, the first is read twice.
       const Int next = panel + spacing < weight.rows ? spacing : 0;
       const Int band = next * weight.stride;
       const uint8_t *bytes = weight.row<uint8_t>(panel), *end = bytes + weight.cols, *inputs = x.row<uint8_t>(0);
@@ -120,6 +123,7 @@ struct PackedLinear {
   };
   using Stream = void (*)(const PackedLinear&, const Pass&, float* sums);
 
+  // Runs a task's passes. It takes the format's code as the function `stream`, so that it is compiled only once.
   __attribute__((noinline)) void few_rows(Stream stream, Int rows, Int passes, Int task, float* sums) const {
     if (bands() > 1) {
       const Int panels = ceil_div(weight.rows - task, tasks());
@@ -199,6 +203,7 @@ struct PackedLinear {
     }
   }
 
+  // Adds the products of one unpacked chunk to `sums`, in a grid of tiles that is `across` wide.
   // The tiles have nearly equal heights, since a low one would leave the processor idle.
   template <class Unpacked>
   LITCACHE_INLINE void multiply_chunk(const Unpacked* chunk, Int across, Int groups, const uint8_t* inputs, Int rows,
@@ -233,7 +238,7 @@ struct PackedLinear {
     prefetcher = ahead;
   }
 
-  // From sums [rows, width] to their place in `out`, with the bias.
+  // Copies sums [rows, width] into `out`, from row `top` and this column on, and adds the bias.
   void write(const float* sums, Int top, Int rows, Int column, Int width) const {
     const Int count = std::min(width, out.cols - column);
     for (Int r = 0; r < rows; ++r) scale(sums + r * width, 1.f, count, out.row(top + r) + column);

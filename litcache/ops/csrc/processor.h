@@ -14,7 +14,7 @@
 namespace litcache {
 
 #if defined(__x86_64__)
-// Not every compiler that can build for it has a name to ask for it by.
+// This asks CPUID itself, since some compilers that build for AVX-VNNI lack it in `__builtin_cpu_supports`.
 inline bool has_avx_vnni() {
   unsigned eax, ebx, ecx, edx;
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || eax < 1) return false;  // eax is the last subleaf

@@ -1,4 +1,6 @@
-// The largest output of a product with lossless weights, from estimates of them all. ops/screening.py has the bound.
+// Finds the largest output of a product with lossless weights, given an estimate of every output.
+//
+// `SetBar` runs first, and then `ComputeContenders`. ops/screening.py has the bound, and makes its operands.
 #pragma once
 
 #include "lossless.h"
@@ -13,14 +15,14 @@ struct Screened {
   Matrix terms;  // a `Terms` for each row of x
 
   struct Terms {
-    float bar;            // an exact output, less what the mean row adds to all
-    float size, rounded;  // the norms of x, and of what rounding it for the estimates has changed
+    float bar;            // the output to beat, less the mean row's part in it, which the estimates lack too
+    float size, rounded;  // |x| and |x - r| in the bound, where r is x as it was rounded for the estimates
   };
 
   Terms& terms_of(Int r) const { return *reinterpret_cast<Terms*>(terms.row(r)); }
   Int outputs_in(Int panel) const { return std::min(kPanelRows, estimates.cols - panel * kPanelRows); }
 
-  // Returns where one panel's outputs for one row of x have gone.
+  // Computes one panel's exact outputs for row r of x, and returns their place in `exact.out`.
   const float* compute(Int r, Int panel) const {
     constexpr Int kLead = 2048;  // bytes; short, since the next panel is seldom wanted
     LosslessLinear one = exact;
@@ -73,7 +75,7 @@ struct ComputeContenders : Screened {
   }
 
  private:
-  // If anything is NaN it could, so that NaN reaches the outputs.
+  // Whether the bound on any of the panel's outputs reaches the bar. NaN counts as doing so, so that it is not hidden.
   bool could_win(Int r, Int panel) const {
     const Terms terms = terms_of(r);
     Vec open{};

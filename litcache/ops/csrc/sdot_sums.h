@@ -1,6 +1,6 @@
 // The integer sums of sums.h for Arm's `sdot`, with the same results.
 //
-// It multiplies signed bytes only. It can take one word of its second operand for all lanes, so one load of
+// `sdot` multiplies signed bytes only. It can take one word of its second operand for all lanes, so one load of
 // activations serves several turns.
 #pragma once
 
@@ -20,11 +20,12 @@ LITCACHE_INLINE Ints add_word_products(Ints sums, Ints codes, Ints inputs, int w
 
 constexpr Ints kOnes = Ints{} + 0x01010101;
 
-// An activation is two signed bytes, 256 * high + low + 128. A turn has a word of low bytes, and then one of high ones.
+// A 16-bit activation is stored as two signed bytes, and equals 256 * high + low + 128. So the sum is made of three:
+// the codes times the high bytes, times the low bytes, and alone. A turn has a word of low bytes, then one of high.
 struct ShortSum {
   using Input = int16_t;
   static constexpr int kPerWord = 4;
-  Ints low{}, high{}, code_sum{};  // the compiler shares the last among rows of activations
+  Ints low{}, high{}, code_sum{};  // the compiler computes `code_sum` once for all rows of activations
 
   static LITCACHE_INLINE Ints load_codes(const uint8_t* pairs, Int step) {
     const auto padded = [](const uint8_t* p) { return vcombine_u16(read_as<uint16x4_t>(p), uint16x4_t{}); };
@@ -46,7 +47,8 @@ struct ShortSum {
   LITCACHE_INLINE Vec value() const { return __builtin_convertvector(high * 256 + low + code_sum * 128, Vec); }
 };
 
-// Codes are unsigned, up to `Top`. If that is too much for a signed byte, they go in as 128 less.
+// Codes are unsigned, up to `Top`. If that is too much for a signed byte, they go in as 128 less, and `value` adds
+// 128 times the sum of the activations to make up for it.
 template <int Top>
 struct ByteSum {
   using Input = int8_t;
@@ -69,6 +71,7 @@ struct ByteSum {
 
 constexpr int room_for(int top) { return top > 127 ? 255 : 127; }
 
+// Stores a group of rounded activations as the sums above load them. Flipping bit 7 takes 128 off a low byte.
 template <class Input, size_t Count>
 LITCACHE_INLINE void store_inputs(const Ints (&values)[Count], Input* out) {
   if constexpr (sizeof(Input) == 1) {

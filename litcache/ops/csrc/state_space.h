@@ -17,8 +17,8 @@ struct StateSpace {
   // A strip is the columns of the state that are in registers together, counted in vectors.
   static constexpr int kNarrowStrip = 2;  // for several tokens at once
   static constexpr int kWideStrip = 4;    // for a single token, which leaves more registers free
-  // In a narrow strip a token holds 5 registers: 2 of dt v, 2 of output and its decay. Allowing 8 leaves some to work
-  // in.
+  // In a narrow strip a token holds 5 registers: 2 of dt v, 2 of output and its decay.
+  // Allowing 8 for each leaves some to work in.
   static constexpr int kTokens = kRegisters / 8;
   static constexpr float kSoftplusThreshold = 20;  // above it softplus(x) is taken as x, as in PyTorch
 

@@ -1,4 +1,7 @@
-// In which order a product that is bound by memory reads its weights. Results are the same either way.
+// In which order a kernel that is bound by memory reads its data: as one stream from start to end, or in bands.
+//
+// Bands are a few equal, contiguous parts of the data, at which a loop takes turns. A product with weights gives the
+// same result either way. Attention sums its values in the order in which it reads them, so its rounding differs.
 #pragma once
 
 #include "vec.h"
@@ -9,8 +12,8 @@
 
 namespace litcache {
 
-// Zen 3 is fastest when a loop takes turns at a few long streams. On Zen 5 that halves the speed, and one stream that
-// is prefetched far ahead does better.
+// Zen 3 is fastest with bands. On Zen 5 they can halve the speed, and one stream that is prefetched far ahead does
+// better. The `one_pass` of `Linear` and that of `PackedLinear` do not ask: they read bands on any processor.
 inline bool prefers_one_stream() {
 #if defined(LITCACHE_AVX512) || defined(LITCACHE_AVX2)
   static const bool is_zen5_or_later = [] {

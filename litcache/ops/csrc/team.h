@@ -1,5 +1,7 @@
-// The threads that share a run. `in_parallel` calls work(0), and work(1 ... threads - 1) as far as threads come to
-// help.
+// The threads that share a run.
+//
+// `in_parallel` calls work(0) in the calling thread, and work(n) in each other thread that comes in time. Any of those
+// may stay away, so work(0) must be able to finish the run alone.
 //
 // With OpenMP they are PyTorch's own team. Without it, each calling thread keeps a team of its own for as long as it
 // lives, so two models never wait for each other.
@@ -51,7 +53,7 @@ class Helper {
     announce(State::invited);
   }
 
-  // Waits for the work only if it has begun, so a helper that is slow to wake holds up no one.
+  // Takes the invitation back. It waits only for work that has begun, so a helper that is slow to wake delays no one.
   void withdraw() {
     State expected = State::invited;
     if (state_.compare_exchange_strong(expected, State::idle)) return;
@@ -61,7 +63,8 @@ class Helper {
  private:
   enum class State { idle, invited, working, dismissed };
 
-  // Longer than Python takes between two steps. Waking a thread that sleeps takes as long as several kernels.
+  // An idle helper spins for this long, which is more than Python takes between two steps, and then sleeps. Waking it
+  // takes as long as several kernels.
   static constexpr std::chrono::milliseconds kStaysAwake{2};
 
   void announce(State state) {
@@ -88,7 +91,7 @@ class Helper {
       std::this_thread::yield();
     }
     std::unique_lock lock(mutex_);
-    if (state_ == State::idle) wake_.wait(lock);  // it stays up again after any wake, even if it came too late
+    if (state_ == State::idle) wake_.wait(lock);  // no loop: after any wake, `serve` has it spin again
   }
 
   std::atomic<State> state_{State::idle};

@@ -44,7 +44,8 @@ struct NoPrefetcher {
   void advance() {}
 };
 
-// Calls body with some sums in registers, and then stores them again. Their rows are `width` apart.
+// Loads [Rows][Vectors] vectors of sums into registers, lets body update them, and stores them again. Their rows are
+// `width` floats apart.
 template <int Rows, int Vectors, class Body>
 LITCACHE_INLINE void updating(float* sums, Int width, Body body) {
   const auto place = [=](int i) { return sums + i / Vectors * width + i % Vectors * kLanes; };

@@ -280,7 +280,8 @@ LITCACHE_INLINE float sum_lanes(Vec v) {
   return v[0];
 }
 
-// Lane i of the result is `sum_lanes` of vector i, added in the same order with far fewer shuffles. It overwrites them.
+// Sums each of kLanes vectors, and overwrites them on the way. Lane i of the result is `sum_lanes` of vector i, added
+// in the same order but with far fewer shuffles.
 template <int Step = kLanes / 2>
 LITCACHE_INLINE Vec sum_lanes_of_each(Vec* vectors) {
   LITCACHE_UNROLL
@@ -324,7 +325,7 @@ inline float dot(const float* a, const float* b, Int count) {
   return sum_lanes(sum);
 }
 
-// The first of them, if several are equal.
+// The index of the largest value, or of the first of them if several are equal.
 inline Int index_of_largest(const float* values, Int count) {
   Vec peaks = splat(values[0]);
   Ints places{};  // in each lane, where the vector with its peak begins
@@ -351,7 +352,7 @@ inline void add_scaled(const float* in, float factor, Int count, float* out) {
   for_vectors(count, [&](Int i, auto n) { store(out + i, load(out + i, n) + load(in + i, n) * factor, n); });
 }
 
-// To columns [first, first + count) of every row.
+// Adds the bias to columns [first, first + count) of every row.
 __attribute__((noinline)) inline void add_bias(const Matrix& out, const Matrix& bias, Int first, Int count) {
   with_type(bias.dtype, [&](auto type) {
     for (Int r = 0; r < out.rows; ++r) {

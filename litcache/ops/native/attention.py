@@ -13,7 +13,7 @@ _SPLIT_UP_TO_TOKENS = 16  # beyond, blocks of tokens keep the threads busy
 
 
 def _codec_fields(codecs: Sequence[Codec]) -> list[int]:
-    """The fields of a kernel's `Codec` for each, one after another."""
+    """The codecs as a kernel takes them: the fields of the C++ `Codec` for each, one after another."""
     return [field for codec in codecs for field in (FORMATS.index(codec.format), codec.size, codec.groups)]
 
 

@@ -88,7 +88,7 @@ class NativeProductOperators(KernelCaller):
             self.emit(f"packed_{kernel}", *arguments, work=x.numel() * part.rows)
 
     def _packed_rows(self, x: Tensor, part: Panels) -> Tensor:
-        """x as the product with `part` takes it. Layers that have the same input, one after another, share that."""
+        """Rounds x into the groups that `part`'s format takes. Consecutive layers with one input share the result."""
         latest = self._latest_packed
         if latest is not None and latest.x is x and latest.format is part.format and part.order is None:
             return latest.packed
@@ -111,6 +111,7 @@ class NativeProductOperators(KernelCaller):
         estimates = self.new(row_count(x), weight.rows)
         self.emit("packed_linear", estimates, rounded_x, copy.codes, None, FORMAT_INDICES[copy.format.name])
         out = self.new(*x.shape[:-1], weight.rows)
+        # These are the fields of `Screened` in csrc/screening.h: a product with no bias, the estimates, and `Terms`.
         shared = (out, x, weight.parts[0].codes, None, estimates, self.new(row_count(x), 3))
         self.emit("set_bar", *shared, rounded_x, screen.mean)
         self.emit("compute_contenders", *shared, screen.errors, screen.norms)
@@ -139,7 +140,7 @@ class NativeProductOperators(KernelCaller):
         if x.is_floating_point():
             x = self.activation(x)
             fits = x.size(-1) == bank.inputs
-        else:
+        else:  # an embedding's input is token ids
             x = x.view(-1, 1)
             fits = x.dtype == torch.int64
         fits = fits and y.size(-1) == bank.outputs and row_count(x) == row_count(y) == len(choices)

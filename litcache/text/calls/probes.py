@@ -72,7 +72,7 @@ class TemplateProbe:
         return self._call_shape.applied_to(message) if message.get("tool_calls") else message
 
     def takes_roles(self, *roles: str) -> bool:
-        """Whether it shows every message of a conversation with these roles. True if it fails on any sample at all."""
+        """Whether it shows every message of a conversation with these roles. True if it shows no plain question."""
         text = self._render_roles(*roles)
         return all(f"text {number}" in text for number in range(len(roles))) or not self._shows_a_question
 
