@@ -210,6 +210,9 @@ def main(
     known_rows = PEER_WORK if llama_cpp else WORK
     if not set(rows) <= set(known_rows):
         sys.exit(f"The rows are {', '.join(known_rows)}.")
+    known_widths = GGUF_SUFFIXES if llama_cpp else ROUNDED_AT_LOAD
+    if not set(widths) <= set(known_widths):
+        sys.exit(f"The widths are {', '.join(known_widths)}.")
     if bool(gguf) != bool(llama_cpp) or (llama_cpp and baseline):
         sys.exit("Give both --gguf and --llama_cpp, or --baseline, or none of them.")
     torch.set_num_threads(threads)

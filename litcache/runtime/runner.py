@@ -47,6 +47,18 @@ class Recording(NamedTuple):
     choices: AdapterChoices | None
 
 
+class RecordingKey(NamedTuple):
+    """All that decides a step's kernel calls. A recording serves every step with the same key."""
+
+    shape: StepShape
+    is_padded: bool  # to a graph's shape; a step that has that shape by chance may not suit the graph
+    overflowing_slots: frozenset[int]
+    hidden_layers: tuple[int, ...]
+    logging: Logging
+    names_adapters: bool
+    only_best: bool
+
+
 class PassResult(NamedTuple):
     """What one pass gave, for all of its sequences."""
 
@@ -63,7 +75,7 @@ class Runner:
         graphs: What captures its steps on a GPU, unless Python has a part in them.
         pass_tokens: The most that one pass should be given.
         recordings: By shape of step, least recently used first.
-        screens_head: Whether a step that wants only the best logits gets fewer: see ops/screening.py.
+        screens_head: Whether the head is screened when only the best logit is wanted: see ops/screening.py.
         unrecordable: The parts of the network that run as Python between recorded calls.
     """
 
@@ -123,17 +135,17 @@ class Runner:
         shape = shape_of(spans)
         padded = graph_shape(spans, shape, layout, self.gpu) if self.gpu and self.graphs else None
         names_adapters = any(span.adapter is not None for span in spans)
-        key = (
-            padded or shape,
-            padded is None,
-            overflowing_slots(spans, layout),
-            hidden_layers,
-            logging,
-            names_adapters,
-            only_best,
+        key = RecordingKey(
+            shape=padded or shape,
+            is_padded=padded is not None,
+            overflowing_slots=overflowing_slots(spans, layout),
+            hidden_layers=hidden_layers,
+            logging=logging,
+            names_adapters=names_adapters,
+            only_best=only_best,
         )
         recording = self.recordings.pop(key, None)
-        choices = self._adapter_choices(spans, padded or shape, layout, recording) if names_adapters else None
+        choices = self._adapter_choices(spans, key.shape, layout, recording) if names_adapters else None
         if recording is not None:
             self._replay(network, recording, spans)
             self.recordings[key] = recording

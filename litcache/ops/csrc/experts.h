@@ -95,20 +95,20 @@ struct Route {
 };
 
 // Multiplies each group of rows by its expert's rows of `weight`, and adds its row of the optional `bias`.
-template <class Linear>
+template <class Kernel>
 struct GroupedLinear {
-  Linear all;
+  Kernel all;
   Matrix groups;
 
-  Int blocks() const { return ceil_div(all.out.cols, Linear::kLeastColumns); }
-  Plan plan() const { return {groups.rows * blocks(), Linear::kScratch}; }
+  Int blocks() const { return ceil_div(all.out.cols, Kernel::kLeastColumns); }
+  Plan plan() const { return {groups.rows * blocks(), Kernel::kScratch}; }
 
   void run(Int task, float* scratch) const {
     const Int* group = groups.row<Int>(task / blocks());
     const Int expert = group[0], row = group[1], count = group[2];
     if (count == 0) return;
-    const Int rows = Linear::weight_rows(all.out.cols);
-    Linear one = all;
+    const Int rows = Kernel::weight_rows(all.out.cols);
+    Kernel one = all;
     one.out = all.out.row_range(row, count);
     one.x = all.x.row_range(row, count);
     one.weight = all.weight.row_range(expert * rows, rows);

@@ -12,8 +12,8 @@ struct Linear {
   Matrix out, x, weight, bias;
 
   static constexpr Int kFewRows = 16;  // up to here, repacking the weights costs more than it saves
-  // The columns that a tile multiplies at once. This is not the panel of 16 rows that quantised weights lie in.
-  static constexpr Int kPanel = tile_vectors(kTileRows) * kLanes;
+  // The columns that a tile multiplies at once.
+  static constexpr Int kTileWidth = tile_vectors(kTileRows) * kLanes;
   static constexpr Int kColumns = 64, kDepth = 768;  // a packed block fits in half of a 512 KiB L2 cache
   static constexpr Int kPrefetchBytes = 2048;
   static constexpr Int kScratch = kColumns * kDepth + kTileRows * kColumns;
@@ -116,11 +116,11 @@ struct Linear {
     }
   }
 
-  // Widens and transposes a block of weights into panels of [kDepth][kPanel]. Missing columns become zero.
+  // Widens and transposes a block of weights into strips of [kDepth][kTileWidth]. Missing columns become zero.
   template <class T>
   void pack(Int first, Int count, Int start, Int depth, float* packed) const {
     for (Int n = 0; n < count; n += kLanes) {
-      float* panel = packed + n / kPanel * kDepth * kPanel + n % kPanel;
+      float* strip = packed + n / kTileWidth * kDepth * kTileWidth + n % kTileWidth;
       for_vectors(depth, [&](Int k, auto lanes) {
         Vec block[kLanes];
         LITCACHE_UNROLL
@@ -129,7 +129,7 @@ struct Linear {
         }
         transpose(block);
         LITCACHE_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kPanel, block[i]);
+        for (int i = 0; i < kLanes; ++i) store(strip + (k + i) * kTileWidth, block[i]);
       });
     }
   }
@@ -138,7 +138,7 @@ struct Linear {
   template <class T>
   void blocked(Int first, Int count, float* packed) const {
     const Int block_depth = round_up(ceil_div(x.cols, ceil_div(x.cols, kDepth)), kLanes);
-    const Int turns = ceil_div(x.rows, kTileRows) * (kColumns / kPanel);
+    const Int turns = ceil_div(x.rows, kTileRows) * (kColumns / kTileWidth);
     Prefetcher ahead(weight.row<T>(first), count * weight.stride * sizeof(T), ceil_div(kColumns * sizeof(T), turns));
     for (Int k = 0; k < x.cols; k += block_depth) {
       const Int depth = std::min(block_depth, x.cols - k);
@@ -151,7 +151,7 @@ struct Linear {
   __attribute__((noinline)) void multiply_packed(Int first, Int count, Int k, Int depth, float* packed,
                                                  Prefetcher& ahead) const {
     const auto locate = [=](Int i) -> const float* {
-      return packed + i * kLanes / kPanel * kDepth * kPanel + i * kLanes % kPanel;
+      return packed + i * kLanes / kTileWidth * kDepth * kTileWidth + i * kLanes % kTileWidth;
     };
     // Tiles store whole vectors, so a ragged last block goes through a buffer.
     const bool ragged = count % kLanes != 0;
@@ -160,7 +160,7 @@ struct Linear {
       const Int rows = std::min<Int>(kTileRows, x.rows - m);
       float* sums = ragged ? buffer : out.row(m) + first;
       const Int width = ragged ? kColumns : out.stride;
-      const Product product{sums, width, x.row(m) + k, x.stride, kPanel, depth, k > 0 && !ragged};
+      const Product product{sums, width, x.row(m) + k, x.stride, kTileWidth, depth, k > 0 && !ragged};
       multiply(product, rows, ceil_div(count, kLanes), locate, ahead);
       for (Int r = 0; ragged && r < rows; ++r) {
         (k > 0 ? add_scaled : scale)(buffer + r * kColumns, 1.f, count, out.row(m + r) + first);

@@ -301,13 +301,14 @@ struct LosslessLinear : Linear {
   // As `Linear::blocked`. Lanes are rows already, so nothing is transposed.
   void many_rows(Int first, Int count, float* packed) const {
     const Int block_depth = round_up(ceil_div(x.cols, ceil_div(x.cols, kDepth)), kPanelRows);
-    const Int turns = ceil_div(x.rows, kTileRows) * (kColumns / kPanel) * x.cols, bytes = kPanels * weight.stride;
+    const Int turns = ceil_div(x.rows, kTileRows) * (kColumns / kTileWidth) * x.cols, bytes = kPanels * weight.stride;
     Prefetcher ahead(weight.row<uint8_t>(first / kPanelRows), bytes, ceil_div(bytes, turns));
     for (Int k = 0; k < x.cols; k += block_depth) {
       const Int depth = std::min(block_depth, x.cols - k);
       for (Int n = 0; n < count; n += kLanes) {
         const LosslessPanel panel(weight, (first + n) / kPanelRows, x.cols);
-        panel.widen(n % kPanelRows, k, depth, packed + n / kPanel * kDepth * kPanel + n % kPanel, kPanel);
+        panel.widen(n % kPanelRows, k, depth, packed + n / kTileWidth * kDepth * kTileWidth + n % kTileWidth,
+                    kTileWidth);
       }
       multiply_packed(first, count, k, depth, packed, ahead);
     }

@@ -24,7 +24,7 @@ struct PackedLinear {
   static constexpr int kPassVectors = kLanes >= 8 ? kPanelVectors : 1;
   static constexpr Int kLead = 20000;       // bytes prefetched ahead; on Zen 5, 12,288 slows K-quants by a tenth
   static constexpr Int kPairedLead = 4800;  // the same for each of two bands
-  static constexpr int kTileVectors = 2, kTileRows = kRegisters == 32 ? 6 : 4;
+  static constexpr int kTileVectors = 2, kTileHeight = kRegisters == 32 ? 6 : 4;
   static constexpr Int kRowBlock = 512;  // rows whose sums are in the scratch space at once
   static constexpr Int kUnpackedFloats = kChunk * (kGroup + 4) * kColumns;  // at most, with scales and minimums
 
@@ -183,7 +183,7 @@ struct PackedLinear {
     const Int first = task * kPanels, panels = std::min(kPanels, weight.rows - first);
     const Int groups = unpacker.groups_in(weight.cols), across = ceil_div(panels * kPanelVectors, kTileVectors);
     // The next task's weights arrive during this one.
-    const Int bytes = panels * weight.stride, turns = ceil_div(x.rows, kTileRows) * across * groups;
+    const Int bytes = panels * weight.stride, turns = ceil_div(x.rows, kTileHeight) * across * groups;
     Prefetcher ahead(weight.row<uint8_t>(first), bytes, ceil_div(bytes, turns));
     for (Int top = 0; top < x.rows; top += kRowBlock) {
       const Int rows = std::min(kRowBlock, x.rows - top);
@@ -208,12 +208,12 @@ struct PackedLinear {
   template <class Unpacked>
   LITCACHE_INLINE void multiply_chunk(const Unpacked* chunk, Int across, Int groups, const uint8_t* inputs, Int rows,
                                       float* sums, Prefetcher& ahead) const {
-    const Int down = ceil_div(rows, kTileRows), least_height = rows / down, taller_tiles = rows % down;
+    const Int down = ceil_div(rows, kTileHeight), least_height = rows / down, taller_tiles = rows % down;
     for (Int i = 0; i < down; ++i) {
       const Int height = i < taller_tiles ? least_height + 1 : least_height;
       for (Int j = 0; j < across; ++j) {
         const Unpacked* blocks = chunk + j * kChunk * kTileVectors;
-        with_count<kTileRows>(height, [&](auto height) {
+        with_count<kTileHeight>(height, [&](auto height) {
           tile<height>(blocks, groups, inputs, x.stride, sums + j * kTileVectors * kLanes, ahead);
         });
       }

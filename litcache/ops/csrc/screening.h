@@ -15,8 +15,8 @@ struct Screened {
   Matrix terms;  // a `Terms` for each row of x
 
   struct Terms {
-    float bar;            // the output to beat, less the mean row's part in it, which the estimates lack too
-    float size, rounded;  // |x| and |x - r| in the bound, where r is x as it was rounded for the estimates
+    float bar;                   // the output to beat, less the mean row's part in it, which the estimates lack too
+    float size, rounding_error;  // |x| and |x - r| in the bound, where r is x as it was rounded for the estimates
   };
 
   Terms& terms_of(Int r) const { return *reinterpret_cast<Terms*>(terms.row(r)); }
@@ -82,7 +82,7 @@ struct ComputeContenders : Screened {
     for_vectors(outputs_in(panel), [&](Int i, auto n) {
       const Int at = panel * kPanelRows + i;
       const Vec most = load(estimates.row(r) + at, n) + load(errors.row(0) + at, n) * terms.size +
-                       load(norms.row(0) + at, n) * terms.rounded;
+                       load(norms.row(0) + at, n) * terms.rounding_error;
       open = most < terms.bar ? open : splat(1);
     });
     return max_lanes(open) > 0;
