@@ -1,6 +1,6 @@
 """One sequence's share of a step, and attending from Python where one call of the kernels will not do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
@@ -43,6 +43,11 @@ def attend_in_pieces(driver: Driver, slot: int, spans: Sequence[Span], inputs: I
     """
     operators = ops.current()
     uses_kernels = driver.uses_kernels(operators)
+
+    @operators.recording  # most rounds have one shape
+    def run_kernels(operators: ops.Operators, table: Tensor, *tensors: Tensor) -> Tensor:
+        return driver.run_kernels(operators, inputs.with_tensors(tensors), table, slot)
+
     outputs: dict[int, Tensor] = {}  # by first row
     for number, row_of_pieces in enumerate(zip_longest(*_cut(driver, spans))):
         pieces = [piece for piece in row_of_pieces if piece is not None]
@@ -50,7 +55,7 @@ def attend_in_pieces(driver: Driver, slot: int, spans: Sequence[Span], inputs: I
             for piece in pieces:
                 piece.storage.evict(slot, piece.past)
         if uses_kernels:
-            results = _run_kernels(operators, driver, slot, pieces, inputs)
+            results = _run_together(run_kernels, pieces, inputs)
         else:
             results = [_call_strategy(driver, slot, piece, inputs, positions) for piece in pieces]
         outputs |= zip([piece.start for piece in pieces], results, strict=True)
@@ -80,18 +85,15 @@ def _call_strategy(driver: Driver, slot: int, piece: _Piece, inputs: Inputs, pos
     return driver.attend(inputs.rows(piece.start, piece.stop), state, positions[piece.start : piece.stop])
 
 
-def _run_kernels(
-    operators: ops.Operators, driver: Driver, slot: int, pieces: Sequence[_Piece], inputs: Inputs
-) -> Sequence[Tensor]:
-    """One call for all the pieces, with a table of their own."""
+def _run_together(run_kernels: Callable[..., Tensor], pieces: Sequence[_Piece], inputs: Inputs) -> Sequence[Tensor]:
+    """One call of the kernels for all the pieces, with a table of their own."""
     rows = []
     start = 0
     for piece in pieces:
         rows.append(SpanRow(start, piece.stop - piece.start, piece.past, piece.storage.address()))
         start += rows[-1].size
     table = torch.tensor(rows, dtype=torch.int64, device=inputs.q.device)
-    parts = [inputs.rows(piece.start, piece.stop) for piece in pieces]
-    if len(parts) == 1:
-        return [driver.run_kernels(operators, parts[0], table, slot)]
-    output = driver.run_kernels(operators, Inputs.joined(parts), table, slot)
-    return output.split_with_sizes([row.size for row in rows])
+    parts = [[tensor[piece.start : piece.stop] for piece in pieces] for tensor in inputs.per_token()]
+    if len(pieces) == 1:
+        return [run_kernels(table, *[part for (part,) in parts])]
+    return run_kernels(table, *map(torch.cat, parts)).split_with_sizes([row.size for row in rows])

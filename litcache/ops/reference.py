@@ -73,6 +73,13 @@ class Operators:
         """Runs Python that cannot be recorded; its result has the given shape."""
         return function(*inputs)
 
+    def recording(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """For `function(operators, *tensors)`, which only starts kernels, one that takes just the tensors.
+
+        On the CPU kernels, it records the first call with each set of shapes, and replays that for later ones.
+        """
+        return lambda *tensors: function(self, *tensors)
+
     def repeat(self, key: Hashable, function: Callable[..., None], inputs: Sequence[Tensor]) -> None:
         """Calls a function that only starts kernels. The key must decide all but the values of the inputs.
 

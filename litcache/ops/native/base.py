@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from litcache.ops.packed import Weight
-from litcache.ops.program import Immediate
+from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import Operators
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -48,6 +48,24 @@ class KernelCaller(Operators):
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return self.target.call(function, inputs, shape)
+
+    def recording(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        recorded: dict[tuple[torch.Size, ...], tuple[Program, list[Tensor], Tensor]] = {}
+
+        def replay(*tensors: Tensor) -> Tensor:
+            shapes = tuple([x.shape for x in tensors])
+            if shapes not in recorded:
+                program = Program(self.target)
+                types = [torch.float32 if x.is_floating_point() else x.dtype for x in tensors]
+                buffers = [program.new(*shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True)]
+                recorded[shapes] = program, buffers, function(type(self)(program), *buffers)
+            program, buffers, output = recorded[shapes]
+            for buffer, x in zip(buffers, tensors, strict=True):
+                buffer.copy_(x)
+            program.run()
+            return output.clone()
+
+        return replay
 
     def constant(self, key: object, make: Callable[[], Value]) -> Value:
         """What `make` derives from some weights. It is kept until the weights change."""
