@@ -29,4 +29,4 @@ def main(model: str = SMOL, runs: int = 5) -> None:
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

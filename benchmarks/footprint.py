@@ -48,4 +48,4 @@ def main(model: str, runs: int = 5, lengths: tuple[int, ...] = (410, 4096)) -> N
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

@@ -91,4 +91,4 @@ def main(folder: Path, replies: int = 2000) -> None:
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

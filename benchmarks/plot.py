@@ -74,4 +74,4 @@ def main(results: Path, picture: Path) -> None:
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

@@ -50,4 +50,4 @@ def main(model: str = SMOL, text: Path | None = None, passages: int = 4, tokens:
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

@@ -72,4 +72,4 @@ def main(finetune: Path, drafter: Path, val: Path | None = None, text: Path | No
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

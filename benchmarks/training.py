@@ -83,4 +83,4 @@ def main(data: Path | None = None, model: str = SMOL, steps: int = 6, runs: int 
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

@@ -128,4 +128,4 @@ def main(shape: str, out_dir: Path) -> None:
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    auto_cli(main, description=__doc__)

@@ -58,6 +58,11 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 example" and "2 examples"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def is_integer(value: object) -> bool:
     """Whether the value is a whole number, such as Python's or NumPy's. A bool is not."""
     if type(value) is int:  # the common case, and much quicker to test

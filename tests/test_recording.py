@@ -95,7 +95,7 @@ def test_threads_are_the_models_own(backend):
 def test_without_kernels_the_reference_runs_and_says_so_once(monkeypatch):
     monkeypatch.setattr(ops, "__path__", [])
     monkeypatch.setattr(library, "runnable_libraries", library.functools.cache(library.runnable_libraries.__wrapped__))
-    with pytest.warns(UserWarning, match="Install GCC or Clang") as caught:
+    with pytest.warns(UserWarning, match="hides any installed litcache. Install GCC or Clang") as caught:
         backends = [tiny.llm("hybrid").complete(IDS, max_new_tokens=2).backend for _ in range(2)]
     assert (backends, len(caught)) == (["torch", "torch"], 1)
 

@@ -178,6 +178,8 @@ def test_a_table_in_a_text_file_is_named(tmp_path, recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="begins like a table"):
         read(tmp_path, "a.txt", "Prompt\tCompletion\r\na\tb\r\n".encode("utf-16"))
+    with pytest.warns(UserWarning, match="taken as plain text"):
+        read(tmp_path, "a.yaml", "- prompt: a\n  completion: b\n")
 
 
 @pytest.mark.parametrize(

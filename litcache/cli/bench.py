@@ -12,7 +12,7 @@ from litcache.bench.tasks import FOLLOWING_TOKENS, BenchTask, passkey_tasks, que
 from litcache.cli import inputs, shared
 from litcache.cli.bench_options import BenchOptions, Sweep
 from litcache.cli.parser import Command
-from litcache.errors import LitCacheError, check_integer
+from litcache.errors import LitCacheError, check_integer, counted
 from litcache.files import as_path
 from litcache.progress import ProgressReport
 from litcache.session import Session
@@ -60,7 +60,7 @@ def _run(bench: Bench, settings: Sequence[CacheSetting], folder: ResultFolder, f
     """Prints and saves each row once it is measured, and plots those that are, however the run ends."""
     groups = in_groups(settings)
     table = MarkdownTable(settings, has_questions=bool(facts["questions"]))
-    shared.report(f"Measuring {len(settings)} caches on {facts['tokens']} tokens.")
+    shared.report(f"Measuring {counted(len(settings), 'cache')} on {facts['tokens']} tokens.")
     with ProgressReport("The float32 reference", len(bench.tasks), "texts") as progress:
         bench.measure_reference(progress.advance)
 

@@ -13,7 +13,7 @@ import torch
 from lightning_fabric import Fabric
 from torch import Tensor
 
-from litcache.errors import LitCacheError
+from litcache.errors import LitCacheError, counted
 from litcache.finetune.examples import Example
 from litcache.finetune.interrupts import DeferredSignals
 from litcache.finetune.objective import Objective
@@ -116,8 +116,8 @@ class _Run:
         if self._fabric.is_global_zero:
             self._folder.start_log([*_COLUMNS, *self._task.columns], self.history)
             count = sum(weight.numel() for weight in self._task.objective.parameters() if weight.requires_grad)
-            examples = len(self._task.train)
-            say(f"Training {count:,} weights on {examples} examples, from step {self.done} to {self.schedule.steps}.")
+            examples = counted(len(self._task.train), "example")
+            say(f"Training {count:,} weights on {examples}, from step {self.done} to {self.schedule.steps}.")
 
     def is_finished(self) -> bool:
         return self.done >= self.schedule.steps or self._task.is_finished(self.history)

@@ -23,6 +23,7 @@ Data = str | os.PathLike[str] | Sequence[Any]
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _PARQUET_SUFFIX = ".parquet"
 _SUFFIXES = (*JSON_SUFFIXES, *_TABLE_SUFFIXES, _PARQUET_SUFFIX, ".txt", ".md")
+_MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".xml")  # they may hold rows, but are read as text
 _REFUSED_SUFFIXES = (".xlsx", ".xls", ".arrow", ".gz", ".zip", ".pdf", ".docx")
 _LONGEST_HEADER = 4096
 
@@ -98,7 +99,9 @@ def _records(path: Path, encoding: str | None, reader: RecordReader) -> Iterable
         return each_json_record(text, str(path), is_conversation)
     if suffix in _TABLE_SUFFIXES or reader.named_columns:
         return table_records(text, str(path), reader.is_header, reader.header_remedy()).items()
-    if _begins_with_header(text, reader):
+    if suffix in _MARKUP_SUFFIXES:
+        warnings.warn(f"{path} is taken as plain text. To train on its rows, save it as JSON or CSV.", stacklevel=2)
+    elif _begins_with_header(text, reader):
         warnings.warn(
             f"{path} begins like a table, but is taken as plain text. To train on its rows, rename it to .tsv or .csv.",
             stacklevel=2,

@@ -47,6 +47,13 @@ def runnable_libraries() -> dict[str, Library]:
     """The builds that this processor can run, by instruction set, best first. Warns, once, if there are none."""
     files = _built_files()
     reason = "they were not built"
+    remedy = "Install GCC or Clang, then install litcache again."
+    checkout = Path(__file__).parents[2]
+    if not files and (checkout / "CMakeLists.txt").exists():
+        remedy = (
+            f"This is the source in {checkout}, which hides any installed litcache. "
+            "Install GCC or Clang and run `pip install -e .` there, or start Python in another folder."
+        )
     try:
         if "portable" in files:
             portable = Library(files["portable"])  # the one build that is safe to ask on any processor
@@ -54,8 +61,7 @@ def runnable_libraries() -> dict[str, Library]:
     except OSError as error:
         reason = first_line(error)
     warnings.warn(
-        f"Running on PyTorch's operators, several times slower than litcache's own kernels ({reason}). "
-        "Install GCC or Clang, then install litcache again.",
+        f"Running on PyTorch's operators, several times slower than litcache's own kernels ({reason}). {remedy}",
         stacklevel=2,
     )
     return {}
