@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +11,6 @@ from litcache.ops.program import Immediate, Program
 from litcache.ops.reference import Operators
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-Value = TypeVar("Value")
 
 
 def require(condition: bool, operator: str, *operands: Weight | None) -> None:
@@ -66,14 +63,6 @@ class KernelCaller(Operators):
             return output.clone()
 
         return replay
-
-    def constant(self, key: object, make: Callable[[], Value]) -> Value:
-        """What `make` derives from some weights. It is kept until the weights change."""
-        constants = self.target.constants
-        if key not in constants:
-            constants[key] = make()
-        value: Value = constants[key]
-        return value
 
     def heads_side_by_side(self, x: Tensor) -> Tensor:
         """Views [tokens, heads, size] as the matrix that the kernels take, [tokens, heads * size]."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from litcache import ops
 from litcache.ops.experts import Experts, Projection, Routing
 from litcache.ops.formats import Floats, Format
 from litcache.ops.lossless import LosslessPanels
@@ -103,7 +104,7 @@ class NativeProductOperators(KernelCaller):
         if isinstance(weight, Tensor) or not isinstance(weight.parts[0], LosslessPanels) or row_count(x) > MOST_ROWS:
             return self.linear(x, weight)
         require(_is_matrix(weight, 1, weight.rows, x.size(-1)), "linear", x, weight)
-        screen = self.constant(key, lambda: Screen.of(weight))
+        screen = ops.constant(key, lambda: Screen.of(weight))
         (copy,) = screen.copy.parts
 
         x = self.activation(x)

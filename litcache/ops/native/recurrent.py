@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from litcache import ops
 from litcache.ops.convolution import split_like
 from litcache.ops.delta_rule import Gates
 from litcache.ops.native.base import KernelCaller, is_weight, require
@@ -35,7 +36,7 @@ class NativeRecurrentOperators(KernelCaller):
         channels = sum(x.size(1) for x in inputs)
         fits = len(inputs) <= 3 and all(len(x) == tokens for x in inputs) and is_weight(bias, channels)
         require(fits and is_weight(weight, channels, weight.size(1)), "convolution", *parts, weight)
-        by_tap = self.constant(weight, lambda: weight.detach().float().T.contiguous())  # [taps, channels]
+        by_tap = ops.constant(weight, lambda: weight.detach().float().T.contiguous())  # [taps, channels]
         out = self.new(tokens, channels)
         absent = [None] * (3 - len(inputs))
         wide_bias = None if bias is None else self._widened(bias)
@@ -73,4 +74,4 @@ class NativeRecurrentOperators(KernelCaller):
 
     def _widened(self, weight: Tensor) -> Tensor:
         """A small weight as float32."""
-        return self.constant(weight, lambda: weight.detach().float())
+        return ops.constant(weight, lambda: weight.detach().float())
